@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: install demo test lint types
+
+install: .venv/base
+
+demo: .venv/base
+	$(BIN)/patchmill demo
+
+test: .venv/test
+	$(BIN)/pytest
+
+lint: .venv/lint types
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+# The four folders are one package only once installed, so mypy reads a copy laid out that way.
+types: .venv/lint
+	tree=$$(mktemp -d) && trap 'rm -rf "$$tree"' EXIT && mkdir "$$tree/patchmill" && \
+	cp -r ingest pipeline train tools "$$tree/patchmill" && MYPYPATH="$$tree" $(BIN)/mypy -p patchmill
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/base: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing Patchmill into .venv"
+	$(INSTALL) .
+	@touch $@
+
+.venv/test .venv/lint: .venv/%: .venv/base
+	$(INSTALL) ".[$*]"
+	@touch $@

@@ -1,0 +1,9 @@
+"""The errors that are the user's to mend."""
+
+
+class PatchmillError(Exception):
+    """Bad input or settings. The message names the cause and the remedy; the command line exits with 2."""
+
+
+class DamagedCorpusError(PatchmillError):
+    """Stored bytes differ from what the manifest or the index recorded."""

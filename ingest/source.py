@@ -1,0 +1,133 @@
+"""What a reader hands to ingest, inspect and embed: a source's labels up front, and its pixels in sequence."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Label = int | str | tuple[int | str, ...]
+"""A source's own name for an identity. The first field of a composite label is its board."""
+
+CONFUSER = -1
+
+BLOCK_BYTES = 4 * 2**20
+"""About how much a reader should yield at once: small enough to stay in the processor's cache."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """The user's corrections to how a source is read. Keys are names joined by `/`."""
+
+    patches_key: str | None = None
+    labels_key: tuple[str, ...] = ()
+    confusers_key: str | None = None
+    axes: str | None = None
+    """The stored array's axes as `inspect` lists them, in the letters n, c, h (angle) and w (radius): `nwh`."""
+    track_ids: Literal["global", "per-sequence"] | None = None
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Each row's label, with every distinct label held once."""
+
+    values: Sequence[Label]
+    codes: NDArray[np.int32]
+    """For each row, a position in `values`, or CONFUSER."""
+
+    @classmethod
+    def of(cls, labels: Iterable[Label | None]) -> Self:
+        """Gather labels one row at a time; None marks a confuser."""
+        seen: dict[Label, int] = {}
+        codes = np.fromiter((CONFUSER if x is None else seen.setdefault(x, len(seen)) for x in labels), np.int32)
+        return cls(list(seen), codes)
+
+    @classmethod
+    def confusers(cls, rows: int) -> Self:
+        return cls([], np.full(rows, CONFUSER, np.int32))
+
+
+@dataclass(frozen=True)
+class Block:
+    """Consecutive rows of one size. The arrays may be strided views: readers transpose, but never copy to do so."""
+
+    pixels: NDArray[Any]
+    """(rows, height, width), gray. uint8 and uint16 are fractions of their full scale; other types are values."""
+    mask: NDArray[Any] | None = None
+    """Validity, shaped and scaled like the pixels: 0 is invalid and 1 is valid."""
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+
+@dataclass(frozen=True)
+class BadRows:
+    """Consecutive rows that could not be read. They end an ingest, or are listed under `--skip-bad`."""
+
+    reason: str
+    rows: int = 1
+
+    def __len__(self) -> int:
+        return self.rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part:
+    """A run of patches stored in one place: an array, a table, a folder of images. It holds no file open."""
+
+    file: Path
+    key: str = ""
+    rows: int
+    labels: Labels | None
+    """None where the source has no labels: it can be embedded, but not ingested."""
+    shape: tuple[int, int]
+    """Height and width of the typical patch. Blocks of other sizes are for ingest to resize or refuse."""
+    masked: bool = False
+    read: Callable[[int], Iterator[Block | BadRows]]
+    """Every row from the given one to the last, in order, in bounded memory."""
+    split: str | Sequence[str] | None = None
+    """The split that the source itself declares, for all rows or for each. File names are not the reader's concern."""
+    names: Sequence[str] | None = None
+    """Each row's own file or member, where it has one, as a path relative to `file`."""
+
+    def locate(self, row: int) -> str:
+        """Where a row is, for a message."""
+        key = f", {self.key}" if self.key else ""
+        name = f" ({self.names[row]})" if self.names is not None else ""
+        return f"{self.file}{key}, row {row}{name}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """A file or folder, as a reader understood it. Its parts come in the source's own order."""
+
+    path: Path
+    format: str
+    parts: Sequence[Part]
+    reading: Sequence[str] = ()
+    """How it is read, a line a decision: keys, axis order, channels, and the flags that change them."""
+    left_out: Sequence[str] = ()
+    """Patch-shaped arrays, or files, that no part takes."""
+    bad_files: Sequence[tuple[Path, str]] = ()
+    """Files of a folder that could not be opened, each with the reason."""
+    log_polar: bool | None = None
+    """Known for some layouts; otherwise ingest judges by the pixels."""
+    local_labels: bool = False
+    """Labels are mere positions or counters, so an equal label in another source is another identity."""
+    pairs: dict[str, NDArray[np.int64]] = field(default_factory=dict)
+    """A benchmark's evaluation pairs by name: (pairs, 2) rows of the first part."""
+
+
+class Reader(Protocol):
+    """One source format. A module with these three functions is a reader."""
+
+    def recognises(self, path: Path) -> bool:
+        """Judge by content, cheaply."""
+
+    def outline(self, path: Path) -> list[str]:
+        """The tree of what is there, with shapes and types. Works also where `open_source` would refuse."""
+
+    def open_source(self, path: Path, options: ReadOptions) -> Source:
+        """Read the labels, and no more pixels than it takes to learn their shape. Raises PatchmillError."""
