@@ -1,0 +1,27 @@
+"""`DescriptorNet.forward`, on the fast path. It reads and updates that network's own parameters and statistics."""
+
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from patchmill.train.kernels.conv import conv
+from patchmill.train.kernels.folding import FOLDS
+from patchmill.train.kernels.grid import LANES
+from patchmill.train.kernels.norm_relu import norm_relu
+from patchmill.train.kernels.pool import norm_relu_pool
+from patchmill.train.kernels.stem import stem
+from patchmill.train.network import DescriptorNet, Layer, standardise, unit_length
+
+
+def fast_forward(net: DescriptorNet, patches: Tensor, dtype: torch.dtype) -> Tensor:
+    net.check_input(patches)
+    first, *rest = cast(list[Layer], list(net.body))
+    x = stem(standardise(patches).to(dtype).contiguous(), first)
+    for layer, fold in zip(rest, FOLDS, strict=True):
+        x = conv(x.view(*x.shape[:2], -1, LANES), fold.weight(layer.conv.weight), fold.strides)
+        if layer is not rest[-1]:
+            x = norm_relu(x, layer.norm)
+    x = norm_relu_pool(x, rest[-1].norm, net.dropout.p if net.dropout.training else 0.0)
+    x = x.flatten(1) @ net.project.weight.permute(0, 2, 3, 1).flatten(1).T.to(dtype)
+    return unit_length(net.norm(x.float()[:, :, None, None]).flatten(1))
