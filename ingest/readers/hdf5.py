@@ -1,49 +1,53 @@
-"""JLD2 and plain HDF5 in the users' split layout."""
+"""JLD2, plain HDF5 and the `.tracks` layout."""
 
-from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
-import h5py
+from patchmill.ingest.readers.array_keys import Keys
+from patchmill.ingest.readers.array_source import Container, source_of
+from patchmill.ingest.readers.array_tree import Group, outline_of, walk
+from patchmill.ingest.readers.hdf5_tree import read_tree
+from patchmill.ingest.readers.tracks import has_tracks, tracks_source
+from patchmill.ingest.source import ReadOptions, Source
 
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.source import Block, Labels, Part, ReadOptions, Source
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_JULIA_HEADERS = (b"HDF5-based Julia Data Format", b"Julia data file (HDF5)")
+
+# The keys of a split, of a photo's or frame's file, and of a board's reference file.
+_BLOB_KEYS = ({"board_uid", "blob_id"}, {"board_uids", "blob_ids"}, {"uid", "blob_ids"})
 
 
 def recognises(path: Path) -> bool:
-    return bool(h5py.is_hdf5(path))
+    if _is_jld2(path):
+        return True
+    with path.open("rb") as file:
+        # The signature is at the start, or behind a user block of 512 bytes times a power of two.
+        for offset in (0, *(512 << doubling for doubling in range(12))):
+            file.seek(offset)
+            if file.read(len(_SIGNATURE)) == _SIGNATURE:
+                # A tar's first member also begins at 512.
+                file.seek(257)
+                return offset == 0 or file.read(5) != b"ustar"
+    return False
 
 
 def outline(path: Path) -> list[str]:
-    with h5py.File(path, locking=False) as file:
-        return [f"{key}  {file[key].shape} {file[key].dtype}" for key in file if key != "_types"]
+    return outline_of(read_tree(path))
 
 
 def open_source(path: Path, options: ReadOptions) -> Source:
-    with h5py.File(path, locking=False) as file:
-        if not {"patches", "board_uid", "blob_id"} <= set(file):
-            raise PatchmillError(f"{path} lacks one of the keys patches, board_uid and blob_id")
-        labels = {"patches": Labels.of(zip(file["board_uid"].asstr()[:], file["blob_id"][:].tolist(), strict=True))}
-        if "confusers" in file:
-            labels["confusers"] = Labels.confusers(len(file["confusers"]))
-        parts = [
-            Part(
-                file=path,
-                key=key,
-                rows=len(file[key]),
-                labels=labels[key],
-                shape=file[key].shape[:-3:-1],
-                masked=file[key].shape[1:-2] == (2,),
-                read=partial(_read, path, key),
-            )
-            for key in labels
-            if len(file[key])
-        ]
-    return Source(path=path, format="HDF5", parts=parts, reading=["axes: Julia's order"], log_polar=True)
+    root, jld2 = read_tree(path), _is_jld2(path)
+    if has_tracks(root):
+        tracks = Container(path=path, format="HDF5 tracks", root=root, julia=True, known_layout=True)
+        return tracks_source(tracks, options)
+    blobs = any(
+        isinstance(node, Group) and any(keys <= node.members.keys() for keys in _BLOB_KEYS) for node in walk(root)
+    )
+    container = Container(
+        path=path, format="JLD2" if jld2 else "HDF5", root=root, julia=jld2 or blobs, known_layout=blobs
+    )
+    return source_of(container, Keys(path, root, options).picks(), options)
 
 
-def _read(path: Path, key: str, start: int) -> Iterator[Block]:
-    with h5py.File(path, locking=False) as file:
-        for row in range(start, len(file[key]), 256):
-            rows = file[key][row : row + 256].swapaxes(-1, -2)
-            yield Block(rows) if rows.ndim == 3 else Block(*rows.swapaxes(0, 1))
+def _is_jld2(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(64).startswith(_JULIA_HEADERS)
