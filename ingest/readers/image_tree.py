@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -37,9 +37,10 @@ def natural_order(name: str) -> tuple[list[int | str], str, str]:
     return [int(piece) if odd % 2 else piece for odd, piece in enumerate(pieces)], composed(name), name
 
 
-def entries(folder: Path) -> list[os.DirEntry[str]]:
+def entries(folder: Path, wanted: Callable[[os.DirEntry[str]], object] | None = None) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as found:
-        return sorted((entry for entry in found if not is_litter(entry.name)), key=lambda e: natural_order(e.name))
+        kept = [entry for entry in filter(wanted, found) if not is_litter(entry.name)]
+    return sorted(kept, key=lambda entry: natural_order(entry.name))
 
 
 def is_folder(entry: os.DirEntry[str]) -> bool:
