@@ -1,6 +1,6 @@
 """Stored patches as blocks of gray pixels, with every row that cannot be read accounted for."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -55,7 +55,8 @@ def read_blocks(
 def _pieces(block: Block | BadRows, start: int, stop: int) -> Iterator[Block | BadRows]:
     """Some rows of a block, in pieces of about BLOCK_BYTES."""
     if isinstance(block, BadRows):
-        yield from [BadRows(block.reason, stop - start)] * (start < stop)
+        if start < stop:
+            yield BadRows(block.reason, stop - start)
         return
     step = max(1, BLOCK_BYTES // block.pixels[0].nbytes)
     for first in range(start, stop, step):
@@ -82,9 +83,7 @@ def _blocks(pixels: Stack, mask: Stack | None, entry: int) -> Iterator[Block | B
         yield BadRows(str(error), (entries - entry) * views)
 
 
-def _salvaged(
-    readers: list[Callable[[int, int], NDArray[Any]]], start: int, stop: int, views: int
-) -> Iterator[Block | BadRows]:
+def _salvaged(readers: Sequence[Slicer], start: int, stop: int, views: int) -> Iterator[Block | BadRows]:
     """The entries as one block, or failing that in halves, so that damage costs only the rows that it touches."""
     try:
         block = _block(*(read(start, stop) for read in readers))
@@ -117,7 +116,7 @@ def _numbers(stored: NDArray[Any]) -> NDArray[Any]:
     if stored.dtype.names:
         return _numbers(stored[stored.dtype.names[0]])
     if stored.dtype.kind == "b":
-        return stored * np.uint8(255)
+        return np.where(stored, np.uint8(255), np.uint8(0))
     if stored.dtype.kind not in "uif":
         raise ReadError("the element does not hold numbers")
     return stored if stored.dtype.isnative else stored.astype(stored.dtype.newbyteorder("="))

@@ -66,7 +66,7 @@ class Keys:
         stacks = self._patches(scope, confusers)
         if not stacks and not confusers:
             raise self._no_patches(scope)
-        picks = self._labelled(stacks, scope)
+        picks = self._labelled(stacks)
         return picks + [self.pick_of_confusers(node) for node in confusers]
 
     def pick(self, node: Node, alone: bool = True) -> Pick:
@@ -78,8 +78,8 @@ class Keys:
 
     def pick_of_confusers(self, node: Node) -> Pick:
         pixels = self._stack(node)
-        in_own_group = any(role_of(name) is Role.CONFUSERS for name in pixels.names[:-1])
-        masks = self._beside(pixels, Role.CONFUSER_MASKS) or self._beside(pixels, Role.MASKS) * in_own_group
+        in_own_group = role_of(pixels.name) is Role.PATCHES
+        masks = self._beside(pixels, Role.MASKS if in_own_group else Role.CONFUSER_MASKS)
         return Pick(pixels, confusers=True, mask=self._only(masks, "masks"), split=split_of(pixels.names))
 
     def _patches(self, scope: Node, confusers: list[Node]) -> list[Node]:
@@ -105,17 +105,15 @@ class Keys:
         named = [node for node in named if _belongs_with(node, scope)]
         return list({leaf.names: leaf for node in named for leaf in _confusers_in(node)}.values())
 
-    def _labelled(self, stacks: list[Node], scope: Node) -> list[Pick]:
-        picks = [self.pick(node, alone=len(stacks) == 1) for node in stacks[:2]]
-        splits = [split_of(node.names) for node in stacks]
-        if len(stacks) < 2 or (None not in splits and len(set(splits)) == len(splits)):
-            return picks + [self.pick(node, alone=False) for node in stacks[2:]]
+    def _labelled(self, stacks: list[Node]) -> list[Pick]:
+        splits = {split_of(node.names) for node in stacks}
         homes = {node.names[:-1] for node in stacks}
-        home, chosen = self._parent(stacks[0]), self.options.patches_key is not None
-        if len(homes) == 1 and (chosen or home.kind == "Dict") and not picks[0].labels:
+        chosen = self.options.patches_key is not None
+        if len(stacks) < 2 or len(splits - {None}) == len(stacks) or (chosen and len(homes) == len(stacks)):
+            return [self.pick(node, alone=len(stacks) == 1) for node in stacks]
+        home = self._parent(stacks[0])
+        if len(homes) == 1 and (chosen or home.kind == "Dict") and not self.pick(stacks[0], alone=False).labels:
             return [Pick(self._stack(node), identity=node.name, split=split_of(home.names)) for node in stacks]
-        if len(homes) == len(stacks) and chosen:
-            return [self.pick(node, alone=False) for node in stacks]
         raise PatchmillError(
             f"{self.path}: several arrays could be the patches: {listed(stacks)}. Choose one with --patches-key KEY, "
             "and name confusers with --confusers-key KEY. To take them all, give the key of the group that holds "
@@ -186,7 +184,9 @@ class Keys:
         for node in self.by_names.values():
             if isinstance(node, Unreadable) and key.strip("/").startswith(f"{node.key}/"):
                 self._array(node)
-        raise PatchmillError(f"{self.path} has no key {key!r} for {flag}. It holds {listed(leaves(self.root), 30)}")
+        held = leaves(self.root)
+        error = PatchmillError if any(is_stack(n) or isinstance(n, Unreadable) for n in held) else NoPatchesError
+        raise error(f"{self.path} has no key {key!r} for {flag}. It holds {listed(held, 30)}")
 
     def _parent(self, node: Node) -> Group:
         parent = self.by_names[node.names[:-1]]
@@ -194,7 +194,7 @@ class Keys:
         return parent
 
     def _columns(self, nodes: list[Node]) -> tuple[Array, ...]:
-        return tuple(self._array(leaf) for node in nodes for leaf in leaves(node))
+        return tuple(self._array(leaf) for node in nodes for leaf in leaves(node) or [node])
 
     def _array(self, node: Node) -> Array:
         if isinstance(node, Array):
@@ -236,6 +236,7 @@ def _named_labels(group: Group, pixels: Array) -> list[list[Node]]:
         [node for node in columns if role_of(node.name) is role]
         for role in (Role.BOARDS, Role.BLOBS, Role.LABELS, Role.MAYBE_LABELS)
     )
+    maybe = [node for node in maybe if not isinstance(node, Array) or node.shape]
     if any(node.name.lower() == "x" for node in columns):  # then y is a coordinate
         maybe = [node for node in maybe if node.name.lower() != "y"]
     boards = [node for node in boards if node.name.startswith("board_uid")] or boards

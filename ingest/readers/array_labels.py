@@ -1,6 +1,6 @@
 """Columns of labels and confuser flags, turned into each row's identity without a Python loop over the rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,29 +86,37 @@ def read_flags(array: Array, rows: Rows) -> NDArray[np.bool_]:
 
 def _columns(array: Array, rows: Rows) -> Iterator[Column]:
     """An array's columns, each with one entry a row."""
-    groups = -1 if rows.runs is None else len(rows.runs)
-    if (array.shape and not label_counts([array]) & {rows.count, groups}) or len(array.shape) > 2:
-        raise PatchmillError(
-            f"{array.file}: {rows.key} holds {rows.count:,} patches, but {array.key} is {summary(array)}. Each patch "
-            "needs one entry: save the file again, or correct the reading with --labels-key or --axes"
-        )
+    fields = _as_fields(array, rows)
     try:
         column = _factorised(array)
-    except ReadError as error:
+    except (ReadError, OSError) as error:
         raise PatchmillError(f"{array.file}, {array.key} cannot be read: {error}; copy or save it again") from error
-    if not array.shape:
-        fields = np.zeros((1, rows.count), np.int32)
-    elif array.size in (rows.count, groups) and (1 in array.shape or array.shape[0] in (array.size, groups)):
-        fields = column.codes[None]
-    elif array.shape[0] in (rows.count, groups):
-        fields = column.codes.reshape(array.shape).T
-    else:
-        fields = column.codes.reshape(array.shape)
-    if fields.shape[1] not in (rows.count, groups) or len(fields) > MAX_FIELDS:
-        raise PatchmillError(f"{array.file}, {array.key} ({summary(array)}): save the labels as a vector, one a patch")
-    for codes in fields:
-        grouped = rows.runs is not None and len(codes) == groups and (groups != rows.count or array.runs is None)
-        yield Column(column.values, np.repeat(codes, rows.runs) if grouped and rows.runs is not None else codes)
+    # A field of a vector's elements belongs to their groups of views, also where there are as many groups as rows.
+    of_groups = array.gathered and array.runs is None
+    for codes in fields(column.codes):
+        if rows.runs is not None and len(codes) == len(rows.runs) and (of_groups or len(codes) != rows.count):
+            codes = np.repeat(codes, rows.runs)
+        yield Column(column.values, codes)
+
+
+def _as_fields(array: Array, rows: Rows) -> Callable[[NDArray[np.int32]], NDArray[np.int32]]:
+    """How to lay an array's entries out as (fields, rows or groups). A wrong count is refused before any reading."""
+    lengths = {rows.count} if rows.runs is None else {rows.count, len(rows.runs)}
+    match array.shape:
+        case ():
+            return lambda codes: np.repeat(codes, rows.count)[None]
+        case (length,) if length in lengths:
+            return lambda codes: codes[None]
+        case (length, _) if length in lengths and array.size == rows.count:
+            return lambda codes: codes[None]
+        case (length, fields) if length in lengths and 0 < fields <= MAX_FIELDS:
+            return lambda codes: codes.reshape(array.shape).T
+        case (fields, length) if length in lengths and 0 < fields <= MAX_FIELDS:
+            return lambda codes: codes.reshape(array.shape)
+    raise PatchmillError(
+        f"{array.file}: {rows.key} holds {rows.count:,} patches, but {array.key} is {summary(array)}. Each patch "
+        "needs one entry: save the file again, or correct the reading with --labels-key or --axes"
+    )
 
 
 def _factorised(array: Array) -> Column:
@@ -138,7 +146,7 @@ def _arrow(values: NDArray[Any]) -> Any:
 
 def _encoded(chunks: list[Any]) -> tuple[list[Any], NDArray[np.int32]]:
     """The distinct values in order of first appearance, and each entry's position among them."""
-    encoded = pa.chunked_array(chunks).dictionary_encode().chunks
+    encoded = pa.chunked_array(chunks).dictionary_encode(null_encoding="encode").chunks
     return encoded[-1].dictionary.to_pylist(), np.concatenate([chunk.indices.to_numpy() for chunk in encoded])
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.readers import find_reader
+from patchmill.ingest.readers import find_reader, image_list
 from patchmill.ingest.readers.array_tree import NoPatchesError
 from patchmill.ingest.readers.image_tree import natural_order, printable, some_of, walk
 from patchmill.ingest.source import Label, Labels, Part, ReadOptions, Source
@@ -16,7 +16,6 @@ from patchmill.ingest.source import Label, Labels, Part, ReadOptions, Source
 _DATA_SUFFIXES = {".jld2", ".h5", ".hdf5", ".tracks", ".npy", ".npz", ".parquet", ".arrow", ".feather", ".tar", ".tgz"}
 _NOTE_SUFFIXES = {".done", ".ok", ".lock", ".log", ".out", ".err", ".json", ".jsonl", ".md", ".toml", ".yaml", ".yml"}
 _UNFINISHED_SUFFIXES = {".tmp", ".part", ".partial", ".crdownload", ".bak"}
-_LIST_SUFFIXES = {".csv", ".tsv", ".txt"}
 
 _OUTLINED_FILES = 3
 _LISTED_FILES = 20
@@ -30,6 +29,7 @@ class _Contents:
     files: list[str] = field(default_factory=list)
     unfinished: list[str] = field(default_factory=list)
     images: int = 0
+    image_folders: int = 0
 
 
 def recognises(path: Path) -> bool:
@@ -39,14 +39,15 @@ def recognises(path: Path) -> bool:
     files = (path / name for name in contents.files)
     if not contents.images:
         return any(_has_data_suffix(file) or _is_source(file) for file in files)
-    # Images are patches in folders named by identity, unless a list names them, or they are the photos that the
-    # patches in the other files were cut from. Then the patches outnumber them.
-    rows = 0
+    # Images in several folders are patches filed by identity, unless a list labels them, or they are the photos
+    # that the other files' patches were cut from. Then the patches outnumber them.
+    enough = contents.images if contents.image_folders > 1 else 0
     for file in files:
-        for part in _labelled_parts(file):
-            rows += part.rows
-            if rows > contents.images or file.suffix.lower() in _LIST_SUFFIXES:
-                return True
+        if _is_list(file) and _labelled_rows(file) != 0:
+            return True
+        enough -= _labelled_rows(file) or 0
+        if enough < 0:
+            return True
     return False
 
 
@@ -98,7 +99,7 @@ def _joined(
         reading.append("equal labels in different files are one identity")
     left_out = [f"{printable(name)}: {item}" for name, source in sources.items() for item in source.left_out]
     left_out += [f"{printable(name)}: unfinished or a backup, by its name" for name in contents.unfinished]
-    if contents.images and not any(Path(name).suffix.lower() in _LIST_SUFFIXES for name in sources):
+    if contents.images and not any(_is_list(path / name) for name in sources):
         left_out.append(f"{contents.images:,} image files")
     log_polar = {source.log_polar for source in sources.values()}
     return Source(
@@ -144,6 +145,7 @@ def _contents(root: Path) -> _Contents:
         if any(folder.steps[: len(corpus)] == corpus for corpus in corpora):
             continue
         contents.images += len(folder.images)
+        contents.image_folders += bool(folder.images)
         for name in folder.others:
             suffix = Path(name).suffix.lower()
             if suffix not in _NOTE_SUFFIXES:
@@ -176,12 +178,17 @@ def _open(file: Path, options: ReadOptions) -> Source | None:
     raise PatchmillError(f"{file} {state}; copy or save it again")
 
 
-def _labelled_parts(file: Path) -> list[Part]:
+def _is_list(file: Path) -> bool:
+    return _is_source(file) and find_reader(file) is image_list
+
+
+def _labelled_rows(file: Path) -> int | None:
+    """None for a file that cannot be read without flags."""
     try:
         source = _open(file, ReadOptions())
     except (PatchmillError, OSError):
-        return []
-    return [part for part in source.parts if part.labels is not None] if source else []
+        return None
+    return sum(part.rows for part in source.parts if part.labels is not None) if source else 0
 
 
 def _outline_of(file: Path) -> list[str]:

@@ -108,7 +108,8 @@ def _dtype(file: BinaryIO, base: int, flags: int, message: bytes) -> np.dtype[An
     if flags & 0x02:  # a named type such as Gray{Float32}, stored once elsewhere
         message = _messages(file, base + int.from_bytes(message[2:10], "little"))[_DATATYPE][1]
     # HDF5's serialised form of a type is its header message behind these two bytes.
-    return np.dtype(h5t.decode(b"\x03\x00" + message).dtype)
+    dtype: np.dtype[Any] = h5t.decode(b"\x03\x00" + message).dtype
+    return dtype
 
 
 def _chunk(message: bytes) -> tuple[tuple[int, ...], int, int, int] | None:

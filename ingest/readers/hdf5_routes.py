@@ -162,6 +162,25 @@ class Bits:
         return bits.view(bool).reshape(stop - start, *self.shape[1:])
 
 
+@dataclass(frozen=True)
+class Nullable:
+    """Storage for a Julia union of a number with Missing or Nothing: a `mask` of 0 selects `t1`, and any other `t2`."""
+
+    records: Storage
+    field: str
+
+    @contextmanager
+    def open(self, axis: int) -> Iterator[Slicer]:
+        with self.records.open(axis) as records:
+            yield lambda start, stop: self._masked(records(start, stop))
+
+    def entries_at_once(self, axis: int) -> int:
+        return self.records.entries_at_once(axis)
+
+    def _masked(self, records: NDArray[Any]) -> NDArray[Any]:
+        return np.ma.MaskedArray(records[self.field], (records["mask"] == 0) != (self.field == "t1"))
+
+
 def length_of(value: Value) -> int:
     if is_nothing(value):
         return 0

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from patchmill.ingest.errors import PatchmillError
 from patchmill.ingest.limits import MAX_NESTING, MAX_ROWS
 from patchmill.ingest.readers.array_axes import MAX_CHANNELS
-from patchmill.ingest.readers.array_tree import Array, Group, Held, Node, ReadError, Unreadable, split_fields
+from patchmill.ingest.readers.array_tree import Array, Group, Held, Node, ReadError, Storage, Unreadable, split_fields
 from patchmill.ingest.readers.hdf5_objects import (
     Cell,
     Dataset,
@@ -31,7 +31,17 @@ from patchmill.ingest.readers.hdf5_objects import (
     is_nothing,
     opened,
 )
-from patchmill.ingest.readers.hdf5_routes import EACH, Bits, Gathered, Route, Sliced, Starts, follow, length_of
+from patchmill.ingest.readers.hdf5_routes import (
+    EACH,
+    Bits,
+    Gathered,
+    Nullable,
+    Route,
+    Sliced,
+    Starts,
+    follow,
+    length_of,
+)
 from patchmill.ingest.readers.image_tree import natural_order
 
 # A Dict with more text keys than this is taken for a map from labels, and not for named parts.
@@ -171,7 +181,10 @@ class _Unfolding:
 
     def _dataset(self, dataset: Dataset, place: _Place) -> Array:
         shape, dtype = dataset.shape, dataset.dtype
+        storage: Storage
         storage = self.file.flat(dataset) or Sliced(self.file.path, place.route, shape, dtype, _chunk_of(dataset))
+        if len(shape) == 1 and dtype.names in (("mask", "t1"), ("mask", "t2")):
+            storage, dtype = Nullable(storage, dtype.names[1]), dtype[1]
         return Array(
             names=place.names, file=self.file.path, shape=shape + dtype.shape, dtype=dtype.base, storage=storage
         )

@@ -22,7 +22,6 @@ from patchmill.ingest.readers.array_tree import (
     Array,
     Group,
     Node,
-    NoPatchesError,
     Unreadable,
     outline_of,
     split_fields,
@@ -38,7 +37,12 @@ _ZIP_DAMAGE = (*_DAMAGE, zipfile.BadZipFile, zlib.error, tokenize.TokenError)
 
 # What stands for "patches" in the name of a file, and what stands for each companion in the names beside it.
 _PATCH_WORD = re.compile(r"(?<![a-z])(patches|patch|images|imgs|data|x)(?![a-z])", re.IGNORECASE)
-_COMPANIONS = {"labels": ("labels", "label", "ids", "y", "Y"), "masks": ("masks", "mask"), "confusers": ("confusers",)}
+_COMPANIONS = {
+    "labels": ("labels", "label", "ids", "y", "Y"),
+    "masks": ("masks", "mask"),
+    "confusers": ("confusers", "confuser"),
+    "confuser_masks": ("confuser_masks", "confusers_masks"),
+}
 
 
 def recognises(path: Path) -> bool:
@@ -59,8 +63,6 @@ def open_source(path: Path, options: ReadOptions) -> Source:
         container = Container(path=path, format="NumPy .npz", root=_archive(path))
     else:
         container = Container(path=path, format="NumPy .npy", root=_with_companions(path, options))
-        if "masks" in container.root.members and _word_in(path.stem, _COMPANIONS["masks"]):
-            raise NoPatchesError(f"{path} holds masks, by its name; give the file of patches that they belong to")
     return source_of(container, Keys(path, container.root, options).picks(), options)
 
 
@@ -103,7 +105,7 @@ def _member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo, names
 
 
 def _file(path: Path, name: str, alias: str) -> Node:
-    node = _array(path, (name,), partial(path.open, "rb"), path.stat().st_size, partial(FileBytes, path))
+    node = _array(path, (name,), lambda: path.open("rb"), path.stat().st_size, partial(FileBytes, path))
     return replace(node, alias=alias)
 
 
@@ -133,13 +135,13 @@ def _array(
 
 def _with_companions(path: Path, options: ReadOptions) -> Group:
     """A .npy file and those that go with it, each under the name of its role."""
-    role = next((role for role in ("masks", "confusers") if _word_in(path.stem, _COMPANIONS[role])), "patches")
+    role = _role_of_file(path)
     own = _file(path, role, path.name)
     if isinstance(own, Unreadable):
         raise PatchmillError(f"{path} cannot be read: {own.reason}. Save it again")
     if isinstance(own, Group):
         return _records(own)
-    if not is_stack(own) and len(getattr(own, "shape", ())) < 3:
+    if isinstance(own, Array) and len(own.shape) < 3:
         return Group(names=(), members={"array": replace(own, names=("array",))})
     members: dict[str, Node] = {role: own}
     keyed = {"labels": options.labels_key, "confusers": [options.confusers_key] if options.confusers_key else []}
@@ -164,8 +166,11 @@ def _records(records: Group) -> Group:
     return root
 
 
-def _word_in(stem: str, words: tuple[str, ...]) -> bool:
-    return any(word in words for word in re.findall("[a-z]+", stem.lower()))
+def _role_of_file(path: Path) -> str:
+    words = set(re.findall("[a-z]+", path.stem.lower()))
+    if words & {"with", "without", "no", "and"}:  # as in patches_with_masks
+        return "patches"
+    return next((role for role in ("masks", "confusers") if words.intersection(_COMPANIONS[role])), "patches")
 
 
 def _companion(path: Path, role: str) -> Path | None:
@@ -175,7 +180,7 @@ def _companion(path: Path, role: str) -> Path | None:
     # One file under two spellings, where the file system ignores case, is one candidate.
     named = list({file.stat().st_ino: file for file in reversed(named)}.values())
     if len(named) > 1:
-        flag = f"choose with --{role}-key FILE" if role != "masks" else "keep one"
+        flag = f"choose with --{role}-key FILE" if "masks" not in role else "keep one"
         raise PatchmillError(f"{path}: several files could be its {role}: {', '.join(f.name for f in named)}; {flag}")
     plain = path.with_name(role + path.suffix)
     return named[0] if named else plain if plain.is_file() and _is_only_stack(path) else None
@@ -192,8 +197,7 @@ def _companion_names(stem: str, role: str) -> Iterator[str]:
 def _is_only_stack(path: Path) -> bool:
     """Whether a plain `labels.npy` in the folder can belong to no other file."""
     others = (file for file in path.parent.glob(f"*{path.suffix}") if file != path and not is_litter(file.name))
-    others = (file for file in others if not _word_in(file.stem, _COMPANIONS["masks"] + _COMPANIONS["confusers"]))
-    return not any(file.is_file() and is_stack(_file(file, "", "")) for file in others)
+    return not any(_role_of_file(f) == "patches" and f.is_file() and is_stack(_file(f, "", "")) for f in others)
 
 
 def _keyed_file(path: Path, key: str) -> Path:

@@ -1,4 +1,7 @@
-"""The `.tracks` layout: /sequences/NAME/tracks/{patches,masks,track_id} and /sequences/NAME/untracked/{patches,masks}."""
+"""The `.tracks` layout.
+
+Under /sequences/NAME, `tracks` has `patches`, `masks` and `track_id`, and `untracked` has `patches` and `masks`.
+"""
 
 from collections import Counter
 from dataclasses import replace
