@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
@@ -37,6 +36,12 @@ def holds_arrays(kind: Any) -> bool:
         inner = inner.value_type
     numeric = pa.types.is_integer(inner) or pa.types.is_floating(inner) or pa.types.is_boolean(inner)
     return _is_list(kind) and numeric
+
+
+def declared_values(kind: Any) -> int:
+    """The least number of values that a cell of this type holds, if it holds any."""
+    kind = _stored(kind)
+    return getattr(kind, "list_size", 1) * declared_values(kind.value_type) if _is_list(kind) else 1
 
 
 def stacked(array: Any) -> NDArray[Any]:

@@ -60,6 +60,7 @@ class ArrowFile:
             _check_stream_ends(path)
         with refusing_damage(path):
             table = cls(path, kind, *(_parquet_layout(path) if kind == PARQUET else _ipc_layout(path, kind)))
+            table.leaves()  # a damaged name shows only when it is read
         if table.rows > MAX_ROWS:
             raise PatchmillError(f"{path} has {table.rows:,} rows, and a corpus holds {MAX_ROWS:,}; split it")
         return table
@@ -118,7 +119,6 @@ class ArrowFile:
         # With a buffer and no prefetching, a row group is read page by page, however large it is.
         with pq.ParquetFile(self.path, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True) as file:
             for index in range(group, len(self.group_rows)):
-                _check_cell_size(self.path, file.metadata.row_group(index), names)
                 yield from file.iter_batches(step, row_groups=[index], columns=names, use_threads=False)
 
 
@@ -133,19 +133,11 @@ def _leaf(batch: Any, key: Key) -> Any:
 
 def _parquet_layout(path: Path) -> tuple[Any, list[int]]:
     with pq.ParquetFile(path) as file:
-        return file.schema_arrow, [file.metadata.row_group(index).num_rows for index in range(file.num_row_groups)]
-
-
-def _check_cell_size(path: Path, group: Any, names: Sequence[str]) -> None:
-    for column in map(group.column, range(group.num_columns)):
-        taken = any(f"{column.path_in_schema}.".startswith(f"{name}.") for name in names)
-        if (
-            taken
-            and max(column.total_uncompressed_size, 8 * column.num_values) > MAX_DECODED_BYTES * group.num_rows > 0
-        ):
-            raise PatchmillError(
-                f"{path}: a cell of {column.path_in_schema} exceeds {MAX_DECODED_BYTES >> 20} MB; store a patch a row"
-            )
+        schema, groups = file.schema_arrow, [file.metadata.row_group(index) for index in range(file.num_row_groups)]
+    # By whole rows: asked for a damaged column's own sizes, pyarrow aborts the process.
+    if any(group.num_rows and group.total_byte_size > MAX_DECODED_BYTES * group.num_rows for group in groups):
+        raise PatchmillError(f"{path}: a row exceeds {MAX_DECODED_BYTES >> 20} MB; store a patch a row")
+    return schema, [group.num_rows for group in groups]
 
 
 def _ipc_layout(path: Path, kind: str) -> tuple[Any, list[int]]:

@@ -10,8 +10,9 @@ from typing import Any
 import pyarrow as pa
 
 from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.limits import MAX_SIDE
 from patchmill.ingest.readers.array_tree import NoPatchesError
-from patchmill.ingest.readers.arrow_cells import cells_of, holds_arrays, holds_bytes, stacked
+from patchmill.ingest.readers.arrow_cells import cells_of, declared_values, holds_arrays, holds_bytes, stacked
 from patchmill.ingest.readers.arrow_files import ArrowFile, Key, format_of, refusing_damage
 from patchmill.ingest.readers.cells import Cell, Layout, Survey, masked, merged
 from patchmill.ingest.readers.columns import (
@@ -105,6 +106,9 @@ def _may_hold_pixels(kind: Any) -> bool:
 
 
 def _survey(table: ArrowFile, key: Key, layout: Layout) -> Survey:
+    if (values := declared_values(table.leaves()[key])) > 4 * MAX_SIDE**2:
+        return Survey(layout, fault=f"a cell has {values:,} values, and a patch's side is up to {MAX_SIDE}; shrink it")
+
     def cells() -> Iterator[Cell]:
         for arrays in table.columns([key], 0, _SURVEY_STEP):
             if isinstance(arrays, BadRows):

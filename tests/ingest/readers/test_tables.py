@@ -142,6 +142,7 @@ def test_faulty_cells_are_bad_rows(read):
         ({"path": ["a.png"], "label": [1]}, {}, "none of its columns"),
         ({"patch": [[1] * 50]}, {}, "row 0: its 50 values make no square"),
         ({"patch": tensor(noise(1, 2, 1025))}, {}, "1024"),
+        ({"patch": flat(np.zeros((1, 2049, 2049), "u1"))}, {}, "4,198,401 values"),
         ({"patch": tensor(noise(1, 9, 8, 8))}, {}, "not that of one patch"),
         ({"patch": tensor(PIXELS[:2]), "label": [1, 0.5]}, {}, "row 1: label holds 0.5"),
         ({"patch": tensor(PIXELS)}, {"axes": "nchw"}, "does not fit --axes"),
