@@ -106,7 +106,7 @@ class Keys:
         return list({leaf.names: leaf for node in named for leaf in _confusers_in(node)}.values())
 
     def _labelled(self, stacks: list[Node]) -> list[Pick]:
-        splits = {split_of(node.names) for node in stacks}
+        splits = {split_of(self._array(node).names) for node in stacks}
         homes = {node.names[:-1] for node in stacks}
         chosen = self.options.patches_key is not None
         if len(stacks) < 2 or len(splits - {None}) == len(stacks) or (chosen and len(homes) == len(stacks)):

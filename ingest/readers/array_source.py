@@ -151,9 +151,8 @@ def _mask(mask: Array, pixels: Array, axes: Axes) -> Stack:
 def _account(container: Container, picks: list[Pick], axes: list[Axes], parts: list[Part]) -> Iterator[str]:
     """Counts are left out, so that the files of a folder give the same few lines."""
     patches = [pick for pick in picks if not pick.confusers]
-    if patches:
-        yield f"patches: {some_of([pick.pixels.key for pick in patches])} (--patches-key)"
-        yield from _labels_account(picks, axes, parts)
+    yield f"patches: {some_of([pick.pixels.key for pick in patches]) or 'none'} (--patches-key)"
+    yield from _labels_account(picks, axes, parts)
     yield from _confusers_account(picks, parts)
     if splits := sorted({pick.split for pick in picks if pick.split}):
         yield f"splits: {', '.join(splits)}, by the names of the keys (--split)"
@@ -189,8 +188,8 @@ def _confusers_account(picks: list[Pick], parts: list[Part]) -> Iterator[str]:
         if pick.flags is not None:
             ways.append(f"rows flagged in {pick.flags.key} or with a negative label")
         elif pick.labels and part.labels is not None and (part.labels.codes == CONFUSER).any():
-            ways.append("rows with a negative label (a row with a missing label is a bad row)")
-    yield f"confusers: {_distinct(filter(None, ways)) or 'none'} (--confusers-key KEY, or {NO_CONFUSERS})"
+            ways.append(f"any row with a negative label, unless --confusers-key is {NO_CONFUSERS}")
+    yield f"confusers: {_distinct(filter(None, ways)) or 'none'} (--confusers-key)"
 
 
 def _distinct(phrases: Iterator[str]) -> str:

@@ -70,6 +70,12 @@ def single_chunk_at(path: Path, base: int, address: int) -> Flat | None:
     return streamed_chunk(path, base + chunk_address, stored, filters, shape, dtype)
 
 
+def compact_value(file: BinaryIO, offset: int) -> bytes:
+    """The bytes of a small value that is stored in the object header at an offset, if there is one."""
+    _, layout = _messages(file, offset).get(_LAYOUT, (0, b""))
+    return layout[4:] if layout[1:2] == b"\0" else b""
+
+
 def _codec_filters(filters: Sequence[int]) -> list[int]:
     return list(filters[1:] if filters and filters[0] == SHUFFLE else filters)
 

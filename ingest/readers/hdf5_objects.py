@@ -1,10 +1,10 @@
 """Moving about an open HDF5 file, through links, references and fields, with h5py's low-level API."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import h5py
 import numpy as np
@@ -15,11 +15,13 @@ from patchmill.ingest.limits import MAX_DECODED_BYTES, MAX_NESTING
 from patchmill.ingest.readers import hdf5_chunks
 from patchmill.ingest.readers.array_tree import CutOffError, ReadError
 from patchmill.ingest.readers.flat_arrays import FileBytes, Flat
+from patchmill.ingest.readers.hdf5_heaps import Heaps
 
 # h5py maps HDF5's error codes onto all of these.
 H5PY_ERRORS = (OSError, KeyError, ValueError, RuntimeError, TypeError, OverflowError)
 
 _CELLS_AT_ONCE = 256
+_SMALL_STRUCT_BYTES = 2**16
 
 
 class Folder(NamedTuple):
@@ -59,12 +61,12 @@ def hdf5_errors() -> Iterator[None]:
 
 @contextmanager
 def opened(path: Path) -> Iterator["OpenFile"]:
-    try:
-        file = _open_unlocked(path)
-    except H5PY_ERRORS as error:
-        raise CutOffError(f"it is truncated or damaged (HDF5 reports: {error})") from error
-    with file:
-        yield OpenFile(path, file)
+    with ExitStack() as stack:
+        try:
+            file = OpenFile(path, stack.enter_context(_open_unlocked(path)), stack.enter_context(path.open("rb")))
+        except H5PY_ERRORS as error:
+            raise CutOffError(f"it is truncated or damaged (HDF5 reports: {error})") from error
+        yield file
 
 
 def _open_unlocked(path: Path) -> Any:
@@ -78,9 +80,11 @@ def _open_unlocked(path: Path) -> Any:
 
 
 def holds_references(dtype: np.dtype[Any]) -> bool:
-    if dtype.names:
-        return any(holds_references(dtype[name]) for name in dtype.names)
-    return h5py.check_ref_dtype(dtype) is h5py.Reference
+    return _holds(dtype, lambda field: h5py.check_ref_dtype(field) is h5py.Reference)
+
+
+def _holds(dtype: np.dtype[Any], test: Callable[[np.dtype[Any]], object]) -> bool:
+    return any(_holds(dtype[name], test) for name in dtype.names) if dtype.names else bool(test(dtype))
 
 
 def fields_of(value: Value) -> tuple[str, ...]:
@@ -92,10 +96,11 @@ def is_nothing(value: Value) -> bool:
 
 
 class OpenFile:
-    def __init__(self, path: Path, file: Any) -> None:
+    def __init__(self, path: Path, file: Any, raw: BinaryIO) -> None:
         self.path = path
         self.id = file.id
         self.base: int = file.userblock_size
+        self.heaps = Heaps(raw, self.base)
         self.root = Folder(h5g.open(file.id, b"/"))
         # One hop lets a soft link work, but not one that goes on through an external link.
         self._one_hop = h5p.create(h5p.LINK_ACCESS)
@@ -136,6 +141,7 @@ class OpenFile:
         if flat is not None:
             with flat.open(0) as entries:
                 return entries(start, stop)
+        self.check_text(dataset.id, dataset.dtype)
         return read_slice(dataset, 0, start, stop)
 
     def flat(self, dataset: Dataset) -> Flat | None:
@@ -155,6 +161,20 @@ class OpenFile:
         if offset is None or dataset.dtype.hasobject or item_bytes != dataset.dtype.itemsize or _padded(dataset):
             return None
         return Flat(FileBytes(self.path, offset), dataset.shape, dataset.dtype)
+
+    def check_text(self, dataset: Any, dtype: np.dtype[Any]) -> None:
+        """Refuses strings on which HDF5 would hang."""
+        if not dtype.hasobject or not _holds(dtype, h5py.check_string_dtype):
+            return
+        offset, size = dataset.get_offset() or 0, dataset.get_storage_size()
+        if offset <= self.base:
+            address = self.base + h5o.get_info(dataset).addr
+            self.heaps.check_struct(hdf5_chunks.compact_value(self.heaps.file, address))
+        elif not dtype.names:
+            self.heaps.check_strings(offset, size)
+        elif size <= _SMALL_STRUCT_BYTES:
+            self.heaps.file.seek(offset)
+            self.heaps.check_struct(self.heaps.file.read(size))
 
     def _single_chunk(self, dataset: Dataset, settings: Any) -> Flat | None:
         chunk = settings.get_chunk()
@@ -179,7 +199,7 @@ class OpenFile:
         if link.type not in (h5l.TYPE_HARD, h5l.TYPE_SOFT):
             raise ReadError("it is a link to another file, which is not followed; ingest that file")
         try:
-            return self._resolved(_value_of(h5o.open(folder.id, name, lapl=self._one_hop)))
+            return self._resolved(self._value_of(h5o.open(folder.id, name, lapl=self._one_hop)))
         except H5PY_ERRORS:
             if link.type == h5l.TYPE_HARD and (dataset := self._compressed(link.u)):
                 return dataset
@@ -194,12 +214,29 @@ class OpenFile:
                 return Cell(None)
             cell = value
             try:
-                value = _value_of(h5r.dereference(cell.value, self.id))
+                value = self._value_of(h5r.dereference(cell.value, self.id))
             except H5PY_ERRORS:
                 if dataset := self._compressed(_address_in(cell)):
                     return dataset
                 raise
         raise ReadError("its references run in a cycle")
+
+    def _value_of(self, found: Any) -> Value:
+        if isinstance(found, h5g.GroupID):
+            return Folder(found)
+        shape = found.shape if isinstance(found, h5d.DatasetID) else None
+        if shape is None:
+            return Cell(None)
+        dtype = found.dtype
+        if shape:
+            return Dataset(found, shape, dtype)
+        _check_size((), dtype)
+        if found.get_create_plist().get_external_count():
+            raise ReadError("its value lies in another file, which is not followed")
+        self.check_text(found, dtype)
+        scalar = np.empty((), dtype)
+        found.read(h5s.ALL, h5s.ALL, scalar, h5t.py_create(dtype))
+        return Cell(scalar[()], found)
 
     def _compressed(self, address: int) -> Dataset | None:
         flat = hdf5_chunks.single_chunk_at(self.path, self.base, address)
@@ -215,23 +252,6 @@ def read_slice(dataset: Dataset, axis: int, start: int, stop: int) -> NDArray[An
         stored.select_hyperslab(tuple(start if index == axis else 0 for index in range(len(shape))), shape)
     dataset.id.read(memory, stored, values, h5t.py_create(dataset.dtype))
     return values
-
-
-def _value_of(found: Any) -> Value:
-    if isinstance(found, h5g.GroupID):
-        return Folder(found)
-    shape = found.shape if isinstance(found, h5d.DatasetID) else None
-    if shape is None:
-        return Cell(None)
-    dtype = found.dtype
-    if shape:
-        return Dataset(found, shape, dtype)
-    _check_size((), dtype)
-    if found.get_create_plist().get_external_count():
-        raise ReadError("its value lies in another file, which is not followed")
-    scalar = np.empty((), dtype)
-    found.read(h5s.ALL, h5s.ALL, scalar, h5t.py_create(dtype))
-    return Cell(scalar[()], found)
 
 
 def _address_in(cell: Cell) -> int:

@@ -71,8 +71,9 @@ class Sliced:
         with opened(self.path) as file:
             with hdf5_errors():
                 dataset = next(follow(file, self.route, {}))
-            if not isinstance(dataset, Dataset) or dataset.shape != self.shape:
-                raise ReadError("the file changed while it was being read")
+                if not isinstance(dataset, Dataset) or dataset.shape != self.shape:
+                    raise ReadError("the file changed while it was being read")
+                file.check_text(dataset.id, dataset.dtype)
             yield hdf5_errors()(partial(read_slice, dataset, axis))
 
     def entries_at_once(self, axis: int) -> int:

@@ -1,11 +1,15 @@
+import io
 import json
 import shutil
+import tarfile
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from array_files import SAMPLES, patches, read, write_hdf5
 from numpy.testing import assert_array_equal
 from PIL import Image
+from pyarrow import parquet
 
 from patchmill.ingest.errors import PatchmillError
 from patchmill.ingest.readers import collection, outline
@@ -110,3 +114,16 @@ def test_a_corpus_is_not_a_source(tmp_path):
     assert read(tmp_path).labels == [1]
     with pytest.raises(PatchmillError, match="is a Patchmill corpus already"):
         read(tmp_path / "corpus")
+
+
+def test_a_folder_of_parquet_files_and_tars(tmp_path):
+    parquet.write_table(pa.table({"patch": PATCHES[:2].tolist(), "label": [1, 2]}), tmp_path / "0.parquet")
+    np.save(array := io.BytesIO(), PATCHES[2])
+    with tarfile.open(tmp_path / "1.tar", "w") as tar:
+        for name, content in {"a.npy": array.getvalue(), "a.cls": b"2"}.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    rows = read(tmp_path)
+    assert rows.labels == [1, 2, 2]
+    assert_array_equal(rows.pixels, PATCHES[:3])

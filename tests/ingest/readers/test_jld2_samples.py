@@ -1,6 +1,7 @@
 """Files written by Julia itself, against the formula that their pixels follow."""
 
 import json
+import re
 import shutil
 
 import h5py
@@ -141,3 +142,13 @@ def test_a_flipped_bit_in_deflated_pixels_gives_bad_rows(tmp_path):
     stored[30_000] ^= 1
     (tmp_path / "a.jld2").write_bytes(stored)
     assert read(tmp_path / "a.jld2").bad == list(range(9))
+
+
+@pytest.mark.parametrize("name", ["split_1ch/val", "variants/vector_of_structs"])
+def test_a_zeroed_heap_of_strings_is_refused_without_hanging(tmp_path, name):
+    stored = bytearray((SAMPLES / f"{name}.jld2").read_bytes())
+    for heap in re.finditer(b"GCOL", bytes(stored)):
+        stored[heap.start() + 40 : heap.start() + 100] = bytes(60)
+    (tmp_path / "a.jld2").write_bytes(stored)
+    with pytest.raises(PatchmillError, match="heap that holds its text is damaged"):
+        read(tmp_path / "a.jld2")
