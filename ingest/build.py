@@ -1,0 +1,240 @@
+"""Sources to a corpus: survey, plan, spill, write the shards, and swap the manifest in last."""
+
+import errno
+import json
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+
+from patchmill.ingest.corpus import Corpus
+from patchmill.ingest.durable import sole_writer, write_atomically
+from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.index import table_bytes
+from patchmill.ingest.manifest import MANIFEST, FileEntry, Manifest, SourceEntry
+from patchmill.ingest.plan import Plan
+from patchmill.ingest.progress import Progress, format_bytes, log
+from patchmill.ingest.readers import open_source
+from patchmill.ingest.request import Request, check_each_source_is_new
+from patchmill.ingest.shard_writer import Receipt, write_file, write_shard
+from patchmill.ingest.source import ReadOptions, Source
+from patchmill.ingest.spill import Spill
+from patchmill.ingest.survey import Survey, survey
+from patchmill.ingest.threads import default_workers, ordered_map
+from patchmill.ingest.workspace import Workspace, remove_unlisted
+
+AnyPath = str | os.PathLike[str]
+
+
+def ingest(
+    sources: AnyPath | Iterable[AnyPath],
+    out: AnyPath,
+    *,
+    split: str | Mapping[str, str] | None = None,
+    pixels: str | None = None,
+    compress: str | None = None,
+    shard_size: int = Request.shard_size,
+    size: int | tuple[int, int] | None = None,
+    geometry: str | None = None,
+    patches_key: str | None = None,
+    labels_key: str | Sequence[str] = (),
+    confusers_key: str | None = None,
+    axes: str | None = None,
+    track_ids: Literal["global", "per-sequence"] | None = None,
+    equal_labels: str = "same",
+    skip_bad: bool = False,
+    append: bool = False,
+    overwrite: bool = False,
+    workers: int | None = None,
+) -> Corpus:
+    """Write `sources` into the corpus `out`, carrying on from where the same call was cut off.
+
+    The arguments are the flags of `patchmill ingest`. `split` names one split for all sources, or maps some
+    sources, by path or name, to theirs. Bad input raises PatchmillError.
+    """
+    options = ReadOptions(
+        patches_key=patches_key,
+        labels_key=tuple(labels_key.split(",") if isinstance(labels_key, str) else labels_key),
+        confusers_key=confusers_key,
+        axes=axes,
+        track_ids=track_ids,
+    )
+    request = Request(
+        options=options,
+        split={str(key): name for key, name in split.items()} if isinstance(split, Mapping) else split,
+        pixels=pixels,
+        compress=compress,
+        shard_size=shard_size,
+        size=(size, size) if isinstance(size, int) else size and (size[0], size[1]),
+        geometry=geometry,
+        equal_labels=equal_labels,
+        skip_bad=skip_bad,
+        append=append,
+        overwrite=overwrite,
+    )
+    opened = []
+    for path in [sources] if isinstance(sources, str | os.PathLike) else sources:
+        log.info(f"reading the labels of {path}")
+        opened.append(open_source(path, options))
+    if not opened:
+        raise PatchmillError("there are no sources to ingest")
+    return build(opened, Path(out), request, workers)
+
+
+def build(sources: Sequence[Source], out: Path, request: Request, workers: int | None = None) -> Corpus:
+    if workers is not None and workers < 1:
+        raise PatchmillError("--workers must be at least 1")
+    request.check(sources, out)
+    surveys = [survey(source) for source in sources]
+    for found in surveys:
+        for line in found.report():
+            log.info(line)
+        for line in found.warnings():
+            log.warning(line)
+    if request.append:
+        Manifest.of_corpus(out)
+
+    existed = out.exists()
+    try:
+        with sole_writer(out, "ingest"):
+            workspace = Workspace(out, request.job(surveys), append=request.append, overwrite=request.overwrite)
+            if not workspace.finished:
+                _write_generation(surveys, workspace, request, workers or default_workers())
+            corpus = Corpus(out)
+            if request.overwrite:
+                remove_unlisted(out, corpus.manifest)
+            workspace.end()
+            return corpus
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise PatchmillError(
+            f"{out}: out of disk space ({error.strerror}). Make room and run the same command: it will carry on"
+        ) from error
+    finally:
+        if not existed and out.is_dir() and not any(out.iterdir()):
+            out.rmdir()
+
+
+def _write_generation(surveys: Sequence[Survey], workspace: Workspace, request: Request, workers: int) -> None:
+    out, sources = workspace.out, [found.source for found in surveys]
+    base = Corpus(out) if request.append else None
+    old = base.manifest if base else None
+    check_each_source_is_new(surveys, old)
+    plan = Plan(
+        sources,
+        request.encoding(surveys, old),
+        split=request.split,
+        distinct_labels=request.equal_labels == "distinct",
+        shard_size=request.shard_size,
+        generation=workspace.generation,
+        base=base,
+    )
+    _announce(plan, sources, request)
+
+    workspace.begin()
+    receipts = [Receipt.load(workspace.folder, number, out) for number in range(len(plan.shards))]
+    missing = [number for number, receipt in enumerate(receipts) if receipt is None]
+    # A spill is deleted once its shard is written, so only the shards in hand take room twice.
+    sizes = sorted(shard.size for shard in plan.shards)
+    workspace.check_space(sum(sizes) + sum(sizes[-workers:]) + 64 * len(plan.rows))
+
+    spill = Spill(workspace.folder, plan, missing)
+    spill.fill(resize=request.size is not None, skip_bad=request.skip_bad, workers=workers)
+    with (
+        Progress("writing", len(receipts), "shards", len(receipts) - len(missing)) as progress,
+        closing(ordered_map(lambda number: write_shard(out, spill, number), missing, workers)) as written,
+    ):
+        for number, receipt in zip(missing, written, strict=True):
+            receipts[number] = receipt
+            progress.advance()
+
+    shards = [receipt.shard for receipt in receipts if receipt and receipt.shard]
+    if not shards:
+        raise PatchmillError(f"every patch was bad, the first because {next(iter(spill.skipped().values()))}")
+    files = {name: entry for receipt in receipts if receipt for name, entry in receipt.files.items()}
+    skipped = _skipped(spill, sources)
+    files |= _write_side_files(out, workspace.generation, skipped, sources, len(old.sources) if old else 0)
+    entries = [_source_entry(found, request) for found in surveys]
+    if old is not None:
+        shards = [shard for shard in old.shards if shard.name not in plan.replaced] + shards
+        files = {name: entry for name, entry in old.files.items() if name.split(".")[0] not in plan.replaced} | files
+    manifest = Manifest(
+        encoding=plan.encoding,
+        generation=workspace.generation,
+        ancestors=[*old.ancestors, old.fingerprint] if old else [],
+        next_key=plan.first_key + len(plan.identities),
+        skipped=len(skipped) + (old.skipped if old else 0),
+        sources=old.sources + entries if old else entries,
+        shards=shards,
+        files=files,
+    )
+    write_atomically(out / MANIFEST, manifest.to_bytes())
+
+
+def _announce(plan: Plan, sources: Sequence[Source], request: Request) -> None:
+    splits = Counter(identity.split for identity in plan.identities if identity.label is not None)
+    size = format_bytes(sum(shard.size for shard in plan.shards))
+    log.info(f"identities by split: {', '.join(f'{name} {n:,}' for name, n in splits.items()) or 'none'}; about {size}")
+    if len(sources) == 1 and plan.base is None:
+        return
+    if request.equal_labels == "distinct":
+        log.info("equal labels in different sources are distinct identities (--equal-labels same would join them)")
+        return
+    log.info("equal labels in different sources of a split are one identity (--equal-labels distinct keeps them apart)")
+    for source in sources:
+        if source.local_labels:
+            log.info(f"the labels of {source.path} only count its own identities, so they join no other source's")
+    if plan.base is not None:
+        log.info(f"{plan.known:,} known identities gain views, so {len(plan.replaced):,} shards are written anew")
+
+
+def _source_entry(found: Survey, request: Request) -> SourceEntry:
+    return SourceEntry(
+        name=found.source.path.absolute().name,
+        format=found.source.format,
+        rows=found.patches + found.confusers,
+        signature=found.signature,
+        options=asdict(request.options),
+        resized=request.size is not None,
+    )
+
+
+def _skipped(spill: Spill, sources: Sequence[Source]) -> list[dict[str, object]]:
+    skipped: list[dict[str, object]] = [
+        {"file": (source.path.absolute().name / file.relative_to(source.path)).as_posix(), "reason": reason}
+        for source in sources
+        for file, reason in source.bad_files
+    ]
+    for position, reason in spill.skipped().items():
+        (origin,) = spill.plan.rows.origins(np.array([position]))
+        skipped.append(
+            {"source": origin.source, "file": origin.file, "key": origin.key, "row": origin.rows[0], "reason": reason}
+        )
+    return skipped
+
+
+def _write_side_files(
+    out: Path, generation: int, skipped: list[dict[str, object]], sources: Sequence[Source], first_source: int
+) -> dict[str, FileEntry]:
+    files: dict[str, FileEntry] = {}
+    if skipped:
+        path = out / f"skipped-g{generation:03}.jsonl"
+        files |= write_file(path, "".join(json.dumps(entry) + "\n" for entry in skipped).encode())
+        log.warning(f"skipped {len(skipped):,} bad patches or files, such as {skipped[0]}; {path} lists them")
+    pairs = [
+        pa.table(
+            {"source": pa.repeat(n, len(rows)), "name": pa.repeat(name, len(rows)), "a": rows[:, 0], "b": rows[:, 1]}
+        )
+        for n, source in enumerate(sources, first_source)
+        for name, rows in source.pairs.items()
+    ]
+    if pairs:
+        files |= write_file(out / f"pairs-g{generation:03}.arrow", table_bytes(pa.concat_tables(pairs)))
+    return files

@@ -1,0 +1,113 @@
+"""Turn source files into a corpus. If it is cut off, the same command carries on."""
+
+import argparse
+import re
+from dataclasses import asdict
+
+from patchmill.ingest.build import ingest
+from patchmill.ingest.corpus import Corpus
+from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.progress import format_bytes
+from patchmill.ingest.request import CHOICES, Request
+from patchmill.ingest.source import ReadOptions
+
+
+def byte_size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
+    if match is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is no size; write it like 256MB or 1GiB")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+
+
+def patch_size(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)(?:[x×](\d+))?", text.strip().lower())
+    if match is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is no patch size; write it like 64, or 64x32 for height and width")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def add_read_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("how a source is read (`patchmill inspect SOURCE` shows its keys)").add_argument
+    add("--patches-key", metavar="K", help="where the patches are: names joined by /")
+    add("--labels-key", metavar="K[,K…]", help="where the labels are; several keys make one composite label")
+    add("--confusers-key", metavar="K", help="where the confusers are, or what marks them")
+    add("--axes", help="the stored array's axes, from n, c, h (angle) and w (radius), such as nwh")
+    add("--track-ids", choices=["global", "per-sequence"], help="whether a .tracks file's ids hold across sequences")
+
+
+def read_options(arguments: argparse.Namespace) -> ReadOptions:
+    return ReadOptions(
+        patches_key=arguments.patches_key,
+        labels_key=tuple(key.strip() for key in arguments.labels_key.split(",")) if arguments.labels_key else (),
+        confusers_key=arguments.confusers_key,
+        axes=arguments.axes,
+        track_ids=arguments.track_ids,
+    )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("sources", nargs="+", metavar="SOURCE", help="a file or a folder")
+    add("--out", required=True, metavar="CORPUS", help="the corpus's folder")
+    add(
+        "--split",
+        action="append",
+        metavar="[SOURCE=]NAME",
+        help="the split of every source, or of one (default: by name)",
+    )
+    add("--pixels", choices=CHOICES["pixels"], help="how pixels are stored (default: uint8)")
+    add("--compress", choices=CHOICES["compress"], help="compress each patch")
+    add("--shard-size", type=byte_size, default=Request.shard_size, metavar="S", help="(default: 256MB)")
+    add("--size", type=patch_size, metavar="N|HxW", help="resize every patch")
+    add("--geometry", choices=CHOICES["geometry"], help="what the patches are (default: by layout, else by their look)")
+    add(
+        "--equal-labels",
+        choices=CHOICES["equal_labels"],
+        default="same",
+        help="whether equal labels in different sources are the same identity (default: same)",
+    )
+    add("--skip-bad", action="store_true", help="leave out bad patches and files, and list them in the corpus")
+    add("--append", action="store_true", help="add to an existing corpus")
+    add("--overwrite", action="store_true", help="replace an existing corpus, once the new one is complete")
+    add("--workers", type=int, metavar="N", help="threads (default: the cores, up to 4)")
+    add_read_arguments(parser)
+    parser.set_defaults(command=command)
+
+
+def _split_choice(given: list[str], sources: list[str]) -> str | dict[str, str] | None:
+    general = {text for text in given if "=" not in text}
+    if len(general) > 1:
+        raise PatchmillError("--split names several splits; say which source has which: --split SOURCE=NAME")
+    named = {source: name for source, _, name in (text.rpartition("=") for text in given if "=" in text)}
+    return named | {source: name for name in general for source in sources if source not in named} or None
+
+
+def summary(corpus: Corpus) -> str:
+    counts, size = corpus.manifest.counts(), sum(entry.size for entry in corpus.manifest.files.values())
+    return (
+        f"{corpus.path}: {counts['patches']:,} patches of {counts['identities']:,} identities and "
+        f"{counts['confusers']:,} confusers in {', '.join(corpus.splits)}; {format_bytes(size)}"
+    )
+
+
+def command(arguments: argparse.Namespace) -> None:
+    plain = (
+        "pixels",
+        "compress",
+        "shard_size",
+        "size",
+        "geometry",
+        "equal_labels",
+        "skip_bad",
+        "append",
+        "overwrite",
+        "workers",
+    )
+    corpus = ingest(
+        arguments.sources,
+        arguments.out,
+        split=_split_choice(arguments.split or [], arguments.sources),
+        **asdict(read_options(arguments)),
+        **{name: getattr(arguments, name) for name in plain},
+    )
+    print(summary(corpus))

@@ -1,0 +1,106 @@
+"""A shard's two Arrow indexes. They are a function of its tar alone, so a lost one can be made again."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from patchmill.ingest.errors import DamagedCorpusError
+from patchmill.ingest.manifest import Encoding, FileEntry
+from patchmill.ingest.sample import Bytes, Origin, decode, extents
+
+MEMBERS = ("pixels", "range", "mask", "sizes")
+
+SAMPLES = pa.schema(
+    {
+        "key": pa.string(),
+        "label": pa.string(),
+        "board": pa.string(),
+        "scope": pa.int32(),
+        "split": pa.string(),
+        "shard": pa.string(),
+        "offset": pa.int64(),
+        "size": pa.int64(),
+        "views": pa.int64(),
+        "checksum": pa.uint64(),
+        **{f"{member}_offset": pa.int64() for member in MEMBERS},
+    }
+)
+
+
+def map_file(path: Path) -> Bytes:
+    """A file's bytes, mapped read-only. Unlike `mmap`, Arrow keeps no descriptor open, so shards may be many."""
+    with pa.memory_map(str(path)) as file:
+        return np.frombuffer(file.read_buffer(), np.uint8)
+
+
+def checksum(data: Bytes) -> int:
+    hasher = xxhash.xxh3_64()
+    hasher.update(data.data)  # `update` lets other threads run
+    return hasher.intdigest()
+
+
+def index_shard(tar: Bytes, name: str, encoding: Encoding) -> tuple[pa.Table, pa.Table]:
+    """A row for each sample, and a row for each patch, both in the tar's order."""
+    samples: list[dict[str, Any]] = []
+    origins: list[Origin] = []
+    digests: list[int] = []
+    flat = []
+    for extent in extents(tar):
+        sample = decode(tar, extent, encoding)
+        samples.append(
+            {
+                "key": sample.key,
+                "label": None if sample.label is None else json.dumps(sample.label, ensure_ascii=True),
+                "board": None if sample.board is None else printable(sample.board),
+                "scope": sample.scope,
+                "split": sample.split,
+                "shard": name,
+                "offset": extent.start,
+                "size": extent.stop - extent.start,
+                "views": len(sample),
+                "checksum": checksum(tar[extent.start : extent.stop]),
+                **{f"{m}_offset": extent.members[m].start if m in extent.members else -1 for m in MEMBERS},
+            }
+        )
+        origins += sample.origins
+        rows = sample.pixels.reshape(len(sample), -1)
+        digests += map(xxhash.xxh3_64_intdigest, rows, sample.range.view(np.uint64).ravel().tolist())
+        flat.append(rows.min(1) == rows.max(1))
+
+    origin_of = np.repeat(np.arange(len(origins)), [len(origin.rows) for origin in origins])
+    patches = {
+        "source": pa.array([origin.source for origin in origins], pa.int32()).take(origin_of),
+        "file": pa.array([printable(origin.file) for origin in origins]).dictionary_encode().take(origin_of),
+        "key": pa.array([printable(origin.key) for origin in origins]).dictionary_encode().take(origin_of),
+        "row": pa.array([row for origin in origins for row in origin.rows], pa.int64()),
+        "digest": pa.array(digests, pa.uint64()),
+        "flat": np.concatenate(flat),
+    }
+    return pa.Table.from_pylist(samples, SAMPLES), pa.table(patches)
+
+
+def printable(name: str) -> str:
+    """File names need not be valid Unicode, but Arrow's strings must."""
+    return name.encode(errors="backslashreplace").decode()
+
+
+def table_bytes(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_file(sink, table.schema) as writer:
+        writer.write_table(table)
+    return bytes(sink.getvalue())
+
+
+def read_table(path: Path, entry: FileEntry) -> pa.Table:
+    """An Arrow file of a corpus, once its checksum has been found right."""
+    data = map_file(path) if path.is_file() else None
+    if data is None or FileEntry.of(data) != entry:
+        raise DamagedCorpusError(
+            f"{path} is {'missing' if data is None else 'damaged'}; "
+            f"an index can be made again with `patchmill verify {path.parent} --rebuild-index`"
+        )
+    return pa.ipc.open_file(pa.py_buffer(data)).read_all()

@@ -1,0 +1,176 @@
+"""One sample of a shard, an identity or a block of confusers, and its members in the tar.
+
+The tar is written with `tarfile`'s headers and not with `webdataset.TarWriter`: importing webdataset imports torch.
+"""
+
+import json
+import tarfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from patchmill.ingest.manifest import Encoding
+from patchmill.ingest.source import Label
+
+ALIGNMENT = 4096
+"""Pixels and masks start at multiples of this, so a shard of 64×64 patches maps as one array of rows."""
+
+VALID = 255
+END_OF_TAR = bytes(2 * tarfile.BLOCKSIZE)
+
+Bytes = NDArray[np.uint8]
+
+
+class Origin(NamedTuple):
+    """Where some consecutive views came from."""
+
+    source: int
+    """A position in the manifest's `sources`."""
+    file: str
+    key: str
+    rows: list[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    """The views of one identity, or a block of confusers, as stored."""
+
+    key: str
+    label: Label | None
+    """None for confusers."""
+    split: str
+    scope: int | None
+    """The source within which alone the label names this identity; None where it does so in all."""
+    pixels: NDArray[Any]
+    range: NDArray[np.float32]
+    mask: Bytes | None
+    origins: list[Origin]
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    @property
+    def board(self) -> str | None:
+        return str(self.label[0]) if isinstance(self.label, tuple) and len(self.label) > 1 else None
+
+    @property
+    def patches(self) -> NDArray[np.float32]:
+        """The views' values: (views, height, width)."""
+        return dequantise(self.pixels, self.range)
+
+    def followed_by(self, more: "Sample") -> "Sample":
+        masks = [np.full(s.pixels.shape, VALID, np.uint8) if s.mask is None else s.mask for s in (self, more)]
+        return replace(
+            more,
+            pixels=np.concatenate([self.pixels, more.pixels]),
+            range=np.concatenate([self.range, more.range]),
+            mask=None if self.mask is None and more.mask is None else np.concatenate(masks),
+            origins=self.origins + more.origins,
+        )
+
+
+def dequantise(pixels: NDArray[Any], ranges: NDArray[np.float32]) -> NDArray[np.float32]:
+    values: NDArray[np.float32] = ranges[:, 0, None, None] + ranges[:, 1, None, None] * pixels.astype(np.float32)
+    return values
+
+
+def label_from_json(value: Any) -> Label | None:
+    label: Label | None = tuple(value) if isinstance(value, list) else value
+    return label
+
+
+def _npy(array: NDArray[Any], start: int = 0, alignment: int = 64) -> list[Any]:
+    """A .npy file that will lie at `start`, with its header padded until the data is aligned."""
+    text = f"{{'descr': '{array.dtype.str}', 'fortran_order': False, 'shape': {array.shape}, }}"
+    length = len(text) + 1 + -(start + 10 + len(text) + 1) % alignment
+    header = b"\x93NUMPY\x01\x00" + length.to_bytes(2, "little") + text.ljust(length - 1).encode() + b"\n"
+    return [header, np.ascontiguousarray(array).data.cast("B")]
+
+
+def encode(sample: Sample, offset: int, codec: str | None) -> list[Any]:
+    """The buffers that make up `sample` at `offset` in a tar."""
+    buffers: list[Any] = []
+
+    def add(suffix: str, content: list[Any]) -> None:
+        member = tarfile.TarInfo(f"{sample.key}.{suffix}")
+        member.size = sum(map(len, content))
+        buffers.extend([member.tobuf(tarfile.USTAR_FORMAT), *content, bytes(-member.size % tarfile.BLOCKSIZE)])
+
+    def add_aligned(suffix: str, array: NDArray[Any]) -> None:
+        add(suffix, _npy(array, offset + sum(map(len, buffers)) + tarfile.BLOCKSIZE, ALIGNMENT))
+
+    about = {"identity": sample.label, "split": sample.split, "scope": sample.scope, "origins": sample.origins}
+    add("json", [json.dumps(about, separators=(",", ":")).encode()])
+    add("range.npy", _npy(sample.range))
+    if codec is None:
+        add_aligned("pixels.npy", sample.pixels)
+    else:
+        lz4 = pa.Codec("lz4_raw")
+        blocks = [lz4.compress(patch.tobytes(), asbytes=True) for patch in sample.pixels]
+        add("sizes.npy", _npy(np.array([len(block) for block in blocks], "<u4")))
+        add("pixels.lz4", blocks)
+    if sample.mask is not None:
+        add_aligned("mask.npy", sample.mask)
+    return buffers
+
+
+@dataclass
+class Extent:
+    """Where a sample lies in its tar: the whole of it, and each member's content, past any .npy header."""
+
+    key: str
+    start: int
+    stop: int
+    members: dict[str, slice]
+
+
+def extents(tar: Bytes, start: int = 0) -> Iterator[Extent]:
+    """Walk a tar that we wrote, and whose checksum is known to be right."""
+    data, at, extent = tar.data, start, None
+    while data[at]:
+        key, suffix = bytes(data[at : at + 100]).rstrip(b"\0").decode().split(".", 1)
+        if extent is None or extent.key != key:
+            if extent is not None:
+                yield extent
+            extent = Extent(key, at, at, {})
+        content, size = at + tarfile.BLOCKSIZE, int(bytes(data[at + 124 : at + 135]), 8)
+        header = 10 + int.from_bytes(data[content + 8 : content + 10], "little") if suffix.endswith(".npy") else 0
+        extent.members[suffix.split(".")[0]] = slice(content + header, content + size)
+        at = extent.stop = content + size + -size % tarfile.BLOCKSIZE
+    if extent is not None:
+        yield extent
+
+
+def inflate(blocks: Bytes, sizes: NDArray[Any], views: NDArray[Any], out: NDArray[Any]) -> None:
+    """Decompress the chosen views of `pixels.lz4` into the rows of `out`."""
+    lz4, stops = pa.Codec("lz4_raw"), np.cumsum(sizes, dtype=np.int64)
+    for row, view in zip(out, views, strict=True):
+        block = blocks[stops[view] - sizes[view] : stops[view]]
+        row[...] = np.frombuffer(lz4.decompress(block, row.nbytes), row.dtype).reshape(row.shape)
+
+
+def decode(tar: Bytes, extent: Extent, encoding: Encoding) -> Sample:
+    """The sample at `extent`. Its arrays are views of `tar`, unless they were compressed."""
+    members = {name: tar[place] for name, place in extent.members.items()}
+    about = json.loads(members["json"].tobytes())
+    ranges = members["range"].view(np.float32).reshape(-1, 2)
+    shape = (len(ranges), *encoding.shape)
+    if encoding.codec is None:
+        pixels = members["pixels"].view(encoding.pixels).reshape(shape)
+    else:
+        pixels = np.empty(shape, encoding.pixels)
+        inflate(members["pixels"], members["sizes"].view("<u4"), np.arange(len(ranges)), pixels)
+    return Sample(
+        key=extent.key,
+        label=label_from_json(about["identity"]),
+        split=about["split"],
+        scope=about["scope"],
+        pixels=pixels,
+        range=ranges,
+        mask=members["mask"].reshape(shape) if "mask" in members else None,
+        origins=[Origin(*origin) for origin in about["origins"]],
+    )
