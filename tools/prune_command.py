@@ -1,0 +1,20 @@
+"""Delete the shards that appends have replaced.
+
+A run that started before those appends cannot resume afterwards. `patchmill inspect` says how much would be freed.
+"""
+
+import argparse
+from pathlib import Path
+
+from patchmill.ingest.progress import format_bytes
+from patchmill.ingest.workspace import prune
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("corpus", type=Path, metavar="CORPUS", help="the corpus's folder")
+    parser.set_defaults(command=command)
+
+
+def command(arguments: argparse.Namespace) -> None:
+    freed = prune(arguments.corpus)
+    print(f"{arguments.corpus}: {f'freed {format_bytes(freed)}' if freed else 'nothing to prune'}")
