@@ -3,5 +3,6 @@
 from patchmill.ingest.build import ingest
 from patchmill.ingest.corpus import Corpus
 from patchmill.ingest.errors import DamagedCorpusError, PatchmillError
+from patchmill.ingest.pairs import pairs_of
 
-__all__ = ["Corpus", "DamagedCorpusError", "PatchmillError", "ingest"]
+__all__ = ["Corpus", "DamagedCorpusError", "PatchmillError", "ingest", "pairs_of"]

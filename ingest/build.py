@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
-import pyarrow as pa
 
 from patchmill.ingest.corpus import Corpus
 from patchmill.ingest.durable import sole_writer, write_atomically
 from patchmill.ingest.errors import PatchmillError
 from patchmill.ingest.index import table_bytes
 from patchmill.ingest.manifest import MANIFEST, FileEntry, Manifest, SourceEntry
+from patchmill.ingest.pairs import pairs_table
 from patchmill.ingest.plan import Plan
 from patchmill.ingest.progress import Progress, format_bytes, log
 from patchmill.ingest.readers import open_source
@@ -25,6 +25,7 @@ from patchmill.ingest.request import Request, check_each_source_is_new
 from patchmill.ingest.shard_writer import Receipt, write_file, write_shard
 from patchmill.ingest.source import ReadOptions, Source
 from patchmill.ingest.spill import Spill
+from patchmill.ingest.splits import chosen_split
 from patchmill.ingest.survey import Survey, survey
 from patchmill.ingest.threads import default_workers, ordered_map
 from patchmill.ingest.workspace import Workspace, remove_unlisted
@@ -182,6 +183,15 @@ def _announce(plan: Plan, sources: Sequence[Source], request: Request) -> None:
     splits = Counter(identity.split for identity in plan.identities if identity.label is not None)
     size = format_bytes(sum(shard.size for shard in plan.shards))
     log.info(f"identities by split: {', '.join(f'{name} {n:,}' for name, n in splits.items()) or 'none'}; about {size}")
+    for name in splits.keys() - {"train", "val", "test"}:
+        log.warning(f"the split {name!r} is kept under that name: training draws only from train")
+    for _, source, part in plan.rows.parts:
+        declared = {part.split} if isinstance(part.split, str) else set(part.split or ())
+        if chosen_split(source.path, request.split) == "train" and (held := sorted(declared - {"train"})):
+            log.warning(f"{part.file} declares the split {', '.join(held)}, but --split puts it into train")
+    if plan.respelled:
+        label, spelled = next(iter(plan.respelled.items()))
+        log.warning(f"{len(plan.respelled):,} labels join others that read the same, as {label!r} joins {spelled!r}")
     if len(sources) == 1 and plan.base is None:
         return
     if request.equal_labels == "distinct":
@@ -197,9 +207,9 @@ def _announce(plan: Plan, sources: Sequence[Source], request: Request) -> None:
 
 def _source_entry(found: Survey, request: Request) -> SourceEntry:
     return SourceEntry(
-        name=found.source.path.absolute().name,
+        name=found.source.name_of(found.source.path),
         format=found.source.format,
-        rows=found.patches + found.confusers,
+        rows=sum(part.rows for part in found.source.parts),
         signature=found.signature,
         options=asdict(request.options),
         resized=request.size is not None,
@@ -208,9 +218,7 @@ def _source_entry(found: Survey, request: Request) -> SourceEntry:
 
 def _skipped(spill: Spill, sources: Sequence[Source]) -> list[dict[str, object]]:
     skipped: list[dict[str, object]] = [
-        {"file": (source.path.absolute().name / file.relative_to(source.path)).as_posix(), "reason": reason}
-        for source in sources
-        for file, reason in source.bad_files
+        {"file": source.name_of(file), "reason": reason} for source in sources for file, reason in source.bad_files
     ]
     for position, reason in spill.skipped().items():
         (origin,) = spill.plan.rows.origins(np.array([position]))
@@ -228,13 +236,6 @@ def _write_side_files(
         path = out / f"skipped-g{generation:03}.jsonl"
         files |= write_file(path, "".join(json.dumps(entry) + "\n" for entry in skipped).encode())
         log.warning(f"skipped {len(skipped):,} bad patches or files, such as {skipped[0]}; {path} lists them")
-    pairs = [
-        pa.table(
-            {"source": pa.repeat(n, len(rows)), "name": pa.repeat(name, len(rows)), "a": rows[:, 0], "b": rows[:, 1]}
-        )
-        for n, source in enumerate(sources, first_source)
-        for name, rows in source.pairs.items()
-    ]
-    if pairs:
-        files |= write_file(out / f"pairs-g{generation:03}.arrow", table_bytes(pa.concat_tables(pairs)))
+    if any(source.pairs for source in sources):
+        files |= write_file(out / f"pairs-g{generation:03}.arrow", table_bytes(pairs_table(sources, first_source)))
     return files

@@ -3,11 +3,12 @@
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
-from patchmill.ingest.corpus import Corpus, Indices, groups
+from patchmill.ingest.corpus import Corpus, Indices, Rows, groups
 from patchmill.ingest.errors import PatchmillError
 from patchmill.ingest.index import printable
 from patchmill.ingest.manifest import digest_of
@@ -17,7 +18,7 @@ from patchmill.ingest.progress import Progress
 from patchmill.ingest.quantise import largest_value
 from patchmill.ingest.readers import open_source
 from patchmill.ingest.sample import VALID, dequantise
-from patchmill.ingest.source import CONFUSER, Part, ReadOptions, Source
+from patchmill.ingest.source import CONFUSER, BadRows, Label, Part, ReadOptions, Source, label_text
 from patchmill.ingest.survey import survey
 
 SHOWN = 20
@@ -45,43 +46,55 @@ def compare(corpus: Corpus, path: str | os.PathLike[str]) -> Comparison:
     labels = [corpus.label(sample) for sample in range(len(corpus))]
     with Progress("comparing", len(rows)) as progress:
         for start, part in zip(rows.starts, source.parts, strict=False):
+            held, bad = np.zeros((2, part.rows), bool)
             for first, block in blocks_of(part):
                 patches = prepare(block, encoding.shape, resize=entry.resized, largest=largest_value(encoding))
                 origins = rows.origins(start + first + np.arange(len(block)))
                 found = np.concatenate([stored.find(origin.file, origin.key, origin.rows) for origin in origins])
+                held[first : first + len(block)] = found >= 0
+                bad[[first + row for row in patches.bad]] = True
+                if isinstance(block, BadRows) and block.spoils_part:
+                    bad[:] = True
                 for row, what in _differences(corpus, labels, part, first, patches, found, result):
                     result.note(f"{part.locate(first + row)}: {what}")
                 progress.advance(len(block))
+            result.skipped += int(np.count_nonzero(bad & ~held))
+            for row in np.flatnonzero(~bad & ~held).tolist():
+                result.note(f"{part.locate(row)}: the corpus does not hold it")
     if (extra := stored.count - result.compared) > 0:
         result.note(f"{source.path} lacks {extra:,} patches that the corpus took from it", extra)
     return result
 
 
+def _allowed_error(kept: Rows, values: NDArray[np.float32], quantised: bool) -> NDArray[np.float32]:
+    """Half a step where patches were quantised, plus the rounding of the stored type."""
+    rounding = np.finfo(np.float16 if kept.pixels.dtype == np.float16 else np.float32)
+    allowed: NDArray[np.float32] = (
+        2 * rounding.eps * np.abs(values).max((1, 2)) + 256 * np.finfo(np.float32).tiny + rounding.smallest_subnormal
+    )
+    return 2 * allowed + kept.range[:, 1] / 2 if quantised else allowed
+
+
 def _differences(
-    corpus: Corpus, labels: list[object], part: Part, first: int, patches: Patches, found: Indices, result: Comparison
+    corpus: Corpus,
+    labels: list[Label | None],
+    part: Part,
+    first: int,
+    patches: Patches,
+    found: Indices,
+    result: Comparison,
 ) -> Iterator[tuple[int, str]]:
-    for row in np.flatnonzero(found < 0).tolist():
-        if row in patches.bad:
-            result.skipped += 1
-        else:
-            yield row, "the corpus does not hold it"
     rows = np.flatnonzero(found >= 0)
     if not len(rows):
         return
     samples, views = corpus.locate(found[rows])
     kept, values = corpus.gather(samples, views), patches.values[rows]
     error = np.abs(dequantise(kept.pixels, kept.range) - values).max((1, 2))
-    # Half a step where patches were quantised, plus the rounding of the stored type.
-    rounding = np.finfo(np.float16 if kept.pixels.dtype == np.float16 else np.float32)
-    allowed = (
-        2 * rounding.eps * np.abs(values).max((1, 2)) + 256 * np.finfo(np.float32).tiny + rounding.smallest_subnormal
-    )
-    if kept.pixels.dtype == np.uint8 and patches.pixels.dtype != np.uint8:
-        allowed = 2 * allowed + kept.range[:, 1] / 2
+    allowed = _allowed_error(kept, values, quantised=kept.pixels.dtype == np.uint8 != patches.pixels.dtype)
     masks = np.not_equal(
         VALID if kept.mask is None else kept.mask, VALID if patches.mask is None else patches.mask[rows]
     )
-    other_mask = np.broadcast_to(masks, values.shape).any((1, 2))
+    other_mask = np.broadcast_to(masks, values.shape).max((1, 2))
     result.compared += len(rows)
     result.largest_error = max(result.largest_error, float(error.max()))
 
@@ -90,7 +103,7 @@ def _differences(
         label, held = None if code == CONFUSER else part.labels.values[code], labels[samples[n]]
         if row in patches.bad:
             yield row, f"{patches.bad[row]}, but the corpus holds it under {json.dumps(held)}"
-        elif label != held:
+        elif label_text(label) != label_text(held):
             yield row, f"its label is {json.dumps(label)}, but the corpus holds it under {json.dumps(held)}"
         elif error[n] > allowed[n]:
             yield row, f"a pixel differs by {error[n]:.3g} from the corpus's, under {json.dumps(held)}"
@@ -132,11 +145,11 @@ def _reopen(corpus: Corpus, path: str | os.PathLike[str]) -> tuple[int, Source]:
     candidates: list[tuple[bool, bool, int, Source]] = []
     for options in {digest_of(entry.options): entry.options for entry in entries}.values():
         try:
-            source = open_source(path, ReadOptions(**options | {"labels_key": tuple(options["labels_key"])}))
+            source = open_source(path, replace(ReadOptions(**options), labels_key=tuple(options["labels_key"])))
         except PatchmillError as error:
             failure = error
             continue
-        signature, name = survey(source).signature, source.path.absolute().name
+        signature, name = survey(source).signature, source.name_of(source.path)
         candidates += [
             (entry.signature == signature, entry.name == name, n, source)
             for n, entry in enumerate(entries)

@@ -62,7 +62,8 @@ class ShardEntry:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        return cls(**fields | {"precision": Precision(**fields["precision"])})
+        fields = {**fields, "precision": Precision(**fields["precision"])}
+        return cls(**fields)
 
     @property
     def tar(self) -> str:

@@ -1,7 +1,7 @@
 """From a reader's blocks to patches of one size with finite values: the same for ingest, `embed` and `verify`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from patchmill.ingest.source import BadRows, Block, Part
 
 LARGEST_VALUE = 1e17
 """Past this, a patch's variance overflows float32."""
+
+_STRAY_MASK = "it has a validity mask, but the first patches beside it have none; give all of them masks, or none"
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,11 @@ def blocks_of(part: Part, start: int = 0) -> Iterator[tuple[int, Block | BadRows
             raise PatchmillError(
                 f"{part.file} has more than the {part.rows:,} patches that it announced; did it change?"
             )
+        if isinstance(block, Block) and block.mask is not None and not part.masked:
+            block = BadRows(_STRAY_MASK, len(block))
         if isinstance(block, BadRows):  # a damaged array may lose millions of rows at once
-            yield from ((row + n, BadRows(block.reason, min(64, len(block) - n))) for n in range(0, len(block), 64))
+            for n in range(0, len(block), 64):
+                yield row + n, replace(block, rows=min(64, len(block) - n), spoils_part=block.spoils_part and n == 0)
         elif len(block):
             yield row, block
         row += len(block)

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,8 +16,8 @@ from patchmill.ingest.limits import MAX_DECODED_BYTES, MAX_LABEL_CHARACTERS, MAX
 from patchmill.ingest.manifest import Encoding
 from patchmill.ingest.progress import format_bytes
 from patchmill.ingest.sample import ALIGNMENT, Origin
-from patchmill.ingest.source import CONFUSER, Label, Part, Source
-from patchmill.ingest.splits import checked_split, chosen_split, split_by_path
+from patchmill.ingest.source import CONFUSER, Label, Part, Source, label_text
+from patchmill.ingest.splits import checked_split, split_of_part
 
 CONFUSERS_A_BLOCK = 64
 """A block's checksum is verified whole on first use, so blocks are small."""
@@ -49,9 +49,8 @@ class SourceRows:
     def __init__(self, sources: Sequence[Source], first_source: int) -> None:
         self.parts = [(n, source, part) for n, source in enumerate(sources, first_source) for part in source.parts]
         self.starts = np.cumsum([0, *(part.rows for _, _, part in self.parts)])
-        self._names = [
-            (source.path.absolute().name / part.file.relative_to(source.path)) for _, source, part in self.parts
-        ]
+        self._files = [source.name_of(part.file) for _, source, part in self.parts]
+        self._is_folder = [part.file.is_dir() for _, _, part in self.parts]
         if self.starts[-1] > MAX_ROWS:
             raise PatchmillError(f"{self.starts[-1]:,} patches are more than the limit of {MAX_ROWS:,}; ingest fewer")
 
@@ -65,11 +64,13 @@ class SourceRows:
         origins = []
         for index, among in runs:
             source, _, part = self.parts[index]
-            rows, file = (positions[among] - self.starts[index]).tolist(), self._names[index]
+            rows, file = (positions[among] - self.starts[index]).tolist(), self._files[index]
             if part.names is None:
-                origins.append(Origin(source, file.as_posix(), part.key, rows))
+                origins.append(Origin(source, file, part.key, rows))
+            elif self._is_folder[index]:
+                origins += [Origin(source, f"{file}/{part.names[row]}", "", [row]) for row in rows]
             else:
-                origins += [Origin(source, f"{file.as_posix()}/{part.names[row]}", part.key, [row]) for row in rows]
+                origins += [Origin(source, file, part.names[row], [row]) for row in rows]
         return origins
 
 
@@ -91,21 +92,25 @@ class Plan:
         self.rows = SourceRows(sources, len(base.manifest.sources) if base else 0)
         self.first_key = base.manifest.next_key if base else 0
 
-        numbers: dict[Identity, int] = {}
-        confusers: Counter[str] = Counter()
+        old = _identities_of(base) if base else {}
+        numbering = _Numbering(old)
         number_of_row = np.empty(len(self.rows), np.int32)
         for start, (ordinal, source, part) in zip(self.rows.starts, self.rows.parts, strict=False):
             scope = ordinal if distinct_labels or source.local_labels else None
-            for name, rows in _splits_of(source, part, split):
-                number_of_row[start : start + part.rows][rows] = _number(part, rows, name, scope, numbers, confusers)
+            for name, rows in _rows_by_split(split_of_part(source.path, part, split)):
+                number_of_row[start : start + part.rows][rows] = numbering.of_rows(part, rows, name, scope)
+        numbers = numbering.numbers
+        self.respelled = numbering.respelled
+        """Labels that join an identity whose label reads the same but has another type, each with that label."""
 
-        self.carried: dict[Identity, int] = {}
-        """The base corpus's samples that move into the new shards."""
-        self.replaced: set[str] = set()
-        self.known = 0
+        shard_of_old = base.index["shard"].to_pylist() if base else []
+        self.known = sum(identity in numbers for identity in old)
         """How many of the base corpus's identities gain views."""
-        if base is not None:
-            self._carry(base, numbers)
+        self.replaced: set[str] = {shard_of_old[n] for identity, n in old.items() if identity in numbers}
+        self.carried = {identity: n for identity, n in old.items() if shard_of_old[n] in self.replaced}
+        """The base corpus's samples that move into the new shards."""
+        for identity in self.carried:
+            numbering.of(identity)
 
         self.identities = sorted(numbers, key=_place)
         rank = np.empty(len(numbers), np.int32)
@@ -121,15 +126,6 @@ class Plan:
         shard_of_row = self.shard_of_sample[self.sample_of_row]
         stops = np.cumsum(np.bincount(shard_of_row, minlength=len(self.shards)))
         return np.split(np.argsort(shard_of_row, kind="stable"), stops[:-1])
-
-    def _carry(self, base: Corpus, numbers: dict[Identity, int]) -> None:
-        split, scope, shard = (base.index[name].to_pylist() for name in ("split", "scope", "shard"))
-        old = {Identity(split[n], scope[n], base.label(n)): n for n in base.identities().tolist()}
-        self.known = sum(identity in numbers for identity in old)
-        self.replaced = {shard[n] for identity, n in old.items() if identity in numbers}
-        self.carried = {identity: n for identity, n in old.items() if shard[n] in self.replaced}
-        for identity in self.carried:
-            numbers.setdefault(identity, len(numbers))
 
     def _deal(self, shard_size: int, generation: int) -> list[ShardPlan]:
         encoding = self.encoding
@@ -157,6 +153,11 @@ class Plan:
         return shards
 
 
+def _identities_of(corpus: Corpus) -> dict[Identity, int]:
+    split, scope = (corpus.index[name].to_pylist() for name in ("split", "scope"))
+    return {Identity(split[n], scope[n], corpus.label(n)): n for n in corpus.identities().tolist()}
+
+
 def _place(identity: Identity) -> tuple[object, ...]:
     """Split by split: identities in a seeded shuffle that no row order or shard size changes, then confusers."""
     name = json.dumps([identity.label, identity.scope])
@@ -164,44 +165,52 @@ def _place(identity: Identity) -> tuple[object, ...]:
     return identity.split != "train", identity.split, identity.label is None, shuffled, name
 
 
-def _splits_of(source: Source, part: Part, choice: str | Mapping[str, str] | None) -> list[tuple[str, Indices | slice]]:
-    """The user's word counts first, then the source's own, then its name."""
-    declared = chosen_split(source.path, choice) or part.split or split_by_path(source.path, part.file)
-    if isinstance(declared, str):
-        return [(checked_split(declared), slice(None))]
-    names = {name: code for code, name in enumerate(dict.fromkeys(declared))}
-    codes = np.fromiter((names[name] for name in declared), np.int32)
+def _rows_by_split(split: str | Sequence[str]) -> list[tuple[str, Indices | slice]]:
+    if isinstance(split, str):
+        return [(checked_split(split), slice(None))]
+    names = {name: code for code, name in enumerate(dict.fromkeys(split))}
+    codes = np.fromiter((names[name] for name in split), np.int32)
     return [(checked_split(name), np.flatnonzero(codes == code)) for name, code in names.items()]
 
 
-def _number(
-    part: Part,
-    rows: Indices | slice,
-    split: str,
-    scope: int | None,
-    numbers: dict[Identity, int],
-    confusers: Counter[str],
-) -> NDArray[np.int32]:
-    """The number of each row's sample, adding new samples to `numbers`."""
-    if part.labels is None:
-        raise PatchmillError(
-            f"{part.file} has patches but no labels; name them with --labels-key (`patchmill inspect` shows what is there)"
-        )
-    codes = part.labels.codes[rows]
-    lookup = np.zeros(len(part.labels.values) + 1, np.int32)
-    for code in np.flatnonzero(np.bincount(codes + 1)[1:]).tolist():
-        label = part.labels.values[code]
-        if len(str(label)) > MAX_LABEL_CHARACTERS:
-            row = int(np.argmax(part.labels.codes == code))
-            raise PatchmillError(
-                f"{part.locate(row)}: the label is past the limit of {MAX_LABEL_CHARACTERS} characters"
-            )
-        lookup[code] = numbers.setdefault(Identity(split, scope, label), len(numbers))
-    result = lookup[codes]
+class _Numbering:
+    """Numbers the samples as they are met. Labels that read alike are one, spelled as the corpus first had it."""
 
-    loose = np.flatnonzero(codes == CONFUSER)
-    blocks, block_of = np.unique((confusers[split] + np.arange(len(loose))) // CONFUSERS_A_BLOCK, return_inverse=True)
-    confusers[split] += len(loose)
-    known = [numbers.setdefault(Identity(split, None, None, block), len(numbers)) for block in blocks.tolist()]
-    result[loose] = np.array(known, np.int32)[block_of]
-    return result
+    def __init__(self, known: Iterable[Identity]) -> None:
+        self.numbers: dict[Identity, int] = {}
+        self.respelled: dict[Label, Label] = {}
+        self._spellings = {(old.scope, label_text(old.label)): old.label for old in known if old.label is not None}
+        self._confusers: Counter[str] = Counter()
+
+    def of(self, identity: Identity) -> int:
+        return self.numbers.setdefault(identity, len(self.numbers))
+
+    def of_rows(self, part: Part, rows: Indices | slice, split: str, scope: int | None) -> NDArray[np.int32]:
+        if part.labels is None:
+            raise PatchmillError(
+                f"{part.file} has patches but no labels; name them with --labels-key "
+                "(`patchmill inspect` shows what is there)"
+            )
+        codes = part.labels.codes[rows]
+        lookup = np.zeros(len(part.labels.values) + 1, np.int32)
+        for code in np.flatnonzero(np.bincount(codes + 1)[1:]).tolist():
+            label = part.labels.values[code]
+            if len(str(label)) > MAX_LABEL_CHARACTERS:
+                where = part.locate(int(np.argmax(part.labels.codes == code)))
+                raise PatchmillError(f"{where}: the label is past the limit of {MAX_LABEL_CHARACTERS} characters")
+            lookup[code] = self.of(Identity(split, scope, self._spelled(label, scope)))
+        numbers, loose = lookup[codes], np.flatnonzero(codes == CONFUSER)
+        numbers[loose] = self._of_confusers(len(loose), split)
+        return numbers
+
+    def _spelled(self, label: Label, scope: int | None) -> Label:
+        spelled = self._spellings.setdefault((scope, label_text(label)), label)
+        if spelled != label:
+            self.respelled[label] = spelled
+        return spelled
+
+    def _of_confusers(self, count: int, split: str) -> NDArray[np.int32]:
+        places = self._confusers[split] + np.arange(count)
+        self._confusers[split] += count
+        blocks, block_of = np.unique(places // CONFUSERS_A_BLOCK, return_inverse=True)
+        return np.array([self.of(Identity(split, None, None, block)) for block in blocks.tolist()], np.int32)[block_of]

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from patchmill.ingest.errors import PatchmillError
@@ -51,9 +51,9 @@ class Request:
 
     def job(self, surveys: Sequence[Survey]) -> str:
         """A digest that changes with the request, and with any file of any source."""
-        files = {part.file: part for survey in surveys for part in survey.source.parts}
-        paths = [file / name for file, part in files.items() for name in part.names or ()]
-        stamps = [(s.st_size, s.st_mtime_ns) for path in (*files, *paths) if path.is_file() and (s := path.stat())]
+        parts = (part for survey in surveys for part in survey.source.parts)
+        files = (file for part in parts for file in (part.file, *part.other_files()))
+        stamps = [(s.st_size, s.st_mtime_ns) for file in files if file.is_file() and (s := file.stat())]
         sources = [(survey.source.path.absolute().name, survey.signature) for survey in surveys]
         return digest_of([asdict(self), sources, stamps])
 
@@ -95,7 +95,7 @@ class Request:
         ):
             if asked not in (None, stored):
                 raise PatchmillError(f"{flag} {asked} differs from the corpus's {stored}; an append cannot change it")
-        return Encoding(**vars(old) | {"channels": max(channels, old.channels)})
+        return replace(old, channels=max(channels, old.channels))
 
 
 def check_each_source_is_new(surveys: Sequence[Survey], base: Manifest | None) -> None:

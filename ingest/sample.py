@@ -32,6 +32,7 @@ class Origin(NamedTuple):
     """A position in the manifest's `sources`."""
     file: str
     key: str
+    """What in the file: an array, a column, a tar's member, or the image that a list names."""
     rows: list[int]
 
 

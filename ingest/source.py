@@ -1,5 +1,6 @@
 """What a reader hands to ingest, inspect and embed: a source's labels up front, and its pixels in sequence."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +16,13 @@ CONFUSER = -1
 
 BLOCK_BYTES = 4 * 2**20
 """About how much a reader should yield at once: small enough to stay in the processor's cache."""
+
+
+def label_text(label: Label | None) -> str | tuple[str, ...] | None:
+    """What labels are compared by: 7 from a table and "7" from a folder's name are one identity."""
+    if isinstance(label, tuple):
+        return tuple(map(str, label))
+    return None if label is None else str(label)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +44,12 @@ class Labels:
     values: Sequence[Label]
     codes: NDArray[np.int32]
     """For each row, a position in `values`, or CONFUSER."""
+    missing: int = 0
+    """How many of the rows coded CONFUSER merely lack a label. They are read as BadRows."""
+
+    @property
+    def confuser_count(self) -> int:
+        return int(np.count_nonzero(self.codes == CONFUSER)) - self.missing
 
     @classmethod
     def of(cls, labels: Iterable[Label | None]) -> Self:
@@ -68,6 +82,8 @@ class BadRows:
 
     reason: str
     rows: int = 1
+    spoils_part: bool = False
+    """The fault may lie in the rows already read, as when a stream fails the checksum at its end."""
 
     def __len__(self) -> int:
         return self.rows
@@ -78,6 +94,7 @@ class Part:
     """A run of patches stored in one place: an array, a table, a folder of images. It holds no file open."""
 
     file: Path
+    """The source's path, or a file or folder inside it."""
     key: str = ""
     rows: int
     labels: Labels | None
@@ -90,7 +107,9 @@ class Part:
     split: str | Sequence[str] | None = None
     """The split that the source itself declares, for all rows or for each. File names are not the reader's concern."""
     names: Sequence[str] | None = None
-    """Each row's own file or member, where it has one, as a path relative to `file`."""
+    """Each row's own name, where it has one: a path inside the folder `file`, or a member or entry of that file."""
+    other_files: Callable[[], Iterable[Path]] = tuple
+    """The files besides `file` that pixels or masks are read from."""
 
     def locate(self, row: int) -> str:
         """Where a row is, for a message."""
@@ -118,6 +137,10 @@ class Source:
     """Labels are mere positions or counters, so an equal label in another source is another identity."""
     pairs: dict[str, NDArray[np.int64]] = field(default_factory=dict)
     """A benchmark's evaluation pairs by name: (pairs, 2) rows of the first part."""
+
+    def name_of(self, file: Path) -> str:
+        """A file's path from the source's own name on, which does not depend on where the source lies."""
+        return "/".join((Path(os.path.normpath(self.path.absolute())).name, *file.relative_to(self.path).parts))
 
 
 class Reader(Protocol):

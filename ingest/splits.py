@@ -1,10 +1,11 @@
 """Which split a name asks for."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.source import Part
 
 _NAMES = {
     "train": "train",
@@ -54,15 +55,36 @@ def split_by_path(source: Path, file: Path) -> str:
     """The split of `file`, which is `source` or lies inside it. The innermost telling name decides."""
     whole = source.absolute()
     for name in reversed((whole.name, *file.relative_to(source).parts)):
-        if split := split_named(name):
-            return split
-        if hints_held_back(name):
+        split = split_named(name)
+        if split in (None, "train") and hints_held_back(name):
             break
+        if split:
+            return split
     else:
         name = whole.parent.name
         if _NAMES.get(name.lower(), "train") == "train":
             return "train"
-    raise PatchmillError(
+    raise _in_doubt(source, file, name)
+
+
+def split_of_part(source: Path, part: Part, choice: str | Mapping[str, str] | None) -> str | Sequence[str]:
+    """The split of all of a part's rows, or of each. The user's word counts first, then the source's, then names."""
+    if chosen := chosen_split(source, choice):
+        return chosen
+    split = part.split or split_by_path(source, part.file)
+    if split == "train" and (name := next(filter(hints_held_back, _inner_names(part)), None)):
+        raise _in_doubt(source, part.file, name)
+    return split
+
+
+def _inner_names(part: Part) -> list[str]:
+    """The groups that hold a part within its file, and the top folders of a list's or a tar's entries."""
+    entries = part.names if part.names and not part.file.is_dir() else ()
+    return [*part.key.split("/"), *dict.fromkeys(name.partition("/")[0] for name in entries if "/" in name)]
+
+
+def _in_doubt(source: Path, file: Path, name: str) -> PatchmillError:
+    return PatchmillError(
         f"{file}: the name {name!r} suggests data that should not be trained on. Say which split it is: "
         f"--split {source}=val (or =test, or =train), or --split NAME for every source"
     )

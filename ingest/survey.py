@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.geometry import Look, look_of
 from patchmill.ingest.patches import blocks_of, prepare
-from patchmill.ingest.source import CONFUSER, Source
+from patchmill.ingest.source import Source, label_text
 
 GLIMPSE = 256
 """How many patches are looked at."""
@@ -34,22 +34,28 @@ class Survey:
     span: tuple[float, float] | None
     look: Look
     signature: str
+    unlabelled: int = 0
+    """Bad rows that the labels already show. They count as neither patches nor confusers."""
 
     def report(self) -> list[str]:
-        source, (height, width) = self.source, commonest_shape([self.source])
-        masked = any(part.masked for part in source.parts)
+        source, size = self.source, "×".join(map(str, commonest_shape([self.source])))
         lines = [
             f"{source.path}: {source.format}, {self.patches:,} patches of {self.identities:,} identities, "
             f"{self.confusers:,} confusers",
             *source.reading,
-            f"patches are {height}×{width}, {'with a validity mask' if masked else 'one channel'}",
         ]
+        if not any(size in line for line in source.reading):
+            lines.append(f"patches are {size}")
         if self.span is not None:
             lines.append(f"the first patches' values span {self.span[0]:.4g} to {self.span[1]:.4g}")
         return [lines[0], *(f"  {line}" for line in lines[1:])]
 
     def warnings(self) -> list[str]:
         found = [f"{self.source.path}: left out {what}" for what in self.source.left_out]
+        if self.unlabelled:
+            found.append(
+                f"{self.source.path}: {self.unlabelled:,} rows lack a label or a split, and cannot be ingested"
+            )
         if self.look == "transposed":
             found.append(
                 f"{self.source.path}: the patches look like log-polar ones with the angle along the columns, but "
@@ -67,20 +73,22 @@ def survey(source: Source) -> Survey:
     first = _first_patches(source)
     signature = xxhash.xxh3_64(first.tobytes())
     labels: set[object] = set()
-    confusers = 0
+    confusers = unlabelled = 0
     for part in source.parts:
         if part.labels is not None:
             signature.update(ascii(list(part.labels.values)).encode() + part.labels.codes.tobytes())
-            labels.update(part.labels.values)
-            confusers += int(np.count_nonzero(part.labels.codes == CONFUSER))
+            labels.update(map(label_text, part.labels.values))
+            confusers += part.labels.confuser_count
+            unlabelled += part.labels.missing
     return Survey(
         source=source,
-        patches=sum(part.rows for part in source.parts) - confusers,
+        patches=sum(part.rows for part in source.parts) - confusers - unlabelled,
         identities=len(labels),
         confusers=confusers,
         span=(float(first.min()), float(first.max())) if len(first) else None,
         look=look_of(first),
         signature=signature.hexdigest(),
+        unlabelled=unlabelled,
     )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.limits import MAX_SIDE
 from patchmill.ingest.readers.array_axes import MAX_CHANNELS, Axes
-from patchmill.ingest.readers.array_tree import Array, CutOffError, ReadError, Slicer
+from patchmill.ingest.readers.array_tree import Array, CutOffError, ReadError, Slicer, StreamError
 from patchmill.ingest.readers.images import luma
 from patchmill.ingest.source import BLOCK_BYTES, BadRows, Block
 
@@ -44,7 +44,8 @@ def read_blocks(
     for block in _blocks(pixels, mask, start // pixels.axes["v"]):
         end = row + len(block)
         first = max(row, start)
-        for bad in unlabelled[np.searchsorted(unlabelled, first) : np.searchsorted(unlabelled, end)].tolist():
+        among = unlabelled[np.searchsorted(unlabelled, first) : np.searchsorted(unlabelled, end)]
+        for bad in among.tolist() if isinstance(block, Block) else ():
             yield from _pieces(block, first - row, bad - row)
             yield BadRows("its label is missing")
             first = bad + 1
@@ -56,7 +57,7 @@ def _pieces(block: Block | BadRows, start: int, stop: int) -> Iterator[Block | B
     """Some rows of a block, in pieces of about BLOCK_BYTES."""
     if isinstance(block, BadRows):
         if start < stop:
-            yield BadRows(block.reason, stop - start)
+            yield replace(block, rows=stop - start)
         return
     step = max(1, BLOCK_BYTES // block.pixels[0].nbytes)
     for first in range(start, stop, step):
@@ -80,7 +81,7 @@ def _blocks(pixels: Stack, mask: Stack | None, entry: int) -> Iterator[Block | B
                     entry += len(block) // views
                     yield block
     except (ReadError, OSError) as error:
-        yield BadRows(str(error), (entries - entry) * views)
+        yield BadRows(str(error), (entries - entry) * views, spoils_part=isinstance(error, StreamError))
 
 
 def _salvaged(readers: Sequence[Slicer], start: int, stop: int, views: int) -> Iterator[Block | BadRows]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.errors import NoPatchesError, PatchmillError
 from patchmill.ingest.readers.array_axes import MAX_CHANNELS
 from patchmill.ingest.readers.array_labels import label_counts
 from patchmill.ingest.readers.array_names import Role, parsed, role_of, split_of
@@ -12,7 +12,6 @@ from patchmill.ingest.readers.array_tree import (
     Array,
     Group,
     Node,
-    NoPatchesError,
     Unreadable,
     is_pixel_type,
     leaves,

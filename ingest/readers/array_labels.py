@@ -1,7 +1,7 @@
 """Columns of labels and confuser flags, turned into each row's identity without a Python loop over the rows."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,8 @@ def read_labels(
         confuser |= flagged
     missing = np.array([None in label or label[-1] == "" for label in labels], bool)[codes] & ~confuser
     values: list[Label] = labels if len(columns) > 1 else [label[0] for label in labels]
-    return without(Labels(values, codes), confuser | missing), np.flatnonzero(missing)
+    unlabelled = np.flatnonzero(missing)
+    return replace(without(Labels(values, codes), confuser | missing), missing=len(unlabelled)), unlabelled
 
 
 def positional_labels(runs: NDArray[np.int64], first: int) -> Labels:

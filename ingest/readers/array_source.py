@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.errors import NoPatchesError, PatchmillError
 from patchmill.ingest.readers.array_axes import LEGEND, Axes, axes_like, found_axes, given_axes, usual_axes
 from patchmill.ingest.readers.array_blocks import Stack, read_blocks
 from patchmill.ingest.readers.array_keys import NO_CONFUSERS, Pick, is_stack
@@ -23,14 +23,13 @@ from patchmill.ingest.readers.array_labels import (
 from patchmill.ingest.readers.array_tree import (
     Array,
     Group,
-    NoPatchesError,
     Unreadable,
     leaves,
     listed,
     type_name,
 )
 from patchmill.ingest.readers.image_tree import some_of
-from patchmill.ingest.source import CONFUSER, Labels, Part, ReadOptions, Source
+from patchmill.ingest.source import Labels, Part, ReadOptions, Source
 
 _CHANNELS = {1: "one, gray", 2: "two, pixels and validity mask", 3: "three, colour", 4: "four, colour (alpha ignored)"}
 
@@ -103,15 +102,19 @@ def _is_positional(pick: Pick, axes: Axes) -> bool:
 def _part(container: Container, pick: Pick, axes: Axes, options: ReadOptions) -> Part:
     labels, unlabelled = _labels(container, pick, axes, options)
     mask = None if pick.mask is None else _mask(pick.mask, pick.pixels, axes)
+    companions = [array.file for array in (pick.pixels, pick.mask) if array and array.file != container.path]
+    # A .npy file's own array has no key, and one from a file beside it goes by that file's name.
+    key = pick.pixels.file.name if pick.pixels.file in companions else "" if pick.pixels.alias else pick.pixels.key
     return Part(
-        file=pick.pixels.file,
-        key="" if pick.pixels.alias else pick.pixels.key,
+        file=container.path,
+        key=key,
         rows=axes.rows,
         labels=labels,
         shape=axes.size,
         masked=mask is not None or axes["c"] == 2,
         read=partial(read_blocks, Stack(pick.pixels, axes), mask, unlabelled),
         split=pick.split,
+        other_files=lambda: companions,
     )
 
 
@@ -187,7 +190,7 @@ def _confusers_account(picks: list[Pick], parts: list[Part]) -> Iterator[str]:
     for pick, part in zip(picks, parts, strict=True):
         if pick.flags is not None:
             ways.append(f"rows flagged in {pick.flags.key} or with a negative label")
-        elif pick.labels and part.labels is not None and (part.labels.codes == CONFUSER).any():
+        elif pick.labels and part.labels is not None and part.labels.confuser_count:
             ways.append(f"any row with a negative label, unless --confusers-key is {NO_CONFUSERS}")
     yield f"confusers: {_distinct(filter(None, ways)) or 'none'} (--confusers-key)"
 

@@ -10,7 +10,6 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from patchmill.ingest.errors import PatchmillError
 from patchmill.ingest.source import BLOCK_BYTES
 
 OUTLINE_MEMBERS = 20
@@ -28,8 +27,8 @@ class CutOffError(ReadError):
     """Nothing further on in the array can be read either."""
 
 
-class NoPatchesError(PatchmillError):
-    """A sound file that holds no patches. A folder passes over it."""
+class StreamError(CutOffError):
+    """A compressed stream is damaged. Its checksum lies at its end, so nothing that it has given can be trusted."""
 
 
 class Storage(Protocol):

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.errors import NoPatchesError, PatchmillError
 from patchmill.ingest.readers import find_reader, image_list
-from patchmill.ingest.readers.array_tree import NoPatchesError
 from patchmill.ingest.readers.image_tree import natural_order, printable, some_of, walk
-from patchmill.ingest.source import Label, Labels, Part, ReadOptions, Source
+from patchmill.ingest.source import Label, Part, ReadOptions, Source
 
 # A file with one of these suffixes that no reader recognises is a damaged source, and not a bystander.
 _DATA_SUFFIXES = {".jld2", ".h5", ".hdf5", ".tracks", ".npy", ".npz", ".parquet", ".arrow", ".feather", ".tar", ".tgz"}
@@ -87,7 +86,8 @@ def _joined(
     path: Path, sources: dict[str, Source], passed: list[str], bad_files: list[tuple[Path, str]], contents: _Contents
 ) -> Source:
     # A confusers.npy is a source on its own and also a part of the patches.npy beside it.
-    borrowed = {part.file for name, source in sources.items() for part in source.parts if part.file != path / name}
+    arrays = (part for source in sources.values() for part in source.parts if part.names is None)
+    borrowed = {file for part in arrays for file in part.other_files()}
     sources = {name: source for name, source in sources.items() if path / name not in borrowed}
     local = any(source.local_labels for source in sources.values())
     reading = [f"files: {len(sources):,} in natural order, {some_of(list(sources), 3)}", *_summarised(sources)]
@@ -132,7 +132,7 @@ def _apart(part: Part, file: str) -> Part:
     if part.labels is None:
         return part
     values: list[Label] = [(printable(file), *(x if isinstance(x, tuple) else (x,))) for x in part.labels.values]
-    return replace(part, labels=Labels(values, part.labels.codes))
+    return replace(part, labels=replace(part.labels, values=values))
 
 
 def _contents(root: Path) -> _Contents:

@@ -18,7 +18,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.readers.array_tree import CutOffError, ReadError, Slicer, entries_within
+from patchmill.ingest.readers.array_tree import CutOffError, ReadError, Slicer, StreamError, entries_within
 from patchmill.ingest.source import BLOCK_BYTES
 
 # Where patches run along an inner axis, a slice takes one read for each pixel, so slices are made long.
@@ -138,16 +138,16 @@ class _Forwards:
 
     def fill(self, offset: int, buffer: NDArray[np.uint8]) -> None:
         if offset < self.position:
-            raise CutOffError("the compressed array cannot be read again after damage beside it")
+            raise StreamError("the compressed array cannot be read again after damage beside it")
         try:
             while self.position < offset:
                 self._take(np.empty(min(BLOCK_BYTES, offset - self.position), np.uint8))
             self._take(buffer)
             # Reading past the end makes the codec test its checksum.
             if self.position == self.size and self.stream.read(1):
-                raise CutOffError("the compressed data is longer than its array, so earlier rows may be wrong too")
-        except (OSError, EOFError, zlib.error, zipfile.BadZipFile, pa.ArrowException) as error:
-            raise CutOffError(f"the data is damaged, here or in earlier rows ({error})") from error
+                raise CutOffError("it is longer than its array")
+        except (CutOffError, OSError, EOFError, zlib.error, zipfile.BadZipFile, pa.ArrowException) as error:
+            raise StreamError(f"the data is damaged, here or in earlier rows ({error})") from error
 
     def _take(self, buffer: NDArray[np.uint8]) -> None:
         _read_fully(self.stream, buffer)

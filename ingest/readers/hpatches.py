@@ -113,7 +113,13 @@ def _part(folder: Path, strips: Sheets) -> Part:
     name, positions = _name(folder), np.arange(strips.tiles_a_sheet, dtype=np.int32)
     labels = Labels([(name, position) for position in positions.tolist()], np.tile(positions, len(strips.files)))
     return Part(
-        file=folder, rows=strips.rows, labels=labels, shape=(SIDE, SIDE), read=strips.read, names=strips.names()
+        file=folder,
+        rows=strips.rows,
+        labels=labels,
+        shape=(SIDE, SIDE),
+        read=strips.read,
+        names=strips.names(),
+        other_files=lambda: strips.files,
     )
 
 

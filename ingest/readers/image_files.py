@@ -22,5 +22,8 @@ class ImageFiles:
     def survey(self) -> Survey:
         return Survey.of((self.find(self.names[row]) for row in spread(len(self.names))), self.layout)
 
+    def files(self) -> Iterator[Path]:
+        return (file for file in map(self.find, self.names) if isinstance(file, Path))
+
     def read(self, start: int) -> Iterator[Block | BadRows]:
         return merged(self.layout.row(self.find(self.names[row])) for row in range(start, len(self.names)))

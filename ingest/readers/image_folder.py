@@ -190,6 +190,7 @@ def _part(path: Path, run: Sequence[_Placed], images: ImageFiles, levels: Sequen
         shape=overall.shape,
         read=images.read,
         names=[printable(name) for name in images.names],
+        other_files=images.files,
     )
 
 

@@ -30,7 +30,7 @@ from patchmill.ingest.readers.delimited import (
 from patchmill.ingest.readers.image_files import ImageFiles, spread
 from patchmill.ingest.readers.image_tree import some_of
 from patchmill.ingest.readers.images import has_image_suffix
-from patchmill.ingest.readers.listed_paths import Finder, localised
+from patchmill.ingest.readers.listed_paths import Finder, localised, portable
 from patchmill.ingest.readers.row_labels import CONFUSER_NAMES, RowLabels, label_rows
 from patchmill.ingest.source import BadRows, Block, Part, ReadOptions, Source
 from patchmill.ingest.splits import split_named
@@ -95,7 +95,8 @@ def open_source(path: Path, options: ReadOptions) -> Source:
                 shape=survey.shape,
                 read=read,
                 split=rows.split,
-                names=names,
+                names=portable(names, path.parent),
+                other_files=images.files,
             )
         ],
         reading=[

@@ -72,6 +72,12 @@ def localised(listing: Path, cells: Sequence[str], finder: Finder) -> tuple[list
     return names, lines
 
 
+def portable(names: Sequence[str], folder: Path) -> list[str]:
+    """Absolute paths as seen from the list's folder, so that a corpus does not depend on where its source lay."""
+    start = str(folder.absolute())
+    return [posixpath.relpath(name, start) if posixpath.isabs(name) else name for name in names]
+
+
 def _foreign_root(listing: Path, names: Sequence[str], finder: Finder) -> str | None:
     """One root for all the paths: cut one by one, a/0.png and b/0.png could both end up as 0.png."""
     sample = [names[row] for row in spread(len(names))]

@@ -54,7 +54,15 @@ def open_source(path: Path, options: ReadOptions) -> Source:
     pairs = {file.stem: _pairs(file, points) for name, file in files.items() if _PAIRS_NAME.fullmatch(name)}
     images = [file.name for name, file in files.items() if has_image_suffix(name) and not _SHEET_NAME.fullmatch(name)]
     labels = Labels.of(points.tolist())
-    part = Part(file=path, rows=len(points), labels=labels, shape=(SIDE, SIDE), read=sheets.read, names=sheets.names())
+    part = Part(
+        file=path,
+        rows=len(points),
+        labels=labels,
+        shape=(SIDE, SIDE),
+        read=sheets.read,
+        names=sheets.names(),
+        other_files=lambda: sheets.files,
+    )
     return Source(
         path=path,
         format="UBC PhotoTour",

@@ -11,7 +11,7 @@ from patchmill.ingest.errors import PatchmillError
 from patchmill.ingest.limits import MAX_LABEL_CHARACTERS
 from patchmill.ingest.readers.columns import Roles
 from patchmill.ingest.readers.image_tree import composed, some_of
-from patchmill.ingest.source import CONFUSER, BadRows, Block, Label, Labels
+from patchmill.ingest.source import BadRows, Block, Label, Labels
 from patchmill.ingest.splits import checked_split, split_named
 
 CONFUSER_NAMES = ("-1", "confuser", "confusers")
@@ -22,7 +22,7 @@ _NO = {"0", "0.0", "false", "f", "no", "n", "", "none", "nan"}
 
 @dataclass(frozen=True)
 class RowLabels:
-    """What each row is. A row whose label or split is missing counts as a confuser here, but is never read as one."""
+    """What each row is. A row whose label or split is missing is coded as a confuser, but is never read as one."""
 
     labels: Labels | None
     split: Sequence[str] | None
@@ -67,11 +67,11 @@ def label_rows(roles: Roles, rows: Iterable[tuple[Hashable, ...]], locate: Calla
             raise PatchmillError(f"{locate(int(np.argmax(kinds == kind)))}: {error}") from None
     of_kind = Labels.of(meaning.label for meaning in meanings)
     labelled = roles.labels or all(meaning.confuser for meaning in meanings)
-    labels = Labels(of_kind.values, of_kind.codes[kinds]) if labelled else None
     splits = np.array([meaning.split for meaning in meanings], object)
     faults = [meaning.fault for meaning in meanings]
     faulty = np.flatnonzero(np.array([fault is not None for fault in faults], bool)[kinds])
-    reading = _reading(roles, labels, len(faulty), sorted(set(splits)))
+    labels = Labels(of_kind.values, of_kind.codes[kinds], len(faulty)) if labelled else None
+    reading = _reading(roles, labels, sorted(set(splits)))
     if len(faulty):
         first = f"{locate(int(faulty[0]))}: {faults[kinds[faulty[0]]]}"
         reading.append(f"rows that cannot be taken: {len(faulty):,}, the first being {first}")
@@ -142,16 +142,15 @@ def _split(value: Hashable) -> str | None:
     return (split_named(name) or checked_split(name)) if name else None
 
 
-def _reading(roles: Roles, labels: Labels | None, faulty: int, splits: Sequence[str]) -> list[str]:
+def _reading(roles: Roles, labels: Labels | None, splits: Sequence[str]) -> list[str]:
     unused = f"; not used: {some_of(roles.unused, 8)}" if roles.unused else ""
     if labels is None:
         return [f"no labels were found; --labels-key K[,K] chooses them{unused}"]
     marks = ["a label of -1"]
     if roles.confuser is not None:
         marks.append("an empty label" if roles.confuser in roles.labels else f"a true {roles.confuser}")
-    confusers = np.count_nonzero(labels.codes == CONFUSER) - faulty
     lines = [
         f"labels: {', '.join(roles.labels) or 'none'} (--labels-key K[,K] chooses others){unused}",
-        f"confusers: {confusers:,}, marked by {' or '.join(marks)} (--confusers-key chooses a flag)",
+        f"confusers: {labels.confuser_count:,}, marked by {' or '.join(marks)} (--confusers-key chooses a flag)",
     ]
     return lines if roles.split is None else [*lines, f"splits: {some_of(splits)}, from {roles.split}"]

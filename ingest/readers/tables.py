@@ -9,9 +9,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.errors import NoPatchesError, PatchmillError
 from patchmill.ingest.limits import MAX_SIDE
-from patchmill.ingest.readers.array_tree import NoPatchesError
 from patchmill.ingest.readers.arrow_cells import cells_of, declared_values, holds_arrays, holds_bytes, stacked
 from patchmill.ingest.readers.arrow_files import ArrowFile, Key, format_of, refusing_damage
 from patchmill.ingest.readers.cells import Cell, Layout, Survey, masked, merged

@@ -10,7 +10,7 @@ from patchmill.ingest.errors import PatchmillError
 from patchmill.ingest.readers.array_keys import NO_CONFUSERS, Keys, Pick
 from patchmill.ingest.readers.array_source import Container, source_of
 from patchmill.ingest.readers.array_tree import Group, Node, Unreadable
-from patchmill.ingest.source import Label, Labels, Part, ReadOptions, Source
+from patchmill.ingest.source import Label, Part, ReadOptions, Source
 
 
 def has_tracks(root: Group) -> bool:
@@ -80,4 +80,4 @@ def _named_by_sequence(part: Part) -> Part:
         return part
     sequence = part.key.split("/")[1]
     values: list[Label] = [(sequence, *(x if isinstance(x, tuple) else (x,))) for x in part.labels.values]
-    return replace(part, labels=Labels(values, part.labels.codes))
+    return replace(part, labels=replace(part.labels, values=values))

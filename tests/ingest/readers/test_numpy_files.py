@@ -48,7 +48,9 @@ def test_keys_name_files(tmp_path):
         np.save(tmp_path / name, values)
     rows = read(tmp_path / "a.npy", labels_key=("where.npy", "who"), confusers_key=str(tmp_path / "junk.npy"))
     assert rows.labels == [*enumerate(IDS), None]
-    assert rows.source.parts[1].file == tmp_path / "junk.npy"
+    confusers = rows.source.parts[1]
+    assert (confusers.file, confusers.key) == (tmp_path / "a.npy", "junk.npy")
+    assert confusers.other_files() == [tmp_path / "junk.npy"]
     with pytest.raises(PatchmillError, match=r"must name a \.npy file"):
         read(tmp_path / "a.npy", labels_key=("absent",))
 
