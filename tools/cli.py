@@ -10,8 +10,10 @@ from patchmill.ingest import entry
 # Each module has `add_arguments(parser)`, and its docstring's first line is its help. Importing one imports no torch.
 COMMANDS = {
     "ingest": "patchmill.ingest.command",
+    "inspect": "patchmill.tools.inspect_command",
     "verify": "patchmill.tools.verify_command",
     "prune": "patchmill.tools.prune_command",
+    "show": "patchmill.tools.show_command",
 }
 
 

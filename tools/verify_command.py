@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from patchmill.ingest.compare import compare
 from patchmill.ingest.corpus import Corpus
@@ -17,7 +16,7 @@ from patchmill.ingest.errors import DamagedCorpusError
 from patchmill.ingest.progress import format_bytes
 from patchmill.ingest.sample import label_from_json
 from patchmill.ingest.verify import Damage, rebuild_indexes, verify
-from patchmill.tools.wording import counted, first_few, holdings, label_text, print_json
+from patchmill.tools.wording import Report, counted, first_few, holdings, print_report, written
 
 NAMED_IDENTITIES = 10
 """For each damaged file, in text. JSON names them all."""
@@ -34,14 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def command(arguments: argparse.Namespace) -> int:
     report = _examine(arguments.corpus, arguments.against or [], arguments.rebuild_index)
-    if arguments.json:
-        print_json(report)
-    else:
-        print(*_lines(report), sep="\n")
+    print_report(report, _lines, as_json=arguments.json)
     return 0 if report["ok"] else 1
 
 
-def _examine(folder: Path, sources: list[str], rebuild: bool) -> dict[str, Any]:
+def _examine(folder: Path, sources: list[str], rebuild: bool) -> Report:
     rebuilt = []
     if rebuild:
         with suppress(DamagedCorpusError):  # the manifest is lost, which `verify` will say
@@ -65,11 +61,11 @@ def _extent(corpus: Corpus) -> dict[str, int]:
     return {"files": len(files), "bytes": sum(entry.size for entry in files.values()), **corpus.manifest.counts()}
 
 
-def _with_plain_labels(damage: Damage) -> dict[str, Any]:
+def _with_plain_labels(damage: Damage) -> Report:
     return asdict(damage) | {"identities": [label_from_json(json.loads(label)) for label in damage.identities]}
 
 
-def _lines(report: dict[str, Any]) -> Iterator[str]:
+def _lines(report: Report) -> Iterator[str]:
     corpus = report["corpus"]
     for shard in report["rebuilt"]:
         yield f"rebuilt the indexes of {shard}"
@@ -89,10 +85,10 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield f"{source} was not compared; mend the damage first"
 
 
-def _damage_lines(corpus: str, damage: dict[str, Any]) -> Iterator[str]:
+def _damage_lines(corpus: str, damage: Report) -> Iterator[str]:
     yield f"{Path(corpus, damage['file'])} {damage['what']}"
     if labels := damage["identities"]:
-        named = first_few([label_text(label) for label in labels[:NAMED_IDENTITIES]], len(labels))
+        named = first_few([written(label) for label in labels[:NAMED_IDENTITIES]], len(labels))
         yield f"  affects {counted(len(labels), 'identity', 'identities')}: {named}"
         if len(labels) > NAMED_IDENTITIES:
             yield "  (--json names them all)"
@@ -100,7 +96,7 @@ def _damage_lines(corpus: str, damage: dict[str, Any]) -> Iterator[str]:
         yield f"  affects {counted(damage['confusers'], 'confuser')}"
 
 
-def _comparison_lines(comparison: dict[str, Any]) -> Iterator[str]:
+def _comparison_lines(comparison: Report) -> Iterator[str]:
     source, examples = comparison["source"], comparison["examples"]
     compared = counted(comparison["compared"], "patch", "patches")
     if differences := comparison["differences"]:

@@ -1,13 +1,18 @@
 """Labels, counts and tables, as a person reads them."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from patchmill.ingest.source import Label
 
+Report = dict[str, Any]
+"""A command's findings, as `--json` prints them."""
 
-def label_text(label: Label) -> str:
+LISTED = 20
+
+
+def written(label: Label) -> str:
     """A label as it is printed and typed: `7`, `Zoë`, `07c/1`."""
     text = "/".join(map(str, label)) if isinstance(label, tuple) else str(label)
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
@@ -17,11 +22,11 @@ def counted(count: int, one: str, many: str | None = None) -> str:
     return f"{count:,} {one if count == 1 else many or one + 's'}"
 
 
-def first_few(shown: Sequence[str], total: int, separator: str = ", ") -> str:
-    return separator.join(shown) + (f" and {total - len(shown):,} more" if total > len(shown) else "")
+def first_few(shown: Sequence[str], total: int) -> str:
+    return ", ".join(shown) + (f" and {total - len(shown):,} more" if total > len(shown) else "")
 
 
-def holdings(counts: dict[str, Any]) -> str:
+def holdings(counts: Report) -> str:
     return (
         f"{counted(counts['patches'], 'patch', 'patches')} of {counted(counts['identities'], 'identity', 'identities')}"
         f" and {counted(counts['confusers'], 'confuser')}"
@@ -35,10 +40,21 @@ def table(rows: Sequence[Sequence[str | int]]) -> list[str]:
     return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in cells]
 
 
+def split_table(splits: dict[str, dict[str, int]]) -> list[str]:
+    columns = ("patches", "identities", "confusers")
+    rows = [[split, *(counts[column] for column in columns)] for split, counts in splits.items()]
+    return table([["split", *columns], *rows]) if rows else []
+
+
+def bounded(lines: Sequence[str], what: str) -> list[str]:
+    more = len(lines) - LISTED
+    return [*lines[:LISTED], f"and {more:,} more {what} (--json lists them all)"] if more > 1 else list(lines)
+
+
 def section(title: str, lines: Sequence[str]) -> list[str]:
     return ["", title, *(f"  {line}" for line in lines)] if lines else []
 
 
-def print_json(report: dict[str, Any]) -> None:
-    # Escaped, so that it parses whatever the terminal's encoding.
-    print(json.dumps(report, indent=1, allow_nan=False))
+def print_report(report: Report, lines: Callable[[Report], Iterable[str]], *, as_json: bool) -> None:
+    # JSON keeps its escapes, so that it parses whatever the terminal's encoding.
+    print(json.dumps(report, indent=1) if as_json else "\n".join(lines(report)), flush=True)

@@ -1,0 +1,155 @@
+"""Strips of patches, drawn as one labelled picture."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw
+from PIL.PngImagePlugin import PngInfo
+
+from patchmill.ingest.corpus import Corpus, Rows
+from patchmill.ingest.durable import atomic_write
+from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.sample import VALID, dequantise
+from patchmill.tools.lettering import Lettering
+from patchmill.tools.strips import Strip
+from patchmill.tools.unwarp import disc, unwarp
+
+MAX_PATCHES = 16_384
+MAX_PIXELS = 50_000_000
+"""Tiles shrink to keep a sheet under this, which common viewers still open."""
+
+TILE, UNWARPED_TILE = 64, 128
+TILES_A_LINE = 16
+GAP, MARGIN, CAPTION = 2, 12, 22
+NARROWEST_LINE, WIDEST_CAPTION = 100, 400
+
+PAPER, INK, FAINT_INK, INVALID = (246, 243, 234), (0, 0, 0), (110, 110, 110), (230, 30, 30)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Lines of tiles, each under its caption, run down one column and then down the next."""
+
+    lines: int
+    tiles_a_line: int
+    tile: tuple[int, int]
+    """Width and height."""
+    caption_width: int
+
+    @property
+    def cell(self) -> tuple[int, int]:
+        return max(self.tiles_a_line * (self.tile[0] + GAP), self.caption_width) + MARGIN, CAPTION + self.tile[1]
+
+    @property
+    def lines_a_column(self) -> int:
+        """As many as make the sheet about square."""
+        columns = max(1, round(math.sqrt(self.lines * self.cell[1] / self.cell[0])))
+        return math.ceil(self.lines / columns)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        columns = math.ceil(self.lines / self.lines_a_column)
+        return MARGIN + columns * self.cell[0], 2 * MARGIN + CAPTION + self.lines_a_column * self.cell[1]
+
+    def corner(self, line: int, tile: int = 0) -> tuple[int, int]:
+        column, row = divmod(line, self.lines_a_column)
+        return MARGIN + column * self.cell[0] + tile * (self.tile[0] + GAP), MARGIN + 2 * CAPTION + row * self.cell[1]
+
+    def shrunk_to_fit(self) -> "Layout":
+        layout = self
+        while math.prod(layout.size) > MAX_PIXELS:
+            width, height = (max(1, side * 7 // 8) for side in layout.tile)
+            layout = replace(layout, tile=(width, height), caption_width=layout.caption_width * 7 // 8)
+        return layout
+
+
+def check_fits(patches: int) -> None:
+    if patches > MAX_PATCHES:
+        raise PatchmillError(
+            f"{patches:,} patches are more than the {MAX_PATCHES:,} that fit on a sheet; "
+            "lower --identities, --views or --confusers"
+        )
+
+
+def write_sheet(out: Path, corpus: Corpus, strips: Sequence[Strip], title: str, octaves: float | None) -> Layout:
+    """Draw `strips` into a PNG, unwarped over `octaves` if that is given. The file's description has the captions."""
+    check_fits(sum(map(len, strips)))
+    lettering, lines = Lettering(), list(_lines(strips))
+    captions = [f"{line.name}  {line.note}" for line in lines]
+    layout = Layout(
+        lines=len(lines),
+        tiles_a_line=max(map(len, lines)),
+        tile=_natural_tile(corpus.shape) if octaves is None else (UNWARPED_TILE, UNWARPED_TILE),
+        caption_width=min(max(NARROWEST_LINE, *map(lettering.width, captions)), WIDEST_CAPTION),
+    ).shrunk_to_fit()
+
+    width, height = layout.size
+    sheet = Image.new("RGB", (max(width, min(lettering.width(title), 2 * WIDEST_CAPTION) + 2 * MARGIN), height), PAPER)
+    pen = ImageDraw.Draw(sheet)
+    pen.text((MARGIN, MARGIN), lettering.fitted(title, sheet.width - 2 * MARGIN), INK, lettering.font)
+    for number, line in enumerate(lines):
+        _caption(pen, lettering, line, layout.corner(number), layout.cell[0] - MARGIN)
+        for place, tile in enumerate(_tiles(corpus.gather(line.samples, line.views), layout.tile, octaves)):
+            sheet.paste(tile, layout.corner(number, place))
+
+    info = PngInfo()
+    info.add_itxt("Description", "\n".join(captions), zip=True)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(out) as file:
+        sheet.save(file, "PNG", pnginfo=info, compress_level=1)
+    return layout
+
+
+def _lines(strips: Sequence[Strip]) -> Iterator[Strip]:
+    """Long strips wrap: where most are short, as in a batch, at the length of those."""
+    lengths = sorted(map(len, strips))
+    usual = lengths[len(lengths) * 9 // 10]
+    length = usual if 4 <= usual <= TILES_A_LINE else TILES_A_LINE
+    for strip in strips:
+        for start in range(0, len(strip), length):
+            some = slice(start, start + length)
+            yield Strip(strip.name, "continued" if start else strip.note, strip.samples[some], strip.views[some])
+
+
+def _natural_tile(shape: tuple[int, int]) -> tuple[int, int]:
+    """Small patches are enlarged by a whole factor, so that their pixels stay square."""
+    zoom = max(1, TILE // max(shape))
+    return shape[1] * zoom, shape[0] * zoom
+
+
+def _caption(pen: ImageDraw.ImageDraw, lettering: Lettering, line: Strip, corner: tuple[int, int], width: int) -> None:
+    x, y = corner[0], corner[1] - CAPTION + 5
+    name = lettering.fitted(line.name, width)
+    pen.text((x, y), name, INK, lettering.font)
+    if lettering.width(f"{name}  {line.note}") <= width:
+        pen.text((x + lettering.width(f"{name}  "), y), lettering.legible(line.note), FAINT_INK, lettering.font)
+
+
+def _tiles(rows: Rows, size: tuple[int, int], octaves: float | None) -> Iterator[Image.Image]:
+    values = dequantise(rows.pixels, rows.range)
+    validity = np.ones_like(values) if rows.mask is None else rows.mask.astype(np.float32) / VALID
+    grays = _stretched(values, validity > 0)
+    if octaves is not None:
+        grays = unwarp(grays, size[0], octaves)
+        validity = np.ones_like(grays) if rows.mask is None else unwarp(validity, size[0], octaves)
+    tint = 0.6 * (1 - validity[..., None])
+    colours = np.rint(grays[..., None] * (1 - tint) + tint * np.array(INVALID, np.float32)).astype(np.uint8)
+    if octaves is not None:
+        colours[:, ~disc(size[0])] = PAPER
+    enlarging = size[0] >= colours.shape[2]
+    for tile in colours:
+        yield Image.fromarray(tile).resize(size, Image.Resampling.NEAREST if enlarging else Image.Resampling.LANCZOS)
+
+
+def _stretched(values: NDArray[np.float32], valid: NDArray[np.bool_]) -> NDArray[np.float32]:
+    """Each patch's valid pixels from 0 to 255, since the network too ignores brightness and contrast."""
+    valid = valid | ~valid.any((1, 2), keepdims=True)
+    low = values.min((1, 2), keepdims=True, where=valid, initial=np.inf)
+    span = values.max((1, 2), keepdims=True, where=valid, initial=-np.inf) - low
+    fractions = np.divide(values - low, span, out=np.full_like(values, 0.5), where=span > 0)
+    grays: NDArray[np.float32] = 255 * fractions.clip(0, 1)
+    return grays

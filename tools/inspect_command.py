@@ -1,0 +1,37 @@
+"""Look inside a corpus, or inside a source before ingesting it.
+
+For a corpus: its splits, sizes and precision, and what will harm training.
+For a source: its tree, what ingest would take, and the flags that change that.
+"""
+
+import argparse
+from pathlib import Path
+
+from patchmill.ingest.command import add_read_arguments, read_options
+from patchmill.ingest.corpus import Corpus
+from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.manifest import is_corpus
+from patchmill.ingest.source import ReadOptions
+from patchmill.tools.corpus_report import corpus_lines, corpus_report
+from patchmill.tools.source_report import source_lines, source_report
+from patchmill.tools.wording import print_report
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", type=Path, metavar="CORPUS|SOURCE", help="a corpus's folder, or a file or folder")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    add_read_arguments(parser)
+    parser.set_defaults(command=command)
+
+
+def command(arguments: argparse.Namespace) -> None:
+    path, options = arguments.path, read_options(arguments)
+    if is_corpus(path):
+        if options != ReadOptions():
+            raise PatchmillError(f"{path} is a corpus, and keys and axes say how a source is read; leave them out")
+        print_report(corpus_report(Corpus(path)), corpus_lines, as_json=arguments.json)
+        return
+    report = source_report(path, options)
+    print_report(report, source_lines, as_json=arguments.json)
+    if not report["ok"]:
+        raise PatchmillError(report["refusal"])

@@ -1,0 +1,136 @@
+"""Draw a labelled contact sheet of identities, of confusers, or of a training step's batch."""
+
+import argparse
+import math
+from pathlib import Path
+
+import numpy as np
+
+from patchmill.ingest.corpus import Corpus
+from patchmill.ingest.entry import at_least
+from patchmill.ingest.errors import PatchmillError
+from patchmill.tools.contact_sheet import write_sheet
+from patchmill.tools.strips import (
+    Strip,
+    batch_strips,
+    confuser_strips,
+    identity_strip,
+    named_identities,
+    random_identities,
+)
+from patchmill.tools.unwarp import OCTAVES
+from patchmill.tools.wording import counted
+
+IDENTITIES, VIEWS, CONFUSERS = 24, 10, 128
+NAMED_VIEWS = 256
+"""Whoever names an identity wants to see all of it, within reason."""
+
+SAMPLER_FLAGS = ("identities", "views", "confusers", "seed")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("corpus", type=Path, metavar="CORPUS", help="the corpus's folder")
+    add("--out", type=Path, required=True, metavar="SHEET.png", help="the picture to write")
+    add("--identity", action="append", metavar="LABEL", help="this identity, such as 12 or 07c/1 (repeatable)")
+    add("--identities", type=at_least(1), metavar="N", help=f"random identities (default: {IDENTITIES})")
+    add("--views", type=at_least(1), metavar="N", help=f"views of each (default: {VIEWS}; {NAMED_VIEWS} if named)")
+    add("--confusers", type=at_least(0), nargs="?", const=CONFUSERS, metavar="N", help=f"confusers (N: {CONFUSERS})")
+    add("--split", help="draw from this split alone (default: from all)")
+    add("--seed", type=at_least(0), metavar="N", help="(default: 0)")
+    add = parser.add_argument_group(
+        "a training batch",
+        "With --step, --identities, --views, --confusers and --seed are `train`'s, as are their defaults.",
+    ).add_argument
+    add("--step", type=at_least(1), metavar="N", help="the batch of this step, counted from 1 as in metrics.jsonl")
+    add("--run", type=Path, metavar="RUN", help="take the batch's settings from this run")
+    add = parser.add_argument_group("log-polar patches").add_argument
+    add("--unwarp", action="store_true", help="draw each patch as the disc of the image that it was cut from")
+    add("--octaves", type=float, metavar="X", help=f"log2 of the outer over the inner radius (default: {OCTAVES:g})")
+    parser.set_defaults(command=command)
+
+
+def command(arguments: argparse.Namespace) -> None:
+    _check(arguments)
+    corpus = Corpus(arguments.corpus)
+    octaves = _octaves(corpus, arguments)
+    if arguments.step is None:
+        strips = _chosen(corpus, arguments)
+    else:
+        corpus, strips = _batch(corpus, arguments)
+    contents = _contents(corpus, strips, arguments)
+    write_sheet(arguments.out, corpus, strips, f"{corpus.path.absolute().name}: {contents}", octaves)
+    print(f"{arguments.out}: {contents}")
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    if arguments.out.suffix.lower() != ".png":
+        raise PatchmillError(f"the sheet is a PNG, so --out must end in .png, unlike {arguments.out}")
+    if arguments.identity and arguments.identities:
+        raise PatchmillError("--identity names identities and --identities draws random ones; give one of the two")
+    if arguments.step and (arguments.identity or arguments.split):
+        raise PatchmillError("--step shows a whole training batch; leave --identity and --split out")
+    if arguments.run and not arguments.step:
+        raise PatchmillError("--run shows one of that run's batches; say which with --step N")
+    if arguments.run and (given := _sampler_choices(arguments)):
+        raise PatchmillError(f"--run takes the batch's settings from the run; leave --{', --'.join(given)} out")
+
+
+def _sampler_choices(arguments: argparse.Namespace) -> dict[str, int]:
+    return {name: value for name in SAMPLER_FLAGS if (value := getattr(arguments, name)) is not None}
+
+
+def _octaves(corpus: Corpus, arguments: argparse.Namespace) -> float | None:
+    if not arguments.unwarp:
+        if arguments.octaves is not None:
+            raise PatchmillError("--octaves says how to unwarp; add --unwarp")
+        return None
+    if not corpus.log_polar:
+        raise PatchmillError(
+            f"{corpus.path} holds Cartesian patches, which need no unwarping; leave --unwarp out, "
+            "or ingest with --geometry log-polar if that is what they are"
+        )
+    octaves: float = OCTAVES if arguments.octaves is None else arguments.octaves
+    if not 0 < octaves < math.inf:
+        raise PatchmillError("--octaves must be a number above 0")
+    return octaves
+
+
+def _chosen(corpus: Corpus, arguments: argparse.Namespace) -> list[Strip]:
+    rng, split = np.random.default_rng(arguments.seed or 0), arguments.split
+    identities, views = [], arguments.views or VIEWS
+    if arguments.identity:
+        identities, views = named_identities(corpus, split, arguments.identity), arguments.views or NAMED_VIEWS
+    elif arguments.identities or not arguments.confusers:
+        identities = random_identities(corpus, split, arguments.identities or IDENTITIES, rng)
+    strips = [identity_strip(corpus, sample, views, rng) for sample in identities]
+    return strips + confuser_strips(corpus, split, arguments.confusers, rng) if arguments.confusers else strips
+
+
+def _batch(corpus: Corpus, arguments: argparse.Namespace) -> tuple[Corpus, list[Strip]]:
+    """The step's batch, and the corpus as the run knew it, which is as it was before any later append."""
+    from patchmill.train.division import training_sampler
+    from patchmill.train.run_folder import RunFolder
+    from patchmill.train.settings import Settings
+
+    if arguments.run:
+        run = RunFolder(arguments.run)
+        settings, corpus = run.settings(), run.open_corpus(corpus.path)
+    else:
+        settings = Settings(**_sampler_choices(arguments))
+    batch = training_sampler(corpus, settings).draw(arguments.step - 1)
+    return corpus, batch_strips(corpus, batch.samples, batch.views, batch.labels)
+
+
+def _contents(corpus: Corpus, strips: list[Strip], arguments: argparse.Namespace) -> str:
+    identities = [strip for strip in strips if corpus.label(strip.samples[0]) is not None]
+    views = sum(map(len, identities))
+    confusers = sum(map(len, strips)) - views
+    phrases = [
+        arguments.step and f"step {arguments.step}",
+        views and f"{counted(views, 'view')} of {counted(len(identities), 'identity', 'identities')}",
+        confusers and counted(confusers, "confuser"),
+        arguments.unwarp and "unwarped",
+        corpus.channels == 2 and "invalid pixels in red",
+    ]
+    return ", ".join(filter(None, phrases))

@@ -1,0 +1,137 @@
+"""What `inspect` says of a source: what is in it, what ingest would take, and how to change that."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchmill.ingest.errors import NoPatchesError, PatchmillError
+from patchmill.ingest.readers import open_source, outline
+from patchmill.ingest.source import CONFUSER, Labels, Part, ReadOptions, Source, label_text
+from patchmill.ingest.splits import checked_split, split_of_part
+from patchmill.ingest.survey import survey
+from patchmill.tools.wording import Report, bounded, counted, first_few, holdings, section, split_table, written
+
+FLAGS = {
+    "--patches-key K": "where the patches are: names of the tree, joined by /",
+    "--labels-key K[,K…]": "where the labels are; several keys make one composite label",
+    "--confusers-key K": "where the confusers are, or what marks them",
+    "--axes ORDER": "the array's axes as listed, from n, c, h (angle) and w (radius), such as nwh",
+    "--split NAME": "the split, for `patchmill ingest`",
+}
+
+
+@dataclass
+class _Tally:
+    patches: int = 0
+    confusers: int = 0
+    labels: set[Any] = field(default_factory=set)
+
+    def add(self, labels: Labels, rows: NDArray[np.bool_] | slice) -> None:
+        codes = labels.codes[rows]
+        labelled = codes[codes != CONFUSER]
+        self.patches += len(labelled)
+        self.confusers += len(codes) - len(labelled)
+        self.labels.update(label_text(labels.values[code]) for code in np.unique(labelled).tolist())
+
+    def counts(self) -> dict[str, int]:
+        return {"patches": self.patches, "identities": len(self.labels), "confusers": self.confusers}
+
+
+def source_report(path: Path, options: ReadOptions) -> Report:
+    """Raises only if not even the tree can be shown; any later refusal is part of the report."""
+    report = {"path": str(path), "kind": "source", **_Tally().counts(), "splits": {}, "tree": outline(path)}
+    try:
+        return report | _intake(open_source(path, options)) | {"refusal": None, "ok": True}
+    except PatchmillError as refusal:
+        return report | {"refusal": str(refusal), "ok": _is_a_question(refusal, options)}
+
+
+def _is_a_question(refusal: PatchmillError, options: ReadOptions) -> bool:
+    """Whether the reader merely needs telling, as opposed to having met damage or a wrong flag."""
+    flags = {f"--{name.replace('_', '-')}": bool(value) for name, value in asdict(options).items()}
+    named = [given for flag, given in flags.items() if re.search(rf"{flag}\b", str(refusal))]
+    return not any(named) if named else isinstance(refusal, NoPatchesError) and not any(flags.values())
+
+
+def _intake(source: Source) -> Report:
+    found = survey(source)
+    tallies: defaultdict[str | None, _Tally] = defaultdict(_Tally)
+    parts, warnings = [], found.warnings()
+    for part in source.parts:
+        try:
+            splits: dict[str | None, Any] = dict(_splits_of(source, part))
+        except PatchmillError as doubt:
+            splits = {None: slice(None)}
+            warnings.append(str(doubt))
+        if part.labels is None:
+            warnings.append(f"{part.file} has patches but no labels, which ingest needs; name them with --labels-key")
+        else:
+            for split, rows in splits.items():
+                tallies[split].add(part.labels, rows)
+        parts.append({"file": str(part.file), "key": part.key, "rows": part.rows, "splits": list(filter(None, splits))})
+
+    totals = Counter(_Tally().counts())
+    for tally in tallies.values():
+        totals.update(tally.counts())
+    return {
+        **totals,
+        "splits": {split: tally.counts() for split, tally in tallies.items() if split is not None},
+        "unlabelled": sum(part.rows for part in source.parts if part.labels is None),
+        "format": source.format,
+        "reading": [line.strip() for line in found.report()[1:]],
+        "parts": parts,
+        "warnings": [*dict.fromkeys(warnings), *_leaks(tallies)],
+        "bad_files": [{"file": str(file), "reason": reason} for file, reason in source.bad_files],
+    }
+
+
+def _splits_of(source: Source, part: Part) -> Iterator[tuple[str, NDArray[np.bool_] | slice]]:
+    declared = split_of_part(source.path, part, None)
+    if isinstance(declared, str):
+        yield checked_split(declared), slice(None)
+    else:
+        split_of = {name: checked_split(name) for name in dict.fromkeys(declared)}
+        splits = np.array([split_of[name] for name in declared])
+        yield from ((split, splits == split) for split in dict.fromkeys(split_of.values()))
+
+
+def _leaks(tallies: dict[str | None, _Tally]) -> Iterator[str]:
+    trained = tallies["train"].labels if "train" in tallies else set()
+    for split, tally in tallies.items():
+        if split not in (None, "train") and (shared := sorted(map(written, tally.labels & trained))):
+            yield f"identities in both train and {split}: {first_few(shared[:5], len(shared))}"
+
+
+def source_lines(report: Report) -> list[str]:
+    tree = section("Contents", report["tree"])
+    flags = section("Flags that change how it is read", [f"{flag:21}{what}" for flag, what in FLAGS.items()])
+    if report["refusal"]:
+        reason = section("Ingest cannot take it as it is", [report["refusal"]]) if report["ok"] else []
+        return [report["path"], *tree, *reason, *flags]
+    unlabelled = f"; {counted(report['unlabelled'], 'patch', 'patches')} with no label" if report["unlabelled"] else ""
+    bad_files = [
+        bad["reason"] if bad["file"] in bad["reason"] else f"{bad['file']}: {bad['reason']}"
+        for bad in report["bad_files"]
+    ]
+    return [
+        f"{report['path']}: {report['format']}, {holdings(report)}{unlabelled}",
+        *tree,
+        *section("How ingest would read it", report["reading"]),
+        *section("Where each part would go", bounded([_part_line(part) for part in report["parts"]], "parts")),
+        *section("Splits", split_table(report["splits"])),
+        *section("Warnings", bounded(report["warnings"], "warnings")),
+        *section("Bad files, which stop an ingest unless --skip-bad is given", bounded(bad_files, "files")),
+        *flags,
+    ]
+
+
+def _part_line(part: Report) -> str:
+    place = ", ".join(filter(None, [part["file"], part["key"]]))
+    goal = f"to {', '.join(part['splits'])}" if part["splits"] else "for which --split is needed"
+    return f"{place}: {counted(part['rows'], 'row')} {goal}"
