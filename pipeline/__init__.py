@@ -1,0 +1,5 @@
+"""A corpus to batches on the device."""
+
+from patchmill.pipeline.batches import Batch, Batches
+
+__all__ = ["Batch", "Batches"]

@@ -1,0 +1,18 @@
+"""Batches to a model. The names load on first use, so that the command line starts without torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__all__ = ["DescriptorNet", "load_model", "supcon_loss"]
+
+if TYPE_CHECKING:
+    from patchmill.train.checkpoint import load_model
+    from patchmill.train.loss import supcon_loss
+    from patchmill.train.network import DescriptorNet
+else:
+    _HOMES = {"DescriptorNet": "network", "load_model": "checkpoint", "supcon_loss": "loss"}
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

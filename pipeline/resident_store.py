@@ -1,0 +1,79 @@
+"""The corpus held in the device's own memory.
+
+It loads in the background. Until it is whole, the mapped store serves the same batches, so a run starts at once.
+"""
+
+import threading
+import time
+from contextlib import closing
+
+import numpy as np
+import torch
+
+from patchmill.ingest.corpus import Corpus, Indices
+from patchmill.ingest.progress import format_bytes, log
+from patchmill.ingest.threads import default_workers, ordered_map
+from patchmill.pipeline.mapped_store import MappedStore, empty_rows
+from patchmill.pipeline.sampler import patches_of
+from patchmill.pipeline.store import Parcel
+
+CHUNK_BYTES = 16 * 2**20
+
+
+def resident_bytes(corpus: Corpus, samples: Indices) -> int:
+    return int(corpus.views[samples].sum()) * sum(tensor.nbytes for tensor in empty_rows(corpus, 1))
+
+
+class ResidentStore:
+    def __init__(self, corpus: Corpus, device: torch.device, samples: Indices) -> None:
+        self._mapped, self._samples, views = MappedStore(corpus, device), samples, corpus.views[samples]
+        self._first_row = np.zeros(len(corpus), np.int64)
+        self._first_row[samples] = np.cumsum(views) - views
+        # Made on the stream that uses them, so that freeing them is safe while a copy is under way.
+        self._tensors = self._mapped.aside(lambda: empty_rows(corpus, int(views.sum()), device)).tensors
+        self._loaded = self._closed = False
+        self._failure: Exception | None = None
+        self._loader = threading.Thread(target=self._load, name="patchmill-resident", daemon=True)
+        self._loader.start()
+
+    def fetch(self, samples: Indices, views: Indices) -> Parcel:
+        if self._failure is not None:
+            raise self._failure
+        if not self._loaded:
+            return self._mapped.fetch(samples, views)
+
+        def select() -> list[torch.Tensor]:
+            rows = torch.from_numpy(self._first_row[samples] + views).to(self._mapped.device, non_blocking=True)
+            return [tensor.index_select(0, rows) for tensor in self._tensors]
+
+        return self._mapped.aside(select)
+
+    def wait(self) -> None:
+        """Return once loading has ended."""
+        self._loader.join()
+
+    def close(self) -> None:
+        self._closed = True
+        self.wait()
+        self._loaded, self._tensors = False, []
+
+    def _load(self) -> None:
+        began, count, size = time.monotonic(), len(self._tensors[0]), sum(tensor.nbytes for tensor in self._tensors)
+        chunk = max(1, CHUNK_BYTES * count // size)
+        chunks = (np.arange(start, min(start + chunk, count)) for start in range(0, count, chunk))
+        try:
+            with closing(ordered_map(self._copy, chunks, default_workers())) as copies:
+                for _ in copies:
+                    if self._closed:
+                        return
+        except Exception as error:
+            self._failure = error
+            return
+        self._loaded = True  # later selections queue behind the copies, on the same stream
+        log.info(f"{format_bytes(size)} of patches are now resident, loaded in {time.monotonic() - began:.1f} s")
+
+    def _copy(self, rows: Indices) -> None:
+        staged = self._mapped.stage(*patches_of(self._mapped.corpus, self._samples, rows))
+        pairs = zip(self._tensors, staged, strict=True)
+        with torch.inference_mode(self._tensors[0].is_inference()):
+            self._mapped.aside(lambda: [to[rows[0] : rows[-1] + 1].copy_(new, non_blocking=True) for to, new in pairs])

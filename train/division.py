@@ -1,0 +1,106 @@
+"""Which identities train, and which judge the training. It depends on the corpus alone, so seeds compare."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from patchmill.ingest.corpus import Corpus, Indices, groups
+from patchmill.ingest.errors import PatchmillError
+from patchmill.pipeline import chance
+from patchmill.pipeline.sampler import Draw, Sampler, drawable, join, patches_of
+from patchmill.train.settings import Settings
+
+HELD_SHARE = 0.1
+MOST_HELD = 4096
+"""More identities than this would never all be in a validation sample."""
+FEWEST_BOARDS = 5
+SAMPLE_VIEWS = 4
+
+
+@dataclass(frozen=True)
+class Judges:
+    """Identities and blocks of confusers to score a model on."""
+
+    identities: Indices
+    blocks: Indices
+    held_out: bool
+    description: str
+
+    def sample(self, corpus: Corpus, patches: int) -> Draw:
+        """A fixed sample of at most `patches`: up to four views an identity, and up to a fifth confusers."""
+        available = int(corpus.views[self.blocks].sum())
+        confusers = np.sort(chance.permutation(chance.key("sample", "confusers"), available)[: patches // 5])
+        shuffled = self.identities[chance.permutation(chance.key("sample", "identities"), len(self.identities))]
+        counts = np.minimum(corpus.views[shuffled], SAMPLE_VIEWS)
+        fitting = max(2, np.searchsorted(np.cumsum(counts), patches - len(confusers), "right"))
+        identities, counts = shuffled[:fitting], counts[:fitting]
+        views = chance.choose(chance.key("sample", "views"), corpus.views[identities], SAMPLE_VIEWS)
+        distinct = views[np.arange(SAMPLE_VIEWS) < counts[:, None]]
+        return join((identities.repeat(counts), distinct), patches_of(corpus, self.blocks, confusers))
+
+
+def judges_of_split(corpus: Corpus, split: str) -> Judges:
+    identities = drawable(corpus, split)
+    if len(identities) < 2:
+        raise PatchmillError(f"the {split} split of {corpus.path} needs two identities with two views to be scored")
+    return Judges(identities, corpus.confuser_blocks(split), False, f"the {split} split")
+
+
+def validation_judges(corpus: Corpus) -> Judges | None:
+    """The val split; failing that, identities held out of train; None where even those are too few."""
+    if "val" in corpus.splits and len(drawable(corpus, "val")) >= 2:
+        return judges_of_split(corpus, "val")
+    identities = drawable(corpus, "train")
+    if len(identities) < 4:
+        return None
+    wanted = min(MOST_HELD, max(2, math.ceil(HELD_SHARE * len(identities))))
+    boards = _whole_boards(corpus, identities, wanted)
+    if boards:
+        held, how = np.concatenate(boards), f"{len(boards):,} whole board{'s' * (len(boards) > 1)}"
+    else:
+        held = identities[chance.permutation(chance.key("holdout"), len(identities))[:wanted]]
+        how = "chosen singly, for want of enough boards"
+    description = f"{len(held):,} of the {len(identities):,} identities in train ({how})"
+    return Judges(np.sort(held), np.empty(0, np.int64), True, description)
+
+
+def _whole_boards(corpus: Corpus, identities: Indices, wanted: int) -> list[Indices]:
+    """Blobs of one board share their surroundings, so only unseen boards give an honest score."""
+    names = corpus.index["board"].take(identities).combine_chunks().dictionary_encode()
+    if len(names.dictionary) < FEWEST_BOARDS:
+        return []
+    members = {code: identities[among] for code, among in groups(names.indices.fill_null(-1).to_numpy())}
+    boards: list[Indices] = []
+    held = 0
+    for code, _ in sorted(enumerate(names.dictionary.to_pylist()), key=lambda board: chance.key("holdout", board[1])):
+        if held < wanted and held + len(members[code]) <= len(identities) // 4:
+            boards.append(members[code])
+            held += len(members[code])
+    return boards if held >= max(2, wanted // 2) else []
+
+
+def training_sampler(corpus: Corpus, settings: Settings) -> Sampler:
+    if "train" not in corpus.splits:
+        raise PatchmillError(f"{corpus.path} has no train split, only {', '.join(corpus.splits)}; see `ingest --split`")
+    judges = validation_judges(corpus) if settings.validate_every else None
+    sampler = Sampler(
+        corpus,
+        identities=settings.identities,
+        views=settings.views,
+        confusers=settings.confusers,
+        seed=settings.seed,
+        exclude=judges.identities if judges is not None and judges.held_out else (),
+    )
+    if sampler.identities == 1 and sampler.confusers == 0:
+        raise PatchmillError("a batch of one identity and no confusers has no negatives to learn from; it needs more")
+    return sampler
+
+
+def shared_with_train(corpus: Corpus, judges: Judges) -> int:
+    """How many of a split's identities have a namesake in train."""
+
+    def names(samples: Indices) -> set[tuple[object, ...]]:
+        return set(zip(*(corpus.index[name].take(samples).to_pylist() for name in ("label", "scope")), strict=True))
+
+    return 0 if judges.held_out else len(names(judges.identities) & names(corpus.identities("train")))

@@ -1,0 +1,145 @@
+"""A run's settings, from which the flags and the TOML file both derive."""
+
+import argparse
+import codecs
+import difflib
+import json
+import math
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import Field, asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from patchmill.ingest.errors import PatchmillError
+
+
+def _setting(default: Any, about: str, *, kind: type | None = None, **limits: Any) -> Any:
+    """`limits` are any of `least`, `above`, `below` and `choices`."""
+    return field(default=default, metadata={"about": about, "kind": kind or type(default), **limits})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Checked:
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            if value is not setting.default and (wanted := _objection(value, setting.metadata)):
+                raise PatchmillError(f"{flag(setting.name)} must be {wanted}, not {value!r}")
+
+
+def _objection(value: Any, rules: Mapping[str, Any]) -> str | None:
+    kind = rules["kind"]
+    if type(value) not in ((int, float) if kind is float else (kind,)) or (kind is float and not math.isfinite(value)):
+        return {int: "a whole number", float: "a number", str: "text", bool: "true or false"}[kind]
+    if "choices" in rules and value not in rules["choices"]:
+        return f"one of {', '.join(rules['choices'])}"
+    if "least" in rules and value < rules["least"]:
+        return f"at least {rules['least']}"
+    if "above" in rules and value <= rules["above"]:
+        return f"above {rules['above']}"
+    if "below" in rules and value >= rules["below"]:
+        return f"below {rules['below']}"
+    return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(_Checked):
+    """What defines a run. None of it may change on resuming."""
+
+    identities: int = _setting(384, "identities in a batch", least=1)
+    views: int = _setting(10, "views of each identity in a batch", least=2)
+    confusers: int = _setting(2048, "confusers in a batch", least=0)
+    width: int = _setting(32, "the first layer's channels", least=1)
+    dropout: float = _setting(0.1, "dropout before the head", least=0, below=1)
+    temperature: float = _setting(0.07, "the loss's temperature", above=0)
+    optimizer: str = _setting("adamw", "sgd has momentum 0.9", choices=("adamw", "sgd"))
+    learning_rate: float = _setting(1e-3, "at the first step; it falls linearly to 0", above=0)
+    weight_decay: float = _setting(1e-4, "the optimiser's weight decay", least=0)
+    epochs: int = _setting(50, "passes over the identities", least=1)
+    steps: int | None = _setting(None, "the run's length, in place of --epochs", kind=int, least=1)
+    validate_every: int = _setting(50, "steps between validations; 0 for none, and nothing held out", least=0)
+    seed: int = _setting(0, "decides the first weights, the batches and the dropout", least=0, below=2**63)
+
+    @property
+    def batch_size(self) -> int:
+        return self.identities * self.views + self.confusers
+
+    def to_toml(self) -> str:
+        return "".join(f"{name} = {json.dumps(value)}\n" for name, value in asdict(self).items() if value is not None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement(_Checked):
+    """Where and how a run runs. Any of it may change on resuming."""
+
+    device: str = _setting("auto", "auto, cpu, cuda or cuda:N")
+    precision: str = _setting("auto", "auto is bf16 on a GPU that has it", choices=("auto", "bf16", "fp32"))
+    kernels: str = _setting("auto", "fast fails where auto would fall back", choices=("auto", "fast", "reference"))
+    store: str = _setting("auto", "auto chooses by free memory", choices=("auto", "resident", "mapped"))
+    deterministic: bool = _setting(False, "bit-identical results on a GPU too")
+    threads: int | None = _setting(None, "CPU threads for torch", kind=int, least=1, below=4096)
+    checkpoint_every: int = _setting(100, "steps between checkpoints", least=1)
+    stall_seconds: float = _setting(60.0, "report a wait this long, with a stack", above=0)
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "recipe": {},
+    "cpu": {"width": 8, "identities": 48, "views": 3, "confusers": 32, "steps": 300},
+}
+
+_FIELDS: dict[str, Field[Any]] = {setting.name: setting for kind in (Settings, Placement) for setting in fields(kind)}
+
+
+def add_flags(parser: argparse._ActionsContainer, names: Iterable[str]) -> None:
+    """A flag that is not given leaves no attribute, so that it overrides nothing."""
+    for name in names:
+        rules, default = _FIELDS[name].metadata, _FIELDS[name].default
+        how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+        if rules["kind"] is not bool:
+            metavar = None if "choices" in rules else {int: "N", float: "X", str: "NAME"}[rules["kind"]]
+            how = {"type": rules["kind"], "choices": rules.get("choices"), "metavar": metavar}
+        about = rules["about"] + ("" if default is None or default is False else f" (default: {default})")
+        parser.add_argument(flag(name), default=argparse.SUPPRESS, help=about, **how)
+
+
+def from_values(values: Mapping[str, Any]) -> tuple[Settings, Placement]:
+    def among(kind: type[_Checked]) -> dict[str, Any]:
+        return {setting.name: values[setting.name] for setting in fields(kind) if setting.name in values}
+
+    return Settings(**among(Settings)), Placement(**among(Placement))
+
+
+def layered(*layers: Mapping[str, Any]) -> tuple[Settings, Placement]:
+    """Later layers win, and one that gives only `epochs` sets aside an earlier one's `steps`."""
+    values: dict[str, Any] = {}
+    for layer in layers:
+        if "epochs" in layer:
+            values.pop("steps", None)
+        values |= layer
+    return from_values(values)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    data = path.read_bytes()
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        # Only a comment can rightly hold more than ASCII, so its encoding does not matter.
+        table = tomllib.loads("\n".join(data.decode(encoding, "replace").splitlines()))
+        values = {name.replace("-", "_"): value for name, value in table.items()}
+        if len(values) < len(table):
+            raise PatchmillError("a setting is given twice, once with - and once with _")
+        for name in sorted(values.keys() - _FIELDS.keys()):
+            near = difflib.get_close_matches(name.lower(), _FIELDS, 1)
+            hint = f"did you mean {near[0]}?" if near else "the keys are the flags of `patchmill train`, with no tables"
+            raise PatchmillError(f"there is no setting {name!r}; {hint}")
+        from_values(values)
+    except tomllib.TOMLDecodeError as error:
+        raise PatchmillError(f"{path} is not valid TOML: {error}") from error
+    except PatchmillError as error:
+        raise PatchmillError(f"{path}: {error}") from error
+    return values
