@@ -67,7 +67,7 @@ class Layout:
         return layout
 
 
-def check_fits(patches: int) -> None:
+def _check_fits(patches: int) -> None:
     if patches > MAX_PATCHES:
         raise PatchmillError(
             f"{patches:,} patches are more than the {MAX_PATCHES:,} that fit on a sheet; "
@@ -77,7 +77,7 @@ def check_fits(patches: int) -> None:
 
 def write_sheet(out: Path, corpus: Corpus, strips: Sequence[Strip], title: str, octaves: float | None) -> Layout:
     """Draw `strips` into a PNG, unwarped over `octaves` if that is given. The file's description has the captions."""
-    check_fits(sum(map(len, strips)))
+    _check_fits(sum(map(len, strips)))
     lettering, lines = Lettering(), list(_lines(strips))
     captions = [f"{line.name}  {line.note}" for line in lines]
     layout = Layout(
@@ -131,7 +131,7 @@ def _caption(pen: ImageDraw.ImageDraw, lettering: Lettering, line: Strip, corner
 
 def _tiles(rows: Rows, size: tuple[int, int], octaves: float | None) -> Iterator[Image.Image]:
     values = dequantise(rows.pixels, rows.range)
-    validity = np.ones_like(values) if rows.mask is None else rows.mask.astype(np.float32) / VALID
+    validity = np.ones_like(values) if rows.mask is None else (rows.mask / VALID).astype(np.float32)
     grays = _stretched(values, validity > 0)
     if octaves is not None:
         grays = unwarp(grays, size[0], octaves)

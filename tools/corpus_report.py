@@ -186,4 +186,4 @@ def _patch(patch: Report) -> str:
 
 
 def _origin(place: Report) -> str:
-    return ", ".join(filter(None, [place["file"], place.get("key"), "row" in place and f"row {place['row']}"]))
+    return ", ".join(filter(None, [place["file"], place.get("key"), f"row {place['row']}" if "row" in place else ""]))

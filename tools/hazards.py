@@ -109,7 +109,7 @@ def _suspects(digests: NDArray[np.uint64]) -> Indices:
     low = np.uint64(2 ** len(digests).bit_length() - 1)
     packed = np.sort(digests & ~low | np.arange(len(digests), dtype=np.uint64))
     alike = (packed[1:] ^ packed[:-1]) <= low
-    patches = (packed[np.r_[alike, False] | np.r_[False, alike]] & low).astype(np.int64)
+    patches: Indices = (packed[np.r_[alike, False] | np.r_[False, alike]] & low).astype(np.int64)
     return patches[np.argsort(digests[patches], kind="stable")]
 
 
@@ -118,7 +118,8 @@ def _clashes(patches: Indices, digests: NDArray[np.uint64], owners: NDArray[Any]
     seams = np.flatnonzero((digests[1:] == digests[:-1]) & (owners[1:] != owners[:-1]))
     first = np.ones(len(seams), bool)
     first[1:] = digests[seams[1:]] != digests[seams[:-1]]
-    return int(first.sum()), patches[seams[first][:EXAMPLES, None] + [0, 1]]
+    shown = seams[first][:EXAMPLES]
+    return int(first.sum()), np.column_stack([patches[shown], patches[shown + 1]])
 
 
 def _transposed(corpus: Corpus, splits: Indices) -> Hazard:

@@ -3,6 +3,7 @@
 import argparse
 import math
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -76,7 +77,7 @@ def _check(arguments: argparse.Namespace) -> None:
         raise PatchmillError(f"--run takes the batch's settings from the run; leave --{', --'.join(given)} out")
 
 
-def _sampler_choices(arguments: argparse.Namespace) -> dict[str, int]:
+def _sampler_choices(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name in SAMPLER_FLAGS if (value := getattr(arguments, name)) is not None}
 
 
@@ -126,11 +127,11 @@ def _contents(corpus: Corpus, strips: list[Strip], arguments: argparse.Namespace
     identities = [strip for strip in strips if corpus.label(strip.samples[0]) is not None]
     views = sum(map(len, identities))
     confusers = sum(map(len, strips)) - views
-    phrases = [
-        arguments.step and f"step {arguments.step}",
-        views and f"{counted(views, 'view')} of {counted(len(identities), 'identity', 'identities')}",
-        confusers and counted(confusers, "confuser"),
-        arguments.unwarp and "unwarped",
-        corpus.channels == 2 and "invalid pixels in red",
-    ]
-    return ", ".join(filter(None, phrases))
+    phrases = {
+        f"step {arguments.step}": arguments.step,
+        f"{counted(views, 'view')} of {counted(len(identities), 'identity', 'identities')}": views,
+        counted(confusers, "confuser"): confusers,
+        "unwarped": arguments.unwarp,
+        "invalid pixels in red": corpus.channels == 2,
+    }
+    return ", ".join(phrase for phrase, applies in phrases.items() if applies)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from patchmill.ingest.errors import NoPatchesError, PatchmillError
+from patchmill.ingest.errors import PatchmillError
 from patchmill.ingest.readers import open_source, outline
 from patchmill.ingest.source import CONFUSER, Labels, Part, ReadOptions, Source, label_text
 from patchmill.ingest.splits import checked_split, split_of_part
@@ -25,6 +25,8 @@ FLAGS = {
     "--split NAME": "the split, for `patchmill ingest`",
 }
 
+_DAMAGE = re.compile(r"damaged|truncated|cut short|cannot be read|is empty")
+
 
 @dataclass
 class _Tally:
@@ -36,8 +38,10 @@ class _Tally:
         codes = labels.codes[rows]
         labelled = codes[codes != CONFUSER]
         self.patches += len(labelled)
-        self.confusers += len(codes) - len(labelled)
         self.labels.update(label_text(labels.values[code]) for code in np.unique(labelled).tolist())
+        # Rows that merely lack a label are coded as confusers too, and only their number in the whole part is known.
+        if loose := len(codes) - len(labelled):
+            self.confusers += round(labels.confuser_count * loose / (labels.confuser_count + labels.missing))
 
     def counts(self) -> dict[str, int]:
         return {"patches": self.patches, "identities": len(self.labels), "confusers": self.confusers}
@@ -49,14 +53,14 @@ def source_report(path: Path, options: ReadOptions) -> Report:
     try:
         return report | _intake(open_source(path, options)) | {"refusal": None, "ok": True}
     except PatchmillError as refusal:
-        return report | {"refusal": str(refusal), "ok": _is_a_question(refusal, options)}
+        return report | {"refusal": str(refusal), "ok": _is_a_question(str(refusal).replace(str(path), ""), options)}
 
 
-def _is_a_question(refusal: PatchmillError, options: ReadOptions) -> bool:
+def _is_a_question(refusal: str, options: ReadOptions) -> bool:
     """Whether the reader merely needs telling, as opposed to having met damage or a wrong flag."""
-    flags = {f"--{name.replace('_', '-')}": bool(value) for name, value in asdict(options).items()}
-    named = [given for flag, given in flags.items() if re.search(rf"{flag}\b", str(refusal))]
-    return not any(named) if named else isinstance(refusal, NoPatchesError) and not any(flags.values())
+    given = {f"--{name.replace('_', '-')}" for name, value in asdict(options).items() if value}
+    named = set(re.findall(r"--[a-z-]+", refusal))
+    return not _DAMAGE.search(refusal) and not (given & named if named else given)
 
 
 def _intake(source: Source) -> Report:
@@ -82,7 +86,7 @@ def _intake(source: Source) -> Report:
     return {
         **totals,
         "splits": {split: tally.counts() for split, tally in tallies.items() if split is not None},
-        "unlabelled": sum(part.rows for part in source.parts if part.labels is None),
+        "unlabelled": found.unlabelled + sum(part.rows for part in source.parts if part.labels is None),
         "format": source.format,
         "reading": [line.strip() for line in found.report()[1:]],
         "parts": parts,

@@ -42,7 +42,7 @@ def table(rows: Sequence[Sequence[str | int]]) -> list[str]:
 
 def split_table(splits: dict[str, dict[str, int]]) -> list[str]:
     columns = ("patches", "identities", "confusers")
-    rows = [[split, *(counts[column] for column in columns)] for split, counts in splits.items()]
+    rows: list[list[str | int]] = [[split, *(counts[c] for c in columns)] for split, counts in splits.items()]
     return table([["split", *columns], *rows]) if rows else []
 
 

@@ -1,0 +1,140 @@
+import math
+import unicodedata
+from pathlib import Path
+
+import numpy as np
+import pytest
+from looking import corpus_of, noise, patchmill, source
+from PIL import Image
+
+from patchmill.tools.contact_sheet import MAX_PIXELS, PAPER, Layout
+from patchmill.tools.lettering import Lettering
+
+TRAIN, VAL, CONFUSERS = noise(36, 64), noise(4, 64, seed=1), noise(70, 64, seed=2)
+KNOWN = {
+    patch.tobytes(): (name, row)
+    for name, patches in {"train": TRAIN, "val": VAL, "confuser": CONFUSERS}.items()
+    for row, patch in enumerate(patches)
+}
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("show")
+    return corpus_of(
+        source(folder / "train.npz", TRAIN, [f"spot{row // 4}" for row in range(36)], confusers=CONFUSERS),
+        source(folder / "val.npz", VAL, [unicodedata.normalize("NFD", "Zoë")] * 2 + ["spot1"] * 2),
+    )
+
+
+def show(corpus, *flags):
+    """The sheet's pixels and its captions."""
+    out = corpus.parent / "pictures/sheet.png"
+    outcome = patchmill("show", corpus, "--out", out, *flags)
+    assert outcome.status == 0, outcome.err
+    with Image.open(out) as sheet:
+        return np.asarray(sheet), sheet.text["Description"].splitlines()
+
+
+def corners(sheet, side=64):
+    """Where squares of gray or tinted pixels start, found without the help of the layout."""
+    drawn = np.pad((sheet != PAPER).any(2), (1, side))
+    starts = drawn[1:, 1:] & ~drawn[:-1, 1:] & ~drawn[1:, :-1]
+    return [(y, x) for y, x in np.argwhere(starts) if drawn[y + 1 : y + 1 + side, x + 1 : x + 1 + side].all()]
+
+
+def shown(sheet):
+    """The source and the row of every tile."""
+    return [KNOWN[sheet[y : y + 64, x : x + 64, 0].tobytes()] for y, x in corners(sheet)]
+
+
+def test_random_identities_follow_the_seed_and_match_their_captions(corpus):
+    flags = "--identities", 3, "--views", 2, "--split", "train"
+    sheet, captions = show(corpus, *flags)
+    assert len(set(shown(sheet))) == 6
+    assert sorted(f"spot{row // 4}  {split}, 2 of 4 views" for split, row in shown(sheet)) == sorted(captions * 2)
+    assert np.array_equal(show(corpus, *flags, "--seed", 0)[0], sheet)
+    assert shown(show(corpus, *flags, "--seed", 1)[0]) != shown(sheet)
+
+
+def test_named_identities_are_shown_whole_from_every_split(corpus):
+    sheet, captions = show(corpus, "--identity", "spot1", "--identity", "Zoë")
+    assert sorted(shown(sheet)) == [("train", row) for row in range(4, 8)] + [("val", row) for row in range(4)]
+    assert captions[:2] == ["spot1  train, 4 views", "spot1  val, 2 views"]
+
+
+def test_confusers_alone_or_beside_identities(corpus):
+    assert sorted(shown(show(corpus, "--confusers")[0])) == [("confuser", row) for row in range(70)]
+    kinds = [kind for kind, _ in shown(show(corpus, "--confusers", 5, "--identity", "spot0")[0])]
+    assert sorted(kinds) == ["confuser"] * 5 + ["train"] * 4
+
+
+def test_a_composite_label_from_a_julia_file(tmp_path):
+    julia = Path(__file__).parents[1] / "data/jld2/split_1ch/val.jld2"
+    patchmill("ingest", julia, "--out", tmp_path / "corpus")
+    assert show(tmp_path / "corpus", "--identity", "b42/2")[1] == ["b42/2  val, 3 views"]
+
+
+def test_invalid_pixels_are_red(tmp_path):
+    mask = np.ones((1, 64, 64), np.float32)
+    mask[:, :10, 40:] = 0
+    sheet, _ = show(corpus_of(source(tmp_path / "a.npz", np.stack([TRAIN[:1] / 255, mask], 1), [1])))
+    ((y, x),) = corners(sheet)
+    tile = sheet[y : y + 64, x : x + 64].astype(int)
+    assert np.array_equal(tile[..., 0] - tile[..., 1] > 100, mask[0] == 0)
+
+
+@pytest.mark.parametrize(("octaves", "flags"), [(5, []), (3, ["--octaves", 3])])
+def test_unwarping_gives_back_the_scene(tmp_path, octaves, flags):
+    def scene(x, y):  # alike under no turn, mirror or zoom
+        return np.exp(-8 * ((x - 0.4) ** 2 + (y + 0.2) ** 2)) + 0.5 * np.exp(-12 * (x**2 + (y - 0.5) ** 2))
+
+    radius, angle = np.geomspace(2.0**-octaves, 1, 64), np.arange(64)[:, None] * 2 * np.pi / 64
+    patch = scene(radius * np.cos(angle), radius * np.sin(angle))
+    sheet, _ = show(corpus_of(source(tmp_path / "a.npz", patch[None], [1]), geometry="log-polar"), "--unwarp", *flags)
+
+    left, top = Layout(1, 1, (128, 128), 0).corner(0)
+    y, x = (np.mgrid[:128, :128] + 0.5) / 64 - 1
+    error = sheet[top : top + 128, left : left + 128, 0] / 255 - (scene(x, y) - patch.min()) / np.ptp(patch)
+    assert np.abs(error[(np.hypot(x, y) > 2.0**-octaves) & (np.hypot(x, y) < 1)]).max() < 0.02
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--identity spto3", "has no identity spto3; the nearest labels are spot3"),
+        ("--identity spot3 --split val", "the val split of"),
+        ("--split test", "it has train, val"),
+        ("--split val --confusers", "has no confusers"),
+        ("--unwarp", "holds Cartesian patches"),
+        ("--octaves 4", "add --unwarp"),
+        ("--run somewhere", "say which with --step"),
+        ("--step 1 --run somewhere --seed 0", "leave --seed out"),
+        ("--step 1 --identity spot1", "whole training batch"),
+        ("--out sheet.jpg", "must end in .png"),
+    ],
+)
+def test_mistakes_are_explained(corpus, tmp_path, flags, message):
+    status, _, err = patchmill("show", corpus, "--out", tmp_path / "sheet.png", *flags.split())
+    assert (status, list(tmp_path.iterdir())) == (2, [])
+    assert message in err
+
+
+def test_too_many_patches_are_refused(tmp_path):
+    corpus = corpus_of(source(tmp_path / "a.npz", noise(17_000), [1] * 17_000))
+    status, _, err = patchmill("show", corpus, "--out", tmp_path / "sheet.png", "--views", 17_000)
+    assert (status, "fit on a sheet" in err) == (2, True)
+
+
+@pytest.mark.parametrize(("side", "shrinks"), [(64, False), (128, True), (1024, True)])
+def test_the_recipes_batch_fits_on_a_sheet(side, shrinks):
+    layout = Layout(384 + 205, 10, (side, side), 400).shrunk_to_fit()
+    assert math.prod(layout.size) <= MAX_PIXELS
+    assert (layout.tile[0] < side, layout.tile[0] >= 64) == (shrinks, True)
+
+
+def test_without_system_fonts_no_letter_is_a_box():
+    lettering = Lettering(fonts=())
+    assert lettering.legible("Zoë 猫") in ("Zoë \\u732b", "Zoe \\u732b")
+    fitted = lettering.fitted("board" + "-" * 4000 + "17", 120)
+    assert (fitted[:5], fitted[-2:], lettering.width(fitted) <= 120) == ("board", "17", True)
