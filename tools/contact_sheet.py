@@ -23,7 +23,7 @@ MAX_PIXELS = 50_000_000
 """Tiles shrink to keep a sheet under this, which common viewers still open."""
 
 TILE, UNWARPED_TILE = 64, 128
-TILES_A_LINE = 16
+FEWEST_TILES_A_LINE, MOST_TILES_A_LINE = 4, 16
 GAP, MARGIN, CAPTION = 2, 12, 22
 NARROWEST_LINE, WIDEST_CAPTION = 100, 400
 
@@ -107,8 +107,7 @@ def write_sheet(out: Path, corpus: Corpus, strips: Sequence[Strip], title: str, 
 def _lines(strips: Sequence[Strip]) -> Iterator[Strip]:
     """Long strips wrap: where most are short, as in a batch, at the length of those."""
     lengths = sorted(map(len, strips))
-    usual = lengths[len(lengths) * 9 // 10]
-    length = usual if 4 <= usual <= TILES_A_LINE else TILES_A_LINE
+    length = min(max(lengths[len(lengths) * 9 // 10], FEWEST_TILES_A_LINE), MOST_TILES_A_LINE)
     for strip in strips:
         for start in range(0, len(strip), length):
             some = slice(start, start + length)

@@ -117,6 +117,8 @@ def _batch(corpus: Corpus, arguments: argparse.Namespace) -> tuple[Corpus, list[
     if arguments.run:
         run = RunFolder(arguments.run)
         settings, corpus = run.settings(), run.open_corpus(corpus.path)
+        if (known := run.started_with()) is not None and known.fingerprint != corpus.fingerprint:
+            raise PatchmillError(f"{run.path} was trained on another corpus than {corpus.path}; give that one")
     else:
         settings = Settings(**_sampler_choices(arguments))
     batch = training_sampler(corpus, settings).draw(arguments.step - 1)

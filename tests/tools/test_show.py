@@ -7,8 +7,12 @@ import pytest
 from looking import corpus_of, noise, patchmill, source
 from PIL import Image
 
+from patchmill.ingest import Corpus, ingest
 from patchmill.tools.contact_sheet import MAX_PIXELS, PAPER, Layout
 from patchmill.tools.lettering import Lettering
+from patchmill.train.division import training_sampler
+from patchmill.train.run_folder import RunFolder
+from patchmill.train.settings import Settings
 
 TRAIN, VAL, CONFUSERS = noise(36, 64), noise(4, 64, seed=1), noise(70, 64, seed=2)
 KNOWN = {
@@ -67,6 +71,29 @@ def test_confusers_alone_or_beside_identities(corpus):
     assert sorted(shown(show(corpus, "--confusers")[0])) == [("confuser", row) for row in range(70)]
     kinds = [kind for kind, _ in shown(show(corpus, "--confusers", 5, "--identity", "spot0")[0])]
     assert sorted(kinds) == ["confuser"] * 5 + ["train"] * 4
+
+
+def assert_is_batch(sheet, corpus, settings, step):
+    draw = training_sampler(corpus, settings).draw(step - 1)
+    tiles = [sheet[y : y + 64, x : x + 64, 0] for y, x in corners(sheet)]  # so few lines make one column
+    assert np.array_equal(tiles, corpus.gather(draw.samples, draw.views).pixels)
+
+
+def test_a_steps_batch_in_its_own_order(corpus):
+    sheet, captions = show(corpus, "--step", 2, "--identities", 3, "--views", 4, "--confusers", 6, "--seed", 5)
+    assert_is_batch(sheet, Corpus(corpus), Settings(identities=3, views=4, confusers=6, seed=5), 2)
+    assert captions[-1] == "confusers  batch rows 12-17"
+
+
+def test_a_runs_batch_is_of_its_settings_and_of_the_corpus_as_it_was(corpus, tmp_path):
+    own = Corpus(corpus_of(source(tmp_path / "a.npz", TRAIN, np.arange(36) // 4, confusers=CONFUSERS)))
+    settings = Settings(identities=2, views=4, confusers=3, seed=7)
+    RunFolder(tmp_path).begin(settings, own)
+    ingest(source(tmp_path / "b.npz", VAL, [0, 0, 50, 50]), own.path, append=True)
+    assert_is_batch(show(own.path, "--run", tmp_path, "--step", 3)[0], own, settings, 3)
+
+    status, _, err = patchmill("show", corpus, "--out", tmp_path / "sheet.png", "--run", tmp_path, "--step", 1)
+    assert (status, "another corpus" in err) == (2, True)
 
 
 def test_a_composite_label_from_a_julia_file(tmp_path):
