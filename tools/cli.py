@@ -9,11 +9,17 @@ from patchmill.ingest import entry
 
 # Each module has `add_arguments(parser)`, and its docstring's first line is its help. Importing one imports no torch.
 COMMANDS = {
+    "demo": "patchmill.tools.demo_command",
+    "synth": "patchmill.tools.synth_command",
     "ingest": "patchmill.ingest.command",
     "inspect": "patchmill.tools.inspect_command",
     "verify": "patchmill.tools.verify_command",
     "prune": "patchmill.tools.prune_command",
     "show": "patchmill.tools.show_command",
+    "train": "patchmill.train.command",
+    "eval": "patchmill.tools.eval_command",
+    "embed": "patchmill.tools.embed_command",
+    "bench": "patchmill.tools.bench.command",
 }
 
 

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from patchmill.train.kernels.grid import LANES, programs
+from patchmill.train.kernels.grid import LANES, programs, shared_memory
 
 
 @triton.jit(do_not_specialize=["tiles"])
@@ -49,14 +49,15 @@ def weight_gradient_kernel(
     tl.store(dw_ptr + (tl.program_id(1) * OUTPUTS + output[:, None]) * length + column, dw, column < length)
 
 
-def launch_options(dtype: torch.dtype) -> dict[str, int]:
-    if dtype == torch.float32 and torch.cuda.is_available():
+def launch_options(x: Tensor) -> dict[str, int]:
+    if x.is_cuda and x.dtype == torch.float32:  # for tests only; without tensor cores, large tiles build slowly
         return {"PIXELS": 32, "COLUMNS": 32, "num_warps": 8, "num_stages": 1}
-    return {"PIXELS": 64, "COLUMNS": 256, "num_warps": 8, "num_stages": 4}
+    stage_bytes = 64 * (256 + LANES) * 2
+    return {"PIXELS": 64, "COLUMNS": 256, "num_warps": 8, "num_stages": min(4, shared_memory(x.device) // stage_bytes)}
 
 
 def weight_gradient(x: Tensor, dy: Tensor, shape: torch.Size, stride: int) -> Tensor:
-    (outputs, rows, columns, _), options = shape, launch_options(x.dtype)
+    (outputs, rows, columns, _), options = shape, launch_options(x)
     strips = triton.cdiv(rows * columns * LANES, options["COLUMNS"])
     parts = x.new_empty(max(2, programs(x.device, 1) // strips), *shape, dtype=torch.float32)
     tiles = dy.numel() // (outputs * options["PIXELS"])

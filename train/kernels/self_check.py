@@ -48,7 +48,7 @@ class SelfCheck:
     def run(self) -> str | None:
         """What is wrong, if anything. Only a pass is remembered: a failure's cause may be mended."""
         # On a GPU, enough patches for every program to go round its loop more than once.
-        errors = stage_errors(self.device, self.dtype, self.channels, 149 if self.device.type == "cuda" else 1)
+        errors = stage_errors(self.device, self.dtype, self.channels, 149 if self.device.type == "cuda" else 2)
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
         for name, error in errors.items():

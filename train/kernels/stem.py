@@ -81,9 +81,9 @@ def stem_kernel(
         tl.store(dw_ptr + tl.program_id(0) * TAPS * 128 + entries, dw)
 
 
-def launch_options(channels: int, dtype: torch.dtype) -> dict[str, int]:
-    # float32 serves checks only. It has no tensor cores to use, and builds far sooner in small tiles.
-    cells = 16 if dtype == torch.float32 and torch.cuda.is_available() else CELLS
+def launch_options(x: Tensor) -> dict[str, int]:
+    # float32 is for tests only; without tensor cores, large tiles build slowly.
+    cells, channels = 16 if x.is_cuda and x.dtype == torch.float32 else CELLS, x.shape[1]
     return {"CHANNELS": channels, "TAPS": 64 * channels, "CELLS": cells, "num_warps": 4 * channels}
 
 
@@ -91,7 +91,7 @@ class _Stem(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, w: Tensor) -> Tensor:
         w, a = w.to(x.dtype).contiguous(), x.new_empty(len(x), 32, 32, LANES)
-        ctx.options = launch_options(x.shape[1], x.dtype)
+        ctx.options = launch_options(x)
         ctx.tiles = len(x) * 1024 // ctx.options["CELLS"]
         stem_kernel[(programs(x.device),)](x, w, a, a, ctx.tiles, BACKWARD=False, **ctx.options)
         ctx.save_for_backward(x, w)
@@ -106,7 +106,7 @@ class _Stem(torch.autograd.Function):
 
 
 def _mean_gram(x: Tensor) -> Tensor:
-    options = launch_options(x.shape[1], x.dtype)
+    options = launch_options(x)
     parts = x.new_empty(programs(x.device), options["TAPS"], options["TAPS"], dtype=torch.float32)
     gram_kernel[(len(parts),)](x, parts, len(x) * 1024 // options["CELLS"], **options)
     return parts.sum(0, dtype=torch.float64) / (len(x) * 1024)

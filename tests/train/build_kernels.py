@@ -1,0 +1,50 @@
+"""Build, for a card that need not be here, every kernel that a training step launches, and print what came out.
+
+python build_kernels.py ARCHITECTURE SHARED_MEMORY
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from patchmill.train import DescriptorNet
+from patchmill.train.kernels import conv
+from patchmill.train.kernels.forward import fast_forward
+
+POINTERS = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int8: "*i8", torch.int64: "*i64"}
+architecture, shared_memory = map(int, sys.argv[1:])
+built = {}
+
+
+def build_instead_of_launching(kernel, *arguments, grid, warmup, **keywords):
+    options = {name: keywords.pop(name) for name in ("num_warps", "num_stages") if name in keywords}
+    values = dict(zip(kernel.arg_names, arguments, strict=False)) | keywords
+    signature, constants, aligned = {}, {}, {}
+    for position, parameter in enumerate(kernel.params):
+        value = values[parameter.name]
+        if parameter.is_constexpr:
+            signature[parameter.name], constants[parameter.name] = "constexpr", value
+        elif isinstance(value, torch.Tensor):
+            signature[parameter.name], aligned[position,] = POINTERS[value.dtype], [["tt.divisibility", 16]]
+        else:
+            signature[parameter.name] = "i32" if isinstance(value, int) else "fp32"
+    if (key := repr((kernel.__name__, signature, constants))) not in built:
+        source = ASTSource(kernel, signature, constants, aligned)
+        binary = triton.compile(source, GPUTarget("cuda", architecture, 32), options)
+        built[key] = {
+            "name": kernel.__name__,
+            "cubin_bytes": len(binary.asm["cubin"]),
+            "shared_bytes": binary.metadata.shared,
+            "tensor_cores": "mma" in binary.asm["ptx"],
+        }
+
+
+triton.JITFunction.run = build_instead_of_launching
+conv.shared_memory = lambda device: shared_memory
+for channels in 1, 2:
+    fast_forward(DescriptorNet(channels=channels), torch.rand(2, channels, 64, 64), torch.bfloat16).sum().backward()
+print(json.dumps(list(built.values())))

@@ -1,0 +1,75 @@
+"""Small corpora to train on, and ways to run and read a training."""
+
+import json
+import subprocess
+import sys
+
+import h5py
+import numpy as np
+import pytest
+import torch
+
+from patchmill.ingest import ingest
+from patchmill.tools.cli import main
+from patchmill.train.checkpoint import Checkpoint
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+TINY = ["--width", 4, "--identities", 6, "--views", 3, "--confusers", 4, "--device", "cpu", "--threads", 1]
+
+
+def write_source(path, *, views=(4,) * 30, confusers=20, side=16, boards=1, masked=False, seed=0):
+    """A file in the users' layout. Returns its patches and confusers, (N, C, angle, radius), and the labels."""
+    rng = np.random.default_rng(seed)
+    identity = rng.permutation(np.repeat(np.arange(len(views)), views))
+    patterns = rng.random((len(views), 1, side, side))
+    patches = patterns[identity] + rng.normal(0, 0.25, (len(identity), 1, side, side))
+    everything = np.concatenate([patches, rng.random((confusers, 1, side, side))]).astype(np.float32)
+    if masked:
+        masks = np.ones_like(everything)
+        masks[::5, :, :, side // 2 :] = rng.integers(0, 256, masks[::5, :, :, side // 2 :].shape) / 255
+        everything = np.concatenate([everything, masks], 1)
+    stored = everything.transpose(0, 1, 3, 2) if masked else everything[:, 0].transpose(0, 2, 1)
+    labels = [(f"b{seed}-{n % boards}", int(n)) for n in identity]
+    with h5py.File(path, "w") as file:
+        file["patches"], file["confusers"] = stored[: len(identity)], stored[len(identity) :]
+        file["blob_id"] = identity.astype(np.int32)
+        file.create_dataset("board_uid", data=[board for board, _ in labels], dtype=h5py.string_dtype())
+    return everything[: len(identity)], everything[len(identity) :], labels
+
+
+def make_corpus(folder, *, ingest_with=None, **source):
+    folder.mkdir(exist_ok=True, parents=True)
+    write_source(folder / "train.h5", **source)
+    return ingest(folder / "train.h5", folder / "corpus", **ingest_with or {})
+
+
+def patchmill(*arguments):
+    """Run a command in this process, and return its exit status."""
+    threads = torch.get_num_threads()
+    try:
+        return main([str(argument) for argument in arguments])
+    finally:
+        torch.set_num_threads(threads)
+
+
+def start_training(*arguments, **options):
+    command = [sys.executable, "-m", "patchmill.train", *map(str, arguments)]
+    return subprocess.Popen(command, stderr=subprocess.PIPE, stdout=subprocess.PIPE, text=True, **options)
+
+
+def metrics(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def same_tensors(a, b):
+    return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+
+
+def assert_same_run(a, b):
+    assert metrics(a) == metrics(b)
+    for name in "last.pt", "best.pt":
+        ours, theirs = Checkpoint.load(a / name), Checkpoint.load(b / name)
+        assert (ours.step, ours.scores) == (theirs.step, theirs.scores)
+        assert same_tensors(ours.model, theirs.model)
+        assert all(same_tensors(ours.optimizer[n], theirs.optimizer[n]) for n in theirs.optimizer)

@@ -1,0 +1,133 @@
+"""A whole training step, data and optimiser included, beside stock PyTorch."""
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+import time
+from contextlib import closing
+from typing import Any
+
+import torch
+
+from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.progress import log
+from patchmill.pipeline import Batch
+from patchmill.pipeline.resident_store import ResidentStore, resident_bytes
+from patchmill.tools.bench.workbench import Workbench, workbench
+from patchmill.train.assembly import first_network, open_feed
+from patchmill.train.loss import supcon_loss
+from patchmill.train.memory import GIB, step_bytes
+from patchmill.train.network import DESCRIPTOR_LENGTH
+from patchmill.train.settings import flag
+
+
+def measure(arguments: argparse.Namespace) -> dict[str, Any]:
+    with workbench(arguments) as bench:
+        own, batch = _own_step(bench)
+        results = bench.describe() | own | _loss(bench, batch)
+        if (baseline := arguments.baseline or ("compiled" if bench.on_gpu else "eager")) != "none":
+            stock = _stock_step(bench, batch, compiled=baseline == "compiled")
+            results |= {"baseline": baseline, "baseline_step_ms": stock, "speed_up": stock / own["step_ms"]}
+        return results | (_start_up(bench) if arguments.start_up else {})
+
+
+def _own_step(bench: Workbench) -> tuple[dict[str, Any], Batch]:
+    log.info("timing Patchmill's step")
+    if bench.on_gpu:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    feed = open_feed(bench.sampler, bench.engine, bench.settings, bench.placement.store)
+    with closing(feed.store), closing(feed.stream(0, None)) as batches:
+        corpus_bytes = 0
+        if isinstance(feed.store, ResidentStore):
+            feed.store.wait()
+            corpus_bytes = resident_bytes(bench.corpus, bench.sampler.samples)
+        bench.round_ms(lambda: bench.step(next(batches)))
+        warm = torch.cuda.max_memory_allocated() if bench.on_gpu else 0
+        results: dict[str, Any] = {"step_ms": bench.median_ms(lambda: bench.step(next(batches)))}
+        results["patches_per_second"] = bench.settings.batch_size / results["step_ms"] * 1e3
+        if bench.on_gpu:
+            estimate = step_bytes(bench.settings, bench.corpus.shape, bench.engine.dtype.itemsize, bench.engine.fast)
+            results |= {
+                "resident_corpus_gib": corpus_bytes / GIB,
+                "peak_allocated_gib": (torch.cuda.max_memory_allocated() - corpus_bytes) / GIB,
+                "peak_reserved_gib": (torch.cuda.max_memory_reserved() - corpus_bytes) / GIB,
+                "growth_after_warm_up_mib": (torch.cuda.max_memory_allocated() - warm) / 2**20,
+                "estimated_need_gib": estimate / GIB,
+            }
+        return results, next(batches)
+
+
+def _loss(bench: Workbench, batch: Batch) -> dict[str, float]:
+    settings = bench.settings
+    z = torch.randn(len(batch.labels), DESCRIPTOR_LENGTH, device=bench.device, requires_grad=True)
+
+    def forward() -> torch.Tensor:
+        return supcon_loss(z, batch.labels, settings.temperature, labelled=settings.identities * settings.views)
+
+    alone, both = bench.median_ms(forward, 20), bench.median_ms(lambda: torch.autograd.grad(forward(), z), 20)
+    return {"loss_forward_ms": alone, "loss_forward_and_backward_ms": both, "loss_ratio": both / alone}
+
+
+def _stock_step(bench: Workbench, batch: Batch, compiled: bool) -> float:
+    """The reference as a careful user would run it: bf16, channels-last, cuDNN's search, fused AdamW, no loading."""
+    log.info(f"timing stock PyTorch{', once torch.compile has finished' * compiled}")
+    torch.use_deterministic_algorithms(False)
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = True, False
+    net = first_network(bench.settings, bench.corpus).to(bench.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    optimizer = torch.optim.AdamW(net.parameters(), fused=True)
+
+    def loss_of(patches: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(bench.device.type, torch.bfloat16, enabled=bench.on_gpu):
+            descriptors = net(patches)
+        return supcon_loss(descriptors, labels, labelled=bench.settings.identities * bench.settings.views)
+
+    run = torch.compile(loss_of) if compiled else loss_of
+
+    def step() -> None:
+        torch.autograd.backward(run(batch.patches, batch.labels))
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return bench.median_ms(step, max(2, bench.round_steps // 2))
+
+
+def _start_up(bench: Workbench) -> dict[str, float]:
+    """Fresh `train` processes: on a new card, then with cold kernel caches, then with warm ones."""
+    if not bench.on_gpu:
+        return {"first_step_s": _first_step(bench, "none", 0)[0]}
+    torch.cuda.empty_cache()
+    first_ever, check = _first_step(bench, "kernels-a", 0)
+    return {
+        "first_step_with_self_check_s": first_ever,
+        "self_check_s": check,
+        "first_step_cold_s": _first_step(bench, "kernels-b", 1)[0],
+        "first_step_warm_s": _first_step(bench, "kernels-b", 2)[0],
+    }
+
+
+def _first_step(bench: Workbench, kernel_cache: str, number: int) -> tuple[float, float]:
+    """Seconds from starting the process to its first finished step, and those of them spent on the self-check."""
+    log.info("timing a fresh process to its first step")
+    flags = {name: getattr(bench.settings, name) for name in ("identities", "views", "confusers", "width")}
+    flags |= {name: getattr(bench.placement, name) for name in ("device", "precision", "kernels", "store")}
+    command = [sys.executable, "-m", "patchmill.train", str(bench.corpus.path), f"--out={bench.scratch}/run-{number}"]
+    command += [f"{flag(name)}={value}" for name, value in flags.items()] + [
+        "--deterministic"
+    ] * bench.placement.deterministic
+    caches = {"XDG_CACHE_HOME": "checks", "TRITON_CACHE_DIR": kernel_cache, "CUDA_CACHE_PATH": f"{kernel_cache}/cuda"}
+    environment = os.environ | {name: str(bench.scratch / folder) for name, folder in caches.items()}
+    began, check, line = time.perf_counter(), 0.0, ""
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            for line in process.stderr or ():
+                log.info(f"  {line.rstrip()}")
+                if match := re.search(r"checking the fast path.* took ([\d.]+) s", line):
+                    check = float(match[1])
+                if "the first step took" in line:
+                    return time.perf_counter() - began, check
+        finally:
+            process.kill()
+    raise PatchmillError(f"training ended before its first step: {line.strip()}")

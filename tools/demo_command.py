@@ -1,0 +1,60 @@
+"""Run the whole job on a synthetic corpus, and print the scores before and after training."""
+
+import argparse
+from pathlib import Path
+
+from patchmill.ingest.build import ingest
+from patchmill.ingest.command import summary
+from patchmill.ingest.corpus import Corpus
+from patchmill.ingest.manifest import MANIFEST
+from patchmill.train.settings import PRESETS, Placement, add_flags, layered
+from patchmill.train.watchdog import Watchdog
+
+# The identities, views and confusers to render, and the settings to train with.
+SCALES = {
+    "cpu": ((1500, 6, 1000), PRESETS["cpu"] | {"steps": 150}),
+    "cuda": ((4000, 12, 8192), PRESETS["recipe"] | {"steps": 300}),
+}
+SCORED_PATCHES = 2048
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", type=Path, default=Path("demo"), metavar="DIR", help="(default: demo)")
+    add_flags(parser, ["device", "steps"])
+    parser.set_defaults(command=command)
+
+
+def command(arguments: argparse.Namespace) -> int:
+    with Watchdog(Placement.stall_seconds) as watchdog:
+        with watchdog.phase("importing torch"):
+            from patchmill.pipeline.devices import resolve_device
+            from patchmill.tools.synth import synthetic_source, write_hdf5
+            from patchmill.train.assembly import first_network
+            from patchmill.train.checkpoint import choose
+            from patchmill.train.division import validation_judges
+            from patchmill.train.engine import choose_engine
+            from patchmill.train.evaluation import engine_of, evaluate
+            from patchmill.train.loop import train
+
+        device = resolve_device(vars(arguments).get("device", "auto"))
+        counts, preset = SCALES[device.type]
+        settings, placement = layered(preset, vars(arguments), {"device": str(device)})
+        source, folder, run = (arguments.out / name for name in ("blobs.h5", "corpus", "run"))
+        if not source.exists():
+            arguments.out.mkdir(parents=True, exist_ok=True)
+            with watchdog.phase(f"rendering {source}"):
+                write_hdf5(synthetic_source(*counts, seed=0, device=device), source)
+        corpus = Corpus(folder) if (folder / MANIFEST).exists() else ingest(source, folder)
+        print(summary(corpus), flush=True)
+
+        judges = validation_judges(corpus)
+        assert judges is not None
+        untrained = choose_engine(first_network(settings, corpus), device, placement, watchdog)
+        print(f"before training: {evaluate(untrained, corpus, judges, SCORED_PATCHES)[0]}", flush=True)
+        ending = train(folder, run, settings, placement, watchdog)
+        if ending.stopped_by is not None:
+            return 128 + ending.stopped_by
+        trained = engine_of(choose(run, "best"), placement, watchdog)
+        print(f"after training:  {evaluate(trained, corpus, judges, SCORED_PATCHES)[0]}")
+    print(f"The model is in {run}. Next: patchmill show {folder} --out sheet.png, or tensorboard --logdir {run}")
+    return 0
