@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -21,3 +22,17 @@ def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture
+def notices():
+    """What Patchmill has logged during this test, whether or not a command has set up its own logging."""
+    lines, logger = [], logging.getLogger("patchmill")
+
+    def keep(record):
+        lines.append(record.getMessage())
+        return True
+
+    logger.addFilter(keep)
+    yield lambda: "\n".join(lines)
+    logger.removeFilter(keep)

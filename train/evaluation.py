@@ -30,7 +30,7 @@ def engine_of(checkpoint: Checkpoint, placement: Placement, watchdog: Watchdog) 
 def judges_for(checkpoint: Checkpoint, corpus: Corpus, split: str) -> Judges:
     """A split; for "val" on the corpus that the run trained on, whatever it validated on."""
     if corpus.shape != tuple(checkpoint.corpus["shape"]):
-        sides = "×".join(map(str, checkpoint.corpus["shape"]))
+        sides = "x".join(map(str, checkpoint.corpus["shape"]))
         raise PatchmillError(f"the model takes {sides} patches, unlike {corpus.path}'s; ingest with --size {sides}")
     own = checkpoint.settings.validate_every and corpus.fingerprint == checkpoint.corpus["fingerprint"]
     if split == "val" and own and (judges := validation_judges(corpus)) is not None:

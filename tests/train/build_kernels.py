@@ -1,6 +1,6 @@
 """Build, for a card that need not be here, every kernel that a training step launches, and print what came out.
 
-python build_kernels.py ARCHITECTURE SHARED_MEMORY
+python build_kernels.py ARCHITECTURE
 """
 
 import json
@@ -12,11 +12,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from patchmill.train import DescriptorNet
-from patchmill.train.kernels import conv
 from patchmill.train.kernels.forward import fast_forward
 
 POINTERS = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int8: "*i8", torch.int64: "*i64"}
-architecture, shared_memory = map(int, sys.argv[1:])
+architecture = int(sys.argv[1])
 built = {}
 
 
@@ -44,7 +43,6 @@ def build_instead_of_launching(kernel, *arguments, grid, warmup, **keywords):
 
 
 triton.JITFunction.run = build_instead_of_launching
-conv.shared_memory = lambda device: shared_memory
 for channels in 1, 2:
     fast_forward(DescriptorNet(channels=channels), torch.rand(2, channels, 64, 64), torch.bfloat16).sum().backward()
 print(json.dumps(list(built.values())))

@@ -127,11 +127,11 @@ def test_the_self_check_finds_a_small_fault_and_remembers_only_a_pass(monkeypatc
 def test_every_kernel_builds(architecture, shared_memory):
     script = Path(__file__).with_name("build_kernels.py")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, script, str(architecture), str(shared_memory)]
+    command = [sys.executable, script, str(architecture)]
     built = json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
-    names = {"gram", "stem", "sum", "apply", "pool", "unpool", "weight_gradient"}
+    names = {"gram", "stem", "sum", "apply", "pool", "unpool"}
     assert {kernel["name"] for kernel in built} == {f"{name}_kernel" for name in names}
     for kernel in built:
         assert kernel["cubin_bytes"] > 0
         assert kernel["shared_bytes"] <= shared_memory
-        assert kernel["tensor_cores"] == kernel["name"].startswith(("gram", "stem", "weight"))
+        assert kernel["tensor_cores"] == kernel["name"].startswith(("gram", "stem"))

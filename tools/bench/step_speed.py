@@ -45,13 +45,18 @@ def _own_step(bench: Workbench) -> tuple[dict[str, Any], Batch]:
             feed.store.wait()
             corpus_bytes = resident_bytes(bench.corpus, bench.sampler.samples)
         bench.round_ms(lambda: bench.step(next(batches)))
-        warm = torch.cuda.max_memory_allocated() if bench.on_gpu else 0
+        if bench.on_gpu:
+            first_steps = torch.cuda.max_memory_allocated()  # with the scratch space of cuDNN's search
+            torch.cuda.reset_peak_memory_stats()
+            bench.round_ms(lambda: bench.step(next(batches)))
+            warm = torch.cuda.max_memory_allocated()
         results: dict[str, Any] = {"step_ms": bench.median_ms(lambda: bench.step(next(batches)))}
         results["patches_per_second"] = bench.settings.batch_size / results["step_ms"] * 1e3
         if bench.on_gpu:
             estimate = step_bytes(bench.settings, bench.corpus.shape, bench.engine.dtype.itemsize, bench.engine.fast)
             results |= {
                 "resident_corpus_gib": corpus_bytes / GIB,
+                "peak_in_warm_up_gib": (first_steps - corpus_bytes) / GIB,
                 "peak_allocated_gib": (torch.cuda.max_memory_allocated() - corpus_bytes) / GIB,
                 "peak_reserved_gib": (torch.cuda.max_memory_reserved() - corpus_bytes) / GIB,
                 "growth_after_warm_up_mib": (torch.cuda.max_memory_allocated() - warm) / 2**20,

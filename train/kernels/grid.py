@@ -1,4 +1,4 @@
-"""What a card offers a kernel: how many programs, and how much shared memory for each."""
+"""The shape of the kernels' work."""
 
 from functools import cache
 
@@ -9,12 +9,6 @@ LANES = 128
 
 
 @cache
-def programs(device: torch.device, each: int = 8) -> int:
-    """`each` programs a multiprocessor. Triton's interpreter gets three, so that their shares come out uneven."""
-    return each * torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 3
-
-
-@cache
-def shared_memory(device: torch.device) -> int:
-    """The bytes that one program may use. Off a GPU, as much as on an A100."""
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin if device.type == "cuda" else 166_912
+def programs(device: torch.device) -> int:
+    """How many programs share a sum. Triton's interpreter gets three, so that their shares come out uneven."""
+    return 8 * torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 3

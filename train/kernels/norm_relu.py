@@ -20,9 +20,8 @@ def _tile(index: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _coefficient(table: tl.tensor, which: tl.constexpr, channels: tl.tensor) -> tl.tensor:
-    """A row of the table, repeated for each pixel that is folded into the lanes."""
-    return tl.load(table + which * channels + tl.arange(0, 128) % channels)[None, :]
+def _coefficient(table: tl.tensor, which: tl.constexpr) -> tl.tensor:
+    return tl.load(table + which * 128 + tl.arange(0, 128)[None, :])
 
 
 @triton.jit(do_not_specialize=["tiles"])
@@ -32,7 +31,6 @@ def sum_kernel(
     table: tl.tensor,
     sums_ptr: tl.tensor,
     tiles: tl.tensor,
-    channels: tl.tensor,
     ROWS: tl.constexpr,
     BACKWARD: tl.constexpr,
 ) -> None:
@@ -40,7 +38,7 @@ def sum_kernel(
     first = tl.zeros((ROWS, 128), tl.float32)
     second = tl.zeros((ROWS, 128), tl.float32)
     if BACKWARD:
-        scale, shift = _coefficient(table, 0, channels), _coefficient(table, 1, channels)
+        scale, shift = _coefficient(table, 0), _coefficient(table, 1)
     for index in range(tl.program_id(0), tiles, tl.num_programs(0)):
         at = _tile(index, ROWS)
         y = tl.load(y_ptr + at).to(tl.float32)
@@ -59,25 +57,24 @@ def apply_kernel(
     y_ptr: tl.tensor,
     io_ptr: tl.tensor,
     table: tl.tensor,
-    channels: tl.tensor,
     ROWS: tl.constexpr,
     BACKWARD: tl.constexpr,
 ) -> None:
     """Forward, write the activation to `io`. Backward, turn the activation's gradient there into y's."""
     at = _tile(tl.program_id(0), ROWS)
     y = tl.load(y_ptr + at).to(tl.float32)
-    scale = _coefficient(table, 0, channels)
-    a = y * scale + _coefficient(table, 1, channels)
+    scale = _coefficient(table, 0)
+    a = y * scale + _coefficient(table, 1)
     if BACKWARD:
         g = tl.where(a > 0, tl.load(io_ptr + at).to(tl.float32), 0.0)
-        tl.store(io_ptr + at, g * scale + y * _coefficient(table, 2, channels) + _coefficient(table, 3, channels))
+        tl.store(io_ptr + at, g * scale + y * _coefficient(table, 2) + _coefficient(table, 3))
     else:
         tl.store(io_ptr + at, tl.where(a < 0, 0.0, a))  # unlike tl.maximum, this passes a NaN on
 
 
 def _sums(y: Tensor, da: Tensor, table: Tensor, channels: int, backward: bool) -> Tensor:
     parts = y.new_empty(programs(y.device), 2, LANES // channels, channels, dtype=torch.float32)
-    sum_kernel[(len(parts),)](y, da, table, parts, y.numel() // (ROWS * LANES), channels, ROWS, backward)
+    sum_kernel[(len(parts),)](y, da, table, parts, y.numel() // (ROWS * LANES), ROWS, backward)
     return parts.sum((0, 2), dtype=torch.float64)
 
 
@@ -89,21 +86,26 @@ def normalisation(y: Tensor, norm: nn.BatchNorm2d) -> Normalisation:
     return Normalisation(norm, *moments(norm, mean, square, count), count)
 
 
+def _by_lane(table: Tensor) -> Tensor:
+    """Each channel's coefficients, repeated for each pixel that is folded into the lanes."""
+    return table.repeat(1, LANES // table.shape[1])
+
+
 class _NormRelu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, y: Tensor, norm: nn.BatchNorm2d, _weight: Tensor, _bias: Tensor) -> Tensor:
-        ctx.normalisation = normalisation(y, norm)
-        ctx.table = ctx.normalisation.forward_coefficients()
+        ctx.normalisation, ctx.channels = normalisation(y, norm), norm.num_features
+        ctx.table = _by_lane(ctx.normalisation.forward_coefficients())
         ctx.save_for_backward(y)
         a = torch.empty_like(y)
-        apply_kernel[(y.numel() // (ROWS * LANES),)](y, a, ctx.table, norm.num_features, ROWS, False)
+        apply_kernel[(y.numel() // (ROWS * LANES),)](y, a, ctx.table, ROWS, False)
         return a
 
     @staticmethod
     def backward(ctx: Any, da: Tensor) -> tuple[Tensor, None, Tensor, Tensor]:
-        (y,), da, channels = ctx.saved_tensors, da.contiguous(), ctx.table.shape[1]
-        table, d_weight, d_bias = ctx.normalisation.backward(*_sums(y, da, ctx.table, channels, backward=True))
-        apply_kernel[(y.numel() // (ROWS * LANES),)](y, da, table, channels, ROWS, True)
+        (y,), da = ctx.saved_tensors, da.contiguous()
+        table, d_weight, d_bias = ctx.normalisation.backward(*_sums(y, da, ctx.table, ctx.channels, backward=True))
+        apply_kernel[(y.numel() // (ROWS * LANES),)](y, da, _by_lane(table), ROWS, True)
         return da, None, d_weight, d_bias
 
 

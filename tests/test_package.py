@@ -1,0 +1,84 @@
+"""The package as it is installed, away from the checkout."""
+
+import ast
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+LAYERS = ["ingest", "pipeline", "train", "tools"]
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    copy = tmp_path_factory.mktemp("repository")
+    for layer in LAYERS:
+        shutil.copytree(ROOT / layer, copy / layer, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in "pyproject.toml", "README.md":
+        shutil.copy(ROOT / name, copy)
+    identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"
+    for command in ["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "Copy"]:
+        subprocess.run(["git", *command], cwd=copy, check=True)
+    return copy
+
+
+@pytest.fixture(scope="module")
+def wheel(repository, tmp_path_factory):
+    out = tmp_path_factory.mktemp("dist")
+    subprocess.run(
+        [sys.executable, "-m", "build", "--no-isolation", "-o", out, repository], check=True, capture_output=True
+    )
+    return next(out.glob("*.whl"))
+
+
+def test_the_wheel_holds_every_module_and_nothing_at_the_top_level(wheel):
+    wanted = {f"patchmill/{path.relative_to(ROOT)}" for layer in LAYERS for path in (ROOT / layer).rglob("*.py")}
+    wanted |= {f"patchmill/{layer}/py.typed" for layer in LAYERS}
+    assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == wanted
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_installed_copy_runs(wheel, repository, tmp_path, origin):
+    # A new environment that sees this one's libraries, but not its editable Patchmill.
+    venv.create(tmp_path / "env")
+    site = Path(sysconfig.get_path("purelib", "venv", {"base": tmp_path / "env"}))
+    (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": ""}
+
+    def run(program, *arguments):
+        command = [tmp_path / "env/bin" / program, *arguments]
+        return subprocess.run(
+            command, cwd=tmp_path, env=environment, check=True, stdout=subprocess.PIPE, text=True
+        ).stdout
+
+    what = wheel if origin == "wheel" else f"git+{repository.as_uri()}"
+    run("python", "-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--ignore-installed", what)
+    (tmp_path / "train.py").write_text("raise SystemExit('a user file must shadow nothing')")
+    assert run("python", "-c", "import patchmill.train as t; print(t.__file__)").startswith(str(site))
+    before, after = map(float, re.findall(r"FPR95 ([\d.]+)%", run("patchmill", "demo", "--steps", "12")))
+    assert before > 30 and after < before
+
+
+def test_imports_run_one_way():
+    for rank, layer in enumerate(LAYERS):
+        for path in (ROOT / layer).rglob("*.py"):
+            for node in ast.walk(ast.parse(path.read_bytes())):
+                if isinstance(node, ast.ImportFrom) and node.module.startswith("patchmill."):
+                    assert LAYERS.index(node.module.split(".")[1]) <= rank, f"{path} imports {node.module}"
+
+
+@pytest.mark.parametrize("command", ["patchmill.tools", "patchmill.ingest", "patchmill.train"])
+def test_help_does_not_import_torch(command):
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", command, "--help"], capture_output=True, text=True
+    )
+    assert result.stdout.startswith("usage:")
+    assert not re.search(r"\| +torch$", result.stderr, re.MULTILINE)

@@ -1,0 +1,94 @@
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+from training import needs_gpu, same_tensors
+
+from patchmill.ingest import PatchmillError
+from patchmill.pipeline import Batch
+from patchmill.train import DescriptorNet, engine, supcon_loss
+from patchmill.train.engine import Engine, choose_engine
+from patchmill.train.learner import Learner
+from patchmill.train.memory import GIB, check_fits, step_bytes
+from patchmill.train.settings import Placement, Settings
+from patchmill.train.watchdog import Watchdog
+
+SETTINGS = Settings(identities=3, views=2, confusers=2, steps=4)
+
+
+def batch(step, device, side=16):
+    patches = torch.rand(8, 1, side, side, generator=torch.Generator().manual_seed(step))
+    return Batch(patches=patches.to(device), labels=torch.tensor([0, 0, 1, 1, 2, 2, -1, -1], device=device), step=step)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+def test_steps_are_the_textbook_loops(optimizer):
+    torch.manual_seed(0)
+    cpu, net = torch.device("cpu"), DescriptorNet(width=2, size=16, dropout=0)
+    plain = copy.deepcopy(net)
+    learner = Learner(Engine(net, cpu, torch.float32, False), replace(SETTINGS, optimizer=optimizer))
+    kind, options = {"adamw": (torch.optim.AdamW, {}), "sgd": (torch.optim.SGD, {"momentum": 0.9})}[optimizer]
+    textbook = kind(plain.parameters(), lr=1e-3, weight_decay=1e-4, **options)
+    schedule = torch.optim.lr_scheduler.LinearLR(textbook, 1, 0, 4)
+    for step in range(4):
+        loss = supcon_loss(plain(batch(step, cpu).patches), batch(step, cpu).labels)
+        loss.backward()
+        textbook.step(), textbook.zero_grad(), schedule.step()
+        assert learner.step(batch(step, cpu)).read()[0] == pytest.approx(loss.item(), 1e-4)
+    torch.testing.assert_close(net.state_dict(), plain.state_dict(), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+@pytest.mark.parametrize("fault", ["loss", "gradient"])
+@pytest.mark.parametrize("bad_step", [0, 1])
+def test_a_step_that_is_not_finite_leaves_no_trace(device, optimizer, fault, bad_step):
+    side, gpu = (64, True) if device.type == "cuda" else (16, False)
+
+    def weights(with_bad_step):
+        torch.manual_seed(0)
+        net = DescriptorNet(width=32 if gpu else 2, size=side).to(device)
+        learner = Learner(
+            Engine(net, device, torch.bfloat16 if gpu else torch.float32, gpu), replace(SETTINGS, optimizer=optimizer)
+        )
+        for step in range(3):
+            if step != bad_step:
+                assert learner.step(batch(step, device, side)).read() is not None
+            elif with_bad_step:
+                bad = batch(step, device, side)
+                bad.patches[3, 0, 0, 0] = torch.nan if fault == "loss" else 0
+                with net.body[2].conv.weight.register_hook(lambda g: g * (torch.inf if fault == "gradient" else 1)):
+                    assert learner.step(bad).read() is None
+        return net.state_dict()
+
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        assert same_tensors(weights(True), weights(False))
+
+
+def test_a_batch_that_cannot_fit_is_refused_with_settings_that_fit():
+    with pytest.raises(PatchmillError, match=r"5,888 patches needs about 2\d\.\d GiB .* 8\.0 GiB free") as caught:
+        check_fits(Settings(), (64, 64), 4, False, 8 * GIB, "here")
+    for remedy in str(caught.value).split("would fit: ")[1].split(", or "):
+        words = remedy.split()
+        smaller = Settings(**{name[2:]: int(value) for name, value in zip(words[::2], words[1::2], strict=True)})
+        assert 4 * GIB < step_bytes(smaller, (64, 64), 4, False) < 8 * GIB
+
+
+@pytest.mark.parametrize("trouble", ["wrong", "raises"])
+def test_a_failed_self_check_falls_back_loudly(device, monkeypatch, notices, tmp_path, trouble):
+    self_check = pytest.importorskip("patchmill.train.kernels.self_check")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(engine, "_obstacle", lambda *_: None)
+    monkeypatch.setattr(self_check, "stage_errors", lambda *_: {"layer 1": torch.nan} if trouble == "wrong" else 1 / 0)
+    with Watchdog(60) as watchdog, torch.backends.cudnn.flags(enabled=True):
+        assert not choose_engine(DescriptorNet(), device, Placement(), watchdog).fast
+        assert "FALLING BACK" in notices()
+        with pytest.raises(PatchmillError, match="layer 1 is off" if trouble == "wrong" else "ZeroDivisionError"):
+            choose_engine(DescriptorNet(), device, Placement(kernels="fast"), watchdog)
+
+
+@needs_gpu
+@pytest.mark.parametrize("channels", [1, 2])
+def test_the_fast_path_is_the_default_on_a_gpu(channels):
+    with Watchdog(600) as watchdog:
+        assert choose_engine(DescriptorNet(channels=channels), torch.device("cuda", 0), Placement(), watchdog).fast
