@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -142,15 +143,17 @@ def _write_generation(surveys: Sequence[Survey], workspace: Workspace, request: 
     workspace.begin()
     receipts = [Receipt.load(workspace.folder, number, out) for number in range(len(plan.shards))]
     missing = [number for number, receipt in enumerate(receipts) if receipt is None]
+    writers = workers + 2  # a writer spends much of its time waiting for the disk
     # A spill is deleted once its shard is written, so only the shards in hand take room twice.
     sizes = sorted(shard.size for shard in plan.shards)
-    workspace.check_space(sum(sizes) + sum(sizes[-workers:]) + 64 * len(plan.rows))
+    workspace.check_space(sum(sizes) + sum(sizes[-writers:]) + 64 * len(plan.rows))
 
     spill = Spill(workspace.folder, plan, missing)
-    spill.fill(resize=request.size is not None, skip_bad=request.skip_bad, workers=workers)
+    reasons = spill.fill(resize=request.size is not None, skip_bad=request.skip_bad, workers=workers)
+    write = partial(write_shard, out, spill, np.fromiter(reasons, np.int64))
     with (
         Progress("writing", len(receipts), "shards", len(receipts) - len(missing)) as progress,
-        closing(ordered_map(lambda number: write_shard(out, spill, number), missing, workers)) as written,
+        closing(ordered_map(write, missing, writers)) as written,
     ):
         for number, receipt in zip(missing, written, strict=True):
             receipts[number] = receipt
@@ -158,9 +161,9 @@ def _write_generation(surveys: Sequence[Survey], workspace: Workspace, request: 
 
     shards = [receipt.shard for receipt in receipts if receipt and receipt.shard]
     if not shards:
-        raise PatchmillError(f"every patch was bad, the first because {next(iter(spill.skipped().values()))}")
+        raise PatchmillError(f"every patch was bad, the first because {next(iter(reasons.values()))}")
     files = {name: entry for receipt in receipts if receipt for name, entry in receipt.files.items()}
-    skipped = _skipped(spill, sources)
+    skipped = _skipped(plan, reasons, sources)
     files |= _write_side_files(out, workspace.generation, skipped, sources, len(old.sources) if old else 0)
     entries = [_source_entry(found, request) for found in surveys]
     if old is not None:
@@ -216,12 +219,12 @@ def _source_entry(found: Survey, request: Request) -> SourceEntry:
     )
 
 
-def _skipped(spill: Spill, sources: Sequence[Source]) -> list[dict[str, object]]:
+def _skipped(plan: Plan, reasons: dict[int, str], sources: Sequence[Source]) -> list[dict[str, object]]:
     skipped: list[dict[str, object]] = [
         {"file": source.name_of(file), "reason": reason} for source in sources for file, reason in source.bad_files
     ]
-    for position, reason in spill.skipped().items():
-        (origin,) = spill.plan.rows.origins(np.array([position]))
+    for position, reason in reasons.items():
+        (origin,) = plan.rows.origins(np.array([position]))
         skipped.append(
             {"source": origin.source, "file": origin.file, "key": origin.key, "row": origin.rows[0], "reason": reason}
         )

@@ -66,7 +66,7 @@ def compare(corpus: Corpus, path: str | os.PathLike[str]) -> Comparison:
     return result
 
 
-def _allowed_error(kept: Rows, values: NDArray[np.float32], quantised: bool) -> NDArray[np.float32]:
+def _allowed_error(kept: Rows, values: NDArray[np.float32], quantised: bool) -> NDArray[np.floating]:
     """Half a step where patches were quantised, plus the rounding of the stored type."""
     rounding = np.finfo(np.float16 if kept.pixels.dtype == np.float16 else np.float32)
     allowed: NDArray[np.float32] = (

@@ -63,8 +63,8 @@ class Corpus:
 
     def __getitem__(self, sample: int) -> Sample:
         self._verify(sample)
-        tar = self._tar(self._shard_of[sample])
-        return decode(tar, next(extents(tar, int(self._at["offset"][sample]))), self.manifest.encoding)
+        stored = self._stored(sample)
+        return decode(stored, next(extents(stored)), self.manifest.encoding)
 
     def __iter__(self) -> Iterator[Sample]:
         return (self[sample] for sample in range(len(self)))
@@ -142,12 +142,16 @@ class Corpus:
             self._tars[shard] = map_file(self.path / self.manifest.shards[shard].tar)
         return self._tars[shard]
 
+    def _stored(self, sample: int) -> Bytes:
+        """Just the bytes that the sample's checksum covers: its neighbour's header may be damaged."""
+        start = self._at["offset"][sample]
+        return self._tar(self._shard_of[sample])[start : start + self._at["size"][sample]]
+
     def _verify(self, sample: int) -> None:
         if self._verified[sample]:
             return
-        start, shard = self._at["offset"][sample], self._shard_of[sample]
-        if checksum(self._tar(shard)[start : start + self._at["size"][sample]]) != self._checksums[sample]:
-            label = self.label(sample)
+        if checksum(self._stored(sample)) != self._checksums[sample]:
+            label, shard = self.label(sample), self._shard_of[sample]
             what = "a block of confusers" if label is None else f"identity {label!r}"
             raise self._damage(f"{self.path / self.manifest.shards[shard].tar}: {what} fails its checksum")
         self._verified[sample] = True

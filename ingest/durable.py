@@ -37,6 +37,13 @@ def atomic_write(path: Path, *, keep_old_as: Path | None = None) -> Iterator[Bin
         os.close(folder)
 
 
+def start_writing_back(file: BinaryIO, start: int, stop: int) -> None:
+    """Set the disk to work on bytes just written, without waiting, so that the closing sync has little left to do."""
+    if hasattr(os, "posix_fadvise"):
+        file.flush()
+        os.posix_fadvise(file.fileno(), start, stop - start, os.POSIX_FADV_DONTNEED)  # dirty pages stay cached
+
+
 def write_atomically(path: Path, data: bytes) -> None:
     with atomic_write(path) as file:
         file.write(data)

@@ -1,6 +1,7 @@
 """A shard's two Arrow indexes. They are a function of its tar alone, so a lost one can be made again."""
 
 import json
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,10 @@ def checksum(data: Bytes) -> int:
     return hasher.intdigest()
 
 
+def row_digests(rows: Iterable[Any], seeds: Iterable[int]) -> Iterator[int]:
+    return map(xxhash.xxh3_64_intdigest, rows, seeds)
+
+
 def index_shard(tar: Bytes, name: str, encoding: Encoding) -> tuple[pa.Table, pa.Table]:
     """A row for each sample, and a row for each patch, both in the tar's order."""
     samples: list[dict[str, Any]] = []
@@ -68,7 +73,7 @@ def index_shard(tar: Bytes, name: str, encoding: Encoding) -> tuple[pa.Table, pa
         )
         origins += sample.origins
         rows = sample.pixels.reshape(len(sample), -1)
-        digests += map(xxhash.xxh3_64_intdigest, rows, sample.range.view(np.uint64).ravel().tolist())
+        digests += row_digests(rows, sample.range.view(np.uint64).ravel().tolist())
         flat.append(rows.min(1) == rows.max(1))
 
     origin_of = np.repeat(np.arange(len(origins)), [len(origin.rows) for origin in origins])

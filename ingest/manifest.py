@@ -141,7 +141,8 @@ class Manifest:
         try:
             fields = json.loads(path.read_bytes())
             kind, version, checksum = fields["format"], fields["version"], fields.pop("checksum", None)
-            if kind == FORMAT and version > VERSION:
+            # A version that was merely damaged still has the checksum of ours.
+            if kind == FORMAT and version > VERSION and checksum != digest_of(fields | {"version": VERSION}):
                 raise PatchmillError(
                     f"{path} has corpus format version {version}, which is newer than the {VERSION} that this "
                     "Patchmill reads; upgrade Patchmill"

@@ -1,5 +1,6 @@
 """From a reader's blocks to patches of one size with finite values: the same for ingest, `embed` and `verify`."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,6 +15,9 @@ from patchmill.ingest.source import BadRows, Block, Part
 
 LARGEST_VALUE = 1e17
 """Past this, a patch's variance overflows float32."""
+
+CACHED_PIXELS = 2**17
+"""Work that passes over pixels more than once takes this many at a time, which stay in a core's own cache."""
 
 _STRAY_MASK = "it has a validity mask, but the first patches beside it have none; give all of them masks, or none"
 
@@ -81,7 +85,7 @@ def prepare(
         pixels = _resized(as_values(pixels), shape, Image.Resampling.LANCZOS, pixels.dtype == np.uint8)
         mask = None if mask is None else _resized(mask, shape, Image.Resampling.BILINEAR, True)
 
-    low, high = as_values(pixels.min((1, 2))), as_values(pixels.max((1, 2)))
+    low, high = _extremes(pixels)
     bad = {}
     for row in np.flatnonzero(~((-largest <= low) & (high <= largest))).tolist():
         finite = np.isfinite(block.pixels[row]).all()
@@ -94,6 +98,15 @@ def prepare(
         pixels[list(bad)] = low[list(bad)] = high[list(bad)] = 0
     stored_mask = None if mask is None else np.rint(mask.clip(0, 1) * VALID).astype(np.uint8)
     return Patches(pixels, stored_mask, low, high, dict(sorted(bad.items())))
+
+
+def _extremes(pixels: NDArray[Any]) -> NDArray[np.float32]:
+    """Each patch's lowest value, and each one's highest."""
+    extremes, chunk = np.empty((2, len(pixels)), pixels.dtype), max(1, CACHED_PIXELS // math.prod(pixels.shape[1:]))
+    for start in range(0, len(pixels), chunk):
+        some = slice(start, start + chunk)
+        extremes[:, some] = pixels[some].min((1, 2)), pixels[some].max((1, 2))
+    return as_values(extremes) + np.float32(0)  # which of 0 and -0 is found depends on the order of looking
 
 
 def _resized(

@@ -7,15 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.ingest.manifest import Encoding, Precision
-from patchmill.ingest.patches import LARGEST_VALUE, Patches
+from patchmill.ingest.patches import CACHED_PIXELS, LARGEST_VALUE, Patches
 from patchmill.ingest.sample import VALID
 
 PIXEL_TYPES = ("uint8", "float16", "float32")
 
 Records = NDArray[np.void]
-
-_CACHED_PIXELS = 2**17
-"""Quantising goes through a scratch array this long, which stays in a core's own cache."""
 
 
 @cache
@@ -62,20 +59,21 @@ def _round_to_steps(values: NDArray[Any], low: NDArray[Any], step: NDArray[Any],
     if values.strides[1] < values.strides[2]:  # follow memory, and transpose bytes rather than floats
         values, out = values.transpose(0, 2, 1), out.transpose(0, 2, 1)
     count, pixels = len(values), values[0].size
-    chunk = max(1, _CACHED_PIXELS // pixels)
-    scratch, levels = np.empty((chunk, pixels), np.float32), np.empty((count, pixels), np.uint8)
-    rows = values.reshape(count, pixels)
-    for start in range(0, count, chunk):
-        some = slice(start, start + chunk)
-        scaled = np.subtract(rows[some], low[some, None], out=scratch[: count - start])
-        scaled /= step[some, None]
-        levels[some] = np.rint(scaled, out=scaled)
-    out[...] = levels.reshape(values.shape)
+    chunk = max(1, CACHED_PIXELS // pixels)
+    scratch, levels = np.empty((chunk, pixels), np.float32), np.empty((chunk, pixels), np.uint8)
+    rows, scale = values.reshape(count, pixels), 1 / step
+    with np.errstate():  # restores the buffer's size
+        np.setbufsize(16)  # given room, NumPy would spell out each patch's low and scale for every pixel
+        for start in range(0, count, chunk):
+            some, length = slice(start, start + chunk), min(chunk, count - start)
+            scaled = np.subtract(rows[some], low[some, None], out=scratch[:length])
+            scaled *= scale[some, None]
+            levels[:length] = np.rint(scaled, out=scaled)
+            out[some] = levels[:length].reshape(length, *values.shape[1:])
 
 
-def precision_of(records: Records) -> Precision | None:
-    kept = ~records["skipped"]
-    if not kept.any():
+def precision_of(records: Records, kept: NDArray[np.intp]) -> Precision | None:
+    if not len(kept):
         return None
     low, high, error = (records[name][kept].astype(np.float64) for name in ("low", "high", "error"))
     relative = error / np.where(high > low, high - low, np.inf)

@@ -54,7 +54,7 @@ class Request:
         parts = (part for survey in surveys for part in survey.source.parts)
         files = (file for part in parts for file in (part.file, *part.other_files()))
         stamps = [(s.st_size, s.st_mtime_ns) for file in files if file.is_file() and (s := file.stat())]
-        sources = [(survey.source.path.absolute().name, survey.signature) for survey in surveys]
+        sources = [(survey.source.name_of(survey.source.path), survey.signature) for survey in surveys]
         return digest_of([asdict(self), sources, stamps])
 
     def check(self, sources: Sequence[Source], out: Path) -> None:

@@ -129,10 +129,10 @@ class Extent:
     members: dict[str, slice]
 
 
-def extents(tar: Bytes, start: int = 0) -> Iterator[Extent]:
-    """Walk a tar that we wrote, and whose checksum is known to be right."""
-    data, at, extent = tar.data, start, None
-    while data[at]:
+def extents(tar: Bytes) -> Iterator[Extent]:
+    """Walk a tar that we wrote, or some samples of one, whose checksum is known to be right."""
+    data, at, extent = tar.data, 0, None
+    while at < len(data) and data[at]:
         key, suffix = bytes(data[at : at + 100]).rstrip(b"\0").decode().split(".", 1)
         if extent is None or extent.key != key:
             if extent is not None:

@@ -1,7 +1,7 @@
 """Ingest's second pass: turn one shard's spill into its tar and indexes."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import reduce
 from itertools import chain
@@ -11,14 +11,16 @@ from typing import Self
 
 import numpy as np
 
-from patchmill.ingest.corpus import groups
-from patchmill.ingest.durable import atomic_write, write_atomically
+from patchmill.ingest.corpus import Indices, groups
+from patchmill.ingest.durable import atomic_write, start_writing_back, write_atomically
 from patchmill.ingest.index import index_shard, map_file, table_bytes
-from patchmill.ingest.manifest import Encoding, FileEntry, ShardEntry
-from patchmill.ingest.plan import Plan
+from patchmill.ingest.manifest import Encoding, FileEntry, Precision, ShardEntry
+from patchmill.ingest.plan import Plan, ShardPlan
 from patchmill.ingest.quantise import Records, precision_of
 from patchmill.ingest.sample import END_OF_TAR, VALID, Sample, encode
 from patchmill.ingest.spill import Spill
+
+WRITE_BEHIND_BYTES = 8 * 2**20
 
 
 @dataclass(frozen=True)
@@ -62,40 +64,50 @@ def write_indexes(folder: Path, shard: ShardEntry, encoding: Encoding) -> dict[s
     }
 
 
-def write_shard(out: Path, spill: Spill, number: int) -> Receipt:
+def write_shard(out: Path, spill: Spill, skipped: Indices, number: int) -> Receipt:
     plan, shard, records = spill.plan, spill.plan.shards[number], spill.records(number)
-    samples = _samples(plan, shard.samples, spill.rows[number], records)
+    kept = np.flatnonzero(~records["skipped"] & ~np.isin(spill.rows[number], skipped))
+    samples = _samples(plan, shard.samples, spill.rows[number], records, kept)
     receipt = Receipt(None, {})
     if (first := next(samples, None)) is not None:
-        views = []
-        with atomic_write(out / f"{shard.name}.tar") as tar:
-            offset = 0
-            for sample in chain([first], samples):
-                offset += tar.write(b"".join(encode(sample, offset, plan.encoding.codec)))
-                views.append(len(sample))
-            tar.write(END_OF_TAR)
-
-        precisions = [precision_of(records)]
-        if plan.base is not None and first.label is not None:
-            replaced = (old for old in plan.base.manifest.shards if old.name in plan.replaced)
-            precisions += [old.precision for old in replaced if old.split == shard.split]
-        labelled = first.label is not None
-        entry = ShardEntry(
-            name=shard.name,
-            split=shard.split,
-            identities=len(views) if labelled else 0,
-            patches=sum(views) if labelled else 0,
-            confusers=0 if labelled else sum(views),
-            precision=reduce(or_, filter(None, precisions)),
-        )
+        views = _write_tar(out / f"{shard.name}.tar", chain([first], samples), plan.encoding.codec)
+        entry = _entry(plan, shard, views, precision_of(records, kept), labelled=first.label is not None)
         receipt = Receipt(entry, write_indexes(out, entry, plan.encoding))
     write_atomically(Receipt.path(spill.folder, number), json.dumps(asdict(receipt)).encode())
     spill.path(number).unlink(missing_ok=True)
     return receipt
 
 
-def _samples(plan: Plan, numbers: range, rows: np.ndarray, records: Records) -> Iterator[Sample]:
-    kept = np.flatnonzero(~records["skipped"])
+def _write_tar(path: Path, samples: Iterable[Sample], codec: str | None) -> list[int]:
+    """Returns each sample's number of views."""
+    views, offset, sent = [], 0, 0
+    with atomic_write(path) as tar:
+        for sample in samples:
+            offset += tar.write(b"".join(encode(sample, offset, codec)))
+            views.append(len(sample))
+            if offset - sent >= WRITE_BEHIND_BYTES:
+                start_writing_back(tar, sent, offset)
+                sent = offset
+        tar.write(END_OF_TAR)
+    return views
+
+
+def _entry(plan: Plan, shard: ShardPlan, views: list[int], fresh: Precision | None, labelled: bool) -> ShardEntry:
+    precisions = [] if fresh is None else [fresh]
+    if plan.base is not None and labelled:  # carried views bring their old shards' errors along
+        replaced = (old for old in plan.base.manifest.shards if old.name in plan.replaced)
+        precisions += [old.precision for old in replaced if old.split == shard.split]
+    return ShardEntry(
+        name=shard.name,
+        split=shard.split,
+        identities=len(views) if labelled else 0,
+        patches=sum(views) if labelled else 0,
+        confusers=0 if labelled else sum(views),
+        precision=reduce(or_, precisions),
+    )
+
+
+def _samples(plan: Plan, numbers: range, rows: Indices, records: Records, kept: Indices) -> Iterator[Sample]:
     slots_of = {number: kept[among] for number, among in groups(plan.sample_of_row[rows[kept]])}
     for number in numbers:
         identity, key = plan.identities[number], f"{plan.first_key + number:09}"

@@ -9,23 +9,46 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
+from numpy.typing import NDArray
 
 from patchmill.ingest.corpus import groups
 from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.index import map_file
+from patchmill.ingest.index import map_file, row_digests
 from patchmill.ingest.patches import blocks_of, prepare
 from patchmill.ingest.plan import Plan
 from patchmill.ingest.progress import Progress, log
 from patchmill.ingest.quantise import Records, largest_value, quantise, record_type
+from patchmill.ingest.sample import Bytes
 from patchmill.ingest.source import BadRows, Block, Part
 from patchmill.ingest.threads import ordered_map
 
 FLUSH_BYTES = 16 * 2**20
+BLOCKS_AHEAD = 4
+
+_BUFFERS_A_WRITE = 1024
+"""IOV_MAX on Linux and macOS."""
+
+
+class _Placed(NamedTuple):
+    """A block, with where its part starts among all rows and where it starts in its part."""
+
+    part: Part
+    first: int
+    row: int
+    block: Block | BadRows
+
+
+class _Batch(NamedTuple):
+    """Consecutive records that are written together, with the rows found bad meanwhile."""
+
+    start: int
+    rows: list[Bytes]
+    skipped: dict[int, str]
 
 
 class Spill:
@@ -41,49 +64,42 @@ class Spill:
     def records(self, shard: int) -> Records:
         path = self.path(shard)
         data = map_file(path) if path.exists() else np.empty(0, np.uint8)
-        return data[: len(data) - len(data) % self.record.itemsize].view(self.record)
+        count = min(len(data) // self.record.itemsize, len(self.rows[shard]))
+        return data[: count * self.record.itemsize].view(self.record)
 
-    def fill(self, *, resize: bool, skip_bad: bool, workers: int) -> None:
+    def fill(self, *, resize: bool, skip_bad: bool, workers: int) -> dict[int, str]:
+        """Spill every row that is still missing. Returns the reason for each row that is left out."""
         start, total = self._first_missing_row(), len(self.plan.rows)
         if start:
             log.info(f"carrying on from row {start:,} of {total:,}")
-        encoding = self.plan.encoding
-
-        def work(item: tuple[int, Part, int, Block | BadRows]) -> tuple[Records, dict[int, str]]:
-            position, part, row, block = item
-            patches = prepare(block, encoding.shape, resize=resize, largest=largest_value(encoding))
-            if patches.bad and not skip_bad:
-                first, reason = next(iter(patches.bad.items()))
-                raise PatchmillError(f"{part.locate(row + first)}: {reason}. Mend it, or leave it out with --skip-bad")
-            records = quantise(patches, encoding)
-            records["checksum"] = _checksums(records, range(position, position + len(records)))
-            return records, {position + bad: reason for bad, reason in patches.bad.items()}
-
-        held: list[Records] = []
+        _keep_freed_memory()
+        work = partial(self._quantised, resize=resize, skip_bad=skip_bad)
+        # Reading, quantising and writing each have their own threads, so that the source's disk never waits.
         with (
             Progress("reading", total, done=start) as progress,
-            closing(ordered_map(work, self._blocks(start), workers)) as results,
+            closing(ordered_map(work, self._blocks(start), workers, ahead=BLOCKS_AHEAD)) as quantised,
+            closing(ordered_map(self._write, _batches(quantised, start), 1)) as written,
         ):
-            for records, skipped in results:
-                self._note_skipped(skipped)
-                held.append(records)
-                progress.advance(len(records))
-                if (progress.done - start) * self.record.itemsize >= FLUSH_BYTES or progress.done == total:
-                    self._write(start, np.concatenate([_as_bytes(records) for records in held]))
-                    start, held = progress.done, []
+            for count in written:
+                progress.advance(count)
+        return self._noted_as_skipped()
 
-    def skipped(self) -> dict[int, str]:
-        """The reason for each row that was left out."""
-        path, found = self.folder / "skipped", {}
-        for line in path.read_bytes().splitlines() if path.exists() else ():
-            with suppress(ValueError):  # a torn line's rows were never spilled, so they were read and noted again
-                found.update(json.loads(line))
-        return dict(sorted(found.items()))
-
-    def _blocks(self, start: int) -> Iterator[tuple[int, Part, int, Block | BadRows]]:
+    def _blocks(self, start: int) -> Iterator[_Placed]:
         for first, (_, _, part) in zip(self.plan.rows.starts.tolist(), self.plan.rows.parts, strict=False):
             for row, block in blocks_of(part, max(0, start - first)):
-                yield first + row, part, row, block
+                yield _Placed(part, first, row, block)
+
+    def _quantised(self, placed: _Placed, *, resize: bool, skip_bad: bool) -> tuple[Records, dict[int, str]]:
+        (part, first, row, block), encoding = placed, self.plan.encoding
+        patches = prepare(block, encoding.shape, resize=resize, largest=largest_value(encoding))
+        if patches.bad and not skip_bad:
+            bad, reason = next(iter(patches.bad.items()))
+            raise PatchmillError(f"{part.locate(row + bad)}: {reason}. Mend it, or leave it out with --skip-bad")
+        records = quantise(patches, encoding)
+        records["checksum"] = _checksums(records, range(first + row, first + row + len(records)))
+        if isinstance(block, BadRows) and block.spoils_part:
+            return records, dict.fromkeys(range(first, first + part.rows), block.reason)
+        return records, {first + row + bad: reason for bad, reason in patches.bad.items()}
 
     def _note_skipped(self, skipped: dict[int, str]) -> None:
         if skipped:
@@ -92,12 +108,21 @@ class Spill:
                 file.flush()
                 os.fsync(file.fileno())
 
-    def _write(self, start: int, rows: np.ndarray[Any, Any]) -> None:
+    def _noted_as_skipped(self) -> dict[int, str]:
+        path, found = self.folder / "skipped", {}
+        for line in path.read_bytes().splitlines() if path.exists() else ():
+            with suppress(ValueError):  # a torn line's rows were never spilled, so they were read and noted again
+                found.update(json.loads(line))
+        return dict(sorted(found.items()))
+
+    def _write(self, batch: _Batch) -> int:
+        start, rows, skipped = batch
+        self._note_skipped(skipped)
         for shard, among in groups(self.plan.shard_of_sample[self.plan.sample_of_row[start : start + len(rows)]]):
             if shard in self.rows:
-                with open(os.open(self.path(shard), os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
-                    file.seek(int(np.searchsorted(self.rows[shard], start)) * self.record.itemsize)
-                    file.write(rows[among].data)
+                offset = int(np.searchsorted(self.rows[shard], start)) * self.record.itemsize
+                _write_rows(self.path(shard), offset, [rows[row] for row in among.tolist()])
+        return len(rows)
 
     def _first_missing_row(self) -> int:
         first = len(self.plan.rows)
@@ -110,10 +135,38 @@ class Spill:
         return first
 
 
-def _as_bytes(records: Records) -> np.ndarray[Any, Any]:
-    """NumPy copies plain rows of bytes at once, but records field by field."""
+def _keep_freed_memory() -> None:
+    """Once glibc has seen a buffer this large freed, it reuses smaller ones instead of faulting each in afresh."""
+    np.empty(31 * 2**20, np.uint8)
+
+
+def _batches(blocks: Iterable[tuple[Records, dict[int, str]]], start: int) -> Iterator[_Batch]:
+    batch = _Batch(start, [], {})
+    for records, skipped in blocks:
+        batch.rows.extend(_as_bytes(records))
+        batch.skipped.update(skipped)
+        if len(batch.rows) * records.itemsize >= FLUSH_BYTES:
+            yield batch
+            batch = _Batch(batch.start + len(batch.rows), [], {})
+    yield batch
+
+
+def _write_rows(path: Path, offset: int, rows: list[Bytes]) -> None:
+    """The kernel gathers the rows itself, which saves copying them together first."""
+    size, done = len(rows[0]), 0
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+    try:
+        while done < len(rows) * size:  # a write may stop short, as on a disk that is nearly full
+            row, byte = divmod(done, size)
+            buffers: list[Any] = [rows[row][byte:], *rows[row + 1 : row + _BUFFERS_A_WRITE]]
+            done += os.pwritev(descriptor, buffers, offset + done)
+    finally:
+        os.close(descriptor)
+
+
+def _as_bytes(records: Records) -> Bytes:
     return records.view(np.uint8).reshape(len(records), records.itemsize)
 
 
-def _checksums(records: Records, positions: Iterable[int]) -> np.ndarray[Any, Any]:
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, _as_bytes(records)[:, 8:], positions), np.uint64, len(records))
+def _checksums(records: Records, positions: Iterable[int]) -> NDArray[np.uint64]:
+    return np.fromiter(row_digests(_as_bytes(records)[:, 8:], positions), np.uint64, len(records))

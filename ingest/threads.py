@@ -19,13 +19,16 @@ def default_workers() -> int:
     return min(4, usable_cores())
 
 
-def ordered_map(work: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Generator[Result, None, None]:
+def ordered_map(
+    work: Callable[[Item], Result], items: Iterable[Item], workers: int, ahead: int = 0
+) -> Generator[Result, None, None]:
+    """`ahead` more items may wait for a thread, which evens out their coming."""
     pool = ThreadPoolExecutor(workers, thread_name_prefix="patchmill")
     pending: deque[Future[Result]] = deque()
     try:
         for item in items:
             pending.append(pool.submit(work, item))
-            if len(pending) > workers:
+            if len(pending) > workers + ahead:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
