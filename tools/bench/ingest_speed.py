@@ -1,0 +1,178 @@
+"""How fast `ingest` turns a cold Float32 file into a corpus, beside the time that the disk needs for the same bytes."""
+
+import argparse
+import os
+import platform
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from shutil import disk_usage
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+import psutil
+
+from patchmill.ingest.entry import at_least
+from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.manifest import Manifest
+from patchmill.ingest.progress import format_bytes, log
+from patchmill.ingest.threads import usable_cores
+
+SIDE = 64
+PATCH_BYTES = 4 * SIDE * SIDE
+CONFUSER_SHARE = 0.165
+"""As in the users' corpus: 709k of 4.3M rows."""
+BLOBS_A_BOARD = 256
+CHUNK_BYTES = 4 * 2**20
+SAMPLING_SECONDS = 0.02
+
+
+class Cost(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    peak_private_bytes: int
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--gigabytes", type=float, default=6.0, metavar="GB", help="the size of the source (default: 6)")
+    add("--views", type=at_least(1), default=64, metavar="N", help="views an identity (default: 64)")
+    add("--folder", type=Path, metavar="DIR", help="a folder on the disk to measure (default: the temporary folder)")
+
+
+def measure(arguments: argparse.Namespace) -> dict[str, Any]:
+    size, folder = arguments.gigabytes * 1e9, arguments.folder or Path(tempfile.gettempdir())
+    _check(size, arguments.views, folder)
+    with tempfile.TemporaryDirectory(prefix="patchmill-bench-", dir=folder) as scratch:
+        source, corpus = Path(scratch, "train.h5"), Path(scratch, "corpus")
+        log.info(f"writing a source of {format_bytes(size)}")
+        rows = write_source(source, int(size / PATCH_BYTES), arguments.views)
+        source_bytes = source.stat().st_size
+
+        log.info("ingesting it")
+        _evict(source)
+        ingest = _run("patchmill.ingest", source, "--out", corpus)
+        output_bytes = sum(entry.size for entry in Manifest.of_corpus(corpus).files.values())
+        inspect = _run("patchmill.tools", "inspect", corpus)
+
+        log.info("timing the floor")
+        for file in source, *corpus.iterdir():
+            _evict(file)
+        read_seconds, write_seconds = _time_reading(source), _time_writing(Path(scratch, "floor"), output_bytes)
+    return {
+        "patches": rows,
+        "views_an_identity": arguments.views,
+        "source_bytes": source_bytes,
+        "output_bytes": output_bytes,
+        "output_over_source": output_bytes / source_bytes,
+        "ingest_seconds": ingest.seconds,
+        "ingest_cpu_seconds": ingest.cpu_seconds,
+        "patches_a_second": rows / ingest.seconds,
+        "microseconds_a_patch": 1e6 * ingest.seconds / rows,
+        "floor_read_seconds": read_seconds,
+        "floor_write_seconds": write_seconds,
+        "speed_over_floor": (read_seconds + write_seconds) / ingest.seconds,
+        "peak_private_bytes": ingest.peak_private_bytes,
+        "private_memory_measure": f"RssAnon, sampled every {1000 * SAMPLING_SECONDS:.0f} ms",
+        "inspect_seconds": inspect.seconds,
+        "processor": _processor(),
+        "cores": usable_cores(),
+        "memory_bytes": psutil.virtual_memory().total,
+    }
+
+
+def write_source(path: Path, rows: int, views: int) -> int:
+    """The users' layout, with an identity's rows scattered through the file. Returns the rows written."""
+    rng = np.random.default_rng(0)
+    identities, confusers = max(1, round(rows * (1 - CONFUSER_SHARE) / views)), round(rows * CONFUSER_SHARE)
+    boards, blobs = np.divmod(rng.permutation(identities * views) // views, BLOBS_A_BOARD)
+    # Nothing that ingest does depends on what the pixels show, so one chunk of noise serves throughout.
+    noise = rng.random((CHUNK_BYTES // PATCH_BYTES, 1, SIDE, SIDE), np.float32)
+    with h5py.File(path, "w") as file:
+        names = np.array([f"{board:03x}" for board in range(boards.max() + 1)], h5py.string_dtype())
+        file["board_uid"], file["blob_id"] = names[boards], blobs.astype(np.int32) + 1
+        for key, count in ("patches", len(boards)), ("confusers", confusers):
+            stack = file.create_dataset(key, (count, 1, SIDE, SIDE), np.float32)
+            for start in range(0, count, len(noise)):
+                noise[:, 0, :2] = rng.random((len(noise), 2, SIDE), np.float32)  # no two patches are equal
+                stack[start : start + len(noise)] = noise[: count - start]
+    return len(boards) + confusers
+
+
+def _check(size: float, views: int, folder: Path) -> None:
+    if not hasattr(os, "posix_fadvise"):
+        raise PatchmillError("this benchmark evicts files from the page cache, which needs Linux")
+    if not size >= views * PATCH_BYTES:
+        raise PatchmillError(f"--gigabytes must be at least {views * PATCH_BYTES / 1e9:g}, to hold one identity")
+    if (needed := 1.6 * size) > (free := disk_usage(folder).free):
+        raise PatchmillError(
+            f"the benchmark needs {format_bytes(needed)} in {folder}, which has {format_bytes(free)} free; "
+            "choose another --folder, or fewer --gigabytes"
+        )
+
+
+def _evict(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())  # dirty pages cannot be dropped
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _time_reading(path: Path) -> float:
+    buffer, began = bytearray(CHUNK_BYTES), time.perf_counter()
+    with path.open("rb", buffering=0) as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
+        while file.readinto(buffer):
+            pass
+    return time.perf_counter() - began
+
+
+def _time_writing(path: Path, size: int) -> float:
+    chunk, began = memoryview(np.random.default_rng(0).bytes(CHUNK_BYTES)), time.perf_counter()
+    with path.open("wb") as file:
+        for start in range(0, size, CHUNK_BYTES):
+            file.write(chunk[: size - start])
+        file.flush()
+        os.fsync(file.fileno())
+    return time.perf_counter() - began
+
+
+def _run(module: str, *arguments: str | Path) -> Cost:
+    """A whole process, its start included."""
+    with tempfile.TemporaryFile() as output:
+        began, cpu_before, peak = time.perf_counter(), _cpu_of_children(), 0
+        with subprocess.Popen([sys.executable, "-m", module, *arguments], stdout=output, stderr=output) as process:
+            while process.poll() is None:
+                peak = max(peak, _private_bytes(process.pid))
+                time.sleep(SAMPLING_SECONDS)
+        cost = Cost(time.perf_counter() - began, _cpu_of_children() - cpu_before, peak)
+        if process.returncode:
+            output.seek(0)
+            raise PatchmillError(f"`python -m {module}` failed:\n{output.read().decode(errors='replace')}")
+    return cost
+
+
+def _cpu_of_children() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def _private_bytes(pid: int) -> int:
+    """Unlike the resident size, this leaves out mapped files, which the kernel can take back at any time."""
+    return 1024 * int(_field(Path(f"/proc/{pid}/status"), "RssAnon", "0").split()[0])
+
+
+def _processor() -> str:
+    return _field(Path("/proc/cpuinfo"), "model name", platform.machine())
+
+
+def _field(path: Path, name: str, default: str) -> str:
+    with suppress(OSError):
+        for line in path.read_text().splitlines():
+            if line.startswith(name):
+                return line.partition(":")[2].strip()
+    return default
