@@ -15,7 +15,7 @@ def key(*purpose: int | str) -> int:
 
 def bits(seed: int, count: int) -> NDArray[np.uint64]:
     """The first `count` outputs of SplitMix64 (Steele, Lea and Flood 2014)."""
-    x = np.uint64(seed) + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    x: NDArray[np.uint64] = np.uint64(seed) + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return x ^ x >> np.uint64(31)

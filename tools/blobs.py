@@ -24,7 +24,7 @@ class Camera:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         angle = torch.arange(SIDE, device=device)[:, None] * (2 * math.pi / SIDE)
-        radius = torch.logspace(*map(math.log10, RADII), SIDE, device=device)
+        radius = torch.logspace(math.log10(RADII[0]), math.log10(RADII[1]), SIDE, device=device)
         x, y = (radius * angle.cos()).flatten(), (radius * angle.sin()).flatten()
         self.points = torch.stack([x, y])
         self.monomials = torch.stack([x * x, x * y, y * y, x, y, torch.ones_like(x)])

@@ -71,7 +71,7 @@ class Checkpoint:
         if content.pop("checksum", None) != _checksum(content):  # torch itself loads a flipped bit without a word
             raise DamagedCheckpointError(f"{path} is damaged: it fails its checksum")
         del content["format"], content["version"]
-        return cls(**content | {"settings": Settings(**content["settings"])})
+        return cls(settings=Settings(**content.pop("settings")), **content)
 
     def network(self) -> DescriptorNet:
         with torch.random.fork_rng(devices=[]):

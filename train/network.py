@@ -26,7 +26,7 @@ def standardise(patches: Tensor) -> Tensor:
 
 def unit_length(vectors: Tensor) -> Tensor:
     """L2-normalise rows. A zero vector stays zero and gets no gradient, where `F.normalize` would give it 1e12."""
-    length = torch.linalg.vector_norm(vectors, dim=1, keepdim=True)
+    length: Tensor = torch.linalg.vector_norm(vectors, dim=1, keepdim=True)
     return vectors * ((length > 0) / length.clamp(min=1e-12))
 
 

@@ -25,12 +25,12 @@ Errors = dict[str, float]
 
 
 def relative_error(found: Tensor, wanted: Tensor) -> float:
-    return ((found.double() - wanted.double()).norm() / wanted.double().norm()).item()
+    return float((found.double() - wanted.double()).norm() / wanted.double().norm())
 
 
 def folded(x: Tensor, cell: Cell) -> Tensor:
     """From the reference's (N, C, H, W) to the fast path's (N, H / rows, W / columns, rows·columns·C)."""
-    cells = x.unflatten(3, (-1, cell[1])).unflatten(2, (-1, cell[0]))
+    cells = x.reshape(*x.shape[:2], x.shape[2] // cell[0], cell[0], -1, cell[1])
     return cells.permute(0, 2, 4, 3, 5, 1).flatten(3).contiguous()
 
 

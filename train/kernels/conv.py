@@ -45,5 +45,5 @@ class _Conv(torch.autograd.Function):
 def conv(x: Tensor, weight: Tensor, strides: tuple[int, int]) -> Tensor:
     """A zero-padded convolution of (N, H, W, 128) with (out, rows, columns, 128). It can go backward only once."""
     weight = weight.to(x.dtype).contiguous()
-    y: Tensor = _Conv.apply(x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), strides)
+    y: Tensor = _Conv.apply(x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), strides)  # type: ignore[no-untyped-call]
     return y.permute(0, 2, 3, 1).contiguous()

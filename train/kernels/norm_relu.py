@@ -111,5 +111,5 @@ class _NormRelu(torch.autograd.Function):
 
 def norm_relu(y: Tensor, norm: nn.BatchNorm2d) -> Tensor:
     """`relu(norm(y))`. The backward pass overwrites the gradient that it is handed, which saves 1.4 GiB a batch."""
-    a: Tensor = _NormRelu.apply(y, norm, norm.weight, norm.bias)
+    a: Tensor = _NormRelu.apply(y, norm, norm.weight, norm.bias)  # type: ignore[no-untyped-call]
     return a

@@ -91,5 +91,5 @@ class _NormReluPool(torch.autograd.Function):
 
 def norm_relu_pool(y: Tensor, norm: nn.BatchNorm2d, dropout: float) -> Tensor:
     """`dropout(relu(norm(y))).amax(1)`, from (N, 16, 16, 128) to (N, 16, 128)."""
-    pooled: Tensor = _NormReluPool.apply(y, norm, float(dropout), norm.weight, norm.bias)
+    pooled: Tensor = _NormReluPool.apply(y, norm, float(dropout), norm.weight, norm.bias)  # type: ignore[no-untyped-call]
     return pooled

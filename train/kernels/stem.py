@@ -125,5 +125,5 @@ def stem(x: Tensor, layer: Layer) -> Tensor:
     else:
         scale, shift = affine(layer.norm, *running_moments(layer.norm))
     w = torch.cat([w * scale[:, None], shift[:, None].expand(4, -1, 1)], 2).flatten(0, 1)
-    a: Tensor = _Stem.apply(x, F.pad(w, (0, 64 * x.shape[1] - taps - 1)).T)
+    a: Tensor = _Stem.apply(x, F.pad(w, (0, 64 * x.shape[1] - taps - 1)).T)  # type: ignore[no-untyped-call]
     return a
