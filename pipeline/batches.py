@@ -90,7 +90,7 @@ class Batches:
         device: str | torch.device = "auto",
         store: str = "auto",
     ) -> None:
-        corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
+        self.corpus = corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
         sampler = Sampler(
             corpus, identities=identities, views=views, confusers=confusers, seed=seed, split=split, exclude=exclude
         )
