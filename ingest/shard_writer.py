@@ -7,7 +7,7 @@ from functools import reduce
 from itertools import chain
 from operator import or_
 from pathlib import Path
-from typing import Self
+from typing import BinaryIO, Self
 
 import numpy as np
 
@@ -53,12 +53,12 @@ def write_file(path: Path, data: bytes) -> dict[str, FileEntry]:
     return {path.name: FileEntry.of(data)}
 
 
-def write_indexes(folder: Path, shard: ShardEntry, encoding: Encoding) -> dict[str, FileEntry]:
-    """Index a tar as it lies on disk. Returns the entries of all three files."""
-    tar = map_file(folder / shard.tar)
-    samples, patches = index_shard(tar, shard.name, encoding)
+def write_indexes(folder: Path, shard: ShardEntry, encoding: Encoding, tar: Path | None = None) -> dict[str, FileEntry]:
+    """Index a shard's tar, which may still lie under another name. Returns the entries of all three files."""
+    data = map_file(tar or folder / shard.tar)
+    samples, patches = index_shard(data, shard.name, encoding)
     return {
-        shard.tar: FileEntry.of(tar),
+        shard.tar: FileEntry.of(data),
         **write_file(folder / shard.sample_index, table_bytes(samples)),
         **write_file(folder / shard.patch_index, table_bytes(patches)),
     }
@@ -70,25 +70,27 @@ def write_shard(out: Path, spill: Spill, skipped: Indices, number: int) -> Recei
     samples = _samples(plan, shard.samples, spill.rows[number], records, kept)
     receipt = Receipt(None, {})
     if (first := next(samples, None)) is not None:
-        views = _write_tar(out / f"{shard.name}.tar", chain([first], samples), plan.encoding.codec)
-        entry = _entry(plan, shard, views, precision_of(records, kept), labelled=first.label is not None)
-        receipt = Receipt(entry, write_indexes(out, entry, plan.encoding))
+        with atomic_write(out / f"{shard.name}.tar") as tar:
+            views = _write_tar(tar, chain([first], samples), plan.encoding.codec)
+            entry = _entry(plan, shard, views, precision_of(records, kept), labelled=first.label is not None)
+            # Indexed before the sync, while the disk is still catching up.
+            receipt = Receipt(entry, write_indexes(out, entry, plan.encoding, Path(tar.name)))
     write_atomically(Receipt.path(spill.folder, number), json.dumps(asdict(receipt)).encode())
     spill.path(number).unlink(missing_ok=True)
     return receipt
 
 
-def _write_tar(path: Path, samples: Iterable[Sample], codec: str | None) -> list[int]:
+def _write_tar(tar: BinaryIO, samples: Iterable[Sample], codec: str | None) -> list[int]:
     """Returns each sample's number of views."""
     views, offset, sent = [], 0, 0
-    with atomic_write(path) as tar:
-        for sample in samples:
-            offset += tar.write(b"".join(encode(sample, offset, codec)))
-            views.append(len(sample))
-            if offset - sent >= WRITE_BEHIND_BYTES:
-                start_writing_back(tar, sent, offset)
-                sent = offset
-        tar.write(END_OF_TAR)
+    for sample in samples:
+        offset += tar.write(b"".join(encode(sample, offset, codec)))
+        views.append(len(sample))
+        if offset - sent >= WRITE_BEHIND_BYTES:
+            start_writing_back(tar, sent, offset)
+            sent = offset
+    tar.write(END_OF_TAR)
+    tar.flush()
     return views
 
 

@@ -24,6 +24,9 @@ from patchmill.ingest.source import BLOCK_BYTES
 # Where patches run along an inner axis, a slice takes one read for each pixel, so slices are made long.
 GATHER_BYTES = 128 * 2**20
 
+CACHED_BYTES = 256 * 2**20
+"""How much of an array is left in the page cache."""
+
 Fill = Callable[[int, NDArray[np.uint8]], None]
 """Fills a buffer with the bytes from an offset on."""
 
@@ -44,7 +47,7 @@ class FileBytes:
         with self.path.open("rb", buffering=0) as file:
             if hasattr(os, "posix_fadvise"):
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
-            yield partial(_fill_at, file, self.offset)
+            yield partial(_fill_once, file, self.offset)
 
 
 @dataclass(frozen=True)
@@ -169,6 +172,14 @@ def _fill_at(file: Stream, base: int, offset: int, buffer: NDArray[np.uint8]) ->
         _read_fully(file, buffer)
     except OSError as error:
         raise ReadError(str(error)) from error
+
+
+def _fill_once(file: Stream, base: int, offset: int, buffer: NDArray[np.uint8]) -> None:
+    """A large source would push ingest's spills out of the page cache, so what has been read is let go."""
+    _fill_at(file, base, offset, buffer)
+    if offset >= CACHED_BYTES and len(buffer) >= BLOCK_BYTES // 2 and hasattr(os, "posix_fadvise"):
+        # The previous read is included, since only whole runs of pages are dropped.
+        os.posix_fadvise(file.fileno(), base + max(0, offset - len(buffer)), 2 * len(buffer), os.POSIX_FADV_DONTNEED)
 
 
 @contextmanager

@@ -61,9 +61,11 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
         inspect = _run("patchmill.tools", "inspect", corpus)
 
         log.info("timing the floor")
-        for file in source, *corpus.iterdir():
+        for file in corpus.iterdir():
             _evict(file)
-        read_seconds, write_seconds = _time_reading(source), _time_writing(Path(scratch, "floor"), output_bytes)
+        # Ingest drops what it has read from the page cache. Where that is faster, the floor does so too.
+        read_seconds = min(_time_reading(source, dropping) for dropping in (False, True))
+        write_seconds = _time_writing(Path(scratch, "floor"), output_bytes)
     return {
         "patches": rows,
         "views_an_identity": arguments.views,
@@ -122,12 +124,15 @@ def _evict(path: Path) -> None:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _time_reading(path: Path) -> float:
+def _time_reading(path: Path, dropping: bool) -> float:
+    _evict(path)
     buffer, began = bytearray(CHUNK_BYTES), time.perf_counter()
     with path.open("rb", buffering=0) as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
         while file.readinto(buffer):
-            pass
+            if dropping:
+                start = max(0, file.tell() - 2 * CHUNK_BYTES)
+                os.posix_fadvise(file.fileno(), start, 2 * CHUNK_BYTES, os.POSIX_FADV_DONTNEED)
     return time.perf_counter() - began
 
 
