@@ -12,7 +12,6 @@ import torch
 import xxhash
 from torch import Tensor
 
-from patchmill.ingest.durable import atomic_write
 from patchmill.ingest.errors import PatchmillError
 from patchmill.ingest.progress import log
 from patchmill.train.network import DescriptorNet
@@ -42,12 +41,11 @@ class Checkpoint:
     scores: dict[str, float] | None = None
     """The validation at this step, if there was one."""
 
-    def save(self, path: Path, *, keep_old_as: Path | None = None) -> None:
+    def to_bytes(self) -> bytes:
         content = _on_cpu({"format": FORMAT, "version": VERSION, **vars(self), "settings": asdict(self.settings)})
-        buffer = io.BytesIO()  # torch would report a full disk as an error of its own
+        buffer = io.BytesIO()
         torch.save(content | {"checksum": _checksum(content)}, buffer)
-        with atomic_write(path, keep_old_as=keep_old_as) as file:
-            file.write(buffer.getbuffer())
+        return buffer.getvalue()
 
     @classmethod
     def load(cls, path: Path) -> Self:

@@ -37,12 +37,14 @@ class Journal:
         scalars = [Summary.Value(tag=name, simple_value=value) for name, value in values.items() if value is not None]
         self._events.add_event(Event(wall_time=time.time(), step=step, summary=Summary(value=scalars)))
         if time.monotonic() - self._flushed >= FLUSH_SECONDS:
-            self._file.flush()
-            self._flushed = time.monotonic()
+            self.flush()
+
+    def flush(self) -> None:
+        self._file.flush()
+        self._flushed = time.monotonic()
 
     def sync(self) -> None:
-        """Called before a checkpoint, which must never be ahead of the journal."""
-        self._file.flush()
+        """Put what has been flushed on the disk. Another thread may do this."""
         os.fsync(self._file.fileno())
         self._events.flush()
 

@@ -66,6 +66,8 @@ def train(corpus_path: Path, out: Path, settings: Settings, placement: Placement
             raise PatchmillError(
                 "the GPU ran out of memory; is another process using it? --store mapped or a smaller batch needs less"
             ) from error
+        with watchdog.waiting_for("the last checkpoint, to the run's disk"):
+            recorder.wait()
         return Ending(recorder.step, recorder.best, stopped_by)
 
 

@@ -1,6 +1,8 @@
 """What a run leaves behind as it goes: the journal, the best model and the checkpoints."""
 
 import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, replace
 
 from patchmill.ingest.corpus import Corpus
@@ -26,6 +28,8 @@ class Recorder:
         self.journal = Journal(run.path, self.step)
         self._pending: Outcome | None = None
         self._scores: Scores | None = None
+        self._writer = ThreadPoolExecutor(1, thread_name_prefix="patchmill-checkpoints")
+        self._written: Future[None] | None = None
 
     def follow(self, outcome: Outcome) -> None:
         """Record the step before this one. The host thus runs one step ahead, and the GPU never waits for it."""
@@ -57,17 +61,36 @@ class Recorder:
         self.journal.write(self.step, **asdict(scores))
         if improved := self.best is None or scores.no_worse_than(self.best):
             self.best = scores
-            self.run.save_best(self._snapshot())
+            best = self._snapshot().to_bytes()
+            self._in_background(lambda: self.run.save_best(best))
         self.validation_seconds += time.monotonic() - began
         log.info(f"step {self.step:,}: {self.note and f'{self.note}, '}{scores}{' (the best yet)' * improved}")
 
     def checkpoint(self) -> None:
         self.catch_up()
-        self.journal.sync()
-        self.run.save_last(replace(self._snapshot(), optimizer=self.learner.optimizer.state_dict()["state"]))
+        self.journal.flush()
+        last = replace(self._snapshot(), optimizer=self.learner.optimizer.state_dict()["state"]).to_bytes()
+
+        def save() -> None:
+            self.journal.sync()  # a checkpoint must never be ahead of the journal
+            self.run.save_last(last)
+
+        self._in_background(save)
+
+    def wait(self) -> None:
+        """Return once everything is on the disk, or raise what kept it off."""
+        written, self._written = self._written, None
+        if written is not None:
+            written.result()
 
     def close(self) -> None:
+        self._writer.shutdown()
         self.journal.close()
+
+    def _in_background(self, write: Callable[[], None]) -> None:
+        """A sync on a cluster's file system can take many steps' time, so training goes on meanwhile."""
+        self.wait()
+        self._written = self._writer.submit(write)
 
     def _snapshot(self) -> Checkpoint:
         return Checkpoint(

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from patchmill.ingest.corpus import Corpus
-from patchmill.ingest.durable import write_atomically
+from patchmill.ingest.durable import atomic_write, write_atomically
 from patchmill.ingest.errors import DamagedCorpusError, PatchmillError
 from patchmill.ingest.manifest import Manifest
 from patchmill.ingest.progress import log
@@ -85,13 +85,14 @@ class RunFolder:
         write_atomically(self.path / SETTINGS, settings.to_toml().encode())
         write_atomically(self.path / MANIFEST, corpus.manifest.to_bytes())
 
-    def save_last(self, checkpoint: Checkpoint) -> None:
+    def save_last(self, checkpoint: bytes) -> None:
         # A damaged last checkpoint must not push out the good previous one.
-        checkpoint.save(self.path / LAST, keep_old_as=self.path / PREVIOUS if self._last_is_whole else None)
+        with atomic_write(self.path / LAST, keep_old_as=self.path / PREVIOUS if self._last_is_whole else None) as file:
+            file.write(checkpoint)
         self._last_is_whole = True
 
-    def save_best(self, checkpoint: Checkpoint) -> None:
-        checkpoint.save(self.path / BEST)
+    def save_best(self, checkpoint: bytes) -> None:
+        write_atomically(self.path / BEST, checkpoint)
 
     def _whole(self, name: str, quiet: bool = False) -> Checkpoint | None:
         try:

@@ -1,6 +1,7 @@
 import itertools
 import json
 import os
+import resource
 import shutil
 import signal
 import time
@@ -182,3 +183,17 @@ def test_a_stored_run_of_format_1_opens_and_resumes_with_its_recorded_losses(tmp
     assert patchmill("train", stored / "corpus", "--out", stored / "run", *flags) == 0
     losses = [line["loss"] for line in metrics(stored / "run") if "loss" in line]
     assert losses == pytest.approx(expected["losses"], 1e-3)
+
+
+def test_a_full_disk_is_named_and_the_run_resumes_once_there_is_room(corpus, unbroken, tmp_path):
+    train_until(3, corpus, "--out", tmp_path, *SHORT)
+    limit = (tmp_path / "last.pt").stat().st_size - 1
+
+    def shrink_the_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+
+    with start_training(corpus, "--out", tmp_path, *SHORT, preexec_fn=shrink_the_disk) as process:
+        assert process.communicate()[1].endswith(f"error: {tmp_path / 'last.pt'}: File too large\n")
+    assert process.returncode == 2
+    assert patchmill("train", corpus, "--out", tmp_path, *SHORT) == 0
+    assert_same_run(tmp_path, unbroken)

@@ -25,7 +25,7 @@ Errors = dict[str, float]
 
 
 def relative_error(found: Tensor, wanted: Tensor) -> float:
-    return float((found.double() - wanted.double()).norm() / wanted.double().norm())
+    return float(((found.double() - wanted.double()).norm() / wanted.double().norm()).detach())
 
 
 def folded(x: Tensor, cell: Cell) -> Tensor:
@@ -48,7 +48,7 @@ def stage_errors(device: torch.device, dtype: torch.dtype, channels: int, patche
             nn.init.normal_(norm.weight, 0.5, 1.0)  # some negative, as training can make them
             nn.init.normal_(norm.bias, 0.0, 0.3)
         x = F.interpolate(torch.rand(patches, channels, 24, 24, device=device), 64, mode="bilinear")
-        stages = _stages(cast(list[Layer], list(net.body)), standardise(x), dtype)
+        stages = _stages(cast(list[Layer], list(net.body)), standardise(x) + 0.2, dtype)
         return {f"{stage}: {what}": error for stage, errors in stages for what, error in errors.items()}
 
 
