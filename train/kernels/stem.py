@@ -108,7 +108,8 @@ class _Stem(torch.autograd.Function):
 def _mean_gram(x: Tensor) -> Tensor:
     options = launch_options(x)
     parts = x.new_empty(programs(x.device), options["TAPS"], options["TAPS"], dtype=torch.float32)
-    gram_kernel[(len(parts),)](x, parts, len(x) * 1024 // options["CELLS"], **options)
+    # Its scattered loads cannot be pipelined, and Triton 3.6 crashes in trying to for sm_100.
+    gram_kernel[(len(parts),)](x, parts, len(x) * 1024 // options["CELLS"], num_stages=1, **options)
     return parts.sum(0, dtype=torch.float64) / (len(x) * 1024)
 
 
