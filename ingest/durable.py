@@ -3,10 +3,10 @@
 import errno
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from patchmill.ingest.errors import PatchmillError
 from patchmill.ingest.progress import log
@@ -37,10 +37,20 @@ def atomic_write(path: Path, *, keep_old_as: Path | None = None) -> Iterator[Bin
         os.close(folder)
 
 
+def write_buffers(descriptor: int, offset: int, buffers: Sequence[Any]) -> None:
+    """Write buffers of bytes one after another. The kernel gathers them, which saves copying them together first."""
+    most = os.sysconf("SC_IOV_MAX")
+    for start in range(0, len(buffers), most):
+        some = buffers[start : start + most]
+        stop = offset + sum(map(len, some))
+        while (reached := offset + os.pwritev(descriptor, some, offset)) < stop:  # as on a disk that is nearly full
+            some, offset = [b"".join(some)[reached - offset :]], reached
+        offset = stop
+
+
 def start_writing_back(file: BinaryIO, start: int, stop: int) -> None:
     """Set the disk to work on bytes just written, without waiting, so that the closing sync has little left to do."""
     if hasattr(os, "posix_fadvise"):
-        file.flush()
         os.posix_fadvise(file.fileno(), start, stop - start, os.POSIX_FADV_DONTNEED)  # dirty pages stay cached
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import xxhash
+from numpy.typing import NDArray
 
 from patchmill.ingest.errors import DamagedCorpusError
 from patchmill.ingest.manifest import Encoding, FileEntry
@@ -74,7 +75,7 @@ def index_shard(tar: Bytes, name: str, encoding: Encoding) -> tuple[pa.Table, pa
         origins += sample.origins
         rows = sample.pixels.reshape(len(sample), -1)
         digests += row_digests(rows, sample.range.view(np.uint64).ravel().tolist())
-        flat.append(rows.min(1) == rows.max(1))
+        flat.append(_are_flat(rows))
 
     origin_of = np.repeat(np.arange(len(origins)), [len(origin.rows) for origin in origins])
     patches = {
@@ -86,6 +87,11 @@ def index_shard(tar: Bytes, name: str, encoding: Encoding) -> tuple[pa.Table, pa
         "flat": np.concatenate(flat),
     }
     return pa.Table.from_pylist(samples, SAMPLES), pa.table(patches)
+
+
+def _are_flat(rows: NDArray[Any]) -> NDArray[np.bool_]:
+    flat: NDArray[np.bool_] = (rows[:, :: 1 + rows.shape[1] // 7] == rows[:, :1]).all(1)  # a few pixels clear most rows
+    return rows.min(1) == rows.max(1) if flat.any() else flat
 
 
 def printable(name: str) -> str:

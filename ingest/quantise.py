@@ -60,16 +60,16 @@ def _round_to_steps(values: NDArray[Any], low: NDArray[Any], step: NDArray[Any],
         values, out = values.transpose(0, 2, 1), out.transpose(0, 2, 1)
     count, pixels = len(values), values[0].size
     chunk = max(1, CACHED_PIXELS // pixels)
-    scratch, levels = np.empty((chunk, pixels), np.float32), np.empty((chunk, pixels), np.uint8)
-    rows, scale = values.reshape(count, pixels), 1 / step
+    scratch, rows, scale = np.empty((chunk, pixels), "<f4"), values.reshape(count, pixels), 1 / step
+    low_bytes = scratch.view(np.uint8)[:, ::4].reshape(chunk, *values.shape[1:])
     with np.errstate():  # restores the buffer's size
         np.setbufsize(16)  # given room, NumPy would spell out each patch's low and scale for every pixel
         for start in range(0, count, chunk):
             some, length = slice(start, start + chunk), min(chunk, count - start)
             scaled = np.subtract(rows[some], low[some, None], out=scratch[:length])
             scaled *= scale[some, None]
-            levels[:length] = np.rint(scaled, out=scaled)
-            out[some] = levels[:length].reshape(length, *values.shape[1:])
+            scaled += 2**23  # floats this large are whole, so this rounds, and leaves the level in the low byte
+            out[some] = low_bytes[:length]
 
 
 def precision_of(records: Records, kept: NDArray[np.intp]) -> Precision | None:

@@ -7,6 +7,7 @@ import json
 import tarfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,14 +93,28 @@ def _npy(array: NDArray[Any], start: int = 0, alignment: int = 64) -> list[Any]:
     return [header, np.ascontiguousarray(array).data.cast("B")]
 
 
+@lru_cache(maxsize=1024)
+def _blank_header(name: str, size: int) -> tuple[bytes, int]:
+    member = tarfile.TarInfo(name)
+    member.size = size
+    header = member.tobuf(tarfile.USTAR_FORMAT)
+    return header, int(header[148:154], 8)
+
+
+def _tar_header(key: str, suffix: str, size: int) -> bytes:
+    """`tarfile` takes longer over a header than we do over the pixels, so one is reused with a new key and sum."""
+    blank, total = _blank_header(f"{'0' * len(key)}.{suffix}", size)
+    total += sum(key.encode()) - ord("0") * len(key)
+    return key.encode() + blank[len(key) : 148] + b"%06o" % total + blank[154:]
+
+
 def encode(sample: Sample, offset: int, codec: str | None) -> list[Any]:
     """The buffers that make up `sample` at `offset` in a tar."""
     buffers: list[Any] = []
 
     def add(suffix: str, content: list[Any]) -> None:
-        member = tarfile.TarInfo(f"{sample.key}.{suffix}")
-        member.size = sum(map(len, content))
-        buffers.extend([member.tobuf(tarfile.USTAR_FORMAT), *content, bytes(-member.size % tarfile.BLOCKSIZE)])
+        size = sum(map(len, content))
+        buffers.extend([_tar_header(sample.key, suffix, size), *content, bytes(-size % tarfile.BLOCKSIZE)])
 
     def add_aligned(suffix: str, array: NDArray[Any]) -> None:
         add(suffix, _npy(array, offset + sum(map(len, buffers)) + tarfile.BLOCKSIZE, ALIGNMENT))

@@ -7,12 +7,12 @@ from functools import reduce
 from itertools import chain
 from operator import or_
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 
 from patchmill.ingest.corpus import Indices, groups
-from patchmill.ingest.durable import atomic_write, start_writing_back, write_atomically
+from patchmill.ingest.durable import atomic_write, start_writing_back, write_atomically, write_buffers
 from patchmill.ingest.index import index_shard, map_file, table_bytes
 from patchmill.ingest.manifest import Encoding, FileEntry, Precision, ShardEntry
 from patchmill.ingest.plan import Plan, ShardPlan
@@ -83,14 +83,17 @@ def write_shard(out: Path, spill: Spill, skipped: Indices, number: int) -> Recei
 def _write_tar(tar: BinaryIO, samples: Iterable[Sample], codec: str | None) -> list[int]:
     """Returns each sample's number of views."""
     views, offset, sent = [], 0, 0
+    held: list[Any] = []
     for sample in samples:
-        offset += tar.write(b"".join(encode(sample, offset, codec)))
+        buffers = encode(sample, offset, codec)
+        held += buffers
+        offset += sum(map(len, buffers))
         views.append(len(sample))
         if offset - sent >= WRITE_BEHIND_BYTES:
+            write_buffers(tar.fileno(), sent, held)
             start_writing_back(tar, sent, offset)
-            sent = offset
-    tar.write(END_OF_TAR)
-    tar.flush()
+            held, sent = [], offset
+    write_buffers(tar.fileno(), sent, [*held, END_OF_TAR])
     return views
 
 

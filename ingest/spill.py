@@ -11,12 +11,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.ingest.corpus import groups
+from patchmill.ingest.durable import write_buffers
 from patchmill.ingest.errors import PatchmillError
 from patchmill.ingest.index import map_file, row_digests
 from patchmill.ingest.patches import blocks_of, prepare
@@ -29,9 +30,6 @@ from patchmill.ingest.threads import ordered_map
 
 FLUSH_BYTES = 16 * 2**20
 BLOCKS_AHEAD = 4
-
-_BUFFERS_A_WRITE = 1024
-"""IOV_MAX on Linux and macOS."""
 
 
 class _Placed(NamedTuple):
@@ -152,14 +150,9 @@ def _batches(blocks: Iterable[tuple[Records, dict[int, str]]], start: int) -> It
 
 
 def _write_rows(path: Path, offset: int, rows: list[Bytes]) -> None:
-    """The kernel gathers the rows itself, which saves copying them together first."""
-    size, done = len(rows[0]), 0
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
     try:
-        while done < len(rows) * size:  # a write may stop short, as on a disk that is nearly full
-            row, byte = divmod(done, size)
-            buffers: list[Any] = [rows[row][byte:], *rows[row + 1 : row + _BUFFERS_A_WRITE]]
-            done += os.pwritev(descriptor, buffers, offset + done)
+        write_buffers(descriptor, offset, rows)
     finally:
         os.close(descriptor)
 
