@@ -4,19 +4,20 @@ import errno
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
 from patchmill.ingest.corpus import Corpus
-from patchmill.ingest.durable import sole_writer, write_atomically
+from patchmill.ingest.durable import atomic_write, sole_writer, write_atomically
 from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.index import table_bytes
+from patchmill.ingest.index import map_file, table_bytes
 from patchmill.ingest.manifest import MANIFEST, FileEntry, Manifest, SourceEntry
 from patchmill.ingest.pairs import pairs_table
 from patchmill.ingest.plan import Plan
@@ -163,8 +164,12 @@ def _write_generation(surveys: Sequence[Survey], workspace: Workspace, request: 
     if not shards:
         raise PatchmillError(f"every patch was bad, the first because {next(iter(reasons.values()))}")
     files = {name: entry for receipt in receipts if receipt for name, entry in receipt.files.items()}
-    skipped = _skipped(plan, reasons, sources)
-    files |= _write_side_files(out, workspace.generation, skipped, sources, len(old.sources) if old else 0)
+    if skipped := len(reasons) + sum(len(source.bad_files) for source in sources):
+        listing = out / f"skipped-g{workspace.generation:03}.jsonl"
+        files |= _list_skipped(listing, _skipped(plan, reasons, sources), skipped)
+    if any(source.pairs for source in sources):
+        pairs = pairs_table(sources, len(old.sources) if old else 0)
+        files |= write_file(out / f"pairs-g{workspace.generation:03}.arrow", table_bytes(pairs))
     entries = [_source_entry(found, request) for found in surveys]
     if old is not None:
         shards = [shard for shard in old.shards if shard.name not in plan.replaced] + shards
@@ -174,7 +179,7 @@ def _write_generation(surveys: Sequence[Survey], workspace: Workspace, request: 
         generation=workspace.generation,
         ancestors=[*old.ancestors, old.fingerprint] if old else [],
         next_key=plan.first_key + len(plan.identities),
-        skipped=len(skipped) + (old.skipped if old else 0),
+        skipped=skipped + (old.skipped if old else 0),
         sources=old.sources + entries if old else entries,
         shards=shards,
         files=files,
@@ -219,26 +224,19 @@ def _source_entry(found: Survey, request: Request) -> SourceEntry:
     )
 
 
-def _skipped(plan: Plan, reasons: dict[int, str], sources: Sequence[Source]) -> list[dict[str, object]]:
-    skipped: list[dict[str, object]] = [
-        {"file": source.name_of(file), "reason": reason} for source in sources for file, reason in source.bad_files
-    ]
-    for position, reason in reasons.items():
-        (origin,) = plan.rows.origins(np.array([position]))
-        skipped.append(
-            {"source": origin.source, "file": origin.file, "key": origin.key, "row": origin.rows[0], "reason": reason}
-        )
-    return skipped
+def _skipped(plan: Plan, reasons: dict[int, str], sources: Sequence[Source]) -> Iterator[Mapping[str, object]]:
+    for source in sources:
+        yield from ({"file": source.name_of(file), "reason": reason} for file, reason in source.bad_files)
+    for position in sorted(reasons):
+        ((number, file, key, (row,)),) = plan.rows.origins(np.array([position]))
+        yield {"source": number, "file": file, "key": key, "row": row, "reason": reasons[position]}
 
 
-def _write_side_files(
-    out: Path, generation: int, skipped: list[dict[str, object]], sources: Sequence[Source], first_source: int
-) -> dict[str, FileEntry]:
-    files: dict[str, FileEntry] = {}
-    if skipped:
-        path = out / f"skipped-g{generation:03}.jsonl"
-        files |= write_file(path, "".join(json.dumps(entry) + "\n" for entry in skipped).encode())
-        log.warning(f"skipped {len(skipped):,} bad patches or files, such as {skipped[0]}; {path} lists them")
-    if any(source.pairs for source in sources):
-        files |= write_file(out / f"pairs-g{generation:03}.arrow", table_bytes(pairs_table(sources, first_source)))
-    return files
+def _list_skipped(path: Path, entries: Iterator[Mapping[str, object]], count: int) -> dict[str, FileEntry]:
+    first = next(entries)
+    with atomic_write(path) as file:
+        file.writelines(json.dumps(entry).encode() + b"\n" for entry in chain([first], entries))
+    place = ", ".join(filter(None, [str(first["file"]), str(first.get("key", ""))]))
+    row = f", row {first['row']}" if "row" in first else ""
+    log.warning(f"skipped {count:,} bad patches or files, such as {place}{row} ({first['reason']}); {path} lists them")
+    return {path.name: FileEntry.of(map_file(path))}

@@ -32,6 +32,8 @@ class Comparison:
     largest_error: float = 0.0
     differences: int = 0
     examples: list[str] = field(default_factory=list)
+    identities: list[Label] = field(default_factory=list)
+    """The labels under which the corpus holds a patch that differs."""
 
     def note(self, difference: str, count: int = 1) -> None:
         self.differences += count
@@ -44,6 +46,7 @@ def compare(corpus: Corpus, path: str | os.PathLike[str]) -> Comparison:
     entry, encoding = corpus.manifest.sources[ordinal], corpus.manifest.encoding
     rows, stored, result = SourceRows([source], ordinal), _StoredRows(corpus, ordinal), Comparison()
     labels = [corpus.label(sample) for sample in range(len(corpus))]
+    affected: set[int] = set()
     with Progress("comparing", len(rows)) as progress:
         for start, part in zip(rows.starts, source.parts, strict=False):
             held, bad = np.zeros((2, part.rows), bool)
@@ -57,13 +60,19 @@ def compare(corpus: Corpus, path: str | os.PathLike[str]) -> Comparison:
                     bad[:] = True
                 for row, what in _differences(corpus, labels, part, first, patches, found, result):
                     result.note(f"{part.locate(first + row)}: {what}")
+                    affected.add(int(corpus.locate(found[row : row + 1])[0][0]))
                 progress.advance(len(block))
             result.skipped += int(np.count_nonzero(bad & ~held))
             for row in np.flatnonzero(~bad & ~held).tolist():
                 result.note(f"{part.locate(row)}: the corpus does not hold it")
     if (extra := stored.count - result.compared) > 0:
         result.note(f"{source.path} lacks {extra:,} patches that the corpus took from it", extra)
+    result.identities = [label for sample in sorted(affected) if (label := labels[sample]) is not None]
     return result
+
+
+def _quoted(label: Label | None) -> str:
+    return json.dumps(label, ensure_ascii=False)
 
 
 def _allowed_error(kept: Rows, values: NDArray[np.float32], quantised: bool) -> NDArray[np.floating]:
@@ -102,13 +111,13 @@ def _differences(
     for n, (row, code) in enumerate(zip(rows.tolist(), part.labels.codes[first + rows].tolist(), strict=True)):
         label, held = None if code == CONFUSER else part.labels.values[code], labels[samples[n]]
         if row in patches.bad:
-            yield row, f"{patches.bad[row]}, but the corpus holds it under {json.dumps(held)}"
+            yield row, f"{patches.bad[row]}, but the corpus holds it under {_quoted(held)}"
         elif label_text(label) != label_text(held):
-            yield row, f"its label is {json.dumps(label)}, but the corpus holds it under {json.dumps(held)}"
+            yield row, f"its label is {_quoted(label)}, but the corpus holds it under {_quoted(held)}"
         elif error[n] > allowed[n]:
-            yield row, f"a pixel differs by {error[n]:.3g} from the corpus's, under {json.dumps(held)}"
+            yield row, f"a pixel differs by {error[n]:.3g} from the corpus's, under {_quoted(held)}"
         elif other_mask[n]:
-            yield row, f"the mask differs from the corpus's, under {json.dumps(held)}"
+            yield row, f"the mask differs from the corpus's, under {_quoted(held)}"
 
 
 class _StoredRows:

@@ -7,6 +7,7 @@ the first row that fails its checksum is where to carry on.
 
 import json
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from functools import partial
@@ -101,17 +102,21 @@ class Spill:
 
     def _note_skipped(self, skipped: dict[int, str]) -> None:
         if skipped:
+            rows = defaultdict(list)  # millions of rows may share one reason
+            for row, reason in skipped.items():
+                rows[reason].append(row)
             with (self.folder / "skipped").open("a") as file:
-                file.write("\n" + json.dumps(list(skipped.items())))
+                file.write("\n" + json.dumps(rows))
                 file.flush()
                 os.fsync(file.fileno())
 
     def _noted_as_skipped(self) -> dict[int, str]:
-        path, found = self.folder / "skipped", {}
+        path = self.folder / "skipped"
+        found: dict[int, str] = {}
         for line in path.read_bytes().splitlines() if path.exists() else ():
             with suppress(ValueError):  # a torn line's rows were never spilled, so they were read and noted again
-                found.update(json.loads(line))
-        return dict(sorted(found.items()))
+                found.update((row, reason) for reason, rows in json.loads(line).items() for row in rows)
+        return found
 
     def _write(self, batch: _Batch) -> int:
         start, rows, skipped = batch

@@ -70,14 +70,18 @@ class Workspace:
             self.folder.rmdir()
 
 
+def unlisted(folder: Path, manifest: Manifest) -> dict[Path, int]:
+    """The files of earlier generations that `manifest` no longer lists, with their sizes."""
+    old = (path for path, generation in corpus_files(folder).items() if generation <= manifest.generation)
+    return {path: path.stat().st_size for path in old if path.name not in manifest.files}
+
+
 def remove_unlisted(folder: Path, manifest: Manifest) -> int:
-    """Delete the files of earlier generations that `manifest` no longer lists. Returns the bytes freed."""
-    freed = 0
-    for path, generation in corpus_files(folder).items():
-        if path.name not in manifest.files and generation <= manifest.generation:
-            freed += path.stat().st_size
-            path.unlink()
-    return freed
+    """Returns the bytes freed."""
+    sizes = unlisted(folder, manifest)
+    for path in sizes:
+        path.unlink()
+    return sum(sizes.values())
 
 
 def prune(corpus: str | os.PathLike[str]) -> int:

@@ -13,9 +13,10 @@ import numpy as np
 
 from patchmill.ingest.corpus import Corpus
 from patchmill.ingest.errors import DamagedCorpusError
-from patchmill.ingest.manifest import FileEntry, corpus_files
+from patchmill.ingest.manifest import FileEntry
 from patchmill.ingest.pairs import pairs_of
 from patchmill.ingest.progress import format_bytes
+from patchmill.ingest.workspace import unlisted
 from patchmill.tools.hazards import EXAMPLES, find_hazards
 from patchmill.tools.wording import Report, bounded, counted, holdings, section, split_table, table, written
 
@@ -89,16 +90,11 @@ def _sizes(corpus: Corpus) -> dict[str, int]:
     files = corpus.manifest.files
     total = sum(entry.size for entry in files.values())
     shards = sum(files[shard.tar].size for shard in corpus.manifest.shards)
-    replaced = [
-        path
-        for path, generation in corpus_files(corpus.path).items()
-        if path.name not in files and generation <= corpus.manifest.generation
-    ]
     return {
         "total": total,
         "shards": shards,
         "indexes": total - shards,
-        "prunable": sum(path.stat().st_size for path in replaced),
+        "prunable": sum(unlisted(corpus.path, corpus.manifest).values()),
     }
 
 

@@ -5,7 +5,6 @@ Exits with 1 if a file is damaged or missing, or if the corpus differs from a so
 
 import argparse
 import json
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
@@ -103,15 +102,10 @@ def _comparison_lines(comparison: Report) -> Iterator[str]:
     if differences := comparison["differences"]:
         some = f", the first {len(examples)} of them" if differences > len(examples) > 1 else ""
         yield f"{source} differs from the corpus: {counted(differences, 'difference')} ({compared} compared){some}:"
-        yield from (f"  {_with_accents(example)}" for example in examples)
+        yield from (f"  {example}" for example in examples)
     else:
         skipped = f"; {counted(comparison['skipped'], 'bad row')} skipped" if comparison["skipped"] else ""
         yield (
             f"{source} agrees with the corpus in every label and pixel of {compared}, "
             f"with a rounding error of {comparison['largest_error']:.3g} at most{skipped}"
         )
-
-
-def _with_accents(difference: str) -> str:
-    """A difference quotes its labels as JSON."""
-    return re.sub(r"(?:\\u[0-9a-f]{4})+", lambda escapes: written(json.loads(f'"{escapes[0]}"')), difference)

@@ -166,6 +166,7 @@ def test_comparing_finds_one_change_in_the_source(tmp_path, whole, key, place, c
     result = compare(whole, save_npz(tmp_path / "renamed.npz", **changed))
     assert result.differences == 1
     assert message in result.examples[0]
+    assert result.identities == ([1] if "row 9" in message else [])
 
 
 def test_comparing_finds_rows_that_the_source_has_lost(tmp_path, whole):
