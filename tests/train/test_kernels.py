@@ -10,11 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from training import needs_gpu
+from training import make_corpus, metrics, needs_gpu, patchmill
 
 pytest.importorskip("triton")
 
-from patchmill.train import DescriptorNet, supcon_loss
+from patchmill.train import DescriptorNet, loop, supcon_loss
+from patchmill.train.engine import Engine
 from patchmill.train.kernels import agreement, statistics
 from patchmill.train.kernels.agreement import folded, relative_error, stage_errors
 from patchmill.train.kernels.folding import FOLDS
@@ -74,6 +75,18 @@ def test_each_stage_alone_equals_the_reference(dtype):
     errors = stage_errors(DEVICE, dtype, channels=2, patches=7 if GPU else 2)
     assert len(errors) == 7 + 5 * 3 + 5 * 7
     assert {name: error for name, error in errors.items() if not error < TOLERANCES[dtype]} == {}
+
+
+def test_a_run_on_the_fast_path_follows_the_references(tmp_path, monkeypatch):
+    corpus = make_corpus(tmp_path, views=(2,) * 4, confusers=1, side=64).path
+    flags = "--steps", 2, "--dropout", 0, "--views", 2, "--optimizer", "sgd", "--learning-rate", 0.01
+    for fast in False, True:
+        monkeypatch.setattr(
+            loop, "choose_engine", lambda net, *_, fast=fast: Engine(net.to(DEVICE), DEVICE, torch.float32, fast)
+        )
+        assert patchmill("train", corpus, "--out", tmp_path / str(fast), *flags) == 0
+    for ours, theirs in zip(metrics(tmp_path / "True"), metrics(tmp_path / "False"), strict=True):
+        assert ours == pytest.approx(theirs, rel=0.02, abs=1e-4)
 
 
 def test_dropout_has_its_rate_follows_the_seed_and_is_the_same_backward():
