@@ -27,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def command(arguments: argparse.Namespace) -> None:
     from patchmill.train.checkpoint import choose
-    from patchmill.train.evaluation import embed, engine_of
+    from patchmill.train.embedding import embed
+    from patchmill.train.evaluation import engine_of
 
     _, placement = from_values(vars(arguments))
     out, checkpoint = arguments.out, choose(arguments.run, arguments.checkpoint)

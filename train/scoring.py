@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from patchmill.ingest.corpus import Corpus
-from patchmill.ingest.progress import Progress
+from patchmill.ingest.progress import Progress, log
 from patchmill.pipeline.mapped_store import MappedStore
 from patchmill.pipeline.sampler import Draw
 from patchmill.train.engine import Engine
@@ -66,6 +66,11 @@ def describe(engine: Engine, patches: Tensor) -> Tensor:
     if patches.shape[1] < engine.net.channels:
         patches = torch.cat([patches, torch.ones_like(patches)], 1)
     return engine(patches[:, : engine.net.channels])
+
+
+def notice_masks(engine: Engine, masked: bool) -> None:
+    if masked and engine.net.channels == 1:
+        log.warning("the model was trained without masks, so these patches' masks are ignored")
 
 
 def chunk_size(engine: Engine) -> int:
