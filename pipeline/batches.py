@@ -31,7 +31,9 @@ class Batch:
     """How many batches come before this one."""
 
 
-def open_store(sampler: Sampler, device: torch.device, choice: str, reserve: int | None = None) -> Store:
+def open_store(
+    sampler: Sampler, device: torch.device, choice: str, reserve: int | None = None, decoder: str = "torch"
+) -> Store:
     """`reserve` is the memory to leave for the model: by default, half of what is free."""
     if choice not in ("auto", "resident", "mapped"):
         raise PatchmillError(f"the store cannot be {choice!r}; choose from auto, resident and mapped")
@@ -45,14 +47,14 @@ def open_store(sampler: Sampler, device: torch.device, choice: str, reserve: int
         log.info(f"store auto: chose {choice}; {sizes if device.type == 'cuda' else 'the page cache serves a CPU'}")
     if choice == "resident":
         return ResidentStore(sampler.corpus, device, sampler.samples)
-    return MappedStore(sampler.corpus, device)
+    return MappedStore(sampler.corpus, device, decoder)
 
 
 class Feed:
-    """A sampler's draws, brought by a store."""
+    """A sampler's draws, brought by a store. A rank takes only its `rows` of the patches, and all of the labels."""
 
-    def __init__(self, sampler: Sampler, store: Store) -> None:
-        self.sampler, self.store = sampler, store
+    def __init__(self, sampler: Sampler, store: Store, rows: slice = slice(None)) -> None:
+        self.sampler, self.store, self.rows = sampler, store, rows
 
     def stream(self, start: int, stop: int | None) -> Generator[Batch, None, None]:
         steps = itertools.count(start) if stop is None else range(start, stop)
@@ -64,7 +66,7 @@ class Feed:
 
     def _fetch(self, step: int) -> tuple[int, Tensor, Parcel]:
         draw = self.sampler.draw(step)
-        return step, torch.from_numpy(draw.labels), self.store.fetch(draw.samples, draw.views)
+        return step, torch.from_numpy(draw.labels), self.store.fetch(draw.samples[self.rows], draw.views[self.rows])
 
 
 class Batches:
@@ -89,6 +91,7 @@ class Batches:
         steps: int | None = None,
         device: str | torch.device = "auto",
         store: str = "auto",
+        decoder: str = "auto",
     ) -> None:
         self.corpus = corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
         sampler = Sampler(
@@ -96,7 +99,8 @@ class Batches:
         )
         self.identities, self.views, self.confusers = sampler.identities, sampler.views, sampler.confusers
         self.steps_per_epoch, self.device = sampler.steps_per_epoch, resolve_device(device)
-        self._feed, self._steps = Feed(sampler, open_store(sampler, self.device, store)), (start, steps)
+        self._feed = Feed(sampler, open_store(sampler, self.device, store, decoder=decoder))
+        self._steps = start, steps
 
     def __iter__(self) -> Generator[Batch, None, None]:
         return self._feed.stream(*self._steps)
