@@ -2,30 +2,26 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from patchmill.ingest.errors import DamagedCorpusError, PatchmillError
+from patchmill.ingest.gather import Indices as Indices
+from patchmill.ingest.gather import Picks
+from patchmill.ingest.gather import Rows as Rows
 from patchmill.ingest.index import MEMBERS, checksum, map_file, read_table
+from patchmill.ingest.lz4_blocks import block_bound
 from patchmill.ingest.manifest import Manifest
-from patchmill.ingest.sample import VALID, Bytes, Sample, decode, extents, inflate, label_from_json
+from patchmill.ingest.sample import Bytes, Sample, decode, extents, label_from_json
 from patchmill.ingest.source import Label
 
-Indices = NDArray[np.int64]
-
-
-class Rows(NamedTuple):
-    """Patches as stored: pixels, each one's (low, step), and masks if the corpus has any."""
-
-    pixels: NDArray[Any]
-    range: NDArray[np.float32]
-    mask: Bytes | None
+READ_BYTES = 16 * 2**20
 
 
 class Corpus:
@@ -36,6 +32,7 @@ class Corpus:
 
     def __init__(self, path: str | os.PathLike[str], *, manifest: Manifest | None = None) -> None:
         self.path = Path(path)
+        self.remote, self.location = False, str(self.path.absolute())
         self.manifest = manifest = manifest or Manifest.of_corpus(self.path)
         self.shape, self.channels = manifest.encoding.shape, manifest.encoding.channels
         self.log_polar, self.fingerprint = manifest.encoding.log_polar, manifest.fingerprint
@@ -52,18 +49,22 @@ class Corpus:
         self.views: Indices = self.index["views"].to_numpy()
         """How many patches each sample has."""
 
-        self._shard_of = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
-        self._at = {n: self.index[n].to_numpy() for n in ("offset", "size", *(f"{m}_offset" for m in MEMBERS))}
+        self.shard_of = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
+        """Each sample's position in `manifest.shards`."""
+        columns = ("offset", "size", "views", *(f"{member}_offset" for member in MEMBERS))
+        self._at = {name: self.index[name].to_numpy() for name in columns}
         self._checksums = self.index["checksum"].to_numpy()
         self._verified = np.zeros(len(self), bool)
         self._tars: dict[int, Bytes] = {}
+        self._tar_of: Callable[[int], Bytes] | None = None
 
     def __len__(self) -> int:
         return len(self.views)
 
     def __getitem__(self, sample: int) -> Sample:
-        self._verify(sample)
-        stored = self._stored(sample)
+        tar = self._tar(int(self.shard_of[sample]))
+        self._verify(sample, tar)
+        stored = self._stored(sample, tar)
         return decode(stored, next(extents(stored)), self.manifest.encoding)
 
     def __iter__(self) -> Iterator[Sample]:
@@ -100,58 +101,95 @@ class Corpus:
 
     def gather(self, samples: Indices, views: Indices, out: Rows | None = None) -> Rows:
         """View `views[i]` of sample `samples[i]`, for each i. Threads may call this at once."""
-        if np.any((views < 0) | (views >= self.views[samples])):
-            raise IndexError("a view that its sample does not have")
         if out is None:
             shape = (len(samples), *self.shape)
             mask = np.empty(shape, np.uint8) if self.channels == 2 else None
             out = Rows(np.empty(shape, self.manifest.encoding.pixels), np.empty((len(samples), 2), np.float32), mask)
-        for sample in np.unique(samples[~self._verified[samples]]):
-            self._verify(sample)
-        for shard, rows in groups(self._shard_of[samples]):
-            self._gather_shard(self._tar(shard), samples[rows], views[rows], rows, out)
+        for picks in self._picks(samples, views):
+            picks.copy_ranges_and_masks(out)
+            if self.manifest.encoding.codec is None:
+                picks.copy_pixels(out.pixels)
+            else:
+                picks.inflate_pixels(out.pixels)
         return out
 
-    def _gather_shard(self, tar: Bytes, samples: Indices, views: Indices, rows: Indices, out: Rows) -> None:
-        _copy_rows(tar, self._at["range_offset"][samples], views, out.range, rows)
-        if self.manifest.encoding.codec is None:
-            _copy_rows(tar, self._at["pixels_offset"][samples], views, out.pixels, rows)
-        else:
-            for sample, among in groups(samples):
-                sizes = np.frombuffer(tar.data, "<u4", self.views[sample], self._at["sizes_offset"][sample])
-                inflated = np.empty((len(among), *self.shape), out.pixels.dtype)
-                inflate(tar[self._at["pixels_offset"][sample] :], sizes, views[among], inflated)
-                out.pixels[rows[among]] = inflated
-        if out.mask is not None:
-            starts = self._at["mask_offset"][samples]
-            stored = starts >= 0
-            out.mask[rows[~stored]] = VALID
-            _copy_rows(tar, starts[stored], views[stored], out.mask, rows[stored])
+    def gather_blocks(self, samples: Indices, views: Indices, blocks: Bytes, out: Rows) -> Indices:
+        """Like `gather`, but patch i stays compressed, at the start of the i-th equal part of `blocks`.
+
+        Returns the blocks' sizes. `out.pixels` is left alone.
+        """
+        stride = len(blocks) // max(1, len(samples))
+        if self.manifest.encoding.codec != "lz4" or stride < block_bound(self.manifest.encoding.patch_bytes):
+            raise ValueError("blocks come from an lz4 corpus, and each needs room for the largest that LZ4 can make")
+        slots = blocks[: len(samples) * stride].reshape(len(samples), stride)
+        sizes = np.empty(len(samples), np.int64)
+        for picks in self._picks(samples, views):
+            picks.copy_ranges_and_masks(out)
+            sizes[picks.rows] = picks.copy_blocks(slots)
+        return sizes
+
+    def shard_size(self, shard: int) -> int:
+        return self.manifest.files[self.manifest.shards[shard].tar].size
+
+    def read_shard(self, shard: int, into: Bytes) -> None:
+        """Read a whole tar, in sequence, into the start of `into`. `served_from` checks its samples as they are used."""
+        path, size = self.path / self.manifest.shards[shard].tar, self.shard_size(shard)
+        if len(into) < size:
+            raise ValueError(f"a buffer of {len(into):,} bytes for a shard of {size:,}")
+        if not path.is_file():
+            raise self._damage(f"{path} is missing")
+        with path.open("rb", buffering=0) as file:
+            at = 0
+            while at < size and (count := file.readinto(into[at : min(at + READ_BYTES, size)].data)):
+                at += count
+        if at < size:
+            raise self._damage(f"{path} should have {size:,} bytes")
+
+    def served_from(self, tar_of: Callable[[int], Bytes]) -> "Corpus":
+        """This corpus, with each shard's bytes asked of `tar_of` whenever they are needed. See `distrust`."""
+        served = object.__new__(Corpus)  # `copy` would go by `__reduce__`, and open the corpus again
+        vars(served).update(vars(self), _tar_of=tar_of, _verified=np.zeros(len(self), bool))
+        return served
+
+    def distrust(self, shard: int) -> None:
+        """Have a shard's samples checked again, because its bytes have been read anew."""
+        self._verified[self.shard_of == shard] = False
+
+    def _picks(self, samples: Indices, views: Indices) -> Iterator[Picks]:
+        if np.any((views < 0) | (views >= self.views[samples])):
+            raise IndexError("a view that its sample does not have")
+        for shard, rows in groups(self.shard_of[samples]):
+            tar, wanted = self._tar(shard), samples[rows]
+            for sample in np.unique(wanted[~self._verified[wanted]]):
+                self._verify(sample, tar)
+            yield Picks(tar, self._at, wanted, views[rows], rows)
 
     def _select(self, split: str | None, confusers: bool) -> Indices:
         if split is not None and split not in self.splits:
             raise PatchmillError(f"{self.path} has no split {split!r}; it has {', '.join(self.splits)}")
         wanted = [split in (None, shard.split) and bool(shard.confusers) == confusers for shard in self.manifest.shards]
-        return np.flatnonzero(np.array(wanted)[self._shard_of])
+        return np.flatnonzero(np.array(wanted)[self.shard_of])
 
     def _table(self, name: str) -> pa.Table:
         return read_table(self.path / name, self.manifest.files[name])
 
     def _tar(self, shard: int) -> Bytes:
+        if self._tar_of is not None:
+            return self._tar_of(shard)[: self.shard_size(shard)]
         if shard not in self._tars:
             self._tars[shard] = map_file(self.path / self.manifest.shards[shard].tar)
         return self._tars[shard]
 
-    def _stored(self, sample: int) -> Bytes:
+    def _stored(self, sample: int, tar: Bytes) -> Bytes:
         """Just the bytes that the sample's checksum covers: its neighbour's header may be damaged."""
         start = self._at["offset"][sample]
-        return self._tar(self._shard_of[sample])[start : start + self._at["size"][sample]]
+        return tar[start : start + self._at["size"][sample]]
 
-    def _verify(self, sample: int) -> None:
+    def _verify(self, sample: int, tar: Bytes) -> None:
         if self._verified[sample]:
             return
-        if checksum(self._stored(sample)) != self._checksums[sample]:
-            label, shard = self.label(sample), self._shard_of[sample]
+        if checksum(self._stored(sample, tar)) != self._checksums[sample]:
+            label, shard = self.label(sample), self.shard_of[sample]
             what = "a block of confusers" if label is None else f"identity {label!r}"
             raise self._damage(f"{self.path / self.manifest.shards[shard].tar}: {what} fails its checksum")
         self._verified[sample] = True
@@ -167,10 +205,3 @@ def groups(keys: NDArray[Any]) -> Iterator[tuple[int, Indices]]:
     order = np.argsort(keys, kind="stable")
     distinct, starts = np.unique(keys[order], return_index=True)
     return zip(distinct.tolist(), np.split(order, starts[1:]), strict=False)
-
-
-def _copy_rows(tar: Bytes, starts: Indices, views: Indices, out: NDArray[Any], rows: Indices) -> None:
-    """Seen as rows that begin at every byte, a tar serves patches of any size in one indexing."""
-    size = out[0].nbytes
-    every_row = np.ndarray((len(tar) - size + 1, size), np.uint8, tar.data, strides=(1, 1))
-    out.reshape(len(out), -1).view(np.uint8)[rows] = every_row[starts + views * size]

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import xxhash
 
 from patchmill.ingest.errors import DamagedCorpusError, PatchmillError
@@ -98,6 +99,10 @@ class Encoding:
     log_polar: bool
     pixels: str
     codec: str | None
+
+    @property
+    def patch_bytes(self) -> int:
+        return self.shape[0] * self.shape[1] * np.dtype(self.pixels).itemsize
 
 
 @dataclass(frozen=True, kw_only=True)

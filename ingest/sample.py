@@ -11,9 +11,9 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
+from patchmill.ingest.lz4_blocks import compress, inflate
 from patchmill.ingest.manifest import Encoding
 from patchmill.ingest.source import Label
 
@@ -125,8 +125,7 @@ def encode(sample: Sample, offset: int, codec: str | None) -> list[Any]:
     if codec is None:
         add_aligned("pixels.npy", sample.pixels)
     else:
-        lz4 = pa.Codec("lz4_raw")
-        blocks = [lz4.compress(patch.tobytes(), asbytes=True) for patch in sample.pixels]
+        blocks = compress(sample.pixels)
         add("sizes.npy", _npy(np.array([len(block) for block in blocks], "<u4")))
         add("pixels.lz4", blocks)
     if sample.mask is not None:
@@ -161,14 +160,6 @@ def extents(tar: Bytes) -> Iterator[Extent]:
         yield extent
 
 
-def inflate(blocks: Bytes, sizes: NDArray[Any], views: NDArray[Any], out: NDArray[Any]) -> None:
-    """Decompress the chosen views of `pixels.lz4` into the rows of `out`."""
-    lz4, stops = pa.Codec("lz4_raw"), np.cumsum(sizes, dtype=np.int64)
-    for row, view in zip(out, views, strict=True):
-        block = blocks[stops[view] - sizes[view] : stops[view]]
-        row[...] = np.frombuffer(lz4.decompress(block, row.nbytes), row.dtype).reshape(row.shape)
-
-
 def decode(tar: Bytes, extent: Extent, encoding: Encoding) -> Sample:
     """The sample at `extent`. Its arrays are views of `tar`, unless they were compressed."""
     members = {name: tar[place] for name, place in extent.members.items()}
@@ -178,8 +169,9 @@ def decode(tar: Bytes, extent: Extent, encoding: Encoding) -> Sample:
     if encoding.codec is None:
         pixels = members["pixels"].view(encoding.pixels).reshape(shape)
     else:
-        pixels = np.empty(shape, encoding.pixels)
-        inflate(members["pixels"], members["sizes"].view("<u4"), np.arange(len(ranges)), pixels)
+        sizes = members["sizes"].view("<u4").astype(np.int64)
+        starts = extent.members["pixels"].start + np.cumsum(sizes) - sizes
+        pixels = inflate(tar, starts, sizes, encoding.patch_bytes).view(encoding.pixels).reshape(shape)
     return Sample(
         key=extent.key,
         label=label_from_json(about["identity"]),
