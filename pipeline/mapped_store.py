@@ -1,42 +1,31 @@
-"""Patches gathered from the memory-mapped shards into pinned memory, and copied over on a side stream."""
+"""Patches gathered from the memory-mapped shards into pinned memory, and handed to a decoder."""
 
-from collections.abc import Callable
+import threading
 
 import torch
-from torch import Tensor
 
-from patchmill.ingest.corpus import Corpus, Indices, Rows
-from patchmill.pipeline.store import Parcel
-
-
-def empty_rows(corpus: Corpus, count: int, device: torch.device | None = None, pinned: bool = False) -> list[Tensor]:
-    kinds = [(corpus.shape, getattr(torch, corpus.manifest.encoding.pixels)), ((2,), torch.float32)]
-    kinds += [(corpus.shape, torch.uint8)] * (corpus.channels - 1)
-    return [torch.empty(count, *shape, dtype=dtype, device=device, pin_memory=pinned) for shape, dtype in kinds]
+from patchmill.ingest.corpus import Corpus, Indices
+from patchmill.pipeline.decoders import fall_back, open_decoder
+from patchmill.pipeline.staging import stage
+from patchmill.pipeline.store import DecoderError, Parcel
 
 
 class MappedStore:
-    def __init__(self, corpus: Corpus, device: torch.device) -> None:
-        self.corpus, self.device = corpus, device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+    def __init__(self, corpus: Corpus, device: torch.device, decoder: str = "torch") -> None:
+        self.corpus, self.device, self._choice = corpus, device, decoder
+        self.decoder = open_decoder(decoder, corpus.manifest.encoding, device)
+        self._replacing = threading.Lock()
 
     def fetch(self, samples: Indices, views: Indices) -> Parcel:
-        staged = self.stage(samples, views)
-        return self.aside(lambda: [tensor.to(self.device, non_blocking=True) for tensor in staged])
-
-    def stage(self, samples: Indices, views: Indices) -> list[Tensor]:
-        """The patches in host memory. torch recycles a pinned buffer only once its copy has finished."""
-        staged = empty_rows(self.corpus, len(samples), pinned=self._stream is not None)
-        pixels, ranges, *mask = (tensor.numpy() for tensor in staged)
-        self.corpus.gather(samples, views, Rows(pixels, ranges, mask[0] if mask else None))
-        return staged
-
-    def aside(self, transfer: Callable[[], list[Tensor]]) -> Parcel:
-        """Run `transfer` on the side stream, where it overlaps with training."""
-        if self._stream is None:
-            return Parcel(transfer(), None)
-        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
-            return Parcel(transfer(), self._stream.record_event())
+        decoder = self.decoder
+        try:
+            return decoder.send(stage(self.corpus, samples, views, self.device, decoder.takes_blocks))
+        except DecoderError as error:  # DALI may run out of memory long after its trial
+            with self._replacing:
+                if self.decoder is decoder:
+                    self.decoder = fall_back(self._choice, error, self.device)
+            decoder.close()
+        return self.fetch(samples, views)
 
     def close(self) -> None:
-        pass
+        self.decoder.close()

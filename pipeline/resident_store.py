@@ -1,6 +1,6 @@
 """The corpus held in the device's own memory.
 
-It loads in the background. Until it is whole, the mapped store serves the same batches, so a run starts at once.
+It loads in the background. Until it is whole, the same batches come from the shards, so a run starts at once.
 """
 
 import threading
@@ -13,24 +13,28 @@ import torch
 from patchmill.ingest.corpus import Corpus, Indices
 from patchmill.ingest.progress import format_bytes, log
 from patchmill.ingest.threads import default_workers, ordered_map
-from patchmill.pipeline.mapped_store import MappedStore, empty_rows
 from patchmill.pipeline.sampler import patches_of
+from patchmill.pipeline.staging import empty_rows, stage
 from patchmill.pipeline.store import Parcel
+from patchmill.pipeline.torch_decoder import TorchDecoder
 
 CHUNK_BYTES = 16 * 2**20
 
 
 def resident_bytes(corpus: Corpus, samples: Indices) -> int:
-    return int(corpus.views[samples].sum()) * sum(tensor.nbytes for tensor in empty_rows(corpus, 1))
+    return int(corpus.views[samples].sum()) * sum(tensor.nbytes for tensor in empty_rows(corpus.manifest.encoding, 1))
 
 
 class ResidentStore:
     def __init__(self, corpus: Corpus, device: torch.device, samples: Indices) -> None:
-        self._mapped, self._samples, views = MappedStore(corpus, device), samples, corpus.views[samples]
+        self.corpus, self.device, self.decoder = corpus, device, TorchDecoder(device)
+        self._samples, views = samples, corpus.views[samples]
         self._first_row = np.zeros(len(corpus), np.int64)
         self._first_row[samples] = np.cumsum(views) - views
         # Made on the stream that uses them, so that freeing them is safe while a copy is under way.
-        self._tensors = self._mapped.aside(lambda: empty_rows(corpus, int(views.sum()), device)).tensors
+        self._tensors = self.decoder.aside(
+            lambda: empty_rows(corpus.manifest.encoding, int(views.sum()), device)
+        ).tensors
         self._loaded = self._closed = False
         self._failure: Exception | None = None
         self._loader = threading.Thread(target=self._load, name="patchmill-resident", daemon=True)
@@ -40,13 +44,13 @@ class ResidentStore:
         if self._failure is not None:
             raise self._failure
         if not self._loaded:
-            return self._mapped.fetch(samples, views)
+            return self.decoder.send(stage(self.corpus, samples, views, self.device))
 
         def select() -> list[torch.Tensor]:
-            rows = torch.from_numpy(self._first_row[samples] + views).to(self._mapped.device, non_blocking=True)
+            rows = torch.from_numpy(self._first_row[samples] + views).to(self.device, non_blocking=True)
             return [tensor.index_select(0, rows) for tensor in self._tensors]
 
-        return self._mapped.aside(select)
+        return self.decoder.aside(select)
 
     def wait(self) -> None:
         """Return once loading has ended."""
@@ -73,7 +77,7 @@ class ResidentStore:
         log.info(f"{format_bytes(size)} of patches are now resident, loaded in {time.monotonic() - began:.1f} s")
 
     def _copy(self, rows: Indices) -> None:
-        staged = self._mapped.stage(*patches_of(self._mapped.corpus, self._samples, rows))
-        pairs = zip(self._tensors, staged, strict=True)
+        staged = stage(self.corpus, *patches_of(self.corpus, self._samples, rows), self.device)
+        pairs = zip(self._tensors, staged.tensors, strict=True)
         with torch.inference_mode(self._tensors[0].is_inference()):
-            self._mapped.aside(lambda: [to[rows[0] : rows[-1] + 1].copy_(new, non_blocking=True) for to, new in pairs])
+            self.decoder.aside(lambda: [to[rows[0] : rows[-1] + 1].copy_(new, non_blocking=True) for to, new in pairs])

@@ -1,34 +1,19 @@
-"""What a store is: something that brings stored bytes to the device, where they are decoded."""
+"""What a store is, which gathers stored bytes, and what a decoder is, which makes them floats on the device."""
 
-from dataclasses import dataclass
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from patchmill.ingest.corpus import Indices
-from patchmill.ingest.sample import VALID
+from patchmill.ingest.errors import PatchmillError
+from patchmill.pipeline.staging import Staged
 
 
-@dataclass(frozen=True)
-class Parcel:
-    """Patches as stored, on the device or on their way there."""
-
-    tensors: list[Tensor]
-    """Pixels, ranges and, if the corpus has them, masks."""
-    arrived: torch.cuda.Event | None
+class Parcel(Protocol):
+    """Patches on the device, or on their way there."""
 
     def decode(self) -> Tensor:
-        """float32 (N, channels, height, width), on the caller's stream."""
-        pixels, ranges, *mask = self.tensors
-        if self.arrived is not None:
-            stream = torch.cuda.current_stream(pixels.device)
-            stream.wait_event(self.arrived)
-            for tensor in self.tensors:
-                tensor.record_stream(stream)
-        # A product and then a sum, never fused, so that every device rounds alike.
-        values = (pixels * ranges[:, 1, None, None]).add_(ranges[:, 0, None, None])
-        return torch.stack([values, mask[0] * (1 / VALID)], 1) if mask else values[:, None]
+        """float32 (N, channels, height, width), ready for the caller's stream. It may be asked for again."""
 
 
 class Store(Protocol):
@@ -36,3 +21,21 @@ class Store(Protocol):
         """Start bringing these patches. Threads may call this at once."""
 
     def close(self) -> None: ...
+
+
+class Decoder(Protocol):
+    """Every decoder gives the same bits: `low + step × pixel` as a product and then a sum, never fused."""
+
+    name: str
+    takes_blocks: bool
+    """Whether it wants the patches still compressed."""
+
+    def send(self, staged: Staged) -> Parcel:
+        """Threads may call this at once. They may drop `staged` afterwards, but not write to it."""
+
+    def close(self) -> None:
+        """Parcels already sent stay valid."""
+
+
+class DecoderError(PatchmillError):
+    """A decoder failed on sound bytes, so another may succeed."""

@@ -1,0 +1,100 @@
+"""Choosing a decoder. DALI is trusted only once it has given torch's very bits, on this device and encoding."""
+
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.lz4_blocks import compress
+from patchmill.ingest.manifest import Encoding
+from patchmill.ingest.progress import log
+from patchmill.pipeline.staging import Staged, empty_rows
+from patchmill.pipeline.store import Decoder, DecoderError
+from patchmill.pipeline.torch_decoder import StoredParcel, TorchDecoder
+
+TRIAL_ROWS = 32
+
+
+class Choice(NamedTuple):
+    decoder: str
+    reason: str
+
+
+def choose_decoder(choice: str, device: torch.device) -> Choice:
+    """The decoder that a run would start, and why. This logs nothing, and touches neither DALI nor the device."""
+    if choice not in ("auto", "dali", "torch"):
+        raise PatchmillError(f"the decoder cannot be {choice!r}; choose from auto, dali and torch")
+    if choice == "dali" and not _dali_installed():
+        raise PatchmillError(f"--decoder dali cannot be had: {_how_to_install()}; or use --decoder torch")
+    if choice != "auto":
+        return Choice(choice, f"--decoder {choice} asks for it")
+    if device.type != "cuda":
+        return Choice("torch", "DALI gains nothing without a GPU")
+    if not _dali_installed():
+        return Choice("torch", _how_to_install())
+    return Choice("dali", "DALI is installed, and the device is a GPU")
+
+
+def open_decoder(choice: str, encoding: Encoding, device: torch.device) -> Decoder:
+    name, reason = choose_decoder(choice, device)
+    try:
+        decoder = _checked_dali(encoding, device) if name == "dali" else TorchDecoder(device)
+    except DecoderError as error:
+        return fall_back(choice, error, device)
+    if choice != "torch":
+        checked = "; a trial batch came out the same as torch's" if name == "dali" else ""
+        log.info(f"decoder {choice}: chose {name}; {reason}{checked}")
+    return decoder
+
+
+def fall_back(choice: str, error: DecoderError, device: torch.device) -> Decoder:
+    """What follows a decoder's failure: under "auto" torch, and otherwise the end."""
+    if choice != "auto":
+        raise PatchmillError(f"--decoder {choice} failed; --decoder torch gives the same batches. {error}") from error
+    log.warning(f"FALLING BACK to the torch decoder, which gives the same batches: {error}")
+    return TorchDecoder(device)
+
+
+def _dali_installed() -> bool:
+    return find_spec("nvidia") is not None and find_spec("nvidia.dali") is not None
+
+
+def _how_to_install() -> str:
+    return (
+        "DALI is not installed. On Linux, `pip install 'patchmill[cuda12]'` or `'patchmill[cuda13]'` brings it, "
+        f"whichever matches torch's CUDA ({torch.version.cuda or 'none here, so either'})"
+    )
+
+
+def _checked_dali(encoding: Encoding, device: torch.device) -> Decoder:
+    plain, blocks = trial_batch(encoding, pinned=device.type == "cuda")
+    try:
+        from patchmill.pipeline.dali_decoder import DaliDecoder
+
+        decoder = DaliDecoder(encoding, device)
+    except Exception as error:  # a driver or a library that does not suit it may fail in any way
+        raise DecoderError(f"starting DALI raised {type(error).__name__}: {error}") from error
+    found = decoder.send(blocks if decoder.takes_blocks else plain).decode()
+    wanted = StoredParcel(plain.tensors, None).decode()
+    if (found.device, found.dtype) != (device, wanted.dtype) or not torch.equal(found.cpu(), wanted):
+        decoder.close()
+        raise DecoderError("DALI decoded a trial batch differently from torch")
+    return decoder
+
+
+def trial_batch(encoding: Encoding, pinned: bool) -> tuple[Staged, Staged]:
+    """Made-up patches, plain and as LZ4 blocks. A corpus's own may lie far away, or hide a fused multiply-add."""
+    random, plain = np.random.default_rng(0), empty_rows(encoding, TRIAL_ROWS, pinned=pinned)
+    for array in (tensor.numpy() for tensor in plain):
+        array[...] = (
+            random.integers(0, 256, array.shape) if array.dtype == np.uint8 else random.normal(size=array.shape)
+        )
+    pixels = plain[0].numpy()
+    pixels[::2, 1:] = pixels[::2, :1]  # something for LZ4 to find
+
+    blocks, slots = compress(pixels), empty_rows(encoding, TRIAL_ROWS, pinned=pinned, blocks=True)[0]
+    for slot, block in zip(slots.numpy(), blocks, strict=True):
+        slot[: len(block)] = np.frombuffer(block, np.uint8)
+    return Staged(plain), Staged([slots, *plain[1:]], np.array([len(block) for block in blocks], np.int64))
