@@ -30,6 +30,7 @@ from patchmill.ingest.spill import Spill
 from patchmill.ingest.splits import chosen_split
 from patchmill.ingest.survey import Survey, survey
 from patchmill.ingest.threads import default_workers, ordered_map
+from patchmill.ingest.url import folder_to_change
 from patchmill.ingest.workspace import Workspace, remove_unlisted
 
 AnyPath = str | os.PathLike[str]
@@ -81,13 +82,13 @@ def ingest(
         append=append,
         overwrite=overwrite,
     )
-    opened = []
+    folder, opened = folder_to_change(out, "ingest into a folder, and upload that"), []
     for path in [sources] if isinstance(sources, str | os.PathLike) else sources:
         log.info(f"reading the labels of {path}")
         opened.append(open_source(path, options))
     if not opened:
         raise PatchmillError("there are no sources to ingest")
-    return build(opened, Path(out), request, workers)
+    return build(opened, folder, request, workers)
 
 
 def build(sources: Sequence[Source], out: Path, request: Request, workers: int | None = None) -> Corpus:

@@ -6,17 +6,11 @@ from dataclasses import asdict
 
 from patchmill.ingest.build import ingest
 from patchmill.ingest.corpus import Corpus
+from patchmill.ingest.environment import byte_size as byte_size
 from patchmill.ingest.errors import PatchmillError
 from patchmill.ingest.progress import format_bytes
 from patchmill.ingest.request import CHOICES, Request
 from patchmill.ingest.source import ReadOptions
-
-
-def byte_size(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
-    if match is None:
-        raise argparse.ArgumentTypeError(f"{text!r} is no size; write it like 256MB or 1GiB")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
 
 
 def patch_size(text: str) -> tuple[int, int]:

@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,38 +11,38 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from patchmill.ingest.errors import DamagedCorpusError, PatchmillError
+from patchmill.ingest.files import read_into, read_table
 from patchmill.ingest.gather import Indices as Indices
 from patchmill.ingest.gather import Picks
 from patchmill.ingest.gather import Rows as Rows
-from patchmill.ingest.index import MEMBERS, checksum, map_file, read_table
+from patchmill.ingest.index import MEMBERS, checksum, map_file
 from patchmill.ingest.lz4_blocks import block_bound
-from patchmill.ingest.manifest import Manifest
+from patchmill.ingest.manifest import FileEntry, Manifest
+from patchmill.ingest.remote import SMALL_FILES_AT_ONCE, fetch_together, map_cached
 from patchmill.ingest.sample import Bytes, Sample, decode, extents, label_from_json
 from patchmill.ingest.source import Label
-
-READ_BYTES = 16 * 2**20
+from patchmill.ingest.threads import ordered_map
+from patchmill.ingest.url import Place, Url, place_of
 
 
 class Corpus:
     """A sequence of samples, each an identity or a block of confusers, in the order of the shards.
 
-    `manifest` opens the corpus as it was when that manifest was current.
+    `path` is a folder or a URL. `manifest` opens the corpus as it was when that manifest was current.
     """
 
     def __init__(self, path: str | os.PathLike[str], *, manifest: Manifest | None = None) -> None:
-        self.path = Path(path)
-        self.remote, self.location = False, str(self.path.absolute())
+        self.path = place_of(path)
+        self.remote, self.location = isinstance(self.path, Url), str(self.path.absolute())
         self.manifest = manifest = manifest or Manifest.of_corpus(self.path)
         self.shape, self.channels = manifest.encoding.shape, manifest.encoding.channels
         self.log_polar, self.fingerprint = manifest.encoding.log_polar, manifest.fingerprint
         self.splits = manifest.splits
         """For each split, its counts of `patches`, `identities` and `confusers`."""
 
-        for shard in manifest.shards:
-            tar, size = self.path / shard.tar, manifest.files[shard.tar].size
-            if not tar.is_file() or tar.stat().st_size != size:
-                raise self._damage(f"{tar} is missing" if not tar.is_file() else f"{tar} should have {size:,} bytes")
-        tables = [self._table(shard.sample_index) for shard in manifest.shards]
+        for shard in range(len(manifest.shards)):
+            self._check_size(shard)
+        tables = self._tables([shard.sample_index for shard in manifest.shards])
         self.index: pa.Table = pa.concat_tables(tables)
         """A row for each sample."""
         self.views: Indices = self.index["views"].to_numpy()
@@ -55,7 +54,7 @@ class Corpus:
         self._at = {name: self.index[name].to_numpy() for name in columns}
         self._checksums = self.index["checksum"].to_numpy()
         self._verified = np.zeros(len(self), bool)
-        self._tars: dict[int, Bytes] = {}
+        self._maps: dict[int, Bytes] = {}
         self._tar_of: Callable[[int], Bytes] | None = None
 
     def __len__(self) -> int:
@@ -65,6 +64,8 @@ class Corpus:
         tar = self._tar(int(self.shard_of[sample]))
         self._verify(sample, tar)
         stored = self._stored(sample, tar)
+        if self.remote or self._tar_of is not None:  # a view would keep the shard in the cache, or outlive its buffer
+            stored = stored.copy()
         return decode(stored, next(extents(stored)), self.manifest.encoding)
 
     def __iter__(self) -> Iterator[Sample]:
@@ -87,7 +88,7 @@ class Corpus:
     @cached_property
     def patch_index(self) -> pa.Table:
         """A row for each patch, sample after sample."""
-        return pa.concat_tables([self._table(shard.patch_index) for shard in self.manifest.shards])
+        return pa.concat_tables(self._tables([shard.patch_index for shard in self.manifest.shards]))
 
     @cached_property
     def first_patch(self) -> Indices:
@@ -132,18 +133,13 @@ class Corpus:
         return self.manifest.files[self.manifest.shards[shard].tar].size
 
     def read_shard(self, shard: int, into: Bytes) -> None:
-        """Read a whole tar, in sequence, into the start of `into`. `served_from` checks its samples as they are used."""
-        path, size = self.path / self.manifest.shards[shard].tar, self.shard_size(shard)
-        if len(into) < size:
-            raise ValueError(f"a buffer of {len(into):,} bytes for a shard of {size:,}")
-        if not path.is_file():
-            raise self._damage(f"{path} is missing")
-        with path.open("rb", buffering=0) as file:
-            at = 0
-            while at < size and (count := file.readinto(into[at : min(at + READ_BYTES, size)].data)):
-                at += count
-        if at < size:
-            raise self._damage(f"{path} should have {size:,} bytes")
+        """Read a whole tar, in sequence, into the start of `into`. `served_from` checks samples as they are used."""
+        path, entry = self._tar_file(shard)
+        if len(into) < entry.size:
+            raise ValueError(f"a buffer of {len(into):,} bytes for a shard of {entry.size:,}")
+        self._check_size(shard)
+        if read_into(path, entry, into) < entry.size:
+            raise self._damage(f"{path} should have {entry.size:,} bytes")
 
     def served_from(self, tar_of: Callable[[int], Bytes]) -> "Corpus":
         """This corpus, with each shard's bytes asked of `tar_of` whenever they are needed. See `distrust`."""
@@ -158,6 +154,8 @@ class Corpus:
     def _picks(self, samples: Indices, views: Indices) -> Iterator[Picks]:
         if np.any((views < 0) | (views >= self.views[samples])):
             raise IndexError("a view that its sample does not have")
+        if isinstance(self.path, Url) and self._tar_of is None:
+            fetch_together(self.path, self.manifest, np.unique(self.shard_of[samples]).tolist())
         for shard, rows in groups(self.shard_of[samples]):
             tar, wanted = self._tar(shard), samples[rows]
             for sample in np.unique(wanted[~self._verified[wanted]]):
@@ -170,15 +168,30 @@ class Corpus:
         wanted = [split in (None, shard.split) and bool(shard.confusers) == confusers for shard in self.manifest.shards]
         return np.flatnonzero(np.array(wanted)[self.shard_of])
 
-    def _table(self, name: str) -> pa.Table:
-        return read_table(self.path / name, self.manifest.files[name])
+    def _tables(self, names: list[str]) -> list[pa.Table]:
+        def read(name: str) -> pa.Table:
+            return read_table(self.path / name, self.manifest.files[name])
+
+        return list(ordered_map(read, names, SMALL_FILES_AT_ONCE, len(names)) if self.remote else map(read, names))
+
+    def _tar_file(self, shard: int) -> tuple[Place, FileEntry]:
+        name = self.manifest.shards[shard].tar
+        return self.path / name, self.manifest.files[name]
+
+    def _check_size(self, shard: int) -> None:
+        tar, entry = self._tar_file(shard)
+        if not isinstance(tar, Url) and not (tar.is_file() and tar.stat().st_size == entry.size):
+            raise self._damage(f"{tar} should have {entry.size:,} bytes" if tar.is_file() else f"{tar} is missing")
 
     def _tar(self, shard: int) -> Bytes:
         if self._tar_of is not None:
             return self._tar_of(shard)[: self.shard_size(shard)]
-        if shard not in self._tars:
-            self._tars[shard] = map_file(self.path / self.manifest.shards[shard].tar)
-        return self._tars[shard]
+        if shard not in self._maps:
+            path, entry = self._tar_file(shard)
+            if isinstance(path, Url):
+                return map_cached(path, entry)  # not kept, since the cache cannot evict what is mapped
+            self._maps[shard] = map_file(path)
+        return self._maps[shard]
 
     def _stored(self, sample: int, tar: Bytes) -> Bytes:
         """Just the bytes that the sample's checksum covers: its neighbour's header may be damaged."""
@@ -191,7 +204,7 @@ class Corpus:
         if checksum(self._stored(sample, tar)) != self._checksums[sample]:
             label, shard = self.label(sample), self.shard_of[sample]
             what = "a block of confusers" if label is None else f"identity {label!r}"
-            raise self._damage(f"{self.path / self.manifest.shards[shard].tar}: {what} fails its checksum")
+            raise self._damage(f"{self._tar_file(shard)[0]}: {what} fails its checksum")
         self._verified[sample] = True
 
     def _damage(self, what: str) -> DamagedCorpusError:

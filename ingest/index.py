@@ -1,18 +1,17 @@
-"""A shard's two Arrow indexes. They are a function of its tar alone, so a lost one can be made again."""
+"""A shard's Arrow and DALI indexes. They are a function of its tar alone, so a lost one can be made again."""
 
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
-from patchmill.ingest.errors import DamagedCorpusError
-from patchmill.ingest.manifest import Encoding, FileEntry
-from patchmill.ingest.sample import Bytes, Origin, decode, extents
+from patchmill.ingest.manifest import Encoding
+from patchmill.ingest.sample import Bytes, Extent, Origin, decode, extents
 
 MEMBERS = ("pixels", "range", "mask", "sizes")
 
@@ -33,6 +32,14 @@ SAMPLES = pa.schema(
 )
 
 
+class Indexes(NamedTuple):
+    """All in the tar's order."""
+
+    samples: pa.Table
+    patches: pa.Table
+    dali: bytes
+
+
 def map_file(path: Path) -> Bytes:
     """A file's bytes, mapped read-only. Unlike `mmap`, Arrow keeps no descriptor open, so shards may be many."""
     with pa.memory_map(str(path)) as file:
@@ -49,13 +56,13 @@ def row_digests(rows: Iterable[Any], seeds: Iterable[int]) -> Iterator[int]:
     return map(xxhash.xxh3_64_intdigest, rows, seeds)
 
 
-def index_shard(tar: Bytes, name: str, encoding: Encoding) -> tuple[pa.Table, pa.Table]:
-    """A row for each sample, and a row for each patch, both in the tar's order."""
+def index_shard(tar: Bytes, name: str, encoding: Encoding) -> Indexes:
     samples: list[dict[str, Any]] = []
     origins: list[Origin] = []
     digests: list[int] = []
     flat = []
-    for extent in extents(tar):
+    walked = list(extents(tar))
+    for extent in walked:
         sample = decode(tar, extent, encoding)
         samples.append(
             {
@@ -86,7 +93,13 @@ def index_shard(tar: Bytes, name: str, encoding: Encoding) -> tuple[pa.Table, pa
         "digest": pa.array(digests, pa.uint64()),
         "flat": np.concatenate(flat),
     }
-    return pa.Table.from_pylist(samples, SAMPLES), pa.table(patches)
+    return Indexes(pa.Table.from_pylist(samples, SAMPLES), pa.table(patches), _dali_index(walked))
+
+
+def _dali_index(walked: list[Extent]) -> bytes:
+    """What DALI's `wds2idx` writes: a line a sample."""
+    lines = (" ".join(f"{suffix} {at} {size} {e.key}.{suffix}" for suffix, at, size in e.files) for e in walked)
+    return "\n".join([f"v1.2 {len(walked)}", *lines, ""]).encode()
 
 
 def _are_flat(rows: NDArray[Any]) -> NDArray[np.bool_]:
@@ -104,14 +117,3 @@ def table_bytes(table: pa.Table) -> bytes:
     with pa.ipc.new_file(sink, table.schema) as writer:
         writer.write_table(table)
     return bytes(sink.getvalue())
-
-
-def read_table(path: Path, entry: FileEntry) -> pa.Table:
-    """An Arrow file of a corpus, once its checksum has been found right."""
-    data = map_file(path) if path.is_file() else None
-    if data is None or FileEntry.of(data) != entry:
-        raise DamagedCorpusError(
-            f"{path} is {'missing' if data is None else 'damaged'}; "
-            f"an index can be made again with `patchmill verify {path.parent} --rebuild-index`"
-        )
-    return pa.ipc.open_file(pa.py_buffer(data)).read_all()

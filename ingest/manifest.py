@@ -1,22 +1,29 @@
 """`manifest.json`: what a corpus is, and the size and checksum of each of its files."""
 
+import io
 import json
+import os
 import re
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 import xxhash
 
 from patchmill.ingest.errors import DamagedCorpusError, PatchmillError
+from patchmill.ingest.protocols import MissingFileError
+from patchmill.ingest.transfer import download
+from patchmill.ingest.url import Place, Url, place_of
 
 FORMAT = "patchmill-corpus"
 VERSION = 1
 MANIFEST = "manifest.json"
 WORK_FOLDER = ".ingest"
+MAX_MANIFEST_BYTES = 2**28
 
-CORPUS_FILE = re.compile(r"\w+(?:-confusers)?-g(\d{3,})(?:-\d{5,})?\.(?:tar|samples\.arrow|patches\.arrow|arrow|jsonl)")
+CORPUS_FILE = re.compile(r"\w+(?:-confusers)?-g(\d{3,})(?:-\d{5,})?\.(?:tar|idx|(?:samples\.|patches\.)?arrow|jsonl)")
 """The names that ingest gives its files. The group is the generation: the count of changes made before this one."""
 
 
@@ -32,6 +39,14 @@ class FileEntry:
     @classmethod
     def of(cls, data: Any) -> Self:
         return cls(len(data), xxhash.xxh3_64(data).hexdigest())
+
+    @classmethod
+    def of_file(cls, file: BinaryIO) -> Self:
+        """Of an open file that stands at its start."""
+        hasher = xxhash.xxh3_64()
+        while piece := file.read(2**20):
+            hasher.update(piece)
+        return cls(file.tell(), hasher.hexdigest())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +92,11 @@ class ShardEntry:
     @property
     def patch_index(self) -> str:
         return f"{self.name}.patches.arrow"
+
+    @property
+    def dali_index(self) -> str:
+        """Shards from before these were written have none."""
+        return f"{self.name}.idx"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,8 +163,12 @@ class Manifest:
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        return cls.parse(path.read_bytes(), path)
+
+    @classmethod
+    def parse(cls, data: bytes, path: Place) -> Self:
         try:
-            fields = json.loads(path.read_bytes())
+            fields = json.loads(data)
             kind, version, checksum = fields["format"], fields["version"], fields.pop("checksum", None)
             # A version that was merely damaged still has the checksum of ours.
             if kind == FORMAT and version > VERSION and checksum != digest_of(fields | {"version": VERSION}):
@@ -154,11 +178,15 @@ class Manifest:
                 )
             if checksum != digest_of(fields):
                 raise ValueError("its checksum differs")
-        except (ValueError, KeyError, TypeError) as error:
+            return cls._from_json(fields)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedCorpusError(
                 f"{path} is damaged, or is no corpus's manifest ({error}); restore it from a copy, or ingest again"
             ) from error
-        return cls(
+
+    @classmethod
+    def _from_json(cls, fields: dict[str, Any]) -> Self:
+        manifest = cls(
             encoding=Encoding(
                 shape=tuple(fields["shape"]), **{k: fields[k] for k in ("channels", "log_polar", "pixels", "codec")}
             ),
@@ -167,9 +195,22 @@ class Manifest:
             files={name: FileEntry(**entry) for name, entry in fields["files"].items()},
             **{name: fields[name] for name in ("generation", "ancestors", "next_key", "skipped")},
         )
+        # A manifest may come from anywhere, and these become paths.
+        for name, entry in manifest.files.items():
+            if not (CORPUS_FILE.fullmatch(name) and re.fullmatch(r"[0-9a-f]{16}", entry.xxh3)):
+                raise ValueError(f"it lists {name!r} with a name or a checksum that ingest does not give")
+            if type(entry.size) is not int or entry.size < 0:
+                raise ValueError(f"it gives no size for {name}")
+        for shard in manifest.shards:
+            if not {shard.tar, shard.sample_index, shard.patch_index} <= manifest.files.keys():
+                raise ValueError(f"it does not list the files of {shard.name!r}")
+        return manifest
 
     @classmethod
-    def of_corpus(cls, folder: Path) -> Self:
+    def of_corpus(cls, corpus: str | os.PathLike[str]) -> Self:
+        """The current manifest of a folder or a URL."""
+        if isinstance(folder := place_of(corpus), Url):
+            return cls.parse(manifest_bytes(folder), folder / MANIFEST)
         if (folder / MANIFEST).is_file():
             return cls.read(folder / MANIFEST)
         if (folder / WORK_FOLDER).exists():
@@ -183,12 +224,31 @@ class Manifest:
         raise PatchmillError(f"{folder} is not a corpus; make one with `patchmill ingest {folder} --out CORPUS`")
 
 
+def manifest_bytes(folder: Place) -> bytes:
+    """Never from the cache, since an append replaces the manifest."""
+    if isinstance(folder, Path):
+        return (folder / MANIFEST).read_bytes()
+
+    def is_right(file: BinaryIO) -> bool:
+        with suppress(DamagedCorpusError):
+            return bool(Manifest.parse(file.read(), folder / MANIFEST))
+        return False
+
+    try:
+        download(folder / MANIFEST, into := io.BytesIO(), MAX_MANIFEST_BYTES, is_right)
+    except MissingFileError:
+        raise PatchmillError(f"{folder} has no {MANIFEST}; give the URL of a corpus's folder") from None
+    return into.getvalue()
+
+
 def corpus_files(folder: Path) -> dict[Path, int]:
     """The files in `folder` that are named as ingest names them, each with its generation."""
     matches = ((path, CORPUS_FILE.fullmatch(path.name)) for path in sorted(folder.glob("*")))
     return {path: int(match[1]) for path, match in matches if match}
 
 
-def is_corpus(path: Path) -> bool:
+def is_corpus(path: Place) -> bool:
     """Whether `path` is meant as a corpus, be it whole, damaged or unfinished."""
+    if isinstance(path, Url):
+        return True
     return path.is_dir() and ((path / WORK_FOLDER).exists() or bool(corpus_files(path)))

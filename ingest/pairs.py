@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from patchmill.ingest.corpus import Corpus, Indices, groups
-from patchmill.ingest.index import printable, read_table
+from patchmill.ingest.files import read_table
+from patchmill.ingest.index import printable
 from patchmill.ingest.source import Source
 
 

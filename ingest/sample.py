@@ -141,6 +141,8 @@ class Extent:
     start: int
     stop: int
     members: dict[str, slice]
+    files: list[tuple[str, int, int]]
+    """Each member's suffix, and the offset and size of all its content."""
 
 
 def extents(tar: Bytes) -> Iterator[Extent]:
@@ -151,10 +153,11 @@ def extents(tar: Bytes) -> Iterator[Extent]:
         if extent is None or extent.key != key:
             if extent is not None:
                 yield extent
-            extent = Extent(key, at, at, {})
+            extent = Extent(key, at, at, {}, [])
         content, size = at + tarfile.BLOCKSIZE, int(bytes(data[at + 124 : at + 135]), 8)
         header = 10 + int.from_bytes(data[content + 8 : content + 10], "little") if suffix.endswith(".npy") else 0
         extent.members[suffix.split(".")[0]] = slice(content + header, content + size)
+        extent.files.append((suffix, content, size))
         at = extent.stop = content + size + -size % tarfile.BLOCKSIZE
     if extent is not None:
         yield extent

@@ -54,13 +54,14 @@ def write_file(path: Path, data: bytes) -> dict[str, FileEntry]:
 
 
 def write_indexes(folder: Path, shard: ShardEntry, encoding: Encoding, tar: Path | None = None) -> dict[str, FileEntry]:
-    """Index a shard's tar, which may still lie under another name. Returns the entries of all three files."""
+    """Index a shard's tar, which may still lie under another name. Returns the entries of the tar and its indexes."""
     data = map_file(tar or folder / shard.tar)
-    samples, patches = index_shard(data, shard.name, encoding)
+    samples, patches, dali = index_shard(data, shard.name, encoding)
     return {
         shard.tar: FileEntry.of(data),
         **write_file(folder / shard.sample_index, table_bytes(samples)),
         **write_file(folder / shard.patch_index, table_bytes(patches)),
+        **write_file(folder / shard.dali_index, dali),
     }
 
 

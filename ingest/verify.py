@@ -1,20 +1,21 @@
 """Finding damage in a corpus, and mending the one kind that can be mended: a lost index."""
 
 import os
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from patchmill.ingest.durable import sole_writer, write_atomically
 from patchmill.ingest.errors import DamagedCorpusError
-from patchmill.ingest.index import checksum, index_shard, map_file, read_table
-from patchmill.ingest.manifest import MANIFEST, FileEntry, Manifest, ShardEntry
+from patchmill.ingest.files import read_unchecked, table_from
+from patchmill.ingest.index import checksum, index_shard
+from patchmill.ingest.manifest import MANIFEST, FileEntry, Manifest, ShardEntry, manifest_bytes
 from patchmill.ingest.progress import Progress
+from patchmill.ingest.sample import Bytes
 from patchmill.ingest.shard_writer import write_indexes
 from patchmill.ingest.threads import default_workers, ordered_map
+from patchmill.ingest.url import Place, Url, folder_to_change, place_of
 
 REBUILD = "--rebuild-index makes it again from the shard"
 
@@ -30,17 +31,19 @@ class Damage:
 
 def verify(corpus: str | os.PathLike[str]) -> list[Damage]:
     """Read every byte of a corpus. An empty list means that it is whole."""
-    folder = Path(corpus)
+    folder = place_of(corpus)
     try:
-        manifest = Manifest.of_corpus(folder)
+        # Fetched once, lest an upload come in between.
+        written = manifest_bytes(folder) if isinstance(folder, Url) else None
+        manifest = Manifest.of_corpus(folder) if written is None else Manifest.parse(written, folder / MANIFEST)
     except DamagedCorpusError as error:
         return [Damage(MANIFEST, str(error).removeprefix(f"{folder / MANIFEST} "))]
     found = []
-    if (folder / MANIFEST).read_bytes() != manifest.to_bytes():
+    if (written or manifest_bytes(folder)) != manifest.to_bytes():
         found.append(Damage(MANIFEST, "has changed since it was written, though it still says the same"))
-    of_shards = {name for shard in manifest.shards for name in (shard.tar, shard.sample_index, shard.patch_index)}
+    of_shards = {name for shard in manifest.shards for name in _files_of(shard, manifest)}
     for name in sorted(manifest.files.keys() - of_shards):
-        if fault := _fault(folder, manifest, name):
+        if fault := _fault(read_unchecked(folder / name, manifest.files[name]), manifest.files[name]):
             found.append(Damage(name, fault))
     with Progress("verifying", len(manifest.shards), "shards") as progress:
         for damage in ordered_map(
@@ -53,13 +56,14 @@ def verify(corpus: str | os.PathLike[str]) -> list[Damage]:
 
 def rebuild_indexes(corpus: str | os.PathLike[str]) -> list[str]:
     """Index anew each whole shard whose indexes are missing, damaged or wrong. Returns those shards' names."""
-    folder = Path(corpus)
+    folder = folder_to_change(corpus, "rebuild the indexes in a local copy, and upload them")
     Manifest.of_corpus(folder)
     with sole_writer(folder, "ingest"):
         manifest = Manifest.of_corpus(folder)
         files, rebuilt = dict(manifest.files), []
         for shard in manifest.shards:
-            if not _fault(folder, manifest, shard.tar) and _verify_shard(folder, manifest, shard):
+            damaged = {damage.file for damage in _verify_shard(folder, manifest, shard)}
+            if damaged and shard.tar not in damaged:
                 files |= write_indexes(folder, shard, manifest.encoding)
                 rebuilt.append(shard.tar)
         if files != manifest.files:  # another release of Arrow may lay the same table out differently
@@ -67,42 +71,51 @@ def rebuild_indexes(corpus: str | os.PathLike[str]) -> list[str]:
     return rebuilt
 
 
-def _fault(folder: Path, manifest: Manifest, name: str) -> str | None:
-    path, entry = folder / name, manifest.files[name]
-    if not path.is_file():
+def _files_of(shard: ShardEntry, manifest: Manifest) -> dict[str, FileEntry]:
+    names = shard.tar, shard.sample_index, shard.patch_index, shard.dali_index
+    return {name: manifest.files[name] for name in names if name in manifest.files}
+
+
+def _fault(data: Bytes | None, entry: FileEntry) -> str | None:
+    if data is None:
         return "is missing"
-    if (size := path.stat().st_size) != entry.size:
-        return f"has {size:,} bytes where it should have {entry.size:,}"
-    return None if FileEntry.of(map_file(path)) == entry else "fails its checksum"
+    if len(data) > entry.size:
+        return f"has more than the {entry.size:,} bytes that it should have"
+    if len(data) < entry.size:
+        return f"has {len(data):,} bytes where it should have {entry.size:,}"
+    return None if FileEntry.of(data) == entry else "fails its checksum"
 
 
-def _verify_shard(folder: Path, manifest: Manifest, shard: ShardEntry) -> list[Damage]:
-    faults = {name: _fault(folder, manifest, name) for name in (shard.tar, shard.sample_index, shard.patch_index)}
-    if fault := faults.pop(shard.tar):
-        lost = []
-        with suppress(DamagedCorpusError):
-            lost = _failing_samples(
-                folder / shard.tar, read_table(folder / shard.sample_index, manifest.files[shard.sample_index])
-            )
-        return [_damage(shard.tar, fault, lost), *(Damage(name, what) for name, what in faults.items() if what)]
+def _verify_shard(folder: Place, manifest: Manifest, shard: ShardEntry) -> list[Damage]:
+    entries = _files_of(shard, manifest)
+    found = {name: read_unchecked(folder / name, entry) for name, entry in entries.items()}
+    faults = {name: fault for name, data in found.items() if (fault := _fault(data, entries[name]))}
+    whole = {name: data for name, data in found.items() if data is not None and name not in faults}
+    if fault := faults.pop(shard.tar, None):
+        index = whole.get(shard.sample_index)
+        lost = [] if index is None else _failing_samples(found[shard.tar], table_from(index))
+        return [_damage(shard.tar, fault, lost), *(Damage(name, what) for name, what in faults.items())]
 
-    found = []
-    samples, patches = index_shard(map_file(folder / shard.tar), shard.name, manifest.encoding)
+    damage, disagrees = [], f"disagrees with {shard.tar}; {REBUILD}"
+    samples, patches, dali = index_shard(whole[shard.tar], shard.name, manifest.encoding)
     for name, true in (shard.sample_index, samples), (shard.patch_index, patches):
-        if faults[name]:
-            found.append(_damage(name, f"{faults[name]}; {REBUILD}", samples.to_pylist()))
-        elif not (stored := read_table(folder / name, manifest.files[name])).equals(true):
+        if name in faults:
+            damage.append(_damage(name, f"{faults[name]}; {REBUILD}", samples.to_pylist()))
+        elif not (stored := table_from(whole[name])).equals(true):
             listed = {row.get("offset"): row for row in stored.to_pylist()} if true is samples else {}
             wrong = [row for row in samples.to_pylist() if listed.get(row["offset"]) != row]
-            found.append(_damage(name, f"disagrees with {shard.tar}; {REBUILD}", wrong))
-    return found
+            damage.append(_damage(name, disagrees, wrong))
+    if (name := shard.dali_index) in faults:
+        damage.append(Damage(name, f"{faults[name]}; {REBUILD}"))
+    elif name in whole and whole[name].tobytes() != dali:
+        damage.append(Damage(name, disagrees))
+    return damage
 
 
-def _failing_samples(path: Path, index: pa.Table) -> list[dict[str, Any]]:
+def _failing_samples(tar: Bytes | None, index: pa.Table) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = index.to_pylist()
-    if not path.is_file():
+    if tar is None:
         return rows
-    tar = map_file(path)
     return [row for row in rows if checksum(tar[row["offset"] : row["offset"] + row["size"]]) != row["checksum"]]
 
 

@@ -10,6 +10,7 @@ from patchmill.ingest.durable import sole_writer, write_atomically
 from patchmill.ingest.errors import DamagedCorpusError, PatchmillError
 from patchmill.ingest.manifest import MANIFEST, WORK_FOLDER, Manifest, corpus_files
 from patchmill.ingest.progress import format_bytes, log
+from patchmill.ingest.url import folder_to_change
 
 
 class Workspace:
@@ -73,7 +74,9 @@ class Workspace:
 def unlisted(folder: Path, manifest: Manifest) -> dict[Path, int]:
     """The files of earlier generations that `manifest` no longer lists, with their sizes."""
     old = (path for path, generation in corpus_files(folder).items() if generation <= manifest.generation)
-    return {path: path.stat().st_size for path in old if path.name not in manifest.files}
+    # Where ingest wrote no .idx, the user may have.
+    kept = manifest.files.keys() | {shard.dali_index for shard in manifest.shards}
+    return {path: path.stat().st_size for path in old if path.name not in kept}
 
 
 def remove_unlisted(folder: Path, manifest: Manifest) -> int:
@@ -86,7 +89,7 @@ def remove_unlisted(folder: Path, manifest: Manifest) -> int:
 
 def prune(corpus: str | os.PathLike[str]) -> int:
     """Delete the shards that appends have replaced. Runs that started before those appends cannot resume after it."""
-    folder = Path(corpus)
+    folder = folder_to_change(corpus, "prune the folder that was uploaded, and sync it again")
     Manifest.of_corpus(folder)
     with sole_writer(folder, "ingest"):
         return remove_unlisted(folder, Manifest.of_corpus(folder))

@@ -8,12 +8,12 @@ from dataclasses import asdict
 from functools import reduce
 from itertools import islice
 from operator import or_
+from pathlib import Path
 
 import numpy as np
 
 from patchmill.ingest.corpus import Corpus
-from patchmill.ingest.errors import DamagedCorpusError
-from patchmill.ingest.manifest import FileEntry
+from patchmill.ingest.files import read_file
 from patchmill.ingest.pairs import pairs_of
 from patchmill.ingest.progress import format_bytes
 from patchmill.ingest.workspace import unlisted
@@ -94,7 +94,7 @@ def _sizes(corpus: Corpus) -> dict[str, int]:
         "total": total,
         "shards": shards,
         "indexes": total - shards,
-        "prunable": sum(unlisted(corpus.path, corpus.manifest).values()),
+        "prunable": sum(unlisted(corpus.path, corpus.manifest).values()) if isinstance(corpus.path, Path) else 0,
     }
 
 
@@ -104,10 +104,8 @@ def _skip_lists(corpus: Corpus) -> list[str]:
 
 def _skipped_rows(corpus: Corpus) -> Iterator[Report]:
     for name in _skip_lists(corpus):
-        data = (corpus.path / name).read_bytes()
-        if FileEntry.of(data) != corpus.manifest.files[name]:
-            raise DamagedCorpusError(f"{corpus.path / name} is damaged; restore it from a copy, or ingest again")
-        yield from map(json.loads, data.splitlines())
+        data = read_file(corpus.path / name, corpus.manifest.files[name])
+        yield from map(json.loads, data.tobytes().splitlines())
 
 
 def corpus_lines(report: Report) -> list[str]:

@@ -9,6 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from patchmill.ingest.corpus import Corpus, Indices, groups
+from patchmill.ingest.excerpt import excerpt
 from patchmill.ingest.geometry import look_of
 from patchmill.ingest.sample import dequantise
 from patchmill.ingest.source import CONFUSER, Label
@@ -139,5 +140,6 @@ def _transposed(corpus: Corpus, splits: Indices) -> Hazard:
 def _look_transposed(corpus: Corpus, patches: Indices, runs: int) -> bool:
     starts = np.arange(runs) * len(patches) // runs
     glimpsed = np.unique((starts[:, None] + np.arange(GLIMPSED_VIEWS)) % len(patches))
-    rows = corpus.gather(*corpus.locate(patches[glimpsed]))
+    samples, views = corpus.locate(patches[glimpsed])
+    rows = excerpt(corpus, samples).gather(samples, views)
     return look_of(dequantise(rows.pixels, rows.range)) == "transposed"

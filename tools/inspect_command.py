@@ -5,20 +5,22 @@ For a source: its tree, what ingest would take, and the flags that change that.
 """
 
 import argparse
-from pathlib import Path
 
 from patchmill.ingest.command import add_read_arguments, read_options
 from patchmill.ingest.corpus import Corpus
 from patchmill.ingest.errors import PatchmillError
 from patchmill.ingest.manifest import is_corpus
 from patchmill.ingest.source import ReadOptions
+from patchmill.ingest.url import place_of
 from patchmill.tools.corpus_report import corpus_lines, corpus_report
 from patchmill.tools.source_report import source_lines, source_report
 from patchmill.tools.wording import print_report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", type=Path, metavar="CORPUS|SOURCE", help="a corpus's folder, or a file or folder")
+    parser.add_argument(
+        "path", type=place_of, metavar="CORPUS|SOURCE", help="a corpus's folder or URL, or a file or folder"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
     add_read_arguments(parser)
     parser.set_defaults(command=command)

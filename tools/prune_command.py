@@ -4,14 +4,14 @@ A run that started before those appends cannot resume afterwards. `patchmill ins
 """
 
 import argparse
-from pathlib import Path
 
 from patchmill.ingest.progress import format_bytes
+from patchmill.ingest.url import place_of
 from patchmill.ingest.workspace import prune
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("corpus", type=Path, metavar="CORPUS", help="the corpus's folder")
+    parser.add_argument("corpus", type=place_of, metavar="CORPUS", help="the corpus's folder")
     parser.set_defaults(command=command)
 
 

@@ -10,6 +10,8 @@ import numpy as np
 from patchmill.ingest.corpus import Corpus
 from patchmill.ingest.entry import at_least
 from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.excerpt import excerpt
+from patchmill.ingest.url import place_of
 from patchmill.tools.contact_sheet import write_sheet
 from patchmill.tools.strips import (
     Strip,
@@ -31,7 +33,7 @@ SAMPLER_FLAGS = ("identities", "views", "confusers", "seed")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("corpus", type=Path, metavar="CORPUS", help="the corpus's folder")
+    add("corpus", type=place_of, metavar="CORPUS", help="the corpus's folder or URL")
     add("--out", type=Path, required=True, metavar="SHEET.png", help="the picture to write")
     add("--identity", action="append", metavar="LABEL", help="this identity, such as 12 or 07c/1 (repeatable)")
     add("--identities", type=at_least(1), metavar="N", help=f"random identities (default: {IDENTITIES})")
@@ -60,6 +62,7 @@ def command(arguments: argparse.Namespace) -> None:
     else:
         corpus, strips = _batch(corpus, arguments)
     contents = _contents(corpus, strips, arguments)
+    corpus = excerpt(corpus, np.concatenate([strip.samples for strip in strips]))
     write_sheet(arguments.out, corpus, strips, f"{corpus.path.absolute().name}: {contents}", octaves)
     print(f"{arguments.out}: {contents}")
 

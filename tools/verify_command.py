@@ -8,13 +8,13 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
-from pathlib import Path
 
 from patchmill.ingest.compare import compare
 from patchmill.ingest.corpus import Corpus
 from patchmill.ingest.errors import DamagedCorpusError
 from patchmill.ingest.progress import format_bytes
 from patchmill.ingest.sample import label_from_json
+from patchmill.ingest.url import Place, place_of
 from patchmill.ingest.verify import Damage, rebuild_indexes, verify
 from patchmill.tools.wording import Report, counted, first_few, holdings, print_report, written
 
@@ -24,7 +24,7 @@ NAMED_IDENTITIES = 10
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("corpus", type=Path, metavar="CORPUS", help="the corpus's folder")
+    add("corpus", type=place_of, metavar="CORPUS", help="the corpus's folder or URL")
     add("--against", action="append", metavar="SOURCE", help="also compare every label and pixel (repeatable)")
     add("--rebuild-index", action="store_true", help="first make lost or damaged indexes again from their shards")
     add("--json", action="store_true", help="print JSON, with every identity affected")
@@ -37,7 +37,7 @@ def command(arguments: argparse.Namespace) -> int:
     return 0 if report["ok"] else 1
 
 
-def _examine(folder: Path, sources: list[str], rebuild: bool) -> Report:
+def _examine(folder: Place, sources: list[str], rebuild: bool) -> Report:
     rebuilt = []
     if rebuild:
         with suppress(DamagedCorpusError):  # the manifest is lost, which `verify` will say
@@ -86,7 +86,7 @@ def _lines(report: Report) -> Iterator[str]:
 
 
 def _damage_lines(corpus: str, damage: Report) -> Iterator[str]:
-    yield f"{Path(corpus, damage['file'])} {damage['what']}"
+    yield f"{place_of(corpus) / damage['file']} {damage['what']}"
     if labels := damage["identities"]:
         named = first_few([written(label) for label in labels[:NAMED_IDENTITIES]], len(labels))
         yield f"  affects {counted(len(labels), 'identity', 'identities')}: {named}"

@@ -9,6 +9,7 @@ from typing import cast
 
 from patchmill.ingest.errors import PatchmillError
 from patchmill.ingest.source import Reader, ReadOptions, Source
+from patchmill.ingest.url import Url, place_of
 
 # Asked in this order, the most specific first. Each is imported only when its turn comes.
 FILE_READERS = ("hdf5", "numpy_files", "tables", "tars", "image_list")
@@ -29,6 +30,8 @@ def find_reader(path: Path) -> Reader | None:
 
 
 def open_source(path: str | os.PathLike[str], options: ReadOptions | None = None) -> Source:
+    if isinstance(url := place_of(path), Url):
+        raise PatchmillError(f"{url} is a URL, which only a corpus may be; download the source first")
     with _reader_of(Path(path)) as reader:
         return reader.open_source(Path(path), options or ReadOptions())
 

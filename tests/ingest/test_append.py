@@ -44,7 +44,7 @@ def test_the_old_corpus_stays_valid_until_it_is_pruned(old, first, second):
         assert_array_equal(sample.patches, expected)
 
     replaced = before.keys() - grown.manifest.files.keys()
-    assert len(replaced) == 3, "only the shard of the identity that gained views, and its indexes"
+    assert len(replaced) == 4, "only the shard of the identity that gained views, and its indexes"
     assert prune(old.path) == sum(len(before[name]) for name in replaced)
     assert prune(old.path) == 0
     assert set(files_of(old.path)) == {"manifest.json", *grown.manifest.files}

@@ -11,7 +11,8 @@ from corpora import files_of, flip_bit, floats, save_npz
 
 from patchmill.ingest import Corpus, DamagedCorpusError, ingest
 from patchmill.ingest.compare import compare
-from patchmill.ingest.index import read_table, table_bytes
+from patchmill.ingest.files import read_table
+from patchmill.ingest.index import table_bytes
 from patchmill.ingest.shard_writer import write_file
 from patchmill.ingest.verify import rebuild_indexes, verify
 
@@ -132,7 +133,7 @@ def test_an_index_that_disagrees_with_its_shard(copy, whole):
 
 
 def test_lost_indexes_are_made_again_from_the_tars(copy, whole):
-    for file in copy.glob("*.arrow"):
+    for file in [*copy.glob("*.arrow"), *copy.glob("*.idx")]:
         file.unlink()
     with pytest.raises(DamagedCorpusError, match="--rebuild-index"):
         Corpus(copy)

@@ -21,7 +21,7 @@ def corpus(captures):
 def test_a_whole_corpus_says_what_was_checked(corpus, captures):
     status, text, _ = patchmill("verify", corpus, "--against", captures)
     assert status == 0
-    assert "6 files" in text
+    assert "8 files" in text
     assert "30 patches of 15 identities and 3 confusers" in text
     assert "every label and pixel of 33 patches" in text
 
