@@ -1,44 +1,77 @@
-"""Score a trained model on a split of a corpus, by FPR95 and top-1."""
+"""Score a trained model on a split of a corpus: FPR95, top-1, mAP, and the threshold to match at.
+
+`patchmill eval pixels CORPUS` scores the raw pixels instead, as a baseline.
+"""
 
 import argparse
-import json
-from dataclasses import asdict
-from pathlib import Path
+from collections.abc import Iterator
 
 from patchmill.ingest.corpus import Corpus
 from patchmill.ingest.entry import at_least
 from patchmill.tools.model_arguments import add_model_arguments
+from patchmill.tools.score_names import SCORE_NAMES, figure, interval, worst_first
+from patchmill.tools.wording import Report, bounded, counted, holdings, print_report, section, table, written
 from patchmill.train.settings import from_values
 from patchmill.train.watchdog import Watchdog
+
+BASELINE = "pixels"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add = parser.add_argument
-    add("corpus", type=Path, metavar="CORPUS")
+    add("corpus", metavar="CORPUS")
     add("--split", default="val", help="(default: val, or the identities that the run held out)")
-    add("--patches", type=at_least(8), default=16384, metavar="N", help="the most to sample (default: 16384)")
+    add("--patches", type=at_least(8), metavar="N", help="score a fixed sample of at most N (default: all)")
+    add("--no-benchmarks", action="store_true", help="leave out PhotoTour's pair lists and HPatches' matching task")
     add("--json", action="store_true", help="print JSON, with the scores as fractions")
     parser.set_defaults(command=command)
 
 
 def command(arguments: argparse.Namespace) -> None:
     from patchmill.train.checkpoint import choose
-    from patchmill.train.evaluation import engine_of, evaluate, judges_for
-    from patchmill.train.run_folder import RunFolder
+    from patchmill.train.describer import Describer
+    from patchmill.train.engine import start_device
+    from patchmill.train.evaluation import assess, engine_of, judges_for
+    from patchmill.train.run_folder import RUN, RunFolder
 
     _, placement = from_values(vars(arguments))
-    run, checkpoint = RunFolder(arguments.run), choose(arguments.run, arguments.checkpoint)
+    baseline = str(arguments.run) == BASELINE and not (arguments.run / RUN).exists()
+    run, checkpoint = RunFolder(arguments.run), None if baseline else choose(arguments.run, arguments.checkpoint)
     corpus = Corpus(arguments.corpus)
     if arguments.split not in corpus.splits:  # held-out identities are those of the corpus as the run knew it
         corpus = run.open_corpus(arguments.corpus)
     judges = judges_for(checkpoint, corpus, arguments.split)
-    with Watchdog(placement.stall_seconds) as watchdog:
-        engine = engine_of(checkpoint, placement, watchdog)
-    scores, counts = evaluate(engine, corpus, judges, arguments.patches)
-    if arguments.json:
-        about = {"step": checkpoint.step, "split": arguments.split, "held_out": judges.held_out}
-        print(json.dumps(asdict(scores) | about | counts))
+    if checkpoint is None:
+        describer = Describer.pixels(corpus, start_device(placement))
     else:
-        sample = "{patches:,} patches of {identities:,} identities and {confusers:,} confusers".format(**counts)
-        print(f"{scores} at step {checkpoint.step:,}, on {sample}, from {judges.description}")
+        with Watchdog(placement.stall_seconds) as watchdog:
+            describer = Describer.network(engine_of(checkpoint, placement, watchdog), corpus)
+    about = {"step": checkpoint.step if checkpoint else None, "split": arguments.split, "held_out": judges.held_out}
+    result = assess(describer, judges, arguments.patches, not arguments.no_benchmarks) | about
+    print_report(result, lambda result: _lines(result, judges.description), as_json=arguments.json)
+
+
+def _lines(result: Report, judges: str) -> Iterator[str]:
+    model = "Raw pixels" if result["step"] is None else f"The model of step {result['step']:,}"
+    yield f"{model}, on {holdings(result)}: {'a sample' if result['sampled'] else 'all'} of {judges}"
+    rows = [[SCORE_NAMES[name], figure(result, name), interval(result, name)] for name in result["intervals"]]
+    yield from ["", *table([["", "score", "95% interval"], *rows])]
+
+    if len(result["boards"]) > 1:
+        header = ["board", "identities", "FPR95 within", "95% interval", "top-1", "95% interval", "mAP"]
+        boards = [
+            [written(name), board["identities"]]
+            + [show(board, score) for score in ("fpr95", "top1") for show in (figure, interval)]
+            + [figure(board, "map")]
+            for name, board in worst_first(result["boards"])
+        ]
+        first, *others = table([header, *boards])
+        yield from section("By board, worst first", [first, *bounded(others, "boards")])
+    if lists := result["pair_lists"]:
+        pairs = [[written(name), scores["pairs"], figure(scores, "fpr95")] for name, scores in lists.items()]
+        yield from section("PhotoTour", table([["list", "pairs", "FPR95"], *pairs]))
+    if task := result["hpatches"]:
+        over = f"{counted(task['image_pairs'], 'image pair')} of {counted(task['sequences'], 'sequence')}"
+        means = [[noise, f"{task[noise]:.2%}"] for noise in ("easy", "hard", "tough", "mean") if noise in task]
+        yield from section(f"HPatches matching, mAP over {over}", table(means))

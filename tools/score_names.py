@@ -1,0 +1,34 @@
+"""Scores as a person reads them, in `eval` and in a report."""
+
+import math
+
+from patchmill.tools.wording import Report
+
+SCORE_NAMES = {
+    "fpr95": "FPR95",
+    "top1": "top-1",
+    "map": "mAP",
+    "threshold": "threshold of 95% recall",
+    "confusers_accepted": "confusers accepted at it",
+    "confuser_fpr95": "confuser pairs accepted at it",
+}
+
+
+def figure(scores: Report, name: str) -> str:
+    return "-" if scores[name] is None else _written(name, scores[name])
+
+
+def interval(scores: Report, name: str) -> str:
+    return " to ".join(_written(name, end) for end in scores["intervals"].get(name, ())) or "-"
+
+
+def worst_first(boards: dict[str, Report]) -> list[tuple[str, Report]]:
+    return sorted(boards.items(), key=lambda board: math.inf if board[1]["map"] is None else board[1]["map"])
+
+
+def _written(name: str, value: float) -> str:
+    if name == "threshold":  # rounded down, so that it keeps its recall, and finely where similarities crowd near 1
+        places = 4 if value < 0.99 else 7
+        return f"{math.floor(value * 10**places) / 10**places:.{places}f}"
+    # A rate over billions of pairs may be tiny without being 0.
+    return f"{value:.{max(2, -1 - math.floor(math.log10(value))) if value else 2}%}"
