@@ -27,6 +27,8 @@ STALLS_BEFORE_TAKING_OVER = 4
 
 _found_right: dict[Path, tuple[int, int, int]] = {}
 """The files that this process has checksummed, as they were then."""
+_overfull: set[Path] = set()
+"""The caches that this process has had to leave over their cap, and goes on trying to trim."""
 
 
 class Cache:
@@ -61,6 +63,8 @@ class Cache:
                 elif time.monotonic() - since > STALLS_BEFORE_TAKING_OVER * stall_seconds():  # as in a suspended job
                     log.warning(f"another download of {path} is not moving; taking it over")
                     partial.unlink()
+        if self.folder in _overfull:
+            self._make_room()
         with suppress(PermissionError):  # another user's file
             os.utime(file.fileno(), ns=(time.time_ns(), os.fstat(file.fileno()).st_mtime_ns))
         file.seek(0)
@@ -107,6 +111,10 @@ class Cache:
             for name in sorted(sizes, key=self._last_use):
                 if excess > 0 and _evict(self.folder / name):
                     excess -= sizes[name]
+        if excess > 0:
+            _overfull.add(self.folder)
+        else:
+            _overfull.discard(self.folder)
 
     def _last_use(self, name: str) -> int:
         try:

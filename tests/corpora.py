@@ -75,3 +75,9 @@ def flip_bit(path, byte, bit=0):
 def run_ingest(*arguments, **settings):
     command = [sys.executable, "-m", "patchmill.ingest", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, check=False, **settings)
+
+
+def everything_in(corpus):
+    """Every patch as stored, fetched in one gathering."""
+    rows = corpus.gather(*corpus.locate(np.arange(corpus.views.sum())))
+    return rows.pixels.tobytes(), rows.range.tobytes()

@@ -1,0 +1,72 @@
+"""The commands, given a URL."""
+
+import numpy as np
+import pytest
+from corpora import everything_in, flip_bit
+from looking import corpus_of, log_polar, patchmill, source
+
+from patchmill.ingest import Corpus
+
+
+@pytest.fixture
+def large(served):
+    """One shard, of which the commands look at little."""
+    patches = source(served.parent / "a.npz", log_polar(1600), np.arange(1600) // 4)
+    return corpus_of(patches, geometry="log-polar")
+
+
+def test_inspect_says_what_it_says_of_the_folder(url, served):
+    assert patchmill("inspect", url, "--json").json == patchmill("inspect", served, "--json").json | {"path": url}
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_glance_fetches_only_its_samples_if_the_server_can(server, large, tmp_path, ranges):
+    (tar,), url, server.ranges = large.glob("*.tar"), f"{server.url}/corpus", ranges
+    server.faults[tar.name] = ["corrupt", "cut"]
+    for number, place in enumerate([large, url]):
+        assert patchmill("show", place, "--identities", 5, "--out", tmp_path / f"{number}.png").status == 0
+    assert (tmp_path / "0.png").read_bytes() == (tmp_path / "1.png").read_bytes()
+    assert patchmill("inspect", url, "--json").json["hazards"] == patchmill("inspect", large, "--json").json["hazards"]
+    assert (server.sent < tar.stat().st_size / 2) == ranges
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [
+        lambda path: flip_bit(path, 1000),
+        lambda path: path.write_bytes(path.read_bytes()[:-2000]),
+        lambda path: path.write_bytes(path.read_bytes() * 2),
+        lambda path: path.unlink(),
+    ],
+)
+def test_verify_reads_the_server_and_not_the_cache(server, url, served, tar, harm):
+    everything_in(Corpus(url))
+    server.faults[tar] = ["corrupt", "cut"]
+    assert patchmill("verify", url).status == 0
+    harm(served / tar)
+    status, out, _ = patchmill("verify", url)
+    assert status == 1
+    assert f"{url}/{tar}" in out
+    assert out == patchmill("verify", served).out.replace(str(served), url)
+
+
+def test_a_server_out_of_reach_is_not_damage(server, url, tar):
+    server.faults[tar] = [503] * 7
+    status, _, err = patchmill("verify", url)
+    assert status == 2
+    assert "could not be fetched" in err
+
+
+def test_nothing_is_written_to_a_url(server, url, original, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    before, patches = set(tmp_path.iterdir()), original.path.parent / "a.npz"
+    for command in (
+        ("ingest", patches, "--out", url),
+        ("ingest", f"{url}/a.npz", "--out", "new"),
+        ("prune", url),
+        ("verify", url, "--rebuild-index"),
+    ):
+        status, _, err = patchmill(*command)
+        assert status == 2
+        assert "is a URL" in err
+    assert (server.asked, set(tmp_path.iterdir())) == ([], before)
