@@ -5,20 +5,19 @@ import os
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
 
 from patchmill.ingest.corpus import Corpus, Indices
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.progress import format_bytes, log
 from patchmill.ingest.threads import default_workers, ordered_map
-from patchmill.pipeline.devices import free_memory, resolve_device
-from patchmill.pipeline.mapped_store import MappedStore
-from patchmill.pipeline.resident_store import ResidentStore, resident_bytes
+from patchmill.pipeline.devices import resolve_device
 from patchmill.pipeline.sampler import Sampler
 from patchmill.pipeline.store import Parcel, Store
+from patchmill.pipeline.store_choice import open_store as open_store
+from patchmill.pipeline.store_choice import resolve_window
+from patchmill.pipeline.streamed_store import StreamedStore
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,25 +30,6 @@ class Batch:
     """How many batches come before this one."""
 
 
-def open_store(
-    sampler: Sampler, device: torch.device, choice: str, reserve: int | None = None, decoder: str = "torch"
-) -> Store:
-    """`reserve` is the memory to leave for the model: by default, half of what is free."""
-    if choice not in ("auto", "resident", "mapped"):
-        raise PatchmillError(f"the store cannot be {choice!r}; choose from auto, resident and mapped")
-    size, free = resident_bytes(sampler.corpus, sampler.samples), free_memory(device)
-    room = max(0, free - (free // 2 if reserve is None else reserve))
-    sizes = f"the patches take {format_bytes(size)}, and {format_bytes(room)} is free beside the model"
-    if choice == "resident" and size > room:
-        raise PatchmillError(f"the resident store does not fit on {device}: {sizes}; use --store mapped")
-    if choice == "auto":
-        choice = "resident" if device.type == "cuda" and size <= room else "mapped"
-        log.info(f"store auto: chose {choice}; {sizes if device.type == 'cuda' else 'the page cache serves a CPU'}")
-    if choice == "resident":
-        return ResidentStore(sampler.corpus, device, sampler.samples)
-    return MappedStore(sampler.corpus, device, decoder)
-
-
 class Feed:
     """A sampler's draws, brought by a store. A rank takes only its `rows` of the patches, and all of the labels."""
 
@@ -58,7 +38,11 @@ class Feed:
 
     def stream(self, start: int, stop: int | None) -> Generator[Batch, None, None]:
         steps = itertools.count(start) if stop is None else range(start, stop)
-        with closing(ordered_map(self._fetch, steps, default_workers())) as fetched:
+        if isinstance(self.store, StreamedStore):
+            fetched = self.store.roll(self._fetch, steps)
+        else:
+            fetched = ordered_map(self._fetch, steps, default_workers())
+        with closing(fetched):
             for step, labels, parcel in fetched:
                 patches = parcel.decode()
                 labels = labels.pin_memory() if patches.is_cuda else labels  # or the copy would wait for the GPU
@@ -72,9 +56,11 @@ class Feed:
 class Batches:
     """The batches of steps `start` to `steps` − 1, or without end, on `device`. `batches[step]` is any one of them.
 
-    A batch depends on the corpus, the batch's shape, `split`, `exclude`, `seed` and its step, and on nothing else.
-    `exclude` lists identities, by their numbers in `batch.labels`, that are never drawn. `store` is "resident",
-    "mapped", or "auto" to choose by free memory. A corpus too small for the batch gets a smaller one, and a notice.
+    A batch depends on the corpus, the batch's shape, `split`, `exclude`, `window`, `seed` and its step, and on nothing
+    else. `exclude` lists identities, by their numbers in `batch.labels`, that are never drawn. `store` is "resident",
+    "mapped", "streamed", or "auto" to choose by free memory. `memory` is the budget for streaming, in bytes or like
+    "4GB". `window` is how many shards are drawn from at a time: None for all, or "auto" for as many as fit.
+    A corpus too small for the batch gets a smaller one, and a notice.
     """
 
     def __init__(
@@ -92,6 +78,8 @@ class Batches:
         device: str | torch.device = "auto",
         store: str = "auto",
         decoder: str = "auto",
+        window: int | Literal["auto"] | None = "auto",
+        memory: int | str | None = None,
     ) -> None:
         self.corpus = corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
         sampler = Sampler(
@@ -99,7 +87,9 @@ class Batches:
         )
         self.identities, self.views, self.confusers = sampler.identities, sampler.views, sampler.confusers
         self.steps_per_epoch, self.device = sampler.steps_per_epoch, resolve_device(device)
-        self._feed = Feed(sampler, open_store(sampler, self.device, store, decoder=decoder))
+        self.window = resolve_window(sampler, self.device, store, memory=memory) if window == "auto" else window
+        sampler = sampler.with_window(self.window)
+        self._feed = Feed(sampler, open_store(sampler, self.device, store, decoder=decoder, memory=memory))
         self._steps = start, steps
 
     def __iter__(self) -> Generator[Batch, None, None]:
@@ -112,7 +102,7 @@ class Batches:
         return batch
 
     def close(self) -> None:
-        """Stop loading, and give back the device's memory."""
+        """Stop loading, and give back the memory."""
         self._feed.store.close()
 
     def __enter__(self) -> Self:

@@ -1,9 +1,10 @@
 """Which patches make the batch of a step: a pure function of the corpus, the settings, the seed and the step."""
 
+import copy
 import math
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import NamedTuple
+from numbers import Integral
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from patchmill.ingest.errors import PatchmillError
 from patchmill.ingest.progress import log
 from patchmill.ingest.source import CONFUSER
 from patchmill.pipeline import chance
+from patchmill.pipeline.dealing import Dealer, RollingDealer, Stock, WholeDealer
 
 
 class Draw(NamedTuple):
@@ -41,20 +43,14 @@ def join(identities: tuple[Indices, Indices], confusers: tuple[Indices, Indices]
     return Draw(np.concatenate([identities[0], confusers[0]]), np.concatenate([identities[1], confusers[1]]), labels)
 
 
-@lru_cache(maxsize=8)
-def _shuffled(seed: int, what: str, epoch: int, count: int) -> Indices:
-    return chance.permutation(chance.key(seed, what, epoch), count)
-
-
-def _deal(seed: int, what: str, step: int, count: int, hand: int) -> Indices:
-    """Each of `count` things once an epoch, `hand` at a time. The epoch's last hand is filled up from its first."""
-    if hand == 0:
-        return np.empty(0, np.int64)
-    epoch, turn = divmod(step, math.ceil(count / hand))
-    return _shuffled(seed, what, epoch, count)[np.arange(turn * hand, (turn + 1) * hand) % count]
+def _stock(name: str, corpus: Corpus, samples: Indices, counts: Indices, hand: int) -> Stock:
+    shards, firsts = np.unique(corpus.shard_of[samples], return_index=True)
+    return Stock(name, shards, np.add.reduceat(counts, firsts), hand)
 
 
 class Sampler:
+    """`window` is how many shards of identities are drawn from at a time, or None for the whole corpus."""
+
     def __init__(
         self,
         corpus: Corpus,
@@ -65,6 +61,7 @@ class Sampler:
         seed: int,
         split: str = "train",
         exclude: Sequence[int] | Indices = (),
+        window: int | None = None,
     ) -> None:
         if identities < 1 or views < 1 or confusers < 0:
             raise PatchmillError(f"a batch cannot have {identities} identities × {views} views + {confusers} confusers")
@@ -84,6 +81,10 @@ class Sampler:
                 f"{self._all_confusers:,} confusers, so a batch is {self}, smaller than the "
                 f"{identities} × {views} + {confusers} asked for"
             )
+        self._stocks = [_stock("identities", corpus, self.pool, np.ones_like(self.pool), self.identities)]
+        if self.confusers:
+            self._stocks.append(_stock("confusers", corpus, self.blocks, corpus.views[self.blocks], self.confusers))
+        self.window, self.dealers = window, self._dealers(window)
 
     def __str__(self) -> str:
         return f"{self.identities} identities × {self.views} views + {self.confusers} confusers"
@@ -97,9 +98,29 @@ class Sampler:
         """Every sample that a draw may touch."""
         return np.concatenate([self.pool, self.blocks]) if self.confusers else self.pool
 
+    @property
+    def identity_shards(self) -> int:
+        return len(self._stocks[0].shards)
+
+    def with_window(self, window: int | None) -> Self:
+        other = copy.copy(self)
+        other.window, other.dealers = window, self._dealers(window)
+        return other
+
     def draw(self, step: int) -> Draw:
         """The rows of the batch that follows `step` earlier ones."""
-        identities = self.pool[_deal(self.seed, "identities", step, len(self.pool), self.identities)]
+        identities = self.pool[self.dealers[0].deal(step)]
         views = chance.choose(chance.key(self.seed, "views", step), self.corpus.views[identities], self.views)
-        confusers = _deal(self.seed, "confusers", step, self._all_confusers, self.confusers)
+        confusers = self.dealers[1].deal(step) if self.confusers else np.empty(0, np.int64)
         return join((identities.repeat(self.views), views.ravel()), patches_of(self.corpus, self.blocks, confusers))
+
+    def _dealers(self, window: int | None) -> list[Dealer]:
+        """The identities', and the confusers' if a batch has any."""
+        if window is None:
+            return [WholeDealer(stock, self.seed) for stock in self._stocks]
+        if not isinstance(window, Integral) or window < 1:
+            raise PatchmillError(f"the window cannot be {window!r}; give a count of shards, 1 or more")
+        # Confusers get the same share of their shards, but never more shards than the identities.
+        shares = (math.ceil(window * len(stock.shards) / self.identity_shards) for stock in self._stocks)
+        pairs = zip(self._stocks, shares, strict=True)
+        return [RollingDealer(stock, self.seed, min(window, share)) for stock, share in pairs]

@@ -6,7 +6,7 @@ import torch
 from training import make_corpus, write_source
 
 from patchmill.ingest import Corpus, DamagedCorpusError, PatchmillError, ingest
-from patchmill.pipeline import Batches, batches
+from patchmill.pipeline import Batches, store_choice
 from patchmill.pipeline.devices import cgroup_headroom
 from patchmill.pipeline.mapped_store import MappedStore
 from patchmill.pipeline.resident_store import ResidentStore
@@ -86,13 +86,13 @@ def test_a_flipped_bit_is_found_before_it_is_used(tmp_path, device, store):
 def test_the_store_is_chosen_by_free_memory(tmp_path, device, monkeypatch):
     sampler = Sampler(make_corpus(tmp_path), **SHAPE, seed=0)
     size = 140 * (16 * 16 + 8)
-    monkeypatch.setattr(batches, "free_memory", lambda device: 1000 + size)
-    roomy = batches.open_store(sampler, device, "auto", reserve=1000)
+    monkeypatch.setattr(store_choice, "free_memory", lambda device: 1000 + size)
+    roomy = store_choice.open_store(sampler, device, "auto", reserve=1000)
     roomy.close()
     assert isinstance(roomy, ResidentStore if device.type == "cuda" else MappedStore)
-    assert isinstance(batches.open_store(sampler, device, "auto", reserve=1001), MappedStore)
+    assert isinstance(store_choice.open_store(sampler, device, "auto", reserve=1001), MappedStore)
     with pytest.raises(PatchmillError, match="--store mapped"):
-        batches.open_store(sampler, device, "resident", reserve=1001)
+        store_choice.open_store(sampler, device, "resident", reserve=1001)
 
 
 def test_leaving_the_loop_leaves_no_thread(tmp_path):

@@ -1,0 +1,136 @@
+import functools
+import threading
+from contextlib import closing
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+from training import make_corpus
+
+from patchmill.ingest import PatchmillError
+from patchmill.pipeline import Batches, store_choice
+from patchmill.pipeline.budget import Footprint, shard_bytes
+from patchmill.pipeline.sampler import Sampler
+from patchmill.pipeline.store_choice import choose_store, open_store, resolve_window
+from patchmill.pipeline.streamed_store import StreamedStore
+from patchmill.tools.bench.streaming_speed import measure_streaming
+
+SHAPE = {"identities": 4, "views": 2, "confusers": 4}
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+
+
+@pytest.fixture(scope="module")
+def sampler(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("choice")
+    corpus = make_corpus(folder, views=(16,) * 400, confusers=640, ingest_with={"shard_size": 50_000})
+    return Sampler(corpus, **SHAPE, seed=0)
+
+
+@pytest.fixture
+def free(monkeypatch):
+    """The free memory of the host and of a GPU, to be set by the test."""
+    sizes = {"cpu": 10**9, "cuda": 10**9}
+    monkeypatch.setattr(store_choice, "free_memory", lambda device: sizes[device.type])
+    return sizes
+
+
+def test_auto_streams_only_what_fits_nowhere_or_exceeds_the_budget(sampler, free, notices):
+    size = shard_bytes(sampler)
+    assert choose_store(sampler, GPU)[:2] == ("resident", None)
+    assert choose_store(sampler, CPU)[:2] == choose_store(sampler, CPU, memory=size)[:2] == ("mapped", None)
+    assert choose_store(sampler, GPU, memory=size - 1).store == "streamed"
+    free["cpu"] = size - 1
+    assert choose_store(sampler, GPU).store == "resident"
+    free["cuda"] = 1000
+    chosen = choose_store(sampler, GPU)
+    assert chosen.store == "streamed" and 1 < chosen.window < sampler.identity_shards / 2
+    free["cpu"] = size
+    assert choose_store(sampler, GPU).store == "mapped"
+    assert choose_store(sampler, CPU, reserve=1).store == "streamed"
+    assert notices() == ""
+
+
+def test_a_window_chosen_by_free_memory_gets_a_notice(sampler, free, notices):
+    free["cpu"] = shard_bytes(sampler) // 2
+    assert f"chose {resolve_window(sampler, CPU)} shards" in notices() and "of free memory" in notices()
+
+
+def test_the_buffers_fit_the_budget_and_grow_with_it(sampler, free):
+    windows = []
+    for memory in range(400_000, 3_000_000, 200_000):
+        windows.append(resolve_window(sampler, CPU, memory=memory))
+        with closing(open_store(sampler.with_window(windows[-1]), CPU, "auto", memory=memory)) as store:
+            buffers = sum(slot.buffer.nbytes for slots in store.window._slots for slot in slots)
+        assert memory - 250_000 < buffers < memory
+    assert windows == sorted(set(windows))
+
+
+def test_ranks_on_a_node_share_its_budget(sampler, free):
+    alone, four = (choose_store(sampler, GPU, memory="3MB", local_ranks=ranks) for ranks in (1, 4))
+    assert (alone.budget, four.budget) == (3_000_000, 750_000)
+    assert four.window < alone.window / 5 and "each of 4 ranks" in four.reason
+
+
+def test_a_recorded_window_is_kept_or_refused_but_never_changed(sampler, free):
+    window = resolve_window(sampler, CPU, memory="2MB")
+    assert choose_store(sampler, CPU, window=window)[:2] == ("mapped", window)
+    assert choose_store(sampler, CPU, window=window, memory="3MB")[:2] == ("streamed", window)
+    for recorded, named in (window, window), (None, "all"):
+        with pytest.raises(
+            PatchmillError, match=f"window of {named} of .* gives 1.0 MB. Raise --memory.*smaller --window"
+        ):
+            open_store(sampler.with_window(recorded), CPU, "auto", memory="1MB")
+    free["cpu"] = 10**6
+    with pytest.raises(PatchmillError, match="Give the job more memory, use --store mapped"):
+        choose_store(sampler, CPU, window=window)
+    assert choose_store(sampler, CPU, window=None)[:2] == ("mapped", None)
+
+
+def test_the_smallest_budget_gets_a_window_of_one(sampler, free):
+    least = Footprint(sampler, CPU).least(1)
+    assert resolve_window(sampler, CPU, memory=least) == 1
+    with pytest.raises(PatchmillError, match="smaller --shard-size"):
+        resolve_window(sampler, CPU, memory=least - 1)
+
+
+def test_streaming_with_room_for_everything_changes_no_batch(sampler, free):
+    assert choose_store(sampler, CPU, "streamed")[:2] == ("streamed", None)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ({"memory": "lots"}, "'lots' is no size"),
+        ({"memory": 0}, "budget cannot be 0"),
+        ({"window": 0}, "window cannot be 0"),
+        ({"window": "wide"}, "window cannot be 'wide'"),
+        ({"store": "stream"}, "mapped and streamed"),
+    ],
+)
+def test_mistakes_are_named(sampler, mistake, message):
+    with pytest.raises(PatchmillError, match=message):
+        Batches(sampler.corpus, **SHAPE, device="cpu", **mistake)
+
+
+def test_a_remote_corpus_too_large_for_the_cache_is_streamed(sampler, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATCHMILL_CACHE", str(tmp_path))
+    monkeypatch.setenv("PATCHMILL_CACHE_SIZE", "1MB")
+    handler = functools.partial(SimpleHTTPRequestHandler, directory=sampler.corpus.path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        server.socket.listen(64)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        url, settings = f"http://127.0.0.1:{server.server_port}", SHAPE | {"window": 3, "steps": 8, "device": "cpu"}
+        try:
+            with Batches(url, **settings) as remote:
+                assert isinstance(remote._feed.store, StreamedStore)
+                for ours, theirs in zip(remote, Batches(sampler.corpus, **settings), strict=True):
+                    assert torch.equal(ours.patches, theirs.patches)
+        finally:
+            server.shutdown()
+
+
+def test_the_benchmark_streams_a_whole_epoch(sampler):
+    results = measure_streaming(sampler.corpus.path, **SHAPE, epochs=1, device="cpu")
+    assert results["budget_bytes"] == shard_bytes(sampler) // 10
+    for stage in "gathered", "decoded":
+        assert 0.9 < results[stage]["bytes_read"] / shard_bytes(sampler) < 1.2
