@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+# DALI's extra follows the CUDA of the torch that is installed; on a CPU build either would do.
+CUDA_EXTRA = $$($(BIN)/python -c 'from torch.version import cuda; print("cuda" + (cuda or "13").split(".")[0])')
 
 .PHONY: install demo test lint types
 
@@ -27,6 +29,9 @@ $(BIN)/pip:
 .venv/base: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing Patchmill into .venv"
 	$(INSTALL) .
+ifeq ($(shell uname -s),Linux)
+	extra=$(CUDA_EXTRA) && $(INSTALL) ".[$$extra]"
+endif
 	@touch $@
 
 .venv/test .venv/lint: .venv/%: .venv/base

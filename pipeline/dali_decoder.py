@@ -14,6 +14,7 @@ from nvidia.dali import Pipeline, fn, types
 from nvidia.dali.data_node import DataNode
 from nvidia.dali.tensors import TensorListCPU
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from patchmill.ingest.manifest import Encoding
 from patchmill.ingest.sample import VALID
@@ -114,7 +115,7 @@ class DaliDecoder:
                     for name, tensor in pipeline_inputs(staged).items()
                 }
                 (output,) = self._built().run(**inputs)
-                return FinishedParcel(torch.from_dlpack(output[0]))
+                return FinishedParcel(from_dlpack(output[0]))
             except Exception as error:  # DALI's C++ errors arrive as several of Python's
                 self._pipeline = None  # it cannot run again
                 raise DecoderError(f"DALI raised {type(error).__name__}: {error}") from error
