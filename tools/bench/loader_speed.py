@@ -1,4 +1,4 @@
-"""Each store alone, and how long training waits for it."""
+"""Each store and decoder alone, how long training waits for it, and batch assembly beside stock readers."""
 
 import argparse
 import time
@@ -8,25 +8,59 @@ from typing import Any
 from patchmill.ingest.corpus import Corpus
 from patchmill.ingest.errors import PatchmillError
 from patchmill.ingest.progress import log
+from patchmill.pipeline.batches import Feed
 from patchmill.pipeline.resident_store import ResidentStore
+from patchmill.pipeline.sampler import Sampler
+from patchmill.pipeline.store_choice import open_store
+from patchmill.tools.bench.assembly_speed import measure_assembly
+from patchmill.tools.bench.loader_corpora import noise_corpus, recoded
 from patchmill.tools.bench.workbench import Workbench, workbench
-from patchmill.train.assembly import open_feed
-from patchmill.train.division import training_sampler
+from patchmill.train.settings import Settings, layered
+
+CODECS = {None: "plain", "lz4": "lz4"}
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     with workbench(arguments) as bench:
-        return bench.describe() | {store: _measure_store(bench, store) for store in ("mapped", "resident")}
+        own, sampler = bench.corpus.manifest.encoding.codec, _sampler(bench.corpus, bench.settings)
+        corpora = {
+            name: bench.corpus if codec == own else recoded(sampler, codec, bench.scratch / name)
+            for codec, name in CODECS.items()
+        }
+        decoders = {
+            name: {decoder: _measure_store(bench, corpus, "mapped", decoder) for decoder in ("torch", "dali")}
+            for name, corpus in corpora.items()
+        }
+        resident = _measure_store(bench, bench.corpus, "resident", "torch")
+
+        recipe, _ = layered(vars(arguments))  # no network runs, so even a CPU can have the whole batch
+        plain = corpora["plain"]
+        if arguments.corpus is None:
+            plain = noise_corpus(recipe.identities, recipe.confusers, bench.scratch / "noise")
+        elif plain.remote:  # DALI's reader takes only local files
+            plain = recoded(_sampler(plain, recipe), None, bench.scratch / "local")
+        return bench.describe() | {
+            "mapped": decoders[CODECS[own]]["torch"],
+            "resident": resident,
+            "decoders": decoders,
+            "assembly": measure_assembly(_sampler(plain, recipe), bench.rounds),
+        }
 
 
-def _measure_store(bench: Workbench, store: str) -> dict[str, Any]:
-    log.info(f"timing the {store} store")
+def _sampler(corpus: Corpus, settings: Settings) -> Sampler:
+    return Sampler(
+        corpus, identities=settings.identities, views=settings.views, confusers=settings.confusers, seed=settings.seed
+    )
+
+
+def _measure_store(bench: Workbench, corpus: Corpus, store: str, decoder: str) -> dict[str, Any]:
+    log.info(f"timing the {store} store, with {decoder} decoding {CODECS[corpus.manifest.encoding.codec]} patches")
     # Opened afresh, so that every identity's checksum is verified on the clock, as in a run's first epoch.
-    sampler = training_sampler(Corpus(bench.corpus.path), bench.settings)
+    sampler = _sampler(Corpus(corpus.path), bench.settings)
     results: dict[str, Any] = {}
     began = time.perf_counter()
     try:
-        feed = open_feed(sampler, bench.engine, bench.settings, store)
+        feed = Feed(sampler, open_store(sampler, bench.device, store, decoder=decoder))
     except PatchmillError as error:
         return {"not_measured": str(error)}
     with closing(feed.store), closing(feed.stream(0, None)) as batches:
