@@ -1,14 +1,19 @@
-"""Describe every patch of a source: a row for each in the source's order, then one for each confuser."""
+"""Describe every patch of a source or a corpus: a row for each in the source's order, then one for each confuser."""
 
 import argparse
 from pathlib import Path
 
 from patchmill.ingest.command import add_read_arguments, patch_size, read_options
+from patchmill.ingest.corpus import Corpus
 from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.manifest import is_corpus
 from patchmill.ingest.progress import log
 from patchmill.ingest.readers import open_source
 from patchmill.ingest.request import Request
+from patchmill.ingest.source import ReadOptions, Source
+from patchmill.ingest.source_order import source_order, write_labels
 from patchmill.ingest.survey import survey
+from patchmill.ingest.url import Url, place_of
 from patchmill.tools.model_arguments import add_model_arguments
 from patchmill.train.settings import from_values
 from patchmill.train.watchdog import Watchdog
@@ -17,8 +22,16 @@ from patchmill.train.watchdog import Watchdog
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add = parser.add_argument
-    add("source", type=Path, metavar="SOURCE", help="anything that ingest reads; it needs no labels")
+    add(
+        "source",
+        metavar="SOURCE|CORPUS",
+        help="anything that ingest reads, with or without labels; or a corpus's folder or URL",
+    )
     add("--out", type=Path, required=True, metavar="D.npy", help="float32 (rows, 128)")
+    add = parser.add_argument_group("for a corpus").add_argument
+    add("--split", metavar="NAME", help="(default: all of them)")
+    add("--labels", type=Path, metavar="L.csv", help="also write each row's label, split and origin")
+    add = parser.add_argument_group("for a source").add_argument
     add("--size", type=patch_size, metavar="N|HxW", help="resize every patch to this, the model's size")
     add("--skip-bad", action="store_true", help="give bad patches descriptors of NaN, and pass over bad files")
     add_read_arguments(parser)
@@ -27,14 +40,57 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def command(arguments: argparse.Namespace) -> None:
     from patchmill.train.checkpoint import choose
-    from patchmill.train.embedding import embed
+    from patchmill.train.embedding import embed_corpus, embed_source
     from patchmill.train.evaluation import engine_of
 
     _, placement = from_values(vars(arguments))
     out, checkpoint = arguments.out, choose(arguments.run, arguments.checkpoint)
-    if arguments.size not in (None, shape := tuple(checkpoint.corpus["shape"])):
+    shape = tuple(checkpoint.corpus["shape"])
+    stored = isinstance(place_of(arguments.source), Url) or is_corpus(Path(arguments.source))
+    patches = _open_corpus(arguments, shape) if stored else _open_source(arguments, shape)
+    with Watchdog(placement.stall_seconds) as watchdog:
+        engine = engine_of(checkpoint, placement, watchdog)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(patches, Source):
+        rows = embed_source(engine, patches, out, resize=arguments.size is not None, skip_bad=arguments.skip_bad)
+    else:
+        order = source_order(patches, arguments.split)
+        rows = embed_corpus(engine, patches, order, out)
+        if arguments.labels is not None:
+            arguments.labels.parent.mkdir(parents=True, exist_ok=True)
+            write_labels(patches, order, arguments.labels)
+    print(f"{out}: {rows:,} descriptors, by the model of step {checkpoint.step:,}")
+
+
+def _open_corpus(arguments: argparse.Namespace, shape: tuple[int, ...]) -> Corpus:
+    corpus = Corpus(arguments.source)
+    name, out, labels = corpus.path, arguments.out, arguments.labels
+    if arguments.size not in (None, corpus.shape) or read_options(arguments) != ReadOptions():
+        raise PatchmillError(f"{name} is a corpus; leave out --size and the flags that say how a source is read")
+    if corpus.shape != shape:
+        sides = "x".join(map(str, shape))
+        raise PatchmillError(f"the model takes {sides} patches, unlike {name}'s; embed its source with --size {sides}")
+    if arguments.split not in (None, *corpus.splits):
+        raise PatchmillError(f"{name} has no split {arguments.split!r}; choose from {', '.join(corpus.splits)}")
+    for path, suffix in (out, ".npy"), (labels, ".csv"):
+        if path is not None and (path.is_dir() or (path.exists() and path.suffix != suffix)):
+            raise PatchmillError(f"{path} exists, and is no {suffix} file; name a new one")
+    if labels is not None and labels.resolve() == out.resolve():
+        raise PatchmillError(f"--out and --labels are both {out}; name two files")
+    if corpus.manifest.skipped and labels is None:
+        log.warning(
+            f"ingest skipped {corpus.manifest.skipped:,} patches, so rows will not line up with the source's; "
+            "--labels says which is which"
+        )
+    return corpus
+
+
+def _open_source(arguments: argparse.Namespace, shape: tuple[int, ...]) -> Source:
+    if arguments.size not in (None, shape):
         raise PatchmillError(f"the model takes other patches; give --size {shape[0]}x{shape[1]}")
-    source = open_source(arguments.source, read_options(arguments))
+    source, out = open_source(arguments.source, read_options(arguments)), arguments.out
+    if arguments.split is not None or arguments.labels is not None:
+        raise PatchmillError(f"--split and --labels are for a corpus; leave them out, or ingest {source.path} first")
     if out.is_dir() or any(out.resolve() == part.file.resolve() for part in source.parts):
         raise PatchmillError(f"{out} is a folder, or the source itself; name a new .npy file")
     Request(skip_bad=arguments.skip_bad).check([source], out)
@@ -43,9 +99,4 @@ def command(arguments: argparse.Namespace) -> None:
         log.info(line)
     for line in [*found.warnings(), *(f"passed over {file}: {reason}" for file, reason in source.bad_files)]:
         log.warning(line)
-
-    with Watchdog(placement.stall_seconds) as watchdog:
-        engine = engine_of(checkpoint, placement, watchdog)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    rows = embed(engine, source, out, resize=arguments.size is not None, skip_bad=arguments.skip_bad)
-    print(f"{out}: {rows:,} descriptors, by the model of step {checkpoint.step:,}")
+    return source

@@ -1,67 +1,103 @@
-"""Describing every patch of a source."""
+"""Describing every patch of a source or a corpus. Reading, sending, describing and writing all overlap."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from torch import Tensor
 
+from patchmill.ingest.corpus import Corpus, Indices
 from patchmill.ingest.durable import atomic_write
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.patches import blocks_of, prepare
 from patchmill.ingest.progress import Progress, log
-from patchmill.ingest.sample import VALID
-from patchmill.ingest.source import CONFUSER, Source
+from patchmill.ingest.source import Source
+from patchmill.ingest.threads import ordered_map
+from patchmill.train.chunks import Chunk, corpus_chunks, source_chunks
 from patchmill.train.engine import Engine
+from patchmill.train.folded import fold
 from patchmill.train.network import DESCRIPTOR_LENGTH
 from patchmill.train.scoring import chunk_size, describe, notice_masks
 
 
-def embed(engine: Engine, source: Source, out: Path, *, resize: bool, skip_bad: bool) -> int:
+def embed_source(engine: Engine, source: Source, out: Path, *, resize: bool, skip_bad: bool) -> int:
     """Write a .npy with a row for each patch in the source's order, then one for each confuser. Returns the rows."""
     notice_masks(engine, any(part.masked for part in source.parts))
-    confuser = np.concatenate(
-        [np.zeros(p.rows, bool) if p.labels is None else p.labels.codes == CONFUSER for p in source.parts]
-    )
-    row_bytes, first = 4 * DESCRIPTOR_LENGTH, 0
-    with atomic_write(out) as file, Progress("describing", len(confuser)) as progress:
-        header = {"descr": "<f4", "fortran_order": False, "shape": (len(confuser), DESCRIPTOR_LENGTH)}
-        np.lib.format.write_array_header_1_0(file, header)
-        ends = [file.tell(), file.tell() + int(np.count_nonzero(~confuser)) * row_bytes]
-        for patches, bad in _chunks(source, engine, resize, skip_bad):
-            descriptors = describe(engine, torch.from_numpy(patches).to(engine.device)).cpu().numpy()
-            descriptors[bad] = np.nan
-            for kind in 0, 1:
-                file.seek(ends[kind])
-                ends[kind] += file.write(descriptors[confuser[first : first + len(patches)] == kind].tobytes())
-            first += len(patches)
-            progress.advance(len(patches))
-    return len(confuser)
+    chunks = source_chunks(source, engine.net.size, _chunk(engine), engine.device, resize=resize, skip_bad=skip_bad)
+    return _embed(engine, chunks, sum(part.rows for part in source.parts), out)
 
 
-def _chunks(
-    source: Source, engine: Engine, resize: bool, skip_bad: bool
-) -> Iterator[tuple[NDArray[np.float32], NDArray[np.bool_]]]:
-    """The source in chunks of one length, whatever its blocks', and which rows are bad. The buffers are reused."""
-    size, held, skipped = chunk_size(engine), 0, 0
-    chunk, bad = np.empty((size, 2, *engine.net.size), np.float32), np.zeros(size, bool)
-    for part in source.parts:
-        for first, block in blocks_of(part):
-            patches = prepare(block, engine.net.size, resize=resize)
-            if patches.bad and not skip_bad:
-                row, reason = next(iter(patches.bad.items()))
-                raise PatchmillError(
-                    f"{part.locate(first + row)}: {reason}. --skip-bad gives such rows NaN descriptors"
-                )
-            skipped += len(patches.bad)
-            for row, values in enumerate(patches.values):
-                chunk[held, 0], bad[held] = values, row in patches.bad
-                chunk[held, 1] = 1 if patches.mask is None else patches.mask[row] / VALID
-                held = (held + 1) % size
-                if held == 0:
-                    yield chunk, bad
-    if held:
-        yield chunk[:held], bad[:held]
-    if skipped:
-        log.warning(f"{skipped:,} bad patches have descriptors of NaN")
+def embed_corpus(engine: Engine, corpus: Corpus, patches: Indices, out: Path) -> int:
+    """Write a .npy with a row for each of these rows of `patch_index`. Returns the rows."""
+    notice_masks(engine, corpus.channels == 2)
+    return _embed(engine, corpus_chunks(corpus, patches, _chunk(engine), engine.device), len(patches), out)
+
+
+def _chunk(engine: Engine) -> int:
+    # The fast path must be given longer to work than Python takes to launch its kernels.
+    return chunk_size(engine) * (2 if engine.fast and engine.device.type == "cuda" else 1)
+
+
+class _FoldedEngine(Engine):
+    def __call__(self, patches: Tensor) -> Tensor:
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+            descriptors: Tensor = self.net(patches.to(self.net.project.weight.dtype))
+        return descriptors
+
+
+class _Described(NamedTuple):
+    descriptors: Tensor
+    """On the host, once `arrived`."""
+    arrived: torch.cuda.Event | None
+    chunk: Chunk
+
+
+def _embed(engine: Engine, chunks: Generator[Chunk, None, None], rows: int, out: Path) -> int:
+    if not (engine.fast and engine.device.type == "cuda"):  # the GPU's fast path fuses its own BatchNorms
+        engine = _FoldedEngine(fold(engine.net), engine.device, engine.dtype, fast=False)
+    with atomic_write(out) as file, Progress("describing", rows) as progress, closing(chunks):
+        output = _Output(file, rows)
+        with closing(ordered_map(output.write, _described(engine, chunks), 1, ahead=1)) as written:
+            for count in written:
+                progress.advance(count)
+    if output.bad:
+        log.warning(f"{output.bad:,} bad patches have descriptors of NaN")
+    return rows
+
+
+def _described(engine: Engine, chunks: Iterable[Chunk]) -> Iterator[_Described]:
+    """This only launches work: nothing here waits for a GPU."""
+    for chunk in chunks:
+        descriptors = describe(engine, chunk.parcel.decode().contiguous())
+        on_host = descriptors.float().to("cpu", non_blocking=True)  # into pinned memory
+        arrived = torch.cuda.current_stream(engine.device).record_event() if descriptors.is_cuda else None
+        yield _Described(on_host, arrived, chunk)
+
+
+class _Output:
+    """A .npy file whose rows may come in any order."""
+
+    def __init__(self, file: BinaryIO, rows: int) -> None:
+        shape = rows, DESCRIPTOR_LENGTH
+        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
+        file.flush()
+        self.file, self.start, self.bad = file, file.tell(), 0
+        # A full disk is an error now, where in the midst of writing to a map it would be a crash.
+        os.posix_fallocate(file.fileno(), self.start, 4 * rows * DESCRIPTOR_LENGTH)
+        self.mapped = np.memmap(file.name, "<f4", "r+", self.start, shape)
+
+    def write(self, described: _Described) -> int:
+        if described.arrived is not None:
+            described.arrived.synchronize()
+        descriptors, (_, rows, bad) = described.descriptors.numpy(), described.chunk
+        descriptors[bad] = np.nan
+        self.bad += int(np.count_nonzero(bad))
+        if (np.diff(rows) == 1).all():  # a plain write suits a network's file system better, and takes no memory
+            self.file.seek(self.start + int(rows[0]) * descriptors[0].nbytes)
+            self.file.write(descriptors.data)
+            self.file.flush()
+        else:
+            self.mapped[rows] = descriptors
+        return len(rows)
