@@ -25,8 +25,7 @@ def folder(tmp_path_factory):
 def test_eval_scores_the_identities_that_the_run_held_out(folder, capsys):
     assert patchmill("eval", folder / "run", folder / "corpus", "--json", *CPU) == 0
     result, validation = json.loads(capsys.readouterr().out), metrics(folder / "run")[-1]
-    if "threshold" in validation:  # the trainer's is rounded to float32
-        assert result["threshold"] == pytest.approx(validation.pop("threshold"), abs=1e-6)
+    assert result["threshold"] == pytest.approx(validation.pop("threshold"), abs=1e-6)  # the trainer's is in float32
     assert {name: result[name] for name in validation} == validation
     assert (result["held_out"], result["identities"], result["patches"]) == (True, 3, 12)
 

@@ -1,0 +1,179 @@
+import base64
+import io
+import json
+import os
+import re
+import shutil
+import subprocess
+from html import unescape
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from PIL import Image
+from training import TINY, make_corpus, patchmill
+
+from patchmill.ingest import ingest
+from patchmill.tools.report.history import History
+from patchmill.train.checkpoint import choose
+from patchmill.train.run_folder import RunFolder
+
+CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+
+MARKUP = "<u id=\"x\">Zoë & 'co'"
+LONG = "w" * 120
+TWINS, STRAY = (5, 12), 30
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.source, self.tags, self.words = path.read_text(), [], []
+        self.feed(self.source)
+        self.text = "".join(self.words)
+
+    def handle_starttag(self, name, attributes):
+        self.tags.append((name, dict(attributes)))
+
+    def handle_data(self, data):
+        self.words.append(data)
+
+    def first_card(self, kind):
+        return unescape(re.search(f'class="cards {kind}"><li>(.*?)</li>', self.source)[1])
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Two runs on a corpus whose val split has a patch under two labels, and a patch that belongs to none."""
+    folder, rng, identity = tmp_path_factory.mktemp("report"), np.random.default_rng(0), np.arange(60) // 3
+    for split in "train", "val":
+        patches = rng.normal(rng.random((20, 16, 16))[identity], 0.02).astype(np.float32)
+        patches[TWINS[1] : TWINS[1] + 3] = rng.normal(patches[TWINS[0]], np.array([0, 0.02, 0.02])[:, None, None])
+        patches[STRAY] = np.linspace(0, 1, 16)
+        labels = np.array([f"{MARKUP} {n} {LONG}" for n in identity])
+        np.savez(folder / f"{split}.npz", patches=patches, labels=labels, confusers=rng.random((9, 16, 16), np.float32))
+    ingest([folder / "train.npz", folder / "val.npz"], folder / "corpus", geometry="log-polar")
+    for name, rate in ("plain", 0.001), (MARKUP + LONG, 0.002):
+        more = "--steps", 6, "--validate-every", 3, "--learning-rate", rate
+        assert patchmill("train", folder / "corpus", "--out", folder / name, *TINY, *more) == 0
+    report(folder, folder / "plain", folder / (MARKUP + LONG))
+    return folder
+
+
+@pytest.fixture
+def run(folder, tmp_path):
+    return shutil.copytree(folder / "plain", tmp_path / "run")
+
+
+def report(folder, *arguments):
+    assert patchmill("report", *arguments, "--out", folder / "report.html", "--device", "cpu") == 0
+    return Page(folder / "report.html")
+
+
+def test_the_page_compares_the_runs_and_agrees_with_eval(folder, capsys):
+    page = Page(folder / "report.html")
+    titles = [attributes["aria-label"] for name, attributes in page.tags if name == "svg"]
+    assert titles[:4] == ["Loss", "Validation FPR95", "Validation top-1", "ROC curve: recall"] and len(titles) == 6
+    assert "--learning-rate0.0010.002" in page.text and "--width 4" in page.text
+    assert all(phase in page.text for phase in RunFolder(folder / "plain").timing()) and "no times" not in page.text
+    assert patchmill("eval", folder / "plain", folder / "corpus", "--json", "--device", "cpu") == 0
+    scores = json.loads(capsys.readouterr().out)
+    assert f"<td>{scores['map']:.2%}<small>{scores['intervals']['map'][0]:.2%} to" in page.source
+
+
+def test_label_errors_lead_to_their_source_rows(folder):
+    page = Page(folder / "report.html")
+    assert sorted(map(int, re.findall(r"val\.npz, patches, row (\d+)", page.first_card("pairs")))) == list(TWINS)
+    miss = page.first_card("triples")
+    assert re.search(r"row (\d+)", miss)[1] == str(STRAY) and f"{MARKUP} {STRAY // 3} " in miss
+    picture = Image.open(io.BytesIO(base64.b64decode(re.search('base64,(.*?)"', miss)[1])))
+    assert np.array_equal(picture, np.tile(np.arange(16) * 17, (16, 1)))
+
+
+def test_users_text_stays_text_and_nothing_is_fetched(folder):
+    page = Page(folder / "report.html")
+    assert MARKUP + LONG in page.text
+    assert not {name for name, _ in page.tags} & {"u", "script", "link", "a"}
+    assert all(attributes["src"].startswith("data:") for _, attributes in page.tags if "src" in attributes)
+    assert not any("id" in attributes for _, attributes in page.tags) and "url(" not in page.source
+
+
+def test_a_run_that_diverged_and_was_killed_mid_line(run):
+    lines = [{"step": 1, "loss": 3.0}, {"step": 2, "loss": None}, {"step": 3, "loss": 2.0}, {"step": 4, "loss": None}]
+    (run / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines) + '{"step": 5, "lo')
+    checkpoint = choose(run, "best")
+    checkpoint.model["project.weight"].fill_(np.nan)
+    (run / "best.pt").write_bytes(checkpoint.to_bytes())
+    page = report(run, run)
+    for said in "4 of 6 steps", "2 steps had no finite loss", "diverged", "not been validated", "1 line", "not finite":
+        assert said in page.text
+    assert sum(name == "circle" for name, _ in page.tags) == 2 and "nan" not in page.source
+
+
+def test_a_run_that_has_only_begun(run):
+    for file in run.iterdir():
+        if file.name not in ("run.json", "settings.toml"):
+            file.unlink()
+    text = report(run, run).text
+    assert "0 of 6 steps" in text and "no best checkpoint" in text and "Nothing recorded" in text
+
+
+def test_a_corpus_that_has_moved_can_be_named(tmp_path):
+    make_corpus(tmp_path, masked=True, boards=3)
+    assert patchmill("train", tmp_path / "corpus", "--out", tmp_path / "run", *TINY, "--steps", 1) == 0
+    (tmp_path / "corpus").rename(tmp_path / "moved")
+    page = report(tmp_path, tmp_path / "run")
+    assert "give --corpus" in page.text and "<img" not in page.source and "<svg" in page.source
+    page = report(tmp_path, tmp_path / "run", "--corpus", tmp_path / "moved", "--split", "train", "--patches", 64)
+    assert "a sample of the train split" in page.text and "3 boards" in page.text and "<img" in page.source
+
+
+def test_a_long_curve_is_averaged_and_keeps_its_gaps(run):
+    losses = [None if 3000 <= step < 4000 else step % 2 for step in range(8000)]
+    (run / "metrics.jsonl").write_text("\n".join(json.dumps({"step": n, "loss": x}) for n, x in enumerate(losses)))
+    steps, means = History.read(run, "run").curve("loss")
+    assert len(steps) == 400
+    np.testing.assert_array_equal(means, np.where((steps > 3000) & (steps < 4000), np.nan, 0.5))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["corpus", "--out", "new.html"], "is not a run"),
+        (["plain", "--out", "val.npz"], "ends in .html"),
+        (["plain", "--out", "new.html", "--corpus", "nowhere"], "nowhere"),
+        (["plain", "--out", "new.html", "--split", "tset"], "choose with --split from"),
+    ],
+)
+def test_a_mistake_writes_nothing(folder, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(folder)
+    assert patchmill("report", *arguments) == 2
+    assert message in capsys.readouterr().err and not (folder / "new.html").exists()
+
+
+# The report runs no script, so a page around it does the measuring.
+FRAMES = """<!doctype html><body>
+<iframe src="report.html" width="360"></iframe><iframe src="report.html" width="1280"></iframe>
+<script>onload = () => { document.body.textContent = JSON.stringify([0, 1].map(n => {
+  const page = frames[n].document, all = selector => [...page.querySelectorAll(selector)];
+  return {
+    overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+    pictures: all("img").map(image => Math.min(image.naturalWidth, image.width)),
+    lines: all("svg .line").map(line => line.getTotalLength() * (getComputedStyle(line).stroke != "none")),
+    heading: page.querySelector("h1").textContent,
+    underlined: all("u").length,
+  };
+})) }</script>"""
+
+
+@pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium")
+def test_a_browser_shows_it_on_narrow_and_wide_screens(folder, tmp_path):
+    (folder / "frames.html").write_text(FRAMES)
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
+    flags += " disable-sync allow-file-access-from-files dump-dom" + " no-sandbox" * (os.geteuid() == 0)
+    command = [CHROMIUM, *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path}"]
+    shown = subprocess.run([*command, (folder / "frames.html").as_uri()], capture_output=True, check=True, timeout=180)
+    for seen in json.loads(unescape(re.search("<body>(.*)</body>", shown.stdout.decode(), re.DOTALL)[1])):
+        assert (seen["overflow"], seen["underlined"], seen["heading"]) == (0, 0, f"plain, {MARKUP}{LONG}")
+        assert min(seen["pictures"]) >= 16
+        assert len(seen["lines"]) == 4 * 2 + 2 * 3 and min(seen["lines"]) > 0

@@ -1,0 +1,1 @@
+"""`patchmill report`: runs and their models, on one self-contained page."""

@@ -1,0 +1,122 @@
+"""A run's model, tried on a sample of a corpus."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchmill.ingest.corpus import Corpus
+from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.progress import Progress, log
+from patchmill.tools.report.history import History
+from patchmill.tools.report.markup import Markup
+from patchmill.tools.report.mistakes import Mistakes
+from patchmill.tools.wording import Report, holdings
+from patchmill.train.checkpoint import Checkpoint, choose
+from patchmill.train.describer import Describer
+from patchmill.train.division import Judges
+from patchmill.train.evaluation import draw_of, engine_of, forewarn, judges_for, scores_of, size_of
+from patchmill.train.gallery import ONE
+from patchmill.train.settings import Placement
+from patchmill.train.tally import tally
+from patchmill.train.watchdog import Watchdog
+
+EDGES = np.linspace(-1, 1, 81)
+"""Of the histograms' bins."""
+RECALLS = np.r_[np.linspace(0, 0.8, 41), np.linspace(0.8, 1, 101)]
+"""The ROC curve's points."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """How every run of a report is tried."""
+
+    corpus: str | None
+    split: str | None
+    checkpoint: str
+    patches: int
+    mistakes: int
+    octaves: float
+    placement: Placement
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings:
+    step: int
+    sample: str
+    scores: Report
+    histograms: dict[str, NDArray[np.float64]]
+    """The share of each kind of pair in each bin."""
+    false_rates: NDArray[np.float64]
+    recalls: NDArray[np.float64]
+    false_matches: list[Markup]
+    misses: list[Markup]
+
+
+def examine(history: History, trial: Trial) -> Findings | None:
+    """None where the run cannot be tried, with the reason among its notes. A mistake in a flag is still an error."""
+    splits = None
+    with _noting_failure(history):
+        checkpoint, corpus = choose(history.run.path, trial.checkpoint), _corpus(history, trial)
+        splits = corpus.splits
+    if splits is None:
+        return None
+    if trial.split not in (None, "val", *splits):
+        raise PatchmillError(
+            f"{corpus.path} has no split {trial.split!r}; choose with --split from {', '.join(splits)}"
+        )
+    with Watchdog(trial.placement.stall_seconds) as watchdog:
+        describer = Describer.network(engine_of(checkpoint, trial.placement, watchdog), corpus)
+    with _noting_failure(history):
+        return _findings(checkpoint, describer, judges_for(checkpoint, corpus, trial.split or "val"), trial)
+    return None
+
+
+@contextmanager
+def _noting_failure(history: History) -> Iterator[None]:
+    try:
+        yield
+    except (PatchmillError, OSError) as error:
+        history.notes.append(f"It has no scores or pictures: {error}.")
+        log.warning(f"{history.name} has no scores or pictures: {error}")
+
+
+def _corpus(history: History, trial: Trial) -> Corpus:
+    if (location := trial.corpus or history.run.corpus_location()) is None:
+        raise PatchmillError("it does not record where its corpus is; give --corpus")
+    try:
+        corpus = Corpus(location)
+    except (PatchmillError, OSError) as error:
+        raise PatchmillError(f"its corpus cannot be opened ({error}); if that has moved, give --corpus") from error
+    # Held-out identities are those of the corpus as the run knew it.
+    return corpus if (trial.split or "val") in corpus.splits else history.run.open_corpus(location)
+
+
+def _findings(checkpoint: Checkpoint, describer: Describer, judges: Judges, trial: Trial) -> Findings:
+    corpus = describer.corpus
+    draw = draw_of(corpus, judges, trial.patches)
+    forewarn(describer, draw)
+    gallery = describer.gallery(draw)
+    scores = scores_of(corpus, gallery)
+
+    inner_edges = np.ceil(EDGES[1:-1] * ONE).astype(np.int64)
+    with Progress("drawing curves", gallery.labelled * len(gallery), "pairs") as progress:
+        counts = tally(gallery, np.r_[inner_edges, gallery.thresholds(RECALLS)], progress)
+    kinds = {"matching": counts.matching, "non-matching": counts.non_matching, "with a confuser": counts.confusing}
+    reaching = {kind: pools.sum(0) / pools[:, 0].sum() for kind, pools in kinds.items() if pools.any()}
+    at_edges = np.searchsorted(counts.levels, inner_edges)
+    mistakes = Mistakes(corpus, draw, gallery, counts, scores["threshold"], trial.octaves)
+    extent = "a sample" if len(gallery) < size_of(corpus, judges) else "all"
+    return Findings(
+        step=checkpoint.step,
+        sample=f"{holdings(scores)} from {corpus.path}: {extent} of {judges.description}",
+        scores=scores,
+        histograms={kind: -np.diff(np.r_[1, shares[at_edges], 0]) for kind, shares in reaching.items()},
+        false_rates=reaching["non-matching"],
+        recalls=reaching["matching"],
+        false_matches=list(islice(mistakes.false_matches(), trial.mistakes)),
+        misses=list(islice(mistakes.misses(), trial.mistakes)),
+    )

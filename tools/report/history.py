@@ -1,0 +1,78 @@
+"""What a run's folder says of the run, whatever state it is in. Nothing is locked or written."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchmill.tools.wording import counted
+from patchmill.train.journal import METRICS
+from patchmill.train.run_folder import RunFolder
+from patchmill.train.settings import Settings
+
+CURVES = ("loss", "fpr95", "top1")
+CURVE_POINTS = 400
+
+
+@dataclass(frozen=True)
+class History:
+    name: str
+    run: RunFolder
+    settings: Settings
+    values: dict[str, dict[int, float]]
+    """For each of CURVES, its value at each step. A skipped step's loss is NaN."""
+    seconds: dict[str, float]
+    notes: list[str] = field(default_factory=list)
+    """What is missing or amiss."""
+
+    @classmethod
+    def read(cls, path: Path, name: str) -> Self:
+        run = RunFolder(path)
+        settings, (values, unreadable) = run.settings(), _journal(path / METRICS)
+        losses, notes = values["loss"], []
+        if (reached := max(losses, default=0)) < (settings.steps or 0):
+            notes.append(f"It has recorded {reached:,} of {settings.steps:,} steps: it is still running, or stopped.")
+        if skipped := [step for step, loss in losses.items() if math.isnan(loss)]:
+            ending = " The last step is among them, so the run has probably diverged." * (reached in skipped)
+            notes.append(f"{counted(len(skipped), 'step')} had no finite loss, from step {min(skipped):,}.{ending}")
+        if not values["fpr95"]:
+            notes.append("It has not been validated, so it has no validation curves.")
+        if unreadable:
+            notes.append(f"{counted(unreadable, 'line')} of {METRICS} could not be read, as after a kill mid-write.")
+        seconds = {phase: spent for phase, spent in run.timing().items() if 0 < spent < math.inf}
+        return cls(name, run, settings, values, seconds, notes)
+
+    def curve(self, name: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """Steps and values. Where they are more than a chart can show, neighbours are averaged."""
+        steps, values = np.array(sorted(self.values[name].items()), float).reshape(-1, 2).T
+        bucket, known = np.arange(len(steps)) // max(1, math.ceil(len(steps) / CURVE_POINTS)), np.isfinite(values)
+        with np.errstate(invalid="ignore"):
+            means = np.bincount(bucket, np.where(known, values, 0)) / np.bincount(bucket, known)
+        return np.bincount(bucket, steps) / np.bincount(bucket), means
+
+
+def histories(paths: Sequence[Path]) -> list[History]:
+    """Runs go by their folders' names, or by their paths where those are alike."""
+    names = [path.resolve().name for path in paths]
+    return [History.read(p, name if names.count(name) == 1 else str(p)) for p, name in zip(paths, names, strict=True)]
+
+
+def _journal(path: Path) -> tuple[dict[str, dict[int, float]], int]:
+    values: dict[str, dict[int, float]] = defaultdict(dict)
+    unreadable = 0
+    for line in filter(bytes.strip, path.read_bytes().splitlines() if path.is_file() else ()):
+        try:
+            record = json.loads(line)
+            step = int(record["step"])
+            for name in record.keys() & CURVES:
+                value = math.nan if record[name] is None else float(record[name])
+                values[name][step] = value if math.isfinite(value) else math.nan
+        except (ValueError, KeyError, TypeError, OverflowError):
+            unreadable += 1
+    return values, unreadable
