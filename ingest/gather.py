@@ -26,7 +26,7 @@ class Picks(NamedTuple):
     """Some patches of one tar, whose samples have been verified, and the rows that they go to."""
 
     tar: Bytes
-    index: dict[str, Indices]
+    columns: dict[str, Indices]
     """The sample index's `views` and offsets."""
     samples: Indices
     views: Indices
@@ -35,7 +35,7 @@ class Picks(NamedTuple):
     def copy_ranges_and_masks(self, out: Rows) -> None:
         _copy_rows(self.tar, self._starts("range", out.range), _bytes(out.range), self.rows)
         if out.mask is not None:
-            stored = self.index["mask_offset"][self.samples] >= 0
+            stored = self.columns["mask_offset"][self.samples] >= 0
             out.mask[self.rows[~stored]] = VALID
             _copy_rows(self.tar, self._starts("mask", out.mask)[stored], _bytes(out.mask), self.rows[stored])
 
@@ -60,19 +60,19 @@ class Picks(NamedTuple):
         return sizes
 
     def _starts(self, member: str, out: NDArray[Any]) -> Indices:
-        starts: Indices = self.index[f"{member}_offset"][self.samples] + self.views * out[0].nbytes
+        starts: Indices = self.columns[f"{member}_offset"][self.samples] + self.views * out[0].nbytes
         return starts
 
     def _blocks(self) -> tuple[Indices, Indices]:
         """Where each patch's LZ4 block starts, and its size: from the samples' lists of sizes, laid end to end."""
         distinct, which = np.unique(self.samples, return_inverse=True)
-        counts = self.index["views"][distinct]
+        counts = self.columns["views"][distinct]
         firsts = np.cumsum(counts) - counts
-        words = np.repeat(self.index["sizes_offset"][distinct] // 4 - firsts, counts) + np.arange(counts.sum())
+        words = np.repeat(self.columns["sizes_offset"][distinct] // 4 - firsts, counts) + np.arange(counts.sum())
         sizes = self.tar.view("<u4")[words].astype(np.int64)
         before, first = np.cumsum(sizes) - sizes, firsts[which]
         within = before[first + self.views] - before[first]
-        return self.index["pixels_offset"][self.samples] + within, sizes[first + self.views]
+        return self.columns["pixels_offset"][self.samples] + within, sizes[first + self.views]
 
 
 def _bytes(array: NDArray[Any]) -> Bytes:

@@ -6,6 +6,7 @@ from corpora import everything_in, flip_bit
 from looking import corpus_of, log_polar, patchmill, source
 
 from patchmill.ingest import Corpus
+from patchmill.pipeline import Batches
 
 
 @pytest.fixture
@@ -70,3 +71,13 @@ def test_nothing_is_written_to_a_url(server, url, original, tmp_path, monkeypatc
         assert status == 2
         assert "is a URL" in err
     assert (server.asked, set(tmp_path.iterdir())) == ([], before)
+
+
+@pytest.mark.parametrize("store", ["mapped", "resident"])
+def test_batches_are_those_of_the_folder(server, url, served, tar, store):
+    server.faults[tar] = ["cut", "corrupt"]
+    settings = {"identities": 6, "views": 2, "confusers": 2, "steps": 5, "device": "cpu", "store": store}
+    with Batches(url, **settings) as found, Batches(served, **settings) as expected:
+        for one, other in zip(found, expected, strict=True):
+            assert one.patches.equal(other.patches)
+            assert one.labels.equal(other.labels)
