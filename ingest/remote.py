@@ -56,7 +56,7 @@ def fetch_together(folder: Url, manifest: Manifest, shards: list[int]) -> None:
 def _warn_of_thrashing(folder: Url, cap: int) -> None:
     log.warning(
         f"patches are drawn from more of {folder} than the cache's {format_bytes(cap)} can hold, so shards are "
-        "fetched again and again; raise PATCHMILL_CACHE_SIZE, or train with the streaming store"
+        "fetched again and again; raise PATCHMILL_CACHE_SIZE, or train with --store streamed"
     )
 
 

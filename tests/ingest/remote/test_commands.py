@@ -73,7 +73,7 @@ def test_nothing_is_written_to_a_url(server, url, original, tmp_path, monkeypatc
     assert (server.asked, set(tmp_path.iterdir())) == ([], before)
 
 
-@pytest.mark.parametrize("store", ["mapped", "resident"])
+@pytest.mark.parametrize("store", ["mapped", "resident", "streamed"])
 def test_batches_are_those_of_the_folder(server, url, served, tar, store):
     server.faults[tar] = ["cut", "corrupt"]
     settings = {"identities": 6, "views": 2, "confusers": 2, "steps": 5, "device": "cpu", "store": store}
