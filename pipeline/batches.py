@@ -15,8 +15,7 @@ from patchmill.ingest.threads import default_workers, ordered_map
 from patchmill.pipeline.devices import resolve_device
 from patchmill.pipeline.sampler import Sampler
 from patchmill.pipeline.store import Parcel, Store
-from patchmill.pipeline.store_choice import open_store as open_store
-from patchmill.pipeline.store_choice import resolve_window
+from patchmill.pipeline.store_choice import open_store, resolve_window
 from patchmill.pipeline.streamed_store import StreamedStore
 
 

@@ -15,6 +15,8 @@ INDEX_BYTES = 128
 """For each sample of the corpus, in the arrays of the index and of the sampler."""
 SCRATCH_BYTES = 8 * 2**20
 """At most, for the pieces in which patches are copied and inflated."""
+HEAP_BYTES = 32 * 2**20
+"""glibc may keep freed blocks up to this size, and always gives larger ones back."""
 
 
 def shard_bytes(sampler: Sampler) -> int:
@@ -29,7 +31,8 @@ class Footprint:
         self._sampler, corpus = sampler, sampler.corpus
         largest = [max(map(corpus.shard_size, dealer.stock.shards.tolist())) for dealer in sampler.dealers]
         self._buffers = [math.ceil(copies * buffer_bytes(size)) for size in largest]
-        self._fixed = _batches_bytes(sampler, device) + INDEX_BYTES * len(corpus)
+        index = INDEX_BYTES * len(corpus) + corpus.remote * int(corpus.index.nbytes)  # a local one is mapped
+        self._fixed = index + _batches_bytes(sampler, device)
 
     def least(self, window: int | None, ahead: int = 0) -> int:
         dealers = self._sampler.with_window(window).dealers
@@ -75,4 +78,5 @@ def _batches_bytes(sampler: Sampler, device: torch.device) -> int:
     if device.type == "cuda":
         return 2 * staged + scratch  # pinned blocks are rounded up to a power of two
     # Here the floats are the host's too: the batch in use, the next one, and the arithmetic between.
-    return staged + scratch + 3 * 4 * rows * pixels * encoding.channels
+    floats = 4 * rows * pixels
+    return staged + scratch + floats * (3 * encoding.channels + 3 * (floats <= HEAP_BYTES))

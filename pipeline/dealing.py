@@ -59,7 +59,7 @@ class WholeDealer:
         return list(self.upcoming(step))
 
     def upcoming(self, step: int) -> Iterator[int]:
-        return iter(self.stock.shards.tolist())
+        return map(int, self.stock.shards)
 
 
 class _Epoch(NamedTuple):

@@ -13,6 +13,7 @@ from patchmill.ingest.corpus import Indices
 from patchmill.pipeline.mapped_store import MappedStore
 from patchmill.pipeline.sampler import Sampler
 from patchmill.pipeline.shard_reading import ShardReader
+from patchmill.pipeline.staging import Staged
 from patchmill.pipeline.store import Parcel
 from patchmill.pipeline.window import Booking, Window
 
@@ -42,7 +43,12 @@ class StreamedStore:
     def fetch(self, samples: Indices, views: Indices) -> Parcel:
         """Under `roll` a step's patches are in the window. Any others are read at random from the files."""
         with self.window.hold_if_in(np.unique(self.corpus.shard_of[samples]).tolist()) as held:
-            return (self._inside if held else self._outside).fetch(samples, views)
+            store = self._inside if held else self._outside
+            if self.device.type == "cuda":  # torch recycles pinned buffers
+                return store.fetch(samples, views)
+            # glibc reuses NumPy's arrays, but leaves holes between torch's aligned ones: twenty batches' worth.
+            rows = store.corpus.gather(samples, views)
+        return store.decoder.send(Staged([torch.from_numpy(array) for array in rows if array is not None]))
 
     def roll(self, work: Callable[[int], Result], steps: Iterable[int]) -> Generator[Result, None, None]:
         """Like `ordered_map`, with each step's shards in the window while `work` is on that step."""

@@ -19,7 +19,6 @@ import torch
 
 from patchmill.ingest.corpus import Corpus
 from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.index import map_file
 from patchmill.ingest.progress import log
 from patchmill.pipeline.batches import Feed
 from patchmill.pipeline.budget import shard_bytes
@@ -89,7 +88,7 @@ def measure_streaming(
 
 def cached_bytes(path: Path) -> int:
     """How much of a file is in the page cache."""
-    data = map_file(path)
+    data = np.memmap(path, np.uint8, "r")  # Arrow's maps read ahead
     pages = np.zeros(-(-len(data) // mmap.PAGESIZE), np.uint8)
     pointers = ctypes.c_void_p(data.ctypes.data), ctypes.c_size_t(len(data)), ctypes.c_void_p(pages.ctypes.data)
     if ctypes.CDLL(None, use_errno=True).mincore(*pointers):
