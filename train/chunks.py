@@ -86,7 +86,8 @@ def _places(source: Source) -> list[Indices]:
 
 
 def _regrouped(pieces: Iterable[_Piece], size: int) -> Iterator[list[_Piece]]:
-    group, room = [], size
+    group: list[_Piece] = []
+    room = size
     for piece in pieces:
         while len(piece.rows) >= room:
             yield [*group, piece.cut(slice(room))]

@@ -103,7 +103,7 @@ def check(model: bytes, net: DescriptorNet, channels: int) -> float:
 def _reference(net: DescriptorNet, patches: Tensor) -> Tensor:
     if patches.shape[1] < net.channels:
         patches = torch.cat([patches, torch.ones_like(patches)], 1)
-    return torch.cat([net(some) for some in patches.split(8)])
+    return torch.cat([net(some) for some in torch.split(patches, 8)])
 
 
 def _probes(size: tuple[int, int], channels: int) -> NDArray[np.float32]:
