@@ -1,0 +1,51 @@
+"""BatchNorm and ReLU over long rows, since PyTorch vectorises neither eight channels nor a batch that comes last."""
+
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+
+def norm_relu(z: Tensor, norm: nn.BatchNorm2d) -> Tensor:
+    """`z` is contiguous, (rows, before, channels, after), and best with several hundred values in a row."""
+    if not norm.training:
+        return cast(Tensor, norm(z.flatten(0, 1).unsqueeze(3))).relu_().view_as(z)
+    return cast(Tensor, _NormRelu.apply(z, norm.weight, norm.bias, norm))  # type: ignore[no-untyped-call]
+
+
+def _statistics(z: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
+    """Each channel's mean and variance, which also update the running ones."""
+    columns = torch.batch_norm_update_stats(z.flatten(1), None, None, 0.0)  # far faster than `var_mean`
+    means, variances = (moment.view(z.shape[1:]) for moment in columns)
+    between, mean = torch.var_mean(means, (0, 2), correction=0)
+    variance, count = variances.mean((0, 2)) + between, z.numel() // len(mean)
+    norm.running_mean.lerp_(mean, norm.momentum)
+    norm.running_var.lerp_(variance * count / (count - 1), norm.momentum)
+    norm.num_batches_tracked += 1
+    return mean, variance
+
+
+def _normalised(z: Tensor, mean: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    shift, scale = (vector[:, None].expand(z.shape[1:]).contiguous() for vector in (bias - mean * scale, scale))
+    return torch.addcmul(shift, z, scale)
+
+
+class _NormRelu(torch.autograd.Function):
+    """It keeps only its input, which leaves room for the spectra that the Fourier convolutions keep."""
+
+    @staticmethod
+    def forward(ctx: Any, z: Tensor, weight: Tensor, bias: Tensor, norm: nn.BatchNorm2d) -> Tensor:
+        mean, variance = _statistics(z, norm)
+        precision = torch.rsqrt(variance + norm.eps)
+        ctx.save_for_backward(z, weight, bias, mean, precision)
+        return _normalised(z, mean, weight * precision, bias).relu_()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        z, weight, bias, mean, precision = ctx.saved_tensors
+        passed = _normalised(z, mean, weight * precision, bias)
+        torch.ops.aten.threshold_backward(gradient, passed, 0, grad_input=passed)
+        d_z, d_weight, d_bias = torch.ops.aten.native_batch_norm_backward(
+            passed.flatten(0, 1), z.flatten(0, 1), weight, None, None, mean, precision, True, 0.0, [True] * 3
+        )
+        return d_z.view_as(z), d_weight, d_bias, None
