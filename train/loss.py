@@ -3,7 +3,11 @@
 import torch
 from torch import Tensor
 
-from patchmill.train.network import unit_length
+from patchmill.train.network import DESCRIPTOR_LENGTH, unit_length
+from patchmill.train.tiled_loss import TILE, tiled_loss
+
+MOST_LOGITS = 3840 * 5888
+"""The default batch's anchors × rows. A larger matrix is never made, but swept in tiles."""
 
 
 def supcon_loss(
@@ -17,6 +21,7 @@ def supcon_loss(
     With no positives at all the loss is 0. It is computed in float32 at least, and never waits for the GPU.
 
     `labelled` promises that all rows from that one on are confusers, which saves computing their rows.
+    Beyond the default batch's size it is computed in tiles, in memory linear in the batch, with no second derivative.
     """
     if embeddings.ndim != 2 or labels.shape != embeddings.shape[:1]:
         raise ValueError(
@@ -28,6 +33,8 @@ def supcon_loss(
     with torch.autocast(embeddings.device.type, enabled=False):
         z = unit_length(embeddings.to(torch.promote_types(embeddings.dtype, torch.float32)))
         labels = labels[:labelled].to(z.device)
+        if len(labels) * len(z) > MOST_LOGITS:
+            return tiled_loss(z, labels, temperature)
         anchors = z[:labelled] / temperature
 
         positive = (labels[:, None] == labels) & (labels >= 0)
@@ -42,3 +49,11 @@ def supcon_loss(
 
         counted = positives > 0
         return ((repulsion - attraction) * counted).sum() / counted.sum().clamp(min=1)
+
+
+def loss_bytes(anchors: int, rows: int) -> int:
+    """The most memory that the loss of so many float32 descriptors takes, forward and backward."""
+    vectors = 5 * 4 * rows * DESCRIPTOR_LENGTH
+    if anchors * rows > MOST_LOGITS:
+        return vectors + min(TILE, anchors) * (4 * rows + anchors)  # a tile's logits, and which of its labels match
+    return vectors + anchors * (4 * 4 * rows + 5 * anchors)  # the logits, three steps of their gradient, the positives

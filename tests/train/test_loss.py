@@ -1,11 +1,27 @@
 import math
+from itertools import accumulate
 
 import pytest
 import torch
 from pytorch_metric_learning.losses import SupConLoss
 from pytorch_metric_learning.reducers import DoNothingReducer
+from torch.profiler import ProfilerActivity, profile
+from torch.utils.flop_counter import FlopCounterMode
 
 from patchmill.train import supcon_loss
+from patchmill.train.loss import loss_bytes
+
+
+def force_tiles(monkeypatch, tile):
+    monkeypatch.setattr("patchmill.train.loss.MOST_LOGITS", -1)
+    monkeypatch.setattr("patchmill.train.loss.TILE", tile)
+    monkeypatch.setattr("patchmill.train.tiled_loss.TILE", tile)
+
+
+@pytest.fixture(params=["plain", "tiled"])
+def route(request, monkeypatch):
+    if request.param == "tiled":
+        force_tiles(monkeypatch, 3)
 
 
 def value_and_gradient(loss, embeddings, *arguments, **options):
@@ -23,7 +39,7 @@ def peer(embeddings, labels, temperature):
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-10), (torch.float32, 1e-4)])
 @pytest.mark.parametrize("temperature", [0.005, 0.07, 1.0])
-def test_it_equals_pytorch_metric_learning(device, seed, dtype, tolerance, temperature):
+def test_it_equals_pytorch_metric_learning(route, device, seed, dtype, tolerance, temperature):
     torch.manual_seed(seed)
     embeddings, labels = (3 * torch.randn(41, 16)).to(device, dtype), torch.randint(-3, 14, (41,)).to(device)
     found, wanted = (value_and_gradient(loss, embeddings, labels, temperature) for loss in (supcon_loss, peer))
@@ -31,17 +47,17 @@ def test_it_equals_pytorch_metric_learning(device, seed, dtype, tolerance, tempe
         assert (ours - theirs).norm() <= tolerance * theirs.norm()
 
 
-def test_confusers_are_negatives_only():
+def test_confusers_are_negatives_only(route):
     embeddings = torch.tensor([[1.0, 0], [1, 0], [0, 1], [0, 1]])
     assert supcon_loss(embeddings, torch.tensor([7, 7, -1, -1]), 1.0).item() == pytest.approx(math.log(math.e + 2) - 1)
 
 
-def test_an_anchor_whose_loss_is_zero_still_counts():
+def test_an_anchor_whose_loss_is_zero_still_counts(route):
     embeddings = torch.tensor([[1.0, 0], [1, 0], [-1, 0], [-1, 0], [-1, 0]])
     assert supcon_loss(embeddings, torch.tensor([0, 0, 1, 1, -1]), 0.01).item() == pytest.approx(math.log(2) / 2, 1e-4)
 
 
-def test_skipping_the_confusers_rows_changes_nothing():
+def test_skipping_the_confusers_rows_changes_nothing(route):
     torch.manual_seed(0)
     embeddings, labels = torch.randn(11, 8), torch.tensor([4, 4, 4, 2, 2, 9, -1, -1, -1, -1, -1])
     short = value_and_gradient(supcon_loss, embeddings, labels, labelled=6)
@@ -49,7 +65,7 @@ def test_skipping_the_confusers_rows_changes_nothing():
 
 
 @pytest.mark.parametrize("labels", [[], [3], [0, 1, 2], [-1, -1, -1]])
-def test_without_positives_it_is_zero(labels):
+def test_without_positives_it_is_zero(route, labels):
     value, gradient = value_and_gradient(
         supcon_loss, torch.randn(len(labels), 4), torch.tensor(labels, dtype=torch.long)
     )
@@ -58,7 +74,7 @@ def test_without_positives_it_is_zero(labels):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("zeros", [0, 3, 8])
-def test_it_stays_finite_and_exact_in_half_precision_when_cold_and_with_zero_vectors(device, dtype, zeros):
+def test_it_stays_finite_and_exact_in_half_precision_when_cold_and_with_zero_vectors(route, device, dtype, zeros):
     torch.manual_seed(0)
     embeddings, labels = (300 * torch.randn(8, 128)).to(device, dtype), torch.tensor([0, 0, 1, 1, 1, 2, -1, -1])
     embeddings[:zeros] = 0
@@ -73,3 +89,80 @@ def test_bad_arguments_are_named():
         supcon_loss(torch.randn(4, 8), torch.zeros(3))
     with pytest.raises(ValueError, match="temperature"):
         supcon_loss(torch.randn(4, 8), torch.zeros(4), 0)
+
+
+def batch(anchors, rows, length=128):
+    torch.manual_seed(0)
+    return torch.randn(rows, length), torch.cat([torch.arange(anchors) // 10, torch.full((rows - anchors,), -1)])
+
+
+@pytest.mark.parametrize("tile", [1, 7, 30, 64])
+@pytest.mark.parametrize("labelled", [None, 0, 30, 100])
+def test_tiles_of_any_size_equal_the_plain_loss_and_repeat_exactly(device, monkeypatch, tile, labelled):
+    torch.manual_seed(0)
+    embeddings, labels = torch.randn(9, 41, dtype=torch.float64).to(device).T, torch.randint(-2, 9, (41,)) * 2**40
+
+    def scaled(embeddings):
+        return -3 * supcon_loss(embeddings, labels, labelled=labelled)
+
+    wanted = value_and_gradient(scaled, embeddings)
+    force_tiles(monkeypatch, tile)
+    found = value_and_gradient(scaled, embeddings)
+    torch.testing.assert_close(found, wanted, rtol=1e-11, atol=1e-12)
+    torch.testing.assert_close(found, value_and_gradient(scaled, embeddings), rtol=0, atol=0)
+    assert scaled(embeddings) == found[0]
+
+
+@pytest.mark.parametrize("row", [0, 24])
+def test_nan_is_passed_on(route, row):
+    embeddings, labels = batch(20, 25)
+    embeddings[row, 0] = torch.nan
+    assert supcon_loss(embeddings, labels, labelled=20).isnan()
+
+
+def test_it_never_reads_a_value_on_the_host(route):
+    embeddings, labels = (tensor.to("meta") for tensor in batch(20, 25))  # which have no values to read
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "autocast", lambda *_, **__: torch.enable_grad())  # it refuses this device
+        assert value_and_gradient(supcon_loss, embeddings, labels)[1].shape == embeddings.shape
+
+
+def test_tiles_refuse_a_second_derivative(monkeypatch):
+    force_tiles(monkeypatch, 3)
+    embeddings, labels = batch(20, 25)
+    with pytest.raises(RuntimeError, match="second derivative"):
+        torch.autograd.grad(supcon_loss(embeddings.requires_grad_(), labels), embeddings, create_graph=True)
+
+
+def test_the_gradient_in_tiles_at_most_triples_the_arithmetic(monkeypatch):
+    force_tiles(monkeypatch, 16)
+    in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * math.prod(a) * b[1]}
+    with FlopCounterMode(display=False) as forward:
+        supcon_loss(*batch(20, 200), labelled=20)
+    with FlopCounterMode(display=False, custom_mapping=in_place) as both:
+        value_and_gradient(supcon_loss, *batch(20, 200), labelled=20)
+    assert 2 < both.get_total_flops() / forward.get_total_flops() <= 3
+
+
+def largest_and_peak_bytes(anchors, rows):
+    embeddings, labels = batch(anchors, rows)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
+        value_and_gradient(supcon_loss, embeddings, labels, labelled=anchors)
+    events = (event for event in recording.profiler.kineto_results.events() if event.name() == "[memory]")
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return max(changes), max(accumulate(changes))
+
+
+@pytest.mark.parametrize(("anchors", "rows"), [(600, 900), (900, 900), (100, 2000)])
+@pytest.mark.parametrize("tile", [None, 256])
+def test_the_estimate_of_its_memory_is_a_close_bound(monkeypatch, anchors, rows, tile):
+    if tile:
+        force_tiles(monkeypatch, tile)
+    _, peak = largest_and_peak_bytes(anchors, rows)
+    assert peak <= loss_bytes(anchors, rows) <= 1.6 * peak
+
+
+def test_just_beyond_the_default_batch_nothing_is_larger_than_a_tile():
+    largest, peak = largest_and_peak_bytes(3840, 5889)
+    assert largest == 4 * 512 * 5889 and peak < 4 * 3840 * 5889 / 2
+    assert loss_bytes(38_400, 58_880) <= 10 * loss_bytes(3840, 5889) < 10 * loss_bytes(3840, 5888)
