@@ -9,8 +9,8 @@ SCORE_NAMES = {
     "top1": "top-1",
     "map": "mAP",
     "threshold": "threshold of 95% recall",
-    "confusers_accepted": "confusers accepted at it",
-    "confuser_fpr95": "confuser pairs accepted at it",
+    "confusers_accepted": "confusers accepted",
+    "confuser_fpr95": "confuser pairs accepted",
 }
 
 

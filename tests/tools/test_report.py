@@ -10,13 +10,19 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
+from sklearn.metrics import roc_curve
+from sklearn.metrics.pairwise import cosine_similarity
 from training import TINY, make_corpus, patchmill
 
-from patchmill.ingest import ingest
+from patchmill.ingest import Corpus, ingest
+from patchmill.tools.report.findings import EDGES, Trial, examine
 from patchmill.tools.report.history import History
+from patchmill.train import load_model
 from patchmill.train.checkpoint import choose
 from patchmill.train.run_folder import RunFolder
+from patchmill.train.settings import Placement
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 
@@ -74,16 +80,33 @@ def test_the_page_compares_the_runs_and_agrees_with_eval(folder, capsys):
     page = Page(folder / "report.html")
     titles = [attributes["aria-label"] for name, attributes in page.tags if name == "svg"]
     assert titles[:4] == ["Loss", "Validation FPR95", "Validation top-1", "ROC curve: recall"] and len(titles) == 6
-    assert "--learning-rate0.0010.002" in page.text and "--width 4" in page.text
+    assert "learning_rate0.0010.002" in page.text and "width = 4" in page.text
     assert all(phase in page.text for phase in RunFolder(folder / "plain").timing()) and "no times" not in page.text
     assert patchmill("eval", folder / "plain", folder / "corpus", "--json", "--device", "cpu") == 0
     scores = json.loads(capsys.readouterr().out)
-    assert f"<td>{scores['map']:.2%}<small>{scores['intervals']['map'][0]:.2%} to" in page.source
+    assert f"mAP</small>{scores['map']:.2%}<small>{scores['intervals']['map'][0]:.2%} to" in page.source
+
+
+def test_the_histograms_and_the_roc_curve_are_of_all_pairs(folder):
+    flags = {"corpus": None, "split": None, "checkpoint": "best", "patches": 99, "mistakes": 1, "octaves": 5.0}
+    found = examine(History.read(folder / "plain", "plain"), Trial(placement=Placement(device="cpu"), **flags))
+    corpus, (a, b) = Corpus(folder / "corpus"), np.triu_indices(60, 1)
+    patches = np.concatenate([corpus[sample].patches for sample in corpus.identities("val")])
+    descriptors = load_model(folder / "plain")(torch.from_numpy(patches)[:, None]).detach().double()
+    similarity, same = cosine_similarity(descriptors)[a, b], a // 3 == b // 3
+    for kind, among in ("matching", same), ("non-matching", ~same):
+        wanted = np.histogram(similarity[among].clip(-1, 1), EDGES)[0] / among.sum()
+        np.testing.assert_allclose(found.histograms[kind], wanted, atol=1e-9)
+    false, true, _ = roc_curve(same, similarity, drop_intermediate=False)
+    for recall in 0.5, 0.9, 1:
+        assert found.false_rates[found.recalls >= recall].min() == pytest.approx(false[true >= recall].min(), abs=1e-3)
 
 
 def test_label_errors_lead_to_their_source_rows(folder):
     page = Page(folder / "report.html")
-    assert sorted(map(int, re.findall(r"val\.npz, patches, row (\d+)", page.first_card("pairs")))) == list(TWINS)
+    assert sorted(map(int, re.findall(r"val\.npz, patches, <span[^>]*>row (\d+)", page.first_card("pairs")))) == list(
+        TWINS
+    )
     miss = page.first_card("triples")
     assert re.search(r"row (\d+)", miss)[1] == str(STRAY) and f"{MARKUP} {STRAY // 3} " in miss
     picture = Image.open(io.BytesIO(base64.b64decode(re.search('base64,(.*?)"', miss)[1])))
@@ -115,7 +138,7 @@ def test_a_run_that_has_only_begun(run):
         if file.name not in ("run.json", "settings.toml"):
             file.unlink()
     text = report(run, run).text
-    assert "0 of 6 steps" in text and "no best checkpoint" in text and "Nothing recorded" in text
+    assert "0 of 6 steps" in text and "no checkpoint yet" in text and "Nothing recorded" in text
 
 
 def test_a_corpus_that_has_moved_can_be_named(tmp_path):

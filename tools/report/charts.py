@@ -91,7 +91,7 @@ def chart(
         return y.place(values, y_ticks, BOTTOM, TOP).round(1)
 
     parts = [_text(x.name, (LEFT + RIGHT) / 2, HEIGHT - 3, "middle")]
-    for tick in x_ticks[:: -math.ceil(len(x_ticks) / 7)]:
+    for tick in x_ticks[:: -math.ceil(len(x_ticks) / 6)]:
         parts += [_path(f"M{across(tick)} {TOP}V{BOTTOM}", "grid"), _text(x.label(tick), across(tick), BOTTOM + 16)]
     for tick in y_ticks:
         parts += [_path(f"M{LEFT} {down(tick)}H{RIGHT}", "grid"), _text(y.label(tick), LEFT - 6, down(tick) + 4, "end")]

@@ -15,7 +15,7 @@ from patchmill.tools.report.history import History
 from patchmill.tools.report.markup import Markup
 from patchmill.tools.report.mistakes import Mistakes
 from patchmill.tools.wording import Report, holdings
-from patchmill.train.checkpoint import Checkpoint, choose
+from patchmill.train.checkpoint import BEST, LAST, PREVIOUS, Checkpoint, choose
 from patchmill.train.describer import Describer
 from patchmill.train.division import Judges
 from patchmill.train.evaluation import draw_of, engine_of, forewarn, judges_for, scores_of, size_of
@@ -60,6 +60,8 @@ def examine(history: History, trial: Trial) -> Findings | None:
     """None where the run cannot be tried, with the reason among its notes. A mistake in a flag is still an error."""
     splits = None
     with _noting_failure(history):
+        if not any((history.run.path / name).exists() for name in (BEST, LAST, PREVIOUS)):
+            raise PatchmillError("it has written no checkpoint yet")
         checkpoint, corpus = choose(history.run.path, trial.checkpoint), _corpus(history, trial)
         splits = corpus.splits
     if splits is None:

@@ -65,12 +65,13 @@ class Mistakes:
         label = corpus.label(samples[0])
         name = "confuser" if label is None else written(label)
         (origin,) = corpus.patch_index.slice(int(corpus.first_patch[samples[0]] + views[0]), 1).to_pylist()
-        place = ", ".join(filter(None, (origin["file"], origin["key"], f"row {origin['row']}")))
+        within = (f"{part}, " for part in (origin["file"], origin["key"]) if part)
+        place = tag("small", within, tag("span", f"row {origin['row']}", class_="row"))
         return tag(
             "figure",
             tag("span", role, "" if similarity is None else tag("b", f" {similarity / ONE:.3f}"), class_="role"),
             tag("div", self._pictures(samples, views, name)),
-            tag("figcaption", tag("b", name, class_="confuser" if label is None else "label"), tag("small", place)),
+            tag("figcaption", tag("b", name, class_="confuser" if label is None else "label"), place),
         )
 
     def _pictures(self, samples: Indices, views: Indices, name: str) -> Iterator[Markup]:

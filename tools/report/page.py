@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 import numpy as np
 
-from patchmill.tools.report.charts import Axis, Line, chart, key, paint
+from patchmill.tools.report.charts import COLOURS, Axis, Line, chart, key, paint
 from patchmill.tools.report.findings import EDGES, Findings
 from patchmill.tools.report.history import History
 from patchmill.tools.report.markup import Content, Markup, table, tag
@@ -14,12 +14,11 @@ from patchmill.tools.report.style import STYLE
 from patchmill.tools.score_names import SCORE_NAMES, figure, interval, worst_first
 from patchmill.tools.wording import LISTED, Report, counted, first_few
 from patchmill.train.evaluation import BOARD_SCORES
-from patchmill.train.settings import flag
 from patchmill.train.verdict import RECALL
 
 # The browser itself refuses any script, and anything from elsewhere.
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-PAIR_COLOURS = {"matching": 2, "non-matching": 1, "with a confuser": 7}
+PAIR_COLOURS = {"matching": 2, "non-matching": 1, "with a confuser": COLOURS + 7}
 
 
 @dataclass(frozen=True)
@@ -42,11 +41,12 @@ def page(runs: Sequence[Run]) -> str:
         tag("title", f"Patchmill report: {names}"),
         tag("style", Markup(STYLE)),
     ]
+    quick = tag("p", "Validation takes a small sample of its own, in which top-1 is easier.", class_="faint")
     body = [
         tag("header", tag("p", f"Patchmill {version('patchmill')} report", class_="faint"), tag("h1", names)),
         _notes(runs),
         _scores(runs),
-        tag("section", tag("h2", "Training"), tag("div", _curves(runs), class_="columns")),
+        tag("section", tag("h2", "Training"), tag("div", _curves(runs), class_="columns"), quick),
         _matching(runs),
         tag("section", tag("h2", "Where the time went"), tag("div", map(_time, runs), class_="columns")),
         tag("section", tag("h2", "Settings"), _settings(runs)),
@@ -56,25 +56,22 @@ def page(runs: Sequence[Run]) -> str:
 
 
 def _notes(runs: Sequence[Run]) -> Content:
-    notes = [tag("li", tag("b", run.history.name), " ", note) for run in runs for note in run.history.notes]
+    notes = [tag("li", tag("b", run.history.name), ": ", note) for run in runs for note in run.history.notes]
     return tag("ul", notes, class_="notes") if notes else None
 
 
-def _scores(runs: Sequence[Run]) -> Content:
+def _scores(runs: Sequence[Run]) -> Iterator[Markup]:
     tried = [(run, run.findings) for run in runs if run.findings is not None]
-    if not tried:
-        return None
-    names = [name for name in SCORE_NAMES if any(found.scores[name] is not None for _, found in tried)]
-    rows = [[run.key, f"{found.step:,}", *(_score(found.scores, name) for name in names)] for run, found in tried]
-    samples = {found.sample: [run.history.name for run, f in tried if f.sample == found.sample] for _, found in tried}
-    legend = [
-        f"{', '.join(who)}: on {sample}. " if len(samples) > 1 else f"On {sample}. " for sample, who in samples.items()
-    ]
-    return tag(
-        "section",
-        table(["run", "step", *(SCORE_NAMES[name] for name in names)], rows),
-        tag("p", legend, "Beneath each score is its 95% interval.", class_="faint"),
-    )
+    for sample in dict.fromkeys(found.sample for _, found in tried):
+        rows = (_score_row(run, found) for run, found in tried if found.sample == sample)
+        legend = tag("p", f"On {sample}. Beneath each score is its 95% interval.", class_="faint")
+        yield tag("section", tag("div", rows, class_="scores"), legend)
+
+
+def _score_row(run: Run, found: Findings) -> Markup:
+    names = found.scores["intervals"]
+    cells = (tag("div", tag("small", SCORE_NAMES[name]), _score(found.scores, name)) for name in names)
+    return tag("div", tag("b", run.key, tag("small", f"step {found.step:,}")), cells)
 
 
 def _score(scores: Report, name: str) -> Content:
@@ -132,7 +129,7 @@ def _time(run: Run) -> Markup:
         for phase, spent in sorted(seconds.items(), key=lambda phase: -phase[1])
     )
     bars = tag("div", rows, class_=f"bars {paint(run.colour)}")
-    return tag("figure", tag("figcaption", run.key, f" {_duration(total)}"), bars)
+    return tag("figure", tag("figcaption", run.key, f": {_duration(total)}"), bars)
 
 
 def _duration(seconds: float) -> str:
@@ -142,11 +139,13 @@ def _duration(seconds: float) -> str:
 
 def _settings(runs: Sequence[Run]) -> Iterator[Markup]:
     settings = [asdict(run.history.settings) for run in runs]
-    rows = {flag(name): [str(values[name]) for values in settings] for name in settings[0]}
+    rows = {
+        name: ["unset" if values[name] is None else str(values[name]) for values in settings] for name in settings[0]
+    }
     differing = [[name, *values] for name, values in rows.items() if len(set(values)) > 1]
     if differing:
         yield table(["what differs", *(run.key for run in runs)], differing)
-    shared = (tag("code", f"{name} {values[0]}") for name, values in rows.items() if len(set(values)) == 1)
+    shared = (tag("code", f"{name} = {values[0]}") for name, values in rows.items() if len(set(values)) == 1)
     yield tag("p", "All runs have " if len(runs) > 1 else None, shared, class_="faint")
 
 

@@ -28,7 +28,14 @@ summary { margin-bottom: 8px; cursor: pointer; }
 .faint, .empty { color: var(--faint); font-size: 13.5px; }
 .empty { font-style: italic; }
 .notes { margin: 0 0 16px; padding: 10px 16px 10px 32px; border-radius: 8px; background: var(--note); }
-.scrolls, .columns > figure, .cards > li { border: 1px solid var(--edge); border-radius: 8px; background: var(--card); }
+.scrolls, .scores, .columns > figure, .cards > li {
+  border: 1px solid var(--edge); border-radius: 8px; background: var(--card);
+}
+
+.scores > div { display: grid; grid-template-columns: repeat(auto-fit, minmax(140px, 1fr)); gap: 8px; padding: 12px; }
+.scores > div + div { border-top: 1px solid var(--edge); }
+.scores > div > div { font-size: 19px; }
+.scores b { align-self: center; }
 
 .scrolls { overflow-x: auto; }
 table { width: 100%; border-collapse: collapse; overflow-wrap: normal; }
@@ -56,6 +63,7 @@ svg .grid { stroke: var(--edge); }
 svg .rule { stroke: var(--ink); stroke-dasharray: 4 3; }
 svg .line { stroke: var(--c); stroke-width: 1.6; stroke-linejoin: round; }
 svg .dashed .line { stroke-dasharray: 4 3; }
+svg .dashed .area { display: none; }
 svg .area { fill: var(--c); opacity: .2; }
 
 .bars { display: grid; grid-template-columns: fit-content(45%) 1fr auto auto; gap: 3px 10px; font-size: 13px; }
@@ -71,6 +79,7 @@ svg .area { fill: var(--c); opacity: .2; }
 .cards figure { display: grid; grid-row: span 3; grid-template-rows: subgrid; font-size: 13px; line-height: 1.3; }
 .cards img { display: block; width: 100%; max-width: 128px; margin: 4px 0; }
 .role { font-size: 12px; color: var(--faint); } .role b { color: var(--ink); }
+.row { white-space: nowrap; }
 .patch { image-rendering: pixelated; border-radius: 3px; }
 .disc { clip-path: circle(49%); }
 .confuser { font-style: italic; font-weight: 400; }
