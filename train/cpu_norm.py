@@ -4,13 +4,17 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
 
-def norm_relu(z: Tensor, norm: nn.BatchNorm2d) -> Tensor:
-    """`z` is contiguous, (rows, before, channels, after), and best with several hundred values in a row."""
+def norm_relu(z: Tensor, norm: nn.BatchNorm2d, *, keep: bool) -> Tensor:
+    """`z` is contiguous, (rows, before, channels, after), and best with several hundred values in a row.
+
+    `keep` the output for the backward pass where its reader keeps it anyway; otherwise it is computed again.
+    """
     if not norm.training:
         return cast(Tensor, norm(z.flatten(0, 1).unsqueeze(3))).relu_().view_as(z)
-    return cast(Tensor, _NormRelu.apply(z, norm.weight, norm.bias, norm))  # type: ignore[no-untyped-call]
+    return cast(Tensor, _NormRelu.apply(z, norm.weight, norm.bias, norm, keep))  # type: ignore[no-untyped-call]
 
 
 def _statistics(z: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
@@ -31,21 +35,23 @@ def _normalised(z: Tensor, mean: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
 
 
 class _NormRelu(torch.autograd.Function):
-    """It keeps only its input, which leaves room for the spectra that the Fourier convolutions keep."""
-
     @staticmethod
-    def forward(ctx: Any, z: Tensor, weight: Tensor, bias: Tensor, norm: nn.BatchNorm2d) -> Tensor:
+    def forward(ctx: Any, z: Tensor, weight: Tensor, bias: Tensor, norm: nn.BatchNorm2d, keep: bool) -> Tensor:
         mean, variance = _statistics(z, norm)
         precision = torch.rsqrt(variance + norm.eps)
-        ctx.save_for_backward(z, weight, bias, mean, precision)
-        return _normalised(z, mean, weight * precision, bias).relu_()
+        x = _normalised(z, mean, weight * precision, bias).relu_()
+        ctx.save_for_backward(z, x if keep else None, weight, bias, mean, precision)
+        return x
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        z, weight, bias, mean, precision = ctx.saved_tensors
-        passed = _normalised(z, mean, weight * precision, bias)
-        torch.ops.aten.threshold_backward(gradient, passed, 0, grad_input=passed)
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+        z, x, weight, bias, mean, precision = ctx.saved_tensors
+        x = _normalised(z, mean, weight * precision, bias) if x is None else x
+        # In place, which is safe as long as the output's readers make their gradients anew, as the network's do.
+        passed = torch.ops.aten.threshold_backward(gradient, x, 0, grad_input=gradient)
+        del x
         d_z, d_weight, d_bias = torch.ops.aten.native_batch_norm_backward(
             passed.flatten(0, 1), z.flatten(0, 1), weight, None, None, mean, precision, True, 0.0, [True] * 3
         )
-        return d_z.view_as(z), d_weight, d_bias, None
+        return d_z.view_as(z), d_weight, d_bias, None, None

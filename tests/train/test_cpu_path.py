@@ -2,25 +2,35 @@ import copy
 import platform
 import subprocess
 import sys
+from itertools import accumulate
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.profiler import ProfilerActivity, profile
 
 from patchmill.train import DescriptorNet
 from patchmill.train.cpu_fourier import fourier_conv
-from patchmill.train.cpu_path import cpu_forward, cpu_path_applies
+from patchmill.train.cpu_path import cpu_forward
 from patchmill.train.network import wrapped
 
 NETWORKS = [
     {"size": 64},
     {"size": 64, "channels": 2, "wrap": True},
-    {"size": 32, "head": "grid", "width": 3},
-    {"size": (37, 21), "wrap": True, "dropout": 0.0},
-    {"size": (21, 37), "channels": 2, "head": "grid"},
-    {"size": (128, 129)},
+    {"size": (69, 65), "wrap": True, "dropout": 0.0},
+    {"size": (64, 98), "channels": 2, "head": "grid", "width": 3},
+    {"size": 96},
+    {"size": 32, "head": "grid"},
+    {"size": (21, 37), "blur_pool": True},
+    {"size": 64, "blur_pool": True, "wrap": True},
     {"size": 4, "wrap": True},
+    {"size": 64, "width": 1, "dropout": 0.0},
 ]
+
+
+@pytest.fixture(autouse=True)
+def small_batches_take_the_fourier_layers(monkeypatch):
+    monkeypatch.setattr("patchmill.train.cpu_path.FEWEST_PATCHES", 4)
 
 
 def network_and_patches(dtype=torch.float32, **options):
@@ -29,8 +39,7 @@ def network_and_patches(dtype=torch.float32, **options):
     with torch.no_grad():
         for layer in net.body:
             layer.norm.weight.normal_(0.5), layer.norm.bias.normal_(0.2, 0.3), layer.norm.running_mean.normal_(0, 0.1)
-    patches = torch.rand(4 * net.width + 3, net.channels, *net.size, dtype=dtype)
-    assert cpu_path_applies(net, len(patches)) != net.blur_pool
+    patches = torch.rand(7, net.channels, *net.size, dtype=dtype)
     return net, patches
 
 
@@ -96,17 +105,22 @@ def test_nan_spoils_the_batch_in_training_and_only_its_own_patch_in_evaluation(h
 
 
 def test_it_trains_after_running_in_inference_mode():
-    net, patches = network_and_patches(size=(12, 20))
+    net, patches = network_and_patches(size=(72, 64))
     with torch.inference_mode():
         cpu_forward(net.eval(), patches)
     assert step(cpu_forward, net.train(), patches)["body.0.conv.weight"].any()
 
 
-@pytest.mark.parametrize(("blur_pool", "count"), [(True, 11), (False, 3)])
-def test_what_it_declines_runs_as_the_reference(blur_pool, count):
-    net, patches = network_and_patches(size=16, blur_pool=blur_pool)
-    found, wanted = (step(forward, net, patches[:count]) for forward in (cpu_forward, DescriptorNet.forward))
-    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+def peak_bytes(forward, net, patches):
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
+        step(forward, net, patches)
+    events = (event for event in recording.profiler.kineto_results.events() if event.name() == "[memory]")
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+def test_the_demo_step_needs_no_more_memory_than_the_reference():
+    net, patches = DescriptorNet(width=8), torch.rand(176, 1, 64, 64)
+    assert peak_bytes(cpu_forward, net, patches) <= peak_bytes(DescriptorNet.forward, net, patches)
 
 
 def test_a_wrong_shape_is_named():
