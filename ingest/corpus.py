@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -156,11 +157,17 @@ class Corpus:
             raise IndexError("a view that its sample does not have")
         if isinstance(self.path, Url) and self._tar_of is None:
             fetch_together(self.path, self.manifest, np.unique(self.shard_of[samples]).tolist())
-        for shard, rows in groups(self.shard_of[samples]):
-            tar, wanted = self._tar(shard), samples[rows]
-            for sample in np.unique(wanted[~self._verified[wanted]]):
+        # A batch touches every shard, so all that can be is worked out once and only sliced for each.
+        rows = np.argsort(self.shard_of[samples].astype(np.min_scalar_type(len(self.manifest.shards))), kind="stable")
+        samples, views = samples[rows], views[rows]
+        shards, unverified = self.shard_of[samples], not self._verified[samples].all()
+        ranges = self._at["range_offset"][samples] + views * 8
+        pixels = self._at["pixels_offset"][samples] + views * self.manifest.encoding.patch_bytes
+        for first, stop in pairwise([*np.flatnonzero(np.diff(shards, prepend=-1)).tolist(), len(rows)]):
+            tar, some = self._tar(int(shards[first])), slice(first, stop)
+            for sample in np.unique(samples[some]) if unverified else ():
                 self._verify(sample, tar)
-            yield Picks(tar, self._at, wanted, views[rows], rows)
+            yield Picks(tar, self._at, samples[some], views[some], rows[some], ranges[some], pixels[some])
 
     def _select(self, split: str | None, confusers: bool) -> Indices:
         if split is not None and split not in self.splits:

@@ -10,7 +10,7 @@ from patchmill.ingest.sample import VALID, Bytes
 
 Indices = NDArray[np.int64]
 
-PIECE_BYTES = 2**19
+PIECE_BYTES = 2**18
 """Indexing copies through a temporary array. One of this size stays in the processor's cache."""
 
 
@@ -31,16 +31,19 @@ class Picks(NamedTuple):
     samples: Indices
     views: Indices
     rows: Indices
+    range_starts: Indices
+    pixel_starts: Indices
+    """Meaningless for compressed patches."""
 
     def copy_ranges_and_masks(self, out: Rows) -> None:
-        _copy_rows(self.tar, self._starts("range", out.range), _bytes(out.range), self.rows)
+        _copy_rows(self.tar, self.range_starts, _bytes(out.range), self.rows)
         if out.mask is not None:
             stored = self.columns["mask_offset"][self.samples] >= 0
             out.mask[self.rows[~stored]] = VALID
             _copy_rows(self.tar, self._starts("mask", out.mask)[stored], _bytes(out.mask), self.rows[stored])
 
     def copy_pixels(self, pixels: NDArray[Any]) -> None:
-        _copy_rows(self.tar, self._starts("pixels", pixels), _bytes(pixels), self.rows)
+        _copy_rows(self.tar, self.pixel_starts, _bytes(pixels), self.rows)
 
     def inflate_pixels(self, pixels: NDArray[Any]) -> None:
         (starts, sizes), out = self._blocks(), _bytes(pixels)
@@ -87,6 +90,7 @@ def _pieces(count: int, size: int) -> list[slice]:
 def _copy_rows(tar: Bytes, starts: Indices, out: Bytes, rows: Indices) -> None:
     """Seen as rows that begin at every byte, a tar serves patches of any size in one indexing."""
     size = out.shape[1]
-    every_row = np.ndarray((len(tar) - size + 1, size), np.uint8, tar.data, strides=(1, 1))
+    row = np.dtype((np.void, size))  # as single items, rows take NumPy's quickest way of indexing
+    every_row, items = np.ndarray(len(tar) - size + 1, row, tar.data, strides=(1,)), out.view(row)[:, 0]
     for some in _pieces(len(starts), size):
-        out[rows[some]] = every_row[starts[some]]
+        items[rows[some]] = every_row[starts[some]]
