@@ -60,7 +60,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 @contextmanager
-def sole_writer(folder: Path, rival: str) -> Iterator[None]:
+def sole_writer(folder: Path, rival: str, has_fallback: bool = False) -> Iterator[None]:
     """Make `folder` and hold it. The kernel drops the lock with the process, so a killed job leaves none behind."""
     if folder.exists() and not folder.is_dir():
         raise PatchmillError(f"{folder} is a file; give a folder to write into")
@@ -76,7 +76,8 @@ def sole_writer(folder: Path, rival: str) -> Iterator[None]:
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
-            log.warning(f"the file system of {folder} has no locks: see to it that no other {rival} writes there")
+            if not has_fallback:
+                log.warning(f"the file system of {folder} has no locks: see to it that no other {rival} writes there")
             held = True
         if not held:
             raise PatchmillError(f"another {rival} is writing to {folder}; wait for it, or choose another folder")

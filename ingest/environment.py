@@ -23,6 +23,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "patchmill"
 
 
+def kernel_cache() -> Path:
+    """Triton names what it builds by its content and renames it into place, so jobs and nodes can share the folder."""
+    return Path(os.environ.get("TRITON_CACHE_DIR") or cache_folder() / "triton")
+
+
 def cache_size() -> int:
     """The cap on the cached files of remote corpora, in bytes."""
     try:

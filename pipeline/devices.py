@@ -1,18 +1,17 @@
 """Choosing a device, and how much memory it has left."""
 
-from contextlib import suppress
-from pathlib import Path
-
 import psutil
 import torch
 
+from patchmill.ingest.allocation import cgroup_headroom
 from patchmill.ingest.errors import PatchmillError
 from patchmill.ingest.progress import log
 
 
-def resolve_device(choice: str | torch.device) -> torch.device:
+def resolve_device(choice: str | torch.device, local_rank: int | None = None) -> torch.device:
+    """The ranks of a node take its GPUs in turn, unless `choice` names one."""
     if choice == "auto":
-        device = resolve_device("cuda" if torch.cuda.is_available() else "cpu")
+        device = resolve_device("cuda" if torch.cuda.is_available() else "cpu", local_rank)
         why = "" if device.type == "cuda" else f", since {_why_no_gpu()}"
         log.info(f"device auto: chose {device.type} ({device_name(device)}){why}")
         return device
@@ -25,7 +24,8 @@ def resolve_device(choice: str | torch.device) -> torch.device:
         raise PatchmillError(f"--device {choice} needs a GPU, but {_why_no_gpu()}; get one, or use --device cpu")
     if index and int(index) >= torch.cuda.device_count():
         raise PatchmillError(f"there is no {choice}: this process sees {torch.cuda.device_count()} GPUs, from cuda:0")
-    return torch.device("cuda", int(index) if index else torch.cuda.current_device())
+    usual = torch.cuda.current_device() if local_rank is None else local_rank % torch.cuda.device_count()
+    return torch.device("cuda", int(index) if index else usual)
 
 
 def _why_no_gpu() -> str:
@@ -41,19 +41,3 @@ def free_memory(device: torch.device) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     return int(min([psutil.virtual_memory().available, *cgroup_headroom()]))
-
-
-def cgroup_headroom(membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> list[int]:
-    """What each control group above this process still allows. SLURM's `--mem` and containers limit memory so."""
-    headroom = []
-    for line in membership.read_text().splitlines() if membership.exists() else ():
-        _, controllers, group = line.split(":", 2)
-        if controllers not in ("", "memory"):
-            continue
-        limit, used = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
-        inner = Path(group.lstrip("/"))
-        for folder in (root / controllers / level for level in (inner, *inner.parents)):
-            with suppress(OSError, ValueError, KeyError):  # no such level here, or "max"
-                stat = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
-                headroom.append(int((folder / limit).read_text()) - int(stat[used]))
-    return headroom

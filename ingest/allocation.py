@@ -1,0 +1,51 @@
+"""What this process has been given, which under SLURM or in a container is far less than the node has."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+MEMBERSHIP, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+def core_limits(membership: Path = MEMBERSHIP, root: Path = CGROUPS) -> dict[str, int]:
+    """Each limit on the cores that this task may keep busy, by its name."""
+    limits = {"affinity": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1}
+    quotas = []
+    for folder, unified in _groups("cpu", membership, root):
+        names = ["cpu.max"] if unified else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        with suppress(OSError, ValueError):  # no such level here, or "max"
+            quota, period = (int(word) for name in names for word in (folder / name).read_text().split())
+            quotas += [max(1, math.floor(quota / period))] * (quota > 0)
+    if quotas:
+        limits["cgroup quota"] = min(quotas)
+    if (granted := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdecimal():
+        limits["SLURM_CPUS_PER_TASK"] = max(1, int(granted))
+    return limits
+
+
+def usable_cores() -> int:
+    """torchrun's workers share one task's cores; srun's tasks each have their own."""
+    workers = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(1, min(core_limits().values()) // max(1, int(workers) if workers.isdecimal() else 1))
+
+
+def cgroup_headroom(membership: Path = MEMBERSHIP, root: Path = CGROUPS) -> list[int]:
+    """The memory that each control group above this process still allows."""
+    headroom = []
+    for folder, unified in _groups("memory", membership, root):
+        limit, used = ("memory.max", "anon") if unified else ("memory.limit_in_bytes", "total_rss")
+        with suppress(OSError, ValueError, KeyError):
+            stat = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
+            headroom.append(int((folder / limit).read_text()) - int(stat[used]))
+    return headroom
+
+
+def _groups(controller: str, membership: Path, root: Path) -> Iterator[tuple[Path, bool]]:
+    """The folders of this process's control group and of those above it, and whether each is of cgroup v2."""
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            inner = Path(group.lstrip("/"))
+            yield from ((root / controllers / level, not controllers) for level in (inner, *inner.parents))
