@@ -1,0 +1,58 @@
+"""Where a patch's pixels lie in the image that it was cut from. The patch's outer radius, or half side, is 1."""
+
+import math
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+LOG_SPAN = 5 * math.log(2)
+"""A corpus does not record how many octaves its columns span. Five is usual, and an error only rescales the jitter."""
+
+
+class Plane:
+    def __init__(self, shape: tuple[int, int], log_polar: bool, device: torch.device) -> None:
+        self.log_polar, self.device, (height, width) = log_polar, device, shape
+        if log_polar:
+            self._down = torch.arange(height) * (math.tau / height)
+            self._across = torch.linspace(-LOG_SPAN, 0, width).exp()
+            points = torch.polar(self._across, self._down[:, None])
+        else:
+            self._down, self._across = torch.linspace(-1, 1, height), torch.linspace(-1, 1, width)
+            points = torch.complex(self._across, self._down[:, None])
+        self.points = torch.stack([points.real, points.imag, torch.ones(shape)]).flatten(1).to(device)
+        """(3, pixels): x, y and 1."""
+        self.pitch = (self._across if log_polar else torch.ones(width)).to(device)
+        """How far apart each column's pixels lie, relative to the outermost's."""
+
+    def warp(self, patches: Tensor, affine: Tensor) -> Tensor:
+        """Each patch as it would be, had its image been seen through its (2, 3) affine map."""
+        x, y = (affine @ self.points).view(-1, 2, *patches.shape[2:]).unbind(1)
+        if self.log_polar:
+            patches = torch.cat([patches, patches[:, :, :1]], 2)  # so that the last row has its neighbour
+            x, y = torch.hypot(x, y).log_().mul_(2 / LOG_SPAN).add_(1), torch.atan2(-y, -x).div_(math.pi)
+        padding = "border" if self.log_polar else "reflection"
+        return F.grid_sample(patches, torch.stack([x, y], 3), padding_mode=padding, align_corners=True)
+
+    def blur(self, patches: Tensor, sigma: float) -> Tensor:
+        """A Gaussian blur of the image. In a log-polar patch it is wide near the centre and narrow at the rim."""
+        down, across = _blur_weights(self, sigma)
+        return torch.einsum("wgh,nchw->ncgw", down, patches @ across)
+
+
+@cache
+def plane_of(shape: tuple[int, int], log_polar: bool, device: torch.device) -> Plane:
+    return Plane(shape, log_polar, device)
+
+
+@cache
+def _blur_weights(plane: Plane, sigma: float) -> tuple[Tensor, Tensor]:
+    """For each column, the weights between its rows; and the weights between columns."""
+    pitch = plane.pitch.cpu()
+    rows, columns = plane._down[:, None] - plane._down, plane._across[:, None] - plane._across
+    distance = (2 * torch.sin(rows / 2) if plane.log_polar else rows) * pitch[:, None, None]
+    down = (-0.5 * (distance / sigma) ** 2).softmax(2)
+    across = (-0.5 * (columns / sigma) ** 2 + pitch.log()[:, None]).softmax(0)
+    # Denormal weights would slow a CPU's products tenfold.
+    return F.hardshrink(down, 1e-9).to(plane.device), F.hardshrink(across, 1e-9).to(plane.device)

@@ -1,0 +1,98 @@
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+from patchmill.pipeline.augment import AUGMENTATIONS
+from patchmill.pipeline.plane import plane_of
+from patchmill.train.network import standardise
+
+CPU = torch.device("cpu")
+NOTHING = dict.fromkeys(["turn", "zoom", "tilt", "shift", "blur", "gamma", "noise", "occlusion"], 0.0)
+kinds = pytest.mark.parametrize("kind", AUGMENTATIONS)
+
+
+def scene(points):
+    x, y = points[0], points[1]
+    return torch.sin(3 * x + 1) * torch.cos(2 * y - x) + y
+
+
+def patches(count=12, channels=1, shape=(32, 24)):
+    return torch.rand(count, channels, *shape, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("log_polar", [True, False])
+def test_a_warp_is_the_patch_that_the_warped_image_would_give(log_polar):
+    plane = plane_of((64, 48), log_polar, CPU)
+    affine = torch.tensor([[0.3, -0.55, 0.02], [0.6, 0.25, -0.03]])
+    found = plane.warp(scene(plane.points).view(1, 1, 64, 48), affine[None])
+    seen = affine @ plane.points
+    inside = seen.norm(dim=0) > 1 / 32  # a log-polar patch knows nothing of its very centre
+    assert (found.flatten() - scene(seen))[inside].abs().max() < 0.01
+
+
+@pytest.mark.parametrize("log_polar", [True, False])
+def test_a_blur_is_the_images(log_polar):
+    plane, sigma = plane_of((64, 64), log_polar, CPU), 0.06
+    wave = torch.cos(15 * plane.points[0])
+    found = plane.blur(wave.view(1, 1, 64, 64), sigma).flatten()
+    clear_of_edges = (plane.points[:2].norm(dim=0) - 0.5).abs() < 0.2
+    assert (found - wave * math.exp(-0.5 * (15 * sigma) ** 2))[clear_of_edges].abs().max() < 0.1
+
+
+@kinds
+@pytest.mark.parametrize("channels", [1, 2])
+def test_a_row_depends_on_the_seed_the_step_and_its_place_alone(kind, channels, device):
+    augment, batch = AUGMENTATIONS[kind], patches(channels=channels)
+    whole, state = augment(batch, 1, 5), torch.get_rng_state()
+    assert torch.equal(batch, patches(channels=channels)) and torch.equal(augment(batch, 1, 5), whole)
+    share = augment(batch[7:].to(device), 1, 5, first_row=7).cpu()
+    torch.testing.assert_close(share, whole[7:], atol=1e-2 if device.type == "cuda" else 1e-5, rtol=0)
+    assert torch.equal(torch.get_rng_state(), state)
+    for other in augment(batch, 2, 5), augment(batch, 1, 6), augment(batch, 1, 5, first_row=1):
+        assert (other - whole).abs().amax((1, 2, 3)).min() > 0.05
+
+
+@kinds
+def test_each_change_acts_and_none_changes_nothing(kind):
+    batch, idle = patches(64), replace(AUGMENTATIONS[kind], **NOTHING)
+    torch.testing.assert_close(standardise(idle(batch, 0, 0)), standardise(batch), atol=1e-3, rtol=0)
+    for name in NOTHING:
+        one = replace(idle, **{name: getattr(AUGMENTATIONS[kind], name)})
+        assert (standardise(one(batch, 0, 0)) - standardise(batch)).abs().max() > 0.1, name
+
+
+@kinds
+def test_a_mask_moves_with_its_pixels(kind):
+    batch = patches(channels=1).repeat(1, 2, 1, 1) / 2 + 0.25
+    moved = replace(AUGMENTATIONS[kind], blur=0.0, gamma=0.0, noise=0.0, occlusion=0.0)(batch, 0, 0)
+    assert (moved[:, 1] - batch[:, 1]).abs().mean() > 0.05
+    torch.testing.assert_close(standardise(moved[:, 1:]), standardise(moved[:, :1]), atol=1e-4, rtol=0)
+
+
+@kinds
+def test_what_lies_under_a_mask_does_not_reach_valid_pixels(kind):
+    batch = patches(channels=2)
+    batch[:, 1, :, :12], batch[:, 1, :, 12:] = 1, 0
+    other = batch.clone()
+    other[:, 0, :, 12:] = -1000
+    augment = replace(AUGMENTATIONS[kind], turn=0.0, zoom=0.0, tilt=0.0, shift=0.0, occlusion=0.0)
+    torch.testing.assert_close(augment(other, 0, 0)[..., :11], augment(batch, 0, 0)[..., :11], atol=0.02, rtol=0)
+
+
+@kinds
+def test_some_occlusions_are_marked_in_the_mask(kind):
+    batch = patches(64, channels=2)
+    batch[:, 1] = 1
+    masks = replace(AUGMENTATIONS[kind], occlusion=1.0)(batch, 0, 0)[:, 1]
+    assert 16 < (masks == 0).flatten(1).any(1).sum() < 48 and masks.mean() > 0.8
+
+
+@kinds
+@pytest.mark.parametrize("shape", [(1, 1), (4, 1), (65, 65)])
+def test_flat_patches_and_empty_masks_stay_finite(kind, shape):
+    batch = torch.full((4, 2, *shape), 200.3)
+    batch[:2, 1], batch[2:, 1] = 0, 1
+    assert AUGMENTATIONS[kind](batch, 0, 0).isfinite().all()
+    assert not replace(AUGMENTATIONS[kind], occlusion=0.0)(batch[:, :1], 0, 0).any()
