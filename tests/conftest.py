@@ -14,6 +14,8 @@ def private_cache(tmp_path_factory):
     """The fast path's self-checks must not be remembered outside the tests."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        for name in "PATCHMILL_CACHE", "SLURM_STEP_NUM_TASKS":  # the tests may themselves run under srun
+            patch.delenv(name, raising=False)
         yield
 
 

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 
 import h5py
 import numpy as np
@@ -56,6 +57,13 @@ def patchmill(*arguments):
 def start_training(*arguments, **options):
     command = [sys.executable, "-m", "patchmill.train", *map(str, arguments)]
     return subprocess.Popen(command, stderr=subprocess.PIPE, stdout=subprocess.PIPE, text=True, **options)
+
+
+def wait_for_step(run, step, process):
+    journal = run / "metrics.jsonl"
+    while not (journal.exists() and f'"step": {step},' in journal.read_text()):
+        assert process.poll() is None, process.communicate()
+        time.sleep(0.002)
 
 
 def metrics(run):

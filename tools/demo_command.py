@@ -7,7 +7,9 @@ from patchmill.ingest.build import ingest
 from patchmill.ingest.command import summary
 from patchmill.ingest.corpus import Corpus
 from patchmill.ingest.manifest import MANIFEST
+from patchmill.train.launch import Launch
 from patchmill.train.settings import PRESETS, Placement, add_flags, layered
+from patchmill.train.stopping import Status, Stopper
 from patchmill.train.watchdog import Watchdog
 
 # The identities, views and confusers to render, and the settings to train with.
@@ -51,9 +53,11 @@ def command(arguments: argparse.Namespace) -> int:
         assert judges is not None
         untrained = choose_engine(first_network(settings, corpus), device, placement, watchdog)
         print(f"before training: {evaluate(untrained, corpus, judges, SCORED_PATCHES)[0]}", flush=True)
-        ending = train(folder, run, settings, placement, watchdog)
-        if ending.stopped_by is not None:
-            return 128 + ending.stopped_by
+        with Stopper() as stopper:
+            ending = train(folder, run, settings, placement, watchdog, stopper, Launch())
+        if ending.stopped_by:
+            print(f"{run}: {ending}")
+            return Status.STOPPED
         trained = engine_of(choose(run, "best"), placement, watchdog)
         print(f"after training:  {evaluate(trained, corpus, judges, SCORED_PATCHES)[0]}")
     print(f"The model is in {run}. Next: patchmill show {folder} --out sheet.png, or tensorboard --logdir {run}")

@@ -124,7 +124,7 @@ def _batch(corpus: Corpus, arguments: argparse.Namespace) -> tuple[Corpus, list[
             raise PatchmillError(f"{run.path} was trained on another corpus than {corpus.path}; give that one")
     else:
         settings = Settings(**_sampler_choices(arguments))
-    batch = training_sampler(corpus, settings).draw(arguments.step - 1)
+    batch = training_sampler(corpus, settings).with_window(settings.window).draw(arguments.step - 1)
     return corpus, batch_strips(corpus, batch.samples, batch.views, batch.labels)
 
 

@@ -1,26 +1,35 @@
 """From a corpus and settings to the parts of a run."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
 from patchmill.ingest.corpus import Corpus
-from patchmill.ingest.progress import log
+from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.progress import format_bytes, log
 from patchmill.pipeline import chance
-from patchmill.pipeline.batches import Feed, open_store
+from patchmill.pipeline.batches import Feed
 from patchmill.pipeline.devices import device_name, free_memory
 from patchmill.pipeline.sampler import Sampler
+from patchmill.pipeline.store_choice import open_store, resolve_window
 from patchmill.train.checkpoint import new_network
 from patchmill.train.division import shared_with_train, training_sampler, validation_judges
 from patchmill.train.engine import Engine
-from patchmill.train.memory import check_fits
+from patchmill.train.fine_tuning import start_from
+from patchmill.train.memory import Demand
 from patchmill.train.network import DescriptorNet
+from patchmill.train.ranks import ALONE, Ranks
 from patchmill.train.scoring import Examination, chunk_size
-from patchmill.train.settings import Settings
+from patchmill.train.settings import Placement, Settings
 
 
 def resolve(settings: Settings, corpus: Corpus) -> tuple[Settings, Sampler]:
     """The settings with the batch that this corpus can fill, and the run's length in steps."""
+    if (settings.wrap or settings.augment == "log-polar") and not corpus.log_polar:
+        log.warning("these settings are for log-polar patches, but the corpus's are Cartesian; see --preset cartesian")
+    if (settings.head == "grid" or settings.augment == "cartesian") and corpus.log_polar:
+        log.warning("these settings are for Cartesian patches, but the corpus is marked log-polar (ingest --geometry)")
     sampler = training_sampler(corpus, settings)
     steps = settings.steps or settings.epochs * sampler.steps_per_epoch
     return replace(settings, identities=sampler.identities, confusers=sampler.confusers, steps=steps), sampler
@@ -28,17 +37,49 @@ def resolve(settings: Settings, corpus: Corpus) -> tuple[Settings, Sampler]:
 
 def first_network(settings: Settings, corpus: Corpus) -> DescriptorNet:
     torch.manual_seed(chance.key(settings.seed, "weights"))
-    return new_network(settings, corpus.channels, corpus.shape)
+    net = new_network(settings, corpus.channels, corpus.shape)
+    if settings.init is not None:
+        start_from(Path(settings.init), net)
+    return net
 
 
-def open_feed(sampler: Sampler, engine: Engine, settings: Settings, store: str) -> Feed:
-    device = engine.device
-    where = device_name(device) if device.type == "cuda" else "this machine"
-    needed = check_fits(settings, engine.net.size, engine.dtype.itemsize, engine.fast, free_memory(device), where)
-    return Feed(sampler, open_store(sampler, device, store, reserve=needed * 5 // 4))
+def fit(engine: Engine, settings: Settings, placement: Placement, ranks: Ranks = ALONE) -> tuple[Engine, int]:
+    """The engine, recomputing if it must, and the memory to keep free for it; or a refusal."""
+    if settings.batch_size < ranks.size:
+        raise PatchmillError(f"a batch of {settings.batch_size} patches cannot be split over {ranks.size} ranks")
+    on_gpu = engine.device.type == "cuda"
+    free = free_memory(engine.device) // (1 if on_gpu else ranks.on_this_node)
+    demand = Demand(engine.net.size, engine.dtype.itemsize, engine.fast, ranks=ranks.size)
+    if engine.fast and (placement.recompute or demand.of(settings) > 0.9 * free):
+        why = f"a step would take {format_bytes(demand.of(settings))} of the {format_bytes(free)} that are free"
+        log.info(f"recomputing activations in the backward pass, which gives the same gradients: {why}")
+        engine, demand = replace(engine, recompute=True), replace(demand, recompute=True)
+    return engine, demand.check(settings, free, device_name(engine.device) if on_gpu else "this machine") * 5 // 4
 
 
-def open_examination(corpus: Corpus, engine: Engine, settings: Settings) -> Examination | None:
+def settle_window(
+    sampler: Sampler, device: torch.device, settings: Settings, placement: Placement, reserve: int, ranks: Ranks
+) -> Settings:
+    """A new run's window: the one asked for, or the largest that every rank can hold."""
+    if settings.window is not None:
+        return settings
+    own = resolve_window(
+        sampler, device, placement.store, memory=placement.memory, reserve=reserve, local_ranks=ranks.on_this_node
+    )
+    return replace(settings, window=min(filter(None, ranks.everyones(own)), default=None))
+
+
+def open_feed(
+    sampler: Sampler, device: torch.device, settings: Settings, placement: Placement, reserve: int, ranks: Ranks = ALONE
+) -> Feed:
+    sampler, memory, neighbours = sampler.with_window(settings.window), placement.memory, ranks.on_this_node
+    store = open_store(
+        sampler, device, placement.store, reserve, placement.decoder, memory=memory, local_ranks=neighbours
+    )
+    return Feed(sampler, store, ranks.share(settings.batch_size))
+
+
+def open_examination(corpus: Corpus, engine: Engine, settings: Settings, ranks: Ranks) -> Examination | None:
     if not settings.validate_every:
         return None
     judges = validation_judges(corpus)
@@ -53,4 +94,4 @@ def open_examination(corpus: Corpus, engine: Engine, settings: Settings) -> Exam
     # A forward pass is a third of a step, so three batches' worth cost one step in every fifty.
     draw = judges.sample(corpus, min(8192, max(64, 3 * settings.batch_size)))
     log.info(f"validating every {settings.validate_every} steps on a fixed sample of {len(draw.labels):,} patches")
-    return Examination(corpus, draw, engine, min(chunk_size(engine), settings.batch_size))
+    return Examination(corpus, draw, engine, min(chunk_size(engine), settings.batch_size // ranks.size), ranks)

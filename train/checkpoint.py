@@ -15,7 +15,7 @@ from torch import Tensor
 from patchmill.ingest.errors import PatchmillError
 from patchmill.ingest.progress import log
 from patchmill.train.network import DescriptorNet
-from patchmill.train.settings import Settings
+from patchmill.train.settings import DESIGN, Settings
 
 FORMAT = "patchmill-checkpoint"
 VERSION = 1
@@ -29,7 +29,7 @@ class DamagedCheckpointError(PatchmillError):
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-    """There is no random state to keep: batches and dropout are functions of the seed and the step."""
+    """There is no random state to keep: batches, augmentation and dropout are functions of the seed and the step."""
 
     step: int
     settings: Settings
@@ -79,7 +79,8 @@ class Checkpoint:
 
 
 def new_network(settings: Settings, channels: int, shape: tuple[int, int]) -> DescriptorNet:
-    return DescriptorNet(width=settings.width, channels=channels, size=shape, dropout=settings.dropout)
+    design = {name: getattr(settings, name) for name in DESIGN}
+    return DescriptorNet(channels=channels, size=shape, dropout=settings.dropout, **design)
 
 
 def _on_cpu(value: Any) -> Any:

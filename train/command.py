@@ -1,17 +1,30 @@
 """Train a descriptor on a corpus. Running the same command again resumes."""
 
 import argparse
+import logging
+import os
+import sys
 from dataclasses import fields
 from pathlib import Path
 
-from patchmill.train.settings import PRESETS, Placement, Settings, add_flags, layered, read_config
+from patchmill.ingest.progress import log
+from patchmill.train.launch import Launch
+from patchmill.train.settings import PRESETS, Placement, Settings, add_flags, layered, read_config, seconds_in
+from patchmill.train.stopping import RunError, Status, Stopper
 from patchmill.train.watchdog import Watchdog
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("corpus", type=Path, metavar="CORPUS")
+    parser.add_argument("corpus", metavar="CORPUS", help="a corpus's folder or URL")
     parser.add_argument("--out", type=Path, required=True, metavar="RUN", help="the run's folder")
-    parser.add_argument("--preset", choices=PRESETS, default="recipe", help="cpu is a narrow network on a small batch")
+    parser.add_argument(
+        "--preset",
+        choices=PRESETS,
+        action="append",
+        default=[],
+        help="best is for log-polar patches and cartesian for ordinary ones; add a second, cpu, for a narrow network "
+        "on a small batch (default: recipe)",
+    )
     parser.add_argument(
         "--config", type=Path, metavar="F.toml", help="settings that override the preset; flags override both"
     )
@@ -22,15 +35,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def command(arguments: argparse.Namespace) -> int:
     config = read_config(arguments.config) if arguments.config else {}
-    settings, placement = layered(PRESETS[arguments.preset], config, vars(arguments))
-    with Watchdog(placement.stall_seconds) as watchdog:
-        with watchdog.phase("importing torch"):
+    layers = [*(PRESETS[name] for name in arguments.preset), config, vars(arguments)]
+    settings, placement = layered(*layers)
+    launch = Launch.of(os.environ)
+    if launch.rank > 0:
+        log.setLevel(logging.ERROR)  # rank 0 speaks for all
+    with (
+        Stopper(None if placement.time_limit is None else seconds_in(placement.time_limit)) as stopper,
+        Watchdog(placement.stall_seconds, placement.stall_timeout, f"rank {launch.rank}: " * (launch.size > 1)) as dog,
+    ):
+        with dog.phase("importing torch"):
+            from patchmill.train.fine_tuning import inherited_design
             from patchmill.train.loop import train
-        ending = train(arguments.corpus, arguments.out, settings, placement, watchdog)
-    if ending.stopped_by is not None:
-        print(
-            f"{arguments.out}: stopped by {ending.stopped_by.name} after step {ending.step:,}; the same command resumes"
-        )
-        return 128 + ending.stopped_by
-    print(f"{arguments.out}: {ending.step:,} steps" + (f"; best validation {ending.best}" if ending.best else ""))
-    return 0
+        if settings.init is not None:
+            settings, _ = layered(inherited_design(Path(settings.init), arguments.out), *layers)
+        try:
+            ending = train(arguments.corpus, arguments.out, settings, placement, dog, stopper, launch)
+        except RunError as error:
+            print(f"error: {error}", file=sys.stderr)
+            return error.status
+    if launch.rank == 0:
+        print(f"{arguments.out}: {ending}")
+    return Status.STOPPED if ending.stopped_by else 0

@@ -37,7 +37,7 @@ def embed_corpus(engine: Engine, corpus: Corpus, patches: Indices, out: Path) ->
 
 def _chunk(engine: Engine) -> int:
     # The fast path must be given longer to work than Python takes to launch its kernels.
-    return chunk_size(engine) * (2 if engine.fast and engine.device.type == "cuda" else 1)
+    return chunk_size(engine) * (2 if engine.fast else 1)
 
 
 class _FoldedEngine(Engine):
@@ -45,6 +45,11 @@ class _FoldedEngine(Engine):
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
             descriptors: Tensor = self.net(patches.to(self.net.project.weight.dtype))
         return descriptors
+
+
+def inference_engine(engine: Engine) -> Engine:
+    """With BatchNorm folded into the convolutions. The fast path fuses its own."""
+    return engine if engine.fast else _FoldedEngine(fold(engine.net), engine.device, engine.dtype, fast=False)
 
 
 class _Described(NamedTuple):
@@ -55,8 +60,7 @@ class _Described(NamedTuple):
 
 
 def _embed(engine: Engine, chunks: Generator[Chunk, None, None], rows: int, out: Path) -> int:
-    if not (engine.fast and engine.device.type == "cuda"):  # the GPU's fast path fuses its own BatchNorms
-        engine = _FoldedEngine(fold(engine.net), engine.device, engine.dtype, fast=False)
+    engine = inference_engine(engine)
     with atomic_write(out) as file, Progress("describing", rows) as progress, closing(chunks):
         output = _Output(file, rows)
         with closing(ordered_map(output.write, _described(engine, chunks), 1, ahead=1)) as written:

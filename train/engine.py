@@ -1,18 +1,25 @@
-"""How a network is run: on the fast path or as the plain reference, and in which precision."""
+"""How a network is run: on the fast path, on the CPU's or as the plain reference, and in which precision."""
 
 import os
 from dataclasses import dataclass
 from importlib.util import find_spec
 
+import pyarrow
 import torch
 from torch import Tensor
 
+from patchmill.ingest.allocation import usable_cores
 from patchmill.ingest.errors import PatchmillError
 from patchmill.ingest.progress import log
 from patchmill.pipeline.devices import resolve_device
+from patchmill.train.cpu_path import cpu_forward, keep_freed_memory
+from patchmill.train.launch import Launch
 from patchmill.train.network import DescriptorNet
+from patchmill.train.ranks import ALONE, Ranks
 from patchmill.train.settings import Placement
 from patchmill.train.watchdog import Watchdog
+
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
 
 
 @dataclass(frozen=True)
@@ -21,77 +28,101 @@ class Engine:
     device: torch.device
     dtype: torch.dtype
     fast: bool
+    recompute: bool = False
+    cpu_path: bool = False
+    description: str = ""
 
     def __call__(self, patches: Tensor) -> Tensor:
         if self.fast:
             from patchmill.train.kernels.forward import fast_forward  # imports Triton
 
-            return fast_forward(self.net, patches, self.dtype)
+            return fast_forward(self.net, patches, self.dtype, self.recompute)
+        if self.cpu_path:
+            return cpu_forward(self.net, patches)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            descriptors: Tensor = self.net(patches)
+            descriptors: Tensor = self.net(patches.to(self.net.norm.weight.dtype))
         return descriptors
 
 
-def start_device(placement: Placement) -> torch.device:
+def start_device(placement: Placement, launch: Launch | None = None) -> torch.device:
     """Choose the device, and set torch's process-wide switches to match."""
-    if placement.threads is not None:
-        torch.set_num_threads(placement.threads)
+    # Left alone, both libraries count the node's cores, and then fight over the few that the job has.
+    torch.set_num_threads(placement.threads or min(torch.get_num_threads(), usable_cores()))
+    pyarrow.set_cpu_count(min(pyarrow.cpu_count(), usable_cores()))
     if placement.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         torch.backends.cudnn.deterministic = True
-    device = resolve_device(placement.device)
+    device = resolve_device(placement.device, launch.local_rank if launch and launch.size > 1 else None)
     if device.type == "cuda":
         torch.cuda.set_device(device)  # Triton launches on the current device
+    else:
+        keep_freed_memory()
     return device
 
 
-def choose_engine(net: DescriptorNet, device: torch.device, placement: Placement, watchdog: Watchdog) -> Engine:
+def choose_precision(device: torch.device, choice: str) -> str:
     has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-    precision = placement.precision if placement.precision != "auto" else "bf16" if has_bf16 else "fp32"
-    if precision == "bf16" and device.type == "cuda" and not has_bf16:
+    if choice == "bf16" and device.type == "cuda" and not has_bf16:
         raise PatchmillError(f"{torch.cuda.get_device_name(device)} has no bf16; use --precision fp32")
+    return choice if choice != "auto" else "bf16" if has_bf16 else "fp32"
 
-    obstacle = (
-        "--kernels reference asks for it" if placement.kernels == "reference" else _obstacle(net, device, precision)
-    )
-    failure = None if obstacle else _self_check(device, net.channels, watchdog)
+
+def choose_engine(
+    net: DescriptorNet, device: torch.device, placement: Placement, watchdog: Watchdog, ranks: Ranks = ALONE
+) -> Engine:
+    precision = choose_precision(device, placement.precision)
+    obstacle = obstacle_to_fast_path(net, device, precision, placement.kernels)
+    failure = None if obstacle else _self_check(net, device, watchdog)
+    # The two paths exchange different sums, so where one rank falls back, all do.
+    with watchdog.waiting_for("the other ranks to choose their kernels"):
+        obstacle, failure = next(filter(any, ranks.everyones((obstacle, failure))), (None, None))
     if placement.kernels == "fast" and (obstacle or failure):
         raise PatchmillError(f"--kernels fast cannot be had: {obstacle or failure}; leave the flag out to fall back")
+    fast = not (obstacle or failure)
+    cpu_path = (device.type, precision, placement.kernels, ranks.size) == (
+        "cpu",
+        "fp32",
+        "auto",
+        1,
+    ) and not net.blur_pool
+    if fast:
+        description = "the fast path in bf16 (folded convolutions, Triton kernels): it passed its check on this card"
+    else:
+        description = f"the {'CPU path' if cpu_path else 'reference network'} in {precision}: {obstacle or failure}"
     if failure:
         log.warning(f"FALLING BACK to the reference network, which is several times slower: {failure}")
-    elif obstacle:
-        log.info(f"running the reference network in {precision}: {obstacle}")
     else:
-        log.info(
-            "running the fast path in bf16 (folded convolutions, Triton kernels): it passed its check on this card"
-        )
+        log.info(f"running {description}")
 
-    fast = not (obstacle or failure)
     # cuDNN's search pays on the narrow layers of the reference, but may choose differently in each process.
     torch.backends.cudnn.benchmark = not fast and not placement.deterministic
     torch.backends.cudnn.allow_tf32 = precision != "fp32"
-    return Engine(net.to(device), device, torch.bfloat16 if precision == "bf16" else torch.float32, fast)
+    net.to(device, torch.promote_types(DTYPES[precision], torch.float32))
+    return Engine(net, device, DTYPES[precision], fast, cpu_path=cpu_path, description=description)
 
 
-def _obstacle(net: DescriptorNet, device: torch.device, precision: str) -> str | None:
+def obstacle_to_fast_path(net: DescriptorNet, device: torch.device, precision: str, kernels: str) -> str | None:
+    if kernels == "reference":
+        return "--kernels reference asks for it"
     if device.type != "cuda":
         return "the fast path needs a GPU"
-    if (net.width, net.size) != (32, (64, 64)):
-        return "the fast path is for --width 32 on 64×64 patches"
+    if (net.width, net.size, net.blur_pool) != (32, (64, 64), False):
+        return "the fast path is for --width 32 on 64×64 patches, without --blur-pool"
     if precision != "bf16":
         return "the fast path computes in bf16"
     return None
 
 
-def _self_check(device: torch.device, channels: int, watchdog: Watchdog) -> str | None:
+def _self_check(net: DescriptorNet, device: torch.device, watchdog: Watchdog) -> str | None:
     if find_spec("triton") is None:
         return "Triton is not installed"
     try:
-        from patchmill.train.kernels.self_check import SelfCheck
+        from patchmill.train.kernels.self_check import SelfCheck, settle_kernel_cache
 
-        check = SelfCheck(device, torch.bfloat16, channels)
+        settle_kernel_cache()
+        check = SelfCheck(device, torch.bfloat16, net.channels, net.wrap)
         if check.has_passed():
             return None
         with watchdog.phase("checking the fast path against the reference, once for this card and software"):

@@ -42,14 +42,15 @@ def export(checkpoint: Checkpoint, out: Path, channels: int, threshold: Threshol
 def metadata(checkpoint: Checkpoint, channels: int, threshold: Threshold) -> dict[str, str]:
     corpus = checkpoint.corpus
     height, width = corpus["shape"]
-    rows, columns = ("angle", "log-radius") if corpus["log_polar"] else ("y", "x")
+    log_polar = corpus["log_polar"] and checkpoint.settings.head != "grid"  # ingest may only have guessed
+    rows, columns = ("angle", "log-radius") if log_polar else ("y", "x")
     masks = {
         (1, 1): "none",
         (2, 1): "trained with masks; every pixel is taken as valid",
         (2, 2): "the second channel: 1 is valid and 0 is invalid",
     }
     facts = {
-        "geometry": "log-polar" if corpus["log_polar"] else "cartesian",
+        "geometry": "log-polar" if log_polar else "cartesian",
         "axes": f"batch, channel, {rows}, {columns}",
         "axes_column_major": f"{columns}, {rows}, channel, batch",
         "julia": (

@@ -1,14 +1,18 @@
 """One step of training. It never waits for the GPU, not even to decide whether the step counts."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from patchmill.pipeline import Batch, chance
+from patchmill.pipeline.augment import AUGMENTATIONS
+from patchmill.train.checkpoint import Checkpoint
 from patchmill.train.engine import Engine
 from patchmill.train.loss import supcon_loss
+from patchmill.train.normalisation import share_statistics
+from patchmill.train.optimisers import Optimisers
+from patchmill.train.ranks import ALONE, Ranks
 from patchmill.train.settings import Settings
 
 
@@ -31,46 +35,46 @@ class Outcome:
 
 
 class Learner:
-    def __init__(self, engine: Engine, settings: Settings) -> None:
-        self.engine, self.settings = engine, settings
-        self.parameters, self.statistics = list(engine.net.parameters()), list(engine.net.buffers())
-        shared: dict[str, Any] = {"lr": settings.learning_rate, "weight_decay": settings.weight_decay, "fused": True}
-        self.optimizer: torch.optim.Optimizer
-        if settings.optimizer == "adamw":
-            self.optimizer = torch.optim.AdamW(self.parameters, **shared)
-        else:
-            self.optimizer = torch.optim.SGD(self.parameters, momentum=0.9, **shared)
-            for parameter in self.parameters:  # fused SGD would leave these uninitialised if the first step is skipped
-                self.optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    """Each rank describes its share of the batch. All then see every descriptor, and compute the whole loss."""
 
-    def load_optimizer(self, state: dict[int, dict[str, Tensor]]) -> None:
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
+    def __init__(
+        self, engine: Engine, settings: Settings, ranks: Ranks = ALONE, last: Checkpoint | None = None
+    ) -> None:
+        self.engine, self.settings, self.ranks = engine, settings, ranks
+        share_statistics(engine.net, ranks, settings.batch_size)
+        self.parameters, self.statistics = list(engine.net.parameters()), list(engine.net.buffers())
+        self.optimisers = Optimisers(engine.net, settings)
+        if last is not None:
+            engine.net.load_state_dict(last.model)  # now in the engine's precision
+            self.optimisers.load(last.optimizer)
 
     def step(self, batch: Batch) -> Outcome:
-        settings = self.settings
-        assert settings.steps is not None
-        torch.manual_seed(chance.key(settings.seed, "dropout", batch.step))
-        self.optimizer.param_groups[0]["lr"] = rate = settings.learning_rate * (1 - batch.step / settings.steps)
+        assert self.settings.steps is not None
+        rate = self.settings.learning_rate * (1 - batch.step / self.settings.steps)
         before = [statistic.clone() for statistic in self.statistics]
-
-        self.engine.net.train()
-        descriptors = self.engine(batch.patches)
-        loss = supcon_loss(
-            descriptors, batch.labels, settings.temperature, labelled=settings.identities * settings.views
-        )
+        loss = self.loss(batch)
         torch.autograd.backward(loss)
 
         with torch.no_grad():
-            gradient_norm = torch.nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
+            gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+            self.ranks.sum_each(gradients)
+            gradient_norm = torch.nn.utils.get_total_norm(gradients)
             statistics = torch.cat([statistic for statistic in self.statistics if statistic.is_floating_point()])
             skip = ~(loss + gradient_norm + statistics.sum()).isfinite()
-            # GradScaler's protocol: a fused optimiser that finds this set changes neither weights nor its own state.
-            self.optimizer.found_inf = skip.float()  # type: ignore[attr-defined]
-            self.optimizer.step()
-            self.optimizer.zero_grad()
+            self.optimisers.step(rate, skip)
             for statistic, old in zip(self.statistics, before, strict=True):
                 torch.where(skip, old, statistic, out=statistic)
-            values = torch.stack([loss, gradient_norm, skip.float()]).to("cpu", non_blocking=True)
-        return Outcome(
-            batch.step + 1, rate, values, torch.cuda.current_stream().record_event() if loss.is_cuda else None
+            values = torch.stack([loss, gradient_norm, skip.to(loss.dtype)]).to("cpu", non_blocking=True)
+        arrived = torch.cuda.current_stream().record_event() if loss.is_cuda else None
+        return Outcome(batch.step + 1, rate, values, arrived)
+
+    def loss(self, batch: Batch) -> Tensor:
+        settings, patches, first_row = self.settings, batch.patches, self.ranks.share(len(batch.labels)).start
+        if settings.augment != "none":
+            patches = AUGMENTATIONS[settings.augment](patches, settings.seed, batch.step, first_row)
+        torch.manual_seed(chance.key(settings.seed, "dropout", batch.step) ^ first_row)
+        self.engine.net.train()
+        descriptors = self.ranks.gather(self.engine(patches), len(batch.labels))
+        return supcon_loss(
+            descriptors, batch.labels, settings.temperature, labelled=settings.identities * settings.views
         )

@@ -1,25 +1,28 @@
-"""A run, from its start or its last checkpoint to its end."""
+"""A run, from its start or its last checkpoint to its end. Every rank runs all of this."""
 
-import signal
+import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from patchmill.ingest.durable import sole_writer
 from patchmill.ingest.errors import PatchmillError
 from patchmill.ingest.progress import Progress, log
 from patchmill.pipeline import Batch
-from patchmill.train.assembly import first_network, open_examination, open_feed, resolve
+from patchmill.train.assembly import first_network, fit, open_examination, open_feed, resolve, settle_window
 from patchmill.train.engine import choose_engine, start_device
+from patchmill.train.launch import Launch
 from patchmill.train.learner import Learner
+from patchmill.train.ranks import joined
 from patchmill.train.recorder import Recorder
-from patchmill.train.run_folder import RunFolder
+from patchmill.train.run_folder import RunFolder, same_run
 from patchmill.train.scoring import Examination, Scores
+from patchmill.train.scribe import Scribe
 from patchmill.train.settings import Placement, Settings
+from patchmill.train.stopping import Stopper, name_of
 from patchmill.train.watchdog import Watchdog
 
 
@@ -27,48 +30,70 @@ from patchmill.train.watchdog import Watchdog
 class Ending:
     step: int
     best: Scores | None
-    stopped_by: signal.Signals | None = None
+    stopped_by: str | None = None
+
+    def __str__(self) -> str:
+        if self.stopped_by:
+            return f"stopped by {self.stopped_by} after step {self.step:,}; the same command resumes"
+        return f"{self.step:,} steps" + (f"; best validation {self.best}" if self.best else "")
 
 
-def train(corpus_path: Path, out: Path, settings: Settings, placement: Placement, watchdog: Watchdog) -> Ending:
+def train(
+    location: str | os.PathLike[str],
+    out: Path,
+    settings: Settings,
+    placement: Placement,
+    watchdog: Watchdog,
+    stopper: Stopper,
+    launch: Launch,
+) -> Ending:
     with ExitStack() as stack:
+        with watchdog.phase("starting the device"):
+            device = start_device(placement, launch)
+        ranks = stack.enter_context(joined(launch, device, watchdog))
         with watchdog.phase("opening the corpus"):
             run = RunFolder(out)
-            corpus = run.open_corpus(corpus_path)
+            corpus = run.open_corpus(location)
+            ranks.insist_on_same("corpus", corpus.fingerprint)
+            ranks.insist_on_same("settings", settings)
             settings, sampler = resolve(settings, corpus)
-        with watchdog.phase("starting the device"):
-            device = start_device(placement)
         with watchdog.phase("looking for a checkpoint"):
-            stack.enter_context(sole_writer(out, "training run"))
-            last, best = run.resume(settings, corpus)
+            last, best = ranks.leaders(stack.enter_context(run.held()) if ranks.leads else (None, None))
+            settings = same_run(run, last or best, settings, corpus)
         if last is not None and last.step == settings.steps:
             log.info(f"{out} has already finished")
             return Ending(last.step, Scores(**best.scores) if best and best.scores else None)
 
-        engine = choose_engine(last.network() if last else first_network(settings, corpus), device, placement, watchdog)
+        net = last.network() if last else ranks.leaders(first_network(settings, corpus))
+        engine, reserve = fit(choose_engine(net, device, placement, watchdog, ranks), settings, placement, ranks)
         with watchdog.phase("preparing the data"):
-            feed = open_feed(sampler, engine, settings, placement.store)
+            if (last or best) is None:
+                settings = settle_window(sampler, device, settings, placement, reserve, ranks)
+            feed = open_feed(sampler, device, settings, placement, reserve, ranks)
             stack.callback(feed.store.close)
-            examination = open_examination(corpus, engine, settings)
+            examination = open_examination(corpus, engine, settings, ranks)
         with watchdog.phase("preparing the optimiser"):
-            learner = Learner(engine, settings)
-            if last is not None:
-                learner.load_optimizer(last.optimizer)
-            run.begin(settings, corpus)
-            recorder = stack.enter_context(closing(Recorder(run, corpus, learner, last, best)))
+            learner = Learner(engine, settings, ranks, last)
+            scribe = None
+            if ranks.leads:
+                run.begin(settings, corpus)
+                scribe = stack.enter_context(closing(Scribe(run, last.step if last else 0, watchdog.seconds)))
+            recorder = Recorder(scribe, corpus, learner, last, best)
 
         start = f"resuming from step {last.step:,} of" if last else "training for"
         log.info(f"{start} {settings.steps:,} steps of {sampler}")
         batches = stack.enter_context(closing(feed.stream(recorder.step, settings.steps)))
         try:
-            stopped_by = _steps(batches, learner, examination, recorder, placement.checkpoint_every, watchdog)
+            reason = _steps(batches, learner, examination, recorder, placement.checkpoint_every, watchdog, stopper)
         except torch.OutOfMemoryError as error:
             raise PatchmillError(
-                "the GPU ran out of memory; is another process using it? --store mapped or a smaller batch needs less"
+                "the GPU ran out of memory; is another process using it? "
+                "--recompute, --store mapped or a smaller batch needs less"
             ) from error
-        with watchdog.waiting_for("the last checkpoint, to the run's disk"):
-            recorder.wait()
-        return Ending(recorder.step, recorder.best, stopped_by)
+        if scribe is not None:
+            with watchdog.waiting_for("the last checkpoint, to the run's disk", "checkpoints"):
+                scribe.wait()
+        return Ending(recorder.step, recorder.best, name_of(reason) if reason else None)
 
 
 def _steps(
@@ -78,51 +103,42 @@ def _steps(
     recorder: Recorder,
     checkpoint_every: int,
     watchdog: Watchdog,
-) -> signal.Signals | None:
+    stopper: Stopper,
+) -> int:
+    """Returns why the run stopped early, or 0."""
     settings, first = learner.settings, recorder.step + 1
     assert settings.steps is not None
-    began, step_seconds = time.monotonic(), 0.0
-    with _stop_requests() as requests, Progress("training", settings.steps, "steps", recorder.step) as progress:
+    began, longest = time.monotonic(), 0.0
+    with Progress("training", settings.steps, "steps", recorder.step) as progress:
         for step in range(first, settings.steps + 1):
-            with watchdog.waiting_for(f"the batch of step {step:,}, from the corpus's disk"):
+            asked = time.monotonic()
+            with watchdog.waiting_for(f"the batch of step {step:,}, from the corpus's storage", "waiting for data"):
                 batch = next(batches)
-            launched = time.monotonic()
             if step == first:
+                stopper.arm()
                 with watchdog.phase("the first step"):
                     recorder.follow(learner.step(batch))
                     recorder.catch_up()
             else:
-                with watchdog.waiting_for(f"step {step:,}, on {learner.engine.device}", step_seconds):
+                with watchdog.waiting_for(f"step {step:,}, on {learner.engine.device}", "steps", longest):
                     recorder.follow(learner.step(batch))
-            step_seconds = time.monotonic() - launched
 
             if examination is not None and (step % settings.validate_every == 0 or step == settings.steps):
-                with watchdog.waiting_for(f"the validation of step {step:,}", step_seconds):
+                with watchdog.waiting_for(f"step {step:,}, on {learner.engine.device}", "steps", longest):
+                    recorder.catch_up()
+                with watchdog.waiting_for(f"the validation of step {step:,}", "validation", longest):
                     recorder.validate(examination)
-            stop = requests[0] if requests and step < settings.steps else None
+            # The first step, which builds the kernels, is a guide only until there has been a second.
+            longest = max(time.monotonic() - asked, longest if step > first + 1 else 0)
+            with watchdog.waiting_for(f"the other ranks to finish step {step:,}", "steps", longest):
+                reason = stopper.reason(longest + recorder.saving_seconds)
+                stop = learner.ranks.highest(reason) if step < settings.steps else 0
             if step % checkpoint_every == 0 or step == settings.steps or stop:
-                with watchdog.waiting_for(f"the checkpoint of step {step:,}, to the run's disk", step_seconds):
+                with watchdog.waiting_for(f"step {step:,}'s checkpoint, to the run's disk", "checkpoints", longest):
                     recorder.checkpoint()
             progress.advance(note=recorder.note)
             if stop:
                 return stop
     seconds = time.monotonic() - began
-    log.info(f"trained for {seconds:.1f} s, {recorder.validation_seconds / seconds:.1%} of it in validation")
-    return None
-
-
-@contextmanager
-def _stop_requests() -> Iterator[list[signal.Signals]]:
-    """Ctrl-C, or SLURM's warning, ends the run at the next checkpoint. A second one acts as it usually would."""
-    requests: list[signal.Signals] = []
-
-    def request(number: int, _frame: object) -> None:
-        requests.append(signal.Signals(number))
-        signal.signal(number, usual[number])
-
-    usual = {int(number): signal.signal(number, request) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)}
-    try:
-        yield requests
-    finally:
-        for number, handler in usual.items():
-            signal.signal(number, handler)
+    log.info(f"trained for {seconds:.1f} s, {watchdog.seconds['validation'] / seconds:.1%} of it in validation")
+    return 0

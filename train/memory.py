@@ -1,9 +1,10 @@
 """How much memory a step takes, so that a batch that cannot fit is refused before it starts."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from patchmill.ingest.errors import PatchmillError
+from patchmill.train.loss import loss_bytes
 from patchmill.train.network import LAYERS
 from patchmill.train.settings import Settings
 
@@ -12,42 +13,52 @@ WORKSPACE = GIB // 2
 """For the libraries' scratch space and the batches in flight."""
 
 
-def step_bytes(settings: Settings, shape: tuple[int, int], itemsize: int, fast: bool) -> int:
-    (height, width), activations, weights, inputs = shape, [], 0, 1
-    for multiple, stride in LAYERS:
-        height, width, outputs = math.ceil(height / stride), math.ceil(width / stride), multiple * settings.width
-        activations.append(outputs * height * width * itemsize)
-        weights, inputs = weights + inputs * outputs * 25, outputs
-    # Each layer keeps its activations from before and after the BatchNorm. The fast path spares the first and last.
-    kept = 2 * sum(activations) - (activations[0] + activations[-1] if fast else 0)
-    gradients = 2 * activations[-1] if fast else 2 * activations[0]
-    patch = kept + gradients + 4 * 4 * shape[0] * shape[1]
-    logits = 4 * settings.identities * settings.views * settings.batch_size
-    return settings.batch_size * patch + 5 * logits + 5 * 4 * weights + WORKSPACE
+@dataclass(frozen=True)
+class Demand:
+    """Of one rank, for patches of `shape` and activations of `itemsize` bytes."""
 
+    shape: tuple[int, int]
+    itemsize: int
+    fast: bool
+    recompute: bool = False
+    ranks: int = 1
 
-def check_fits(settings: Settings, shape: tuple[int, int], itemsize: int, fast: bool, free: int, where: str) -> int:
-    """The bytes that a step needs, or a refusal with settings that would fit."""
-    needed = step_bytes(settings, shape, itemsize, fast)
-    if needed <= free:
-        return needed
+    def of(self, settings: Settings) -> int:
+        (height, width), outputs, weights, inputs = self.shape, [], 0, 1
+        for multiple, stride in LAYERS:
+            unstrided = height * width
+            height, width, channels = math.ceil(height / stride), math.ceil(width / stride), multiple * settings.width
+            outputs.append(channels * (unstrided if settings.blur_pool else height * width) * self.itemsize)
+            weights, inputs = weights + inputs * channels * 25, channels
+        if self.recompute:  # the convolutions' outputs, and one activation made again from them
+            patch = sum(outputs[1:]) + outputs[3]
+        elif self.fast:  # also each activation, but for the last, and that layer's gradients
+            patch = 2 * sum(outputs) - outputs[0] + outputs[-1]
+        else:  # each layer's values before and after the BatchNorm, a wrapped copy, and the largest two gradients
+            patch = (2 + settings.wrap) * sum(outputs) + (2 + 2 * (self.ranks > 1)) * max(outputs)
+        patch += patch // 16 * settings.wrap + 4 * 4 * self.shape[0] * self.shape[1]
+        loss = loss_bytes(settings.identities * settings.views, settings.batch_size)
+        return math.ceil(settings.batch_size / self.ranks) * patch + loss + 5 * 4 * weights + WORKSPACE
 
-    def fits(other: Settings, fast: bool) -> bool:
-        return step_bytes(other, shape, itemsize, fast) <= 0.9 * free  # free memory drifts
-
-    remedies = []
-    for share in (0.8**n for n in range(1, 80)):
-        identities, confusers = max(2, int(settings.identities * share)), int(settings.confusers * share)
-        views = settings.views if identities > 2 else max(2, int(settings.identities * settings.views * share / 2))
-        views = min(views, settings.views)
-        if fits(replace(settings, identities=identities, views=views, confusers=confusers), fast):
-            remedies.append(f"--identities {identities} --views {views} --confusers {confusers}")
-            break
-    narrower = (width for width in (64, 32, 16, 8, 4) if fits(replace(settings, width=width), False))
-    if width := next(narrower, None):
-        remedies.append(f"--width {width}")
-    raise PatchmillError(
-        f"a batch of {settings.batch_size:,} patches needs about {needed / GIB:.1f} GiB of memory, but {where} has "
-        f"{free / GIB:.1f} GiB free. "
-        + (f"This would fit: {', or '.join(remedies)}" if remedies else "Free some memory")
-    )
+    def check(self, settings: Settings, free: int, where: str) -> int:
+        """The bytes that a step needs, or a refusal with settings that would fit."""
+        needed = self.of(settings)
+        if needed <= free:
+            return needed
+        remedies, room = [], 0.9 * free  # free memory drifts
+        for share in (0.8**n for n in range(1, 80)):
+            identities, confusers = max(2, int(settings.identities * share)), int(settings.confusers * share)
+            views = settings.views if identities > 2 else max(2, int(settings.identities * settings.views * share / 2))
+            views = min(views, settings.views)
+            if self.of(replace(settings, identities=identities, views=views, confusers=confusers)) <= room:
+                remedies.append(f"--identities {identities} --views {views} --confusers {confusers}")
+                break
+        reference = replace(self, fast=False, recompute=False)
+        narrower = (width for width in (64, 32, 16, 8, 4) if reference.of(replace(settings, width=width)) <= room)
+        if width := next(narrower, None):
+            remedies.append(f"--width {width}")
+        raise PatchmillError(
+            f"a batch of {settings.batch_size:,} patches needs about {needed / GIB:.1f} GiB of memory, but {where} has "
+            f"{free / GIB:.1f} GiB free. "
+            + (f"This would fit: {', or '.join(remedies)}" if remedies else "Free some memory")
+        )

@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 DESCRIPTOR_LENGTH = 128
@@ -20,6 +21,7 @@ def standardise(patches: Tensor) -> Tensor:
     weight = mask + 1e-12  # a patch with no valid pixel gets plain statistics
     weight = weight / weight.sum((2, 3), keepdim=True)
     centred = pixels - (weight * pixels).sum((2, 3), keepdim=True)
+    centred = centred - (weight * centred).sum((2, 3), keepdim=True)  # or a flat patch would keep the mean's rounding
     variance = (weight * centred.square()).sum((2, 3), keepdim=True)
     return torch.cat([centred * torch.rsqrt(variance + 1e-7), mask], 1)
 
@@ -30,37 +32,66 @@ def unit_length(vectors: Tensor) -> Tensor:
     return vectors * ((length > 0) / length.clamp(min=1e-12))
 
 
+def wrapped(x: Tensor, rows: int) -> Tensor:
+    """Continue the angle past both of its ends. Slices and a concatenation, unlike a circular pad, export well."""
+    return torch.cat([x[:, :, -rows:], x, x[:, :, :rows]], 2)
+
+
+def blur_pool(x: Tensor, wrap: bool) -> Tensor:
+    """Every other row and column, after a binomial blur that keeps them from aliasing (Zhang 2019)."""
+    taps = torch.tensor([0.25, 0.5, 0.25], dtype=x.dtype).to(x.device, non_blocking=True)
+    kernel = torch.outer(taps, taps).expand(x.shape[1], 1, 3, 3)
+    return F.conv2d(wrapped(x, 1) if wrap else x, kernel, None, 2, (0 if wrap else 1, 1), groups=x.shape[1])
+
+
 class Layer(nn.Module):
-    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int) -> None:
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int, wrap: bool, blur: bool) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
+        self.wrap, self.blur, self.reach = wrap, blur and stride > 1, kernel // 2
+        padding = 0 if wrap else self.reach, self.reach
+        self.conv = nn.Conv2d(inputs, outputs, kernel, 1 if blur else stride, padding, bias=False)
         self.norm = nn.BatchNorm2d(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.relu_(self.norm(self.conv(x)))
+        x = torch.relu_(self.norm(self.conv(wrapped(x, self.reach) if self.wrap else x)))
+        return blur_pool(x, self.wrap) if self.blur else x
 
 
 class DescriptorNet(nn.Module):
     """Patches (N, channels, angle, log-radius) to unit descriptors (N, 128).
 
     `width` is the first layer's channel count, `channels` is 2 with a validity mask, and `size` is a patch's
-    side, or its height and width.
+    side, or its height and width. `wrap` pads around the angle in place of zeros, so that a turn by a multiple of
+    four rows changes nothing. `blur_pool` replaces the strides. `head` is "max", over the angle, or "grid": 4×4
+    averages, for oriented Cartesian patches.
     """
 
     def __init__(
-        self, *, width: int = 32, channels: int = 1, size: int | tuple[int, int] = 64, dropout: float = 0.1
+        self,
+        *,
+        width: int = 32,
+        channels: int = 1,
+        size: int | tuple[int, int] = 64,
+        dropout: float = 0.1,
+        wrap: bool = False,
+        blur_pool: bool = False,
+        head: str = "max",
     ) -> None:
         super().__init__()
-        self.width, self.channels = width, channels
+        if head not in ("max", "grid"):
+            raise ValueError(f"the head cannot be {head!r}; choose max or grid")
+        self.width, self.channels, self.wrap, self.blur_pool, self.head = width, channels, wrap, blur_pool, head
         self.size = (size, size) if isinstance(size, int) else (size[0], size[1])
         kernel = max(3, 2 * (min(self.size) // 32) + 1)  # 3, 5 and 9 for sides of 32, 64 and 128
 
         self.body = nn.Sequential()
         for multiple, stride in LAYERS:
-            self.body.append(Layer(channels, multiple * width, kernel, stride))
+            self.body.append(Layer(channels, multiple * width, kernel, stride, wrap, blur_pool))
             channels = multiple * width
         self.dropout = nn.Dropout(dropout)
-        self.project = nn.Conv2d(channels, DESCRIPTOR_LENGTH, (1, math.ceil(self.size[1] / 4)), bias=False)
+        rows, columns = (math.ceil(side / 4) for side in self.size)
+        cells = (1, columns) if head == "max" else (min(4, rows), min(4, columns))
+        self.project = nn.Conv2d(channels, DESCRIPTOR_LENGTH, cells, bias=False)
         self.norm = nn.BatchNorm2d(DESCRIPTOR_LENGTH)
 
         for module in self.modules():
@@ -70,8 +101,15 @@ class DescriptorNet(nn.Module):
     def forward(self, patches: Tensor) -> Tensor:
         self.check_input(patches)
         x = self.body(standardise(patches).to(memory_format=torch.channels_last))
-        x = self.dropout(x).amax(2, keepdim=True)  # a turn of the blob shifts the rows, which their maximum ignores
-        return unit_length(self.norm(self.project(x).to(self.norm.weight.dtype)).flatten(1))
+        x = self.project(self.pool(self.dropout(x)))
+        return unit_length(self.norm(x.to(self.norm.weight.dtype)).flatten(1))
+
+    def pool(self, x: Tensor) -> Tensor:
+        if self.head == "max":
+            return x.amax(2, keepdim=True)  # a turn of the blob shifts the rows, which their maximum ignores
+        axes = list(zip(x.shape[2:], self.project.kernel_size, strict=True))
+        # Cells overlap where a side does not divide by four.
+        return F.avg_pool2d(x, [side // n + side % n for side, n in axes], [side // n for side, n in axes])
 
     def check_input(self, patches: Tensor) -> None:
         if patches.shape[1:] != (self.channels, *self.size):

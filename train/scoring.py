@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from patchmill.ingest.corpus import Corpus
+from patchmill.ingest.excerpt import excerpt
 from patchmill.ingest.progress import Progress, log
 from patchmill.pipeline.mapped_store import MappedStore
 from patchmill.pipeline.sampler import Draw
 from patchmill.train.engine import Engine
+from patchmill.train.network import DESCRIPTOR_LENGTH
+from patchmill.train.ranks import ALONE, Ranks
 
 SIMILARITIES = 2**25
 """How many are held at once."""
@@ -23,6 +26,8 @@ class Scores:
     """The share of non-matching pairs that are as similar as the least similar of the best 95% of matching ones."""
     top1: float
     """The share of labelled patches whose nearest other patch, confusers included, has their identity."""
+    threshold: float | None = None
+    """The similarity that 95% of matching pairs reach."""
 
     def __str__(self) -> str:
         return f"FPR95 {self.fpr95:.2%}, top-1 {self.top1:.1%}"
@@ -56,7 +61,7 @@ def score(descriptors: Tensor, labels: Tensor) -> Scores:
     ranked = torch.cat(matching).sort(descending=True).values[:-count]
     threshold = ranked[math.ceil(0.95 * len(ranked)) - 1]
     false = sum(int(((similarity >= threshold) & ~same)[:, :count].count_nonzero()) for similarity, same in strips())
-    return Scores(false / (count * (count - 1) - len(ranked)), hits / count)
+    return Scores(false / (count * (count - 1) - len(ranked)), hits / count, float(threshold))
 
 
 @torch.no_grad()
@@ -79,17 +84,19 @@ def chunk_size(engine: Engine) -> int:
 
 
 class Examination:
-    """A fixed sample of a corpus, kept on the device as stored, on which an engine is scored."""
+    """A fixed sample of a corpus, kept on the device as stored, on which an engine is scored. Ranks share it out."""
 
-    def __init__(self, corpus: Corpus, draw: Draw, engine: Engine, chunk: int) -> None:
-        self.engine, self.labels = engine, torch.from_numpy(draw.labels).to(engine.device)
-        store, starts = MappedStore(corpus, engine.device), range(0, len(draw.labels), chunk)
-        self._parcels = [store.fetch(draw.samples[n : n + chunk], draw.views[n : n + chunk]) for n in starts]
+    def __init__(self, corpus: Corpus, draw: Draw, engine: Engine, chunk: int, ranks: Ranks = ALONE) -> None:
+        self.engine, self.ranks, self.labels = engine, ranks, torch.from_numpy(draw.labels).to(engine.device)
+        own = ranks.share(len(draw.labels))
+        samples, views = draw.samples[own], draw.views[own]
+        store = MappedStore(excerpt(corpus, samples), engine.device)
+        self._parcels = [store.fetch(samples[n : n + chunk], views[n : n + chunk]) for n in range(0, len(views), chunk)]
 
     def scores(self, progress: Progress | None = None) -> Scores:
-        descriptors = []
+        descriptors = [self.engine.net.norm.weight.new_empty(0, DESCRIPTOR_LENGTH)]
         for parcel in self._parcels:
             descriptors.append(describe(self.engine, parcel.decode()))
             if progress is not None:
                 progress.advance(len(descriptors[-1]))
-        return score(torch.cat(descriptors), self.labels)
+        return score(self.ranks.gather(torch.cat(descriptors), len(self.labels)), self.labels)

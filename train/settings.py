@@ -5,6 +5,7 @@ import codecs
 import difflib
 import json
 import math
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import Field, asdict, dataclass, field, fields
@@ -15,7 +16,7 @@ from patchmill.ingest.errors import PatchmillError
 
 
 def _setting(default: Any, about: str, *, kind: type | None = None, **limits: Any) -> Any:
-    """`limits` are any of `least`, `above`, `below` and `choices`."""
+    """`limits` are any of `least`, `above`, `below` and `choices`, and a `metavar`."""
     return field(default=default, metadata={"about": about, "kind": kind or type(default), **limits})
 
 
@@ -54,23 +55,30 @@ class Settings(_Checked):
     identities: int = _setting(384, "identities in a batch", least=1)
     views: int = _setting(10, "views of each identity in a batch", least=2)
     confusers: int = _setting(2048, "confusers in a batch", least=0)
+    window: int | None = _setting(None, "draw from this many shards at a time (default: by memory)", kind=int, least=1)
+    augment: str = _setting("none", "random other views of each patch", choices=("none", "log-polar", "cartesian"))
+    init: str | None = _setting(None, "fine-tune this run's best model, or this checkpoint", kind=str, metavar="RUN")
     width: int = _setting(32, "the first layer's channels", least=1)
+    wrap: bool = _setting(False, "pad around the angle axis, in place of zeros")
+    blur_pool: bool = _setting(False, "blur-pooling in place of strides")
+    head: str = _setting("max", "max over the angle, or a 4×4 grid for Cartesian patches", choices=("max", "grid"))
     dropout: float = _setting(0.1, "dropout before the head", least=0, below=1)
     temperature: float = _setting(0.07, "the loss's temperature", above=0)
-    optimizer: str = _setting("adamw", "sgd has momentum 0.9", choices=("adamw", "sgd"))
+    optimizer: str = _setting("adamw", "sgd has momentum 0.9", choices=("adamw", "sgd", "muon"))
     learning_rate: float = _setting(1e-3, "at the first step; it falls linearly to 0", above=0)
     weight_decay: float = _setting(1e-4, "the optimiser's weight decay", least=0)
     epochs: int = _setting(50, "passes over the identities", least=1)
     steps: int | None = _setting(None, "the run's length, in place of --epochs", kind=int, least=1)
     validate_every: int = _setting(50, "steps between validations; 0 for none, and nothing held out", least=0)
-    seed: int = _setting(0, "decides the first weights, the batches and the dropout", least=0, below=2**63)
+    seed: int = _setting(0, "decides the first weights, the batches and all randomness", least=0, below=2**63)
 
     @property
     def batch_size(self) -> int:
         return self.identities * self.views + self.confusers
 
     def to_toml(self) -> str:
-        return "".join(f"{name} = {json.dumps(value)}\n" for name, value in asdict(self).items() if value is not None)
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        return "".join(f"{name} = {json.dumps(value, ensure_ascii=False)}\n" for name, value in given.items())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,17 +86,27 @@ class Placement(_Checked):
     """Where and how a run runs. Any of it may change on resuming."""
 
     device: str = _setting("auto", "auto, cpu, cuda or cuda:N")
-    precision: str = _setting("auto", "auto is bf16 on a GPU that has it", choices=("auto", "bf16", "fp32"))
+    precision: str = _setting("auto", "auto is bf16 on a GPU that has it", choices=("auto", "bf16", "fp32", "fp64"))
     kernels: str = _setting("auto", "fast fails where auto would fall back", choices=("auto", "fast", "reference"))
-    store: str = _setting("auto", "auto chooses by free memory", choices=("auto", "resident", "mapped"))
+    recompute: bool = _setting(False, "the fast path in half the memory, as a small card gets it unasked")
+    store: str = _setting("auto", "auto chooses by free memory", choices=("auto", "resident", "mapped", "streamed"))
+    memory: str | None = _setting(None, "stream a corpus larger than this, such as 8GB", kind=str, metavar="SIZE")
+    decoder: str = _setting("auto", "auto is DALI on a GPU, if installed", choices=("auto", "torch", "dali"))
     deterministic: bool = _setting(False, "bit-identical results on a GPU too")
     threads: int | None = _setting(None, "CPU threads for torch", kind=int, least=1, below=4096)
     checkpoint_every: int = _setting(100, "steps between checkpoints", least=1)
     stall_seconds: float = _setting(60.0, "report a wait this long, with a stack", above=0)
+    stall_timeout: float = _setting(1800.0, "exit after a wait of this many seconds; 0 for never", least=0)
+    time_limit: str | None = _setting(None, "save and exit within this, like 4h or 3:50:00", kind=str, metavar="TIME")
 
+
+DESIGN = "width", "wrap", "blur_pool", "head"
+"""The settings that shape the network."""
 
 PRESETS: dict[str, dict[str, Any]] = {
     "recipe": {},
+    "best": {"wrap": True, "augment": "log-polar", "optimizer": "muon"},
+    "cartesian": {"head": "grid", "augment": "cartesian", "optimizer": "muon"},
     "cpu": {"width": 8, "identities": 48, "views": 3, "confusers": 32, "steps": 300},
 }
 
@@ -102,7 +120,7 @@ def add_flags(parser: argparse._ActionsContainer, names: Iterable[str]) -> None:
         how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
         if rules["kind"] is not bool:
             metavar = None if "choices" in rules else {int: "N", float: "X", str: "NAME"}[rules["kind"]]
-            how = {"type": rules["kind"], "choices": rules.get("choices"), "metavar": metavar}
+            how = {"type": rules["kind"], "choices": rules.get("choices"), "metavar": rules.get("metavar", metavar)}
         about = rules["about"] + ("" if default is None or default is False else f" (default: {default})")
         parser.add_argument(flag(name), default=argparse.SUPPRESS, help=about, **how)
 
@@ -124,11 +142,21 @@ def layered(*layers: Mapping[str, Any]) -> tuple[Settings, Placement]:
     return from_values(values)
 
 
+def seconds_in(time: str) -> float:
+    as_slurm_prints = r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)"
+    with_units = " ?".join(rf"(?:(\d+(?:\.\d+)?) ?{unit})?" for unit in "dhms")
+    match = re.fullmatch(as_slurm_prints, time.strip()) or re.fullmatch(with_units, time.strip().lower())
+    counts = [float(count) for count in match.groups("0")] if match else []
+    if not any(counts):
+        raise PatchmillError(f"--time-limit cannot be {time!r}; write it like 90s, 50m, 3h30m or 1-12:00:00")
+    return sum(count * unit for count, unit in zip(counts, (86400, 3600, 60, 1), strict=True))
+
+
 def read_config(path: Path) -> dict[str, Any]:
     data = path.read_bytes()
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        # Only a comment can rightly hold more than ASCII, so its encoding does not matter.
+        # An old encoding matters in a comment not at all, and in a path only as one that is not found.
         table = tomllib.loads("\n".join(data.decode(encoding, "replace").splitlines()))
         values = {name.replace("-", "_"): value for name, value in table.items()}
         if len(values) < len(table):

@@ -1,27 +1,34 @@
-"""Never silent: phases are announced with their times, and a long wait says what it is waiting for."""
+"""Never silent, and never stuck: phases are announced with their times, and a long wait says what it is for."""
 
 import sys
 import threading
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
 
 from patchmill.ingest.progress import log
+from patchmill.train.stopping import Status, leave
 
 
 @dataclass
 class _Wait:
     what: str
-    began: float
     patience: float
+    waited: float = 0.0
+    """Counted in the watcher's ticks, so that a job's suspension is no stall."""
 
 
 class Watchdog:
-    def __init__(self, stall_seconds: float) -> None:
-        self.stall_seconds = stall_seconds
+    """A wait is reported after `stall_seconds`, and ends the process after `timeout`, unless that is 0."""
+
+    def __init__(self, stall_seconds: float, timeout: float = 0.0, prefix: str = "") -> None:
+        self.stall_seconds, self.timeout, self._prefix = stall_seconds, timeout, prefix
+        self.seconds: dict[str, float] = defaultdict(float)
+        """Where the time has gone, by account."""
         self._wait: _Wait | None = None
         self._watched, self._done = threading.current_thread(), threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
@@ -35,18 +42,28 @@ class Watchdog:
         log.info(f"{what} took {time.monotonic() - began:.1f} s")
 
     @contextmanager
-    def waiting_for(self, what: str, usual_seconds: float = 0.0) -> Iterator[None]:
-        outer, self._wait = self._wait, _Wait(what, time.monotonic(), max(self.stall_seconds, 3 * usual_seconds))
+    def waiting_for(self, what: str, account: str = "start-up", usual_seconds: float = 0.0) -> Iterator[None]:
+        outer, self._wait = self._wait, _Wait(what, max(self.stall_seconds, 3 * usual_seconds))
+        began = time.monotonic()
         try:
             yield
         finally:
             self._wait = outer
+            if outer is None:
+                self.seconds[account] += time.monotonic() - began
 
     def _watch(self) -> None:
-        while not self._done.wait(min(1.0, self.stall_seconds / 4)):
-            if (wait := self._wait) is not None and (waited := time.monotonic() - wait.began) >= wait.patience:
-                wait.patience = 2 * waited
-                log.warning(f"still waiting after {waited:.0f} s for: {wait.what}\n{self._stacks()}")
+        tick = min(1.0, self.stall_seconds / 4)
+        while not self._done.wait(tick):
+            if (wait := self._wait) is None:
+                continue
+            wait.waited += tick
+            over = 0 < self.timeout <= wait.waited
+            if over or wait.waited >= wait.patience:
+                wait.patience = 2 * wait.waited
+                log.error(f"{self._prefix}still waiting after {wait.waited:.0f} s for: {wait.what}\n{self._stacks()}")
+            if over:
+                leave(Status.STALLED, f"{self._prefix}gave up waiting for {wait.what}; --stall-timeout sets how long")
 
     def _stacks(self) -> str:
         frames, text = sys._current_frames(), ""

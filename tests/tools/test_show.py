@@ -88,7 +88,8 @@ def test_a_steps_batch_in_its_own_order(corpus):
 def test_a_runs_batch_is_of_its_settings_and_of_the_corpus_as_it_was(corpus, tmp_path):
     own = Corpus(corpus_of(source(tmp_path / "a.npz", TRAIN, np.arange(36) // 4, confusers=CONFUSERS)))
     settings = Settings(identities=2, views=4, confusers=3, seed=7)
-    RunFolder(tmp_path).begin(settings, own)
+    with (run := RunFolder(tmp_path)).held():
+        run.begin(settings, own)
     ingest(source(tmp_path / "b.npz", VAL, [0, 0, 50, 50]), own.path, append=True)
     assert_is_batch(show(own.path, "--run", tmp_path, "--step", 3)[0], own, settings, 3)
 

@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from training import make_corpus, metrics, needs_gpu, patchmill
+from training import make_corpus, metrics, needs_gpu, patchmill, same_tensors
 
 pytest.importorskip("triton")
 
-from patchmill.train import DescriptorNet, loop, supcon_loss
+from patchmill.train import DescriptorNet, loop, normalisation, supcon_loss
 from patchmill.train.engine import Engine
-from patchmill.train.kernels import agreement, statistics
+from patchmill.train.kernels import agreement
 from patchmill.train.kernels.agreement import folded, relative_error, stage_errors
 from patchmill.train.kernels.folding import FOLDS
 from patchmill.train.kernels.forward import fast_forward
@@ -49,10 +49,10 @@ def test_a_folded_convolution_is_the_same_convolution(fold):
     assert relative_error(found.permute(0, 2, 3, 1), wanted) < 1e-6
 
 
-@pytest.mark.parametrize("channels", [1, 2])
-def test_the_whole_network_equals_the_reference_in_float32(channels):
-    plain = DescriptorNet(channels=channels, dropout=0).to(DEVICE)
-    fast, patches = copy.deepcopy(plain), smooth_patches(37 if GPU else 5, channels)
+@pytest.mark.parametrize("design", [{}, {"channels": 2}, {"wrap": True}, {"head": "grid"}], ids=str)
+def test_the_whole_network_equals_the_reference_in_float32(design):
+    plain = DescriptorNet(dropout=0, **design).to(DEVICE)
+    fast, patches = copy.deepcopy(plain), smooth_patches(37 if GPU else 5, plain.channels)
     labels = torch.arange(len(patches), device=DEVICE) // 2
     wanted, found = plain(patches), fast_forward(fast, patches, torch.float32)
     assert relative_error(found, wanted) < 1e-4
@@ -71,10 +71,25 @@ def test_the_whole_network_equals_the_reference_in_float32(channels):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=needs_gpu)])
-def test_each_stage_alone_equals_the_reference(dtype):
-    errors = stage_errors(DEVICE, dtype, channels=2, patches=7 if GPU else 2)
+@pytest.mark.parametrize("wrap", [False, True])
+def test_each_stage_alone_equals_the_reference(dtype, wrap):
+    errors = stage_errors(DEVICE, dtype, channels=2, patches=7 if GPU else 2, wrap=wrap)
     assert len(errors) == 7 + 5 * 3 + 5 * 7
     assert {name: error for name, error in errors.items() if not error < TOLERANCES[dtype]} == {}
+
+
+def test_recomputing_gives_the_very_same_gradients_and_statistics():
+    kept = DescriptorNet(wrap=True).to(DEVICE)
+    remade, patches, dtype = copy.deepcopy(kept), smooth_patches(2, 1), torch.bfloat16 if GPU else torch.float32
+    for net in kept, remade:
+        torch.manual_seed(1)
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+            fast_forward(net, patches, dtype, recompute=net is remade)[:, :9].sum().backward()
+    assert all(
+        torch.equal(a.grad, b.grad) and a.grad.any()
+        for a, b in zip(kept.parameters(), remade.parameters(), strict=True)
+    )
+    assert same_tensors(kept.state_dict(), remade.state_dict())
 
 
 def test_a_run_on_the_fast_path_follows_the_references(tmp_path, monkeypatch):
@@ -121,9 +136,9 @@ def test_a_nan_is_not_swallowed():
 def test_the_self_check_finds_a_small_fault_and_remembers_only_a_pass(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     dtype = torch.bfloat16 if GPU else torch.float32
-    check, backward = SelfCheck(DEVICE, dtype, 1), statistics.Normalisation.backward
+    check, backward = SelfCheck(DEVICE, dtype, 1), normalisation.Normalisation.backward
     with monkeypatch.context() as fault:
-        fault.setattr(statistics.Normalisation, "backward", lambda self, g, gy: backward(self, g * 1.05, gy))
+        fault.setattr(normalisation.Normalisation, "backward", lambda self, g, gy: backward(self, g * 1.05, gy))
         assert "layer 2 BatchNorm" in check.run()
     assert not check.has_passed()
 
@@ -136,7 +151,9 @@ def test_the_self_check_finds_a_small_fault_and_remembers_only_a_pass(monkeypatc
     assert not SelfCheck(DEVICE, dtype, 1).has_passed()
 
 
-@pytest.mark.parametrize(("architecture", "shared_memory"), [(80, 166_912), (90, 232_448), (100, 232_448)])
+@pytest.mark.parametrize(
+    ("architecture", "shared_memory"), [(80, 166_912), (90, 232_448), (100, 232_448), (120, 101_376)]
+)
 def test_every_kernel_builds(architecture, shared_memory):
     script = Path(__file__).with_name("build_kernels.py")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

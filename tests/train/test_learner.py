@@ -10,7 +10,7 @@ from patchmill.pipeline import Batch
 from patchmill.train import DescriptorNet, engine, supcon_loss
 from patchmill.train.engine import Engine, choose_engine
 from patchmill.train.learner import Learner
-from patchmill.train.memory import GIB, check_fits, step_bytes
+from patchmill.train.memory import GIB, Demand
 from patchmill.train.settings import Placement, Settings
 from patchmill.train.watchdog import Watchdog
 
@@ -39,7 +39,7 @@ def test_steps_are_the_textbook_loops(optimizer):
     torch.testing.assert_close(net.state_dict(), plain.state_dict(), atol=2e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd", "muon"])
 @pytest.mark.parametrize("fault", ["loss", "gradient"])
 @pytest.mark.parametrize("bad_step", [0, 1])
 def test_a_step_that_is_not_finite_leaves_no_trace(device, optimizer, fault, bad_step):
@@ -67,18 +67,18 @@ def test_a_step_that_is_not_finite_leaves_no_trace(device, optimizer, fault, bad
 
 def test_a_batch_that_cannot_fit_is_refused_with_settings_that_fit():
     with pytest.raises(PatchmillError, match=r"5,888 patches needs about 2\d\.\d GiB .* 8\.0 GiB free") as caught:
-        check_fits(Settings(), (64, 64), 4, False, 8 * GIB, "here")
+        Demand((64, 64), 4, False).check(Settings(), 8 * GIB, "here")
     for remedy in str(caught.value).split("would fit: ")[1].split(", or "):
         words = remedy.split()
         smaller = Settings(**{name[2:]: int(value) for name, value in zip(words[::2], words[1::2], strict=True)})
-        assert 4 * GIB < step_bytes(smaller, (64, 64), 4, False) < 8 * GIB
+        assert 4 * GIB < Demand((64, 64), 4, False).of(smaller) < 8 * GIB
 
 
 @pytest.mark.parametrize("trouble", ["wrong", "raises"])
 def test_a_failed_self_check_falls_back_loudly(device, monkeypatch, notices, tmp_path, trouble):
     self_check = pytest.importorskip("patchmill.train.kernels.self_check")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(engine, "_obstacle", lambda *_: None)
+    monkeypatch.setattr(engine, "obstacle_to_fast_path", lambda *_: None)
     monkeypatch.setattr(self_check, "stage_errors", lambda *_: {"layer 1": torch.nan} if trouble == "wrong" else 1 / 0)
     with Watchdog(60) as watchdog, torch.backends.cudnn.flags(enabled=True):
         assert not choose_engine(DescriptorNet(), device, Placement(), watchdog).fast

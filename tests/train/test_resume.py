@@ -4,13 +4,22 @@ import os
 import resource
 import shutil
 import signal
-import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from training import TINY, assert_same_run, make_corpus, metrics, needs_gpu, patchmill, start_training, write_source
+from training import (
+    TINY,
+    assert_same_run,
+    make_corpus,
+    metrics,
+    needs_gpu,
+    patchmill,
+    start_training,
+    wait_for_step,
+    write_source,
+)
 
 from patchmill.ingest import Corpus, PatchmillError, ingest
 from patchmill.ingest.workspace import prune
@@ -53,10 +62,7 @@ def train_until(step, *arguments):
 def signal_after(step, number, run, *arguments):
     """Signal a real process once its journal has reached `step`."""
     with start_training(*arguments, "--out", run) as process:
-        journal = run / "metrics.jsonl"
-        while not (journal.exists() and f'"step": {step},' in journal.read_text()):
-            assert process.poll() is None, process.stderr.read()
-            time.sleep(0.002)
+        wait_for_step(run, step, process)
         process.send_signal(number)
         process.communicate()
     return process.returncode
@@ -67,7 +73,7 @@ def test_after_kill_9_the_same_command_ends_as_an_unbroken_run(corpus, tmp_path)
     assert patchmill("train", *flags, "--out", tmp_path / "whole") == 0
     for step in 1, 20, 47:
         assert signal_after(step, signal.SIGKILL, tmp_path / "broken", *flags) == -signal.SIGKILL
-    assert signal_after(71, signal.SIGTERM, tmp_path / "broken", *flags) == 128 + signal.SIGTERM
+    assert signal_after(71, signal.SIGTERM, tmp_path / "broken", *flags) == 75
     assert Checkpoint.load(tmp_path / "broken/last.pt").step == metrics(tmp_path / "broken")[-1]["step"] < 150
     assert patchmill("train", *flags, "--out", tmp_path / "broken", "--store", "resident") == 0
     assert_same_run(tmp_path / "broken", tmp_path / "whole")

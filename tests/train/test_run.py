@@ -25,7 +25,7 @@ def test_a_run_learns_and_leaves_its_record(corpus, tmp_path, capsys):
     assert patchmill("train", corpus, "--out", tmp_path, *TINY, "--epochs", 12, "--learning-rate", 0.01) == 0
     said = capsys.readouterr()
     assert "holds out 6 of the 60 identities in train (1 whole board)" in said.err
-    assert "running the reference network in fp32: the fast path needs a GPU" in said.err
+    assert "running the CPU path in fp32: the fast path needs a GPU" in said.err
     phases = re.findall(r"\] (.*) \.\.\.", said.err)
     assert len(phases) >= 6 and all(re.search(rf"{phase} took \d+\.\d s", said.err) for phase in phases)
     assert said.out.startswith(f"{tmp_path}: 108 steps; best validation FPR95")
@@ -96,7 +96,7 @@ def test_cuda_without_a_gpu_is_an_error_and_auto_says_what_it_chose(corpus, tmp_
 
 
 def test_ten_bad_steps_in_a_row_end_the_run(corpus, tmp_path, capsys):
-    assert patchmill("train", corpus, "--out", tmp_path, *TINY, "--temperature", 1e-45) == 2
+    assert patchmill("train", corpus, "--out", tmp_path, *TINY, "--temperature", 1e-45) == 3
     assert "10 steps in a row" in capsys.readouterr().err
     assert metrics(tmp_path) == [{"step": step, "loss": None, "skipped": True} for step in range(1, 11)]
 

@@ -29,7 +29,8 @@ def test_the_scores_equal_scikit_learns_and_a_plain_search(device, monkeypatch, 
 
 @pytest.mark.parametrize("value", [0.5, torch.nan])
 def test_a_collapsed_network_gets_the_worst_scores(value):
-    assert scoring.score(torch.full((6, 4), value), torch.tensor([0, 0, 0, 1, 1, 1])) == scoring.Scores(1.0, 0.0)
+    scores = scoring.score(torch.full((6, 4), value), torch.tensor([0, 0, 0, 1, 1, 1]))
+    assert (scores.fpr95, scores.top1) == (1.0, 0.0)
 
 
 def test_whole_boards_are_held_out_where_there_are_enough(tmp_path):

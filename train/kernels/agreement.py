@@ -18,7 +18,7 @@ from patchmill.train.kernels.grid import LANES
 from patchmill.train.kernels.norm_relu import norm_relu
 from patchmill.train.kernels.pool import norm_relu_pool
 from patchmill.train.kernels.stem import stem
-from patchmill.train.network import DescriptorNet, Layer, standardise
+from patchmill.train.network import DescriptorNet, Layer, standardise, wrapped
 
 Cell = tuple[int, int]
 Errors = dict[str, float]
@@ -34,7 +34,7 @@ def folded(x: Tensor, cell: Cell) -> Tensor:
     return cells.permute(0, 2, 4, 3, 5, 1).flatten(3).contiguous()
 
 
-def stage_errors(device: torch.device, dtype: torch.dtype, channels: int, patches: int) -> Errors:
+def stage_errors(device: torch.device, dtype: torch.dtype, channels: int, patches: int, wrap: bool = False) -> Errors:
     """The relative error of every output, gradient and running statistic of every stage."""
     devices = [device] if device.type == "cuda" else []
     with (
@@ -43,7 +43,7 @@ def stage_errors(device: torch.device, dtype: torch.dtype, channels: int, patche
         torch.enable_grad(),
     ):
         torch.manual_seed(0)
-        net = DescriptorNet(channels=channels).to(device)
+        net = DescriptorNet(channels=channels, wrap=wrap).to(device)
         for norm in (module for module in net.modules() if isinstance(module, nn.BatchNorm2d)):
             nn.init.normal_(norm.weight, 0.5, 1.0)  # some negative, as training can make them
             nn.init.normal_(norm.bias, 0.0, 0.3)
@@ -52,33 +52,44 @@ def stage_errors(device: torch.device, dtype: torch.dtype, channels: int, patche
         return {f"{stage}: {what}": error for stage, errors in stages for what, error in errors.items()}
 
 
+def _with_halo(x: Tensor, layer: Layer) -> Tensor:
+    return wrapped(x, layer.reach) if layer.wrap else x
+
+
 def _stages(layers: list[Layer], x: Tensor, dtype: torch.dtype) -> Iterator[tuple[str, Errors]]:
     x = x.to(dtype).float()
-    yield (
-        "layer 1",
-        _compare(layers[0], x, None, dtype, stem, lambda x, at: folded(at.norm(at.conv(x)), (2, 2)), relu=True),
-    )
+    yield "layer 1", _stem(layers[0], x, dtype)
     x = layers[0](x).detach()
     for number, (layer, fold) in enumerate(zip(layers[1:], FOLDS, strict=True), 2):
-        yield f"layer {number} convolution", _convolution(layer, fold, x, dtype)
-        y = layer.conv(x).detach() + 0.2  # a mean that must be taken off
+        yield f"layer {number} convolution", _convolution(layer, fold, _with_halo(x, layer), dtype)
+        y = layer.conv(_with_halo(x, layer)).detach() + 0.2  # a mean that must be taken off
         yield f"layer {number} BatchNorm", _pooling(layer, y, dtype) if number == 6 else _norm(layer, fold, y, dtype)
         x = layer(x).detach()
+
+
+def _stem(layer: Layer, x: Tensor, dtype: torch.dtype) -> Errors:
+    def plain(x: Tensor, layer: Layer) -> Tensor:
+        return folded(_with_halo(layer.norm(layer.conv(_with_halo(x, layer))), layer), (2, 2))
+
+    return _compare(layer, x, None, dtype, lambda x, layer: stem(x, layer).values, plain, relu=True)
 
 
 def _convolution(layer: Layer, fold: Fold, x: Tensor, dtype: torch.dtype) -> Errors:
     def fast(x: Tensor, layer: Layer) -> Tensor:
         assert x.shape[3] == LANES
-        return conv(x, fold.weight(layer.conv.weight), fold.strides)
+        return conv(x, fold.weight(layer.conv.weight), fold.strides, layer.wrap)
 
     return _compare(layer, x, fold.inner, dtype, fast, lambda x, layer: folded(layer.conv(x), fold.outer))
 
 
 def _norm(layer: Layer, fold: Fold, y: Tensor, dtype: torch.dtype) -> Errors:
-    def plain(y: Tensor, layer: Layer) -> Tensor:
-        return folded(layer.norm(y), fold.outer)
+    def fast(y: Tensor, layer: Layer) -> Tensor:
+        return norm_relu(y, layer.norm, layer.wrap).values
 
-    return _compare(layer, y, fold.outer, dtype, lambda y, layer: norm_relu(y, layer.norm), plain, relu=True)
+    def plain(y: Tensor, layer: Layer) -> Tensor:
+        return folded(_with_halo(layer.norm(y), layer), fold.outer)
+
+    return _compare(layer, y, fold.outer, dtype, fast, plain, relu=True)
 
 
 def _pooling(layer: Layer, y: Tensor, dtype: torch.dtype) -> Errors:

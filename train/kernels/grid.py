@@ -6,6 +6,9 @@ import torch
 
 LANES = 128
 """The channel count that every layer is folded to."""
+ROWS = 32
+TILE = ROWS * LANES
+"""Every layer's activations for one patch are a whole number of tiles."""
 
 
 @cache

@@ -1,5 +1,6 @@
 """BatchNorm and ReLU in two passes each way: one sums, one applies."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,11 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from patchmill.train.kernels.grid import LANES, programs
-from patchmill.train.kernels.statistics import Normalisation, moments, running_moments
-
-ROWS = 32
-"""Rows of 128 lanes in a tile. Every layer's activations for one patch are a whole number of tiles."""
+from patchmill.train.kernels.activation import Activation, collect_halo, empty_activation, fill_halo
+from patchmill.train.kernels.grid import LANES, ROWS, TILE, programs
+from patchmill.train.normalisation import Normalisation
 
 
 @triton.jit
@@ -20,18 +19,27 @@ def _tile(index: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _activation_tile(index: tl.tensor, per_patch: tl.tensor, ROWS: tl.constexpr, HALO: tl.constexpr) -> tl.tensor:
+    if HALO:
+        index += 2 * (index // per_patch) + 1
+    return _tile(index, ROWS)
+
+
+@triton.jit
 def _coefficient(table: tl.tensor, which: tl.constexpr) -> tl.tensor:
     return tl.load(table + which * 128 + tl.arange(0, 128)[None, :])
 
 
-@triton.jit(do_not_specialize=["tiles"])
+@triton.jit(do_not_specialize=["tiles", "per_patch"])
 def sum_kernel(
     y_ptr: tl.tensor,
     da_ptr: tl.tensor,
     table: tl.tensor,
     sums_ptr: tl.tensor,
     tiles: tl.tensor,
+    per_patch: tl.tensor,
     ROWS: tl.constexpr,
+    HALO: tl.constexpr,
     BACKWARD: tl.constexpr,
 ) -> None:
     """Each program's Σg and Σg·y by lane. Forward g is y; backward it is the gradient that the ReLU lets through."""
@@ -40,11 +48,11 @@ def sum_kernel(
     if BACKWARD:
         scale, shift = _coefficient(table, 0), _coefficient(table, 1)
     for index in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        at = _tile(index, ROWS)
-        y = tl.load(y_ptr + at).to(tl.float32)
+        y = tl.load(y_ptr + _tile(index, ROWS)).to(tl.float32)
         g = y
         if BACKWARD:
-            g = tl.where(y * scale + shift > 0, tl.load(da_ptr + at).to(tl.float32), 0.0)
+            da = tl.load(da_ptr + _activation_tile(index, per_patch, ROWS, HALO))
+            g = tl.where(y * scale + shift > 0, da.to(tl.float32), 0.0)
         first += g
         second += g * y
     out = sums_ptr + tl.program_id(0) * 256 + tl.arange(0, 128)
@@ -52,38 +60,44 @@ def sum_kernel(
     tl.store(out + 128, tl.sum(second, 0))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["per_patch"])
 def apply_kernel(
     y_ptr: tl.tensor,
-    io_ptr: tl.tensor,
+    a_ptr: tl.tensor,
+    dy_ptr: tl.tensor,
     table: tl.tensor,
+    per_patch: tl.tensor,
     ROWS: tl.constexpr,
+    HALO: tl.constexpr,
     BACKWARD: tl.constexpr,
 ) -> None:
-    """Forward, write the activation to `io`. Backward, turn the activation's gradient there into y's."""
-    at = _tile(tl.program_id(0), ROWS)
+    """Forward, write the activation to `a`. Backward, turn the activation's gradient there into y's."""
+    at, a_at = _tile(tl.program_id(0), ROWS), _activation_tile(tl.program_id(0), per_patch, ROWS, HALO)
     y = tl.load(y_ptr + at).to(tl.float32)
     scale = _coefficient(table, 0)
     a = y * scale + _coefficient(table, 1)
     if BACKWARD:
-        g = tl.where(a > 0, tl.load(io_ptr + at).to(tl.float32), 0.0)
-        tl.store(io_ptr + at, g * scale + y * _coefficient(table, 2) + _coefficient(table, 3))
+        g = tl.where(a > 0, tl.load(a_ptr + a_at).to(tl.float32), 0.0)
+        tl.store(dy_ptr + at, g * scale + y * _coefficient(table, 2) + _coefficient(table, 3))
     else:
-        tl.store(io_ptr + at, tl.where(a < 0, 0.0, a))  # unlike tl.maximum, this passes a NaN on
+        tl.store(a_ptr + a_at, tl.where(a < 0, 0.0, a))  # unlike tl.maximum, this passes a NaN on
 
 
 def _sums(y: Tensor, da: Tensor, table: Tensor, channels: int, backward: bool) -> Tensor:
     parts = y.new_empty(programs(y.device), 2, LANES // channels, channels, dtype=torch.float32)
-    sum_kernel[(len(parts),)](y, da, table, parts, y.numel() // (ROWS * LANES), ROWS, backward)
+    tiles, halo = y.numel() // TILE, da.shape != y.shape
+    sum_kernel[(len(parts),)](y, da, table, parts, tiles, tiles // len(y), ROWS, halo, backward)
     return parts.sum((0, 2), dtype=torch.float64)
 
 
+def _apply(y: Tensor, a: Tensor, dy: Tensor, table: Tensor, backward: bool) -> None:
+    tiles, halo = y.numel() // TILE, a.shape != y.shape
+    apply_kernel[(tiles,)](y, a, dy, table, tiles // len(y), ROWS, halo, backward)
+
+
+@torch.no_grad()
 def normalisation(y: Tensor, norm: nn.BatchNorm2d) -> Normalisation:
-    count = y.numel() // norm.num_features
-    if not norm.training:
-        return Normalisation(norm, *running_moments(norm), count)
-    mean, square = _sums(y, y, norm.weight, norm.num_features, backward=False) / count
-    return Normalisation(norm, *moments(norm, mean, square, count), count)
+    return Normalisation(norm, y, _sums(y, y, norm.weight, norm.num_features, False) if norm.training else None)
 
 
 def _by_lane(table: Tensor) -> Tensor:
@@ -91,25 +105,35 @@ def _by_lane(table: Tensor) -> Tensor:
     return table.repeat(1, LANES // table.shape[1])
 
 
+def _activate(y: Tensor, table: Tensor, halo: bool) -> Tensor:
+    a = empty_activation(y, y.shape, halo)
+    _apply(y, a, a, table, backward=False)
+    if halo:
+        fill_halo(a)
+    return a
+
+
 class _NormRelu(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, y: Tensor, norm: nn.BatchNorm2d, _weight: Tensor, _bias: Tensor) -> Tensor:
-        ctx.normalisation, ctx.channels = normalisation(y, norm), norm.num_features
-        ctx.table = _by_lane(ctx.normalisation.forward_coefficients())
+    def forward(ctx: Any, y: Tensor, how: Normalisation, table: Tensor, halo: bool, *_affine: Tensor) -> Tensor:
+        ctx.how, ctx.table, ctx.halo = how, table, halo
         ctx.save_for_backward(y)
-        a = torch.empty_like(y)
-        apply_kernel[(y.numel() // (ROWS * LANES),)](y, a, ctx.table, ROWS, False)
-        return a
+        return _activate(y, table, halo)
 
     @staticmethod
-    def backward(ctx: Any, da: Tensor) -> tuple[Tensor, None, Tensor, Tensor]:
+    def backward(ctx: Any, da: Tensor) -> tuple[Tensor, None, None, None, Tensor, Tensor]:
         (y,), da = ctx.saved_tensors, da.contiguous()
-        table, d_weight, d_bias = ctx.normalisation.backward(*_sums(y, da, ctx.table, ctx.channels, backward=True))
-        apply_kernel[(y.numel() // (ROWS * LANES),)](y, da, _by_lane(table), ROWS, True)
-        return da, None, d_weight, d_bias
+        if ctx.halo:
+            collect_halo(da)
+        table, d_weight, d_bias = ctx.how.backward(*_sums(y, da, ctx.table, ctx.how.norm.num_features, backward=True))
+        dy = torch.empty_like(y) if ctx.halo else da
+        _apply(y, da, dy, _by_lane(table), backward=True)
+        return dy, None, None, None, d_weight, d_bias
 
 
-def norm_relu(y: Tensor, norm: nn.BatchNorm2d) -> Tensor:
+def norm_relu(y: Tensor, norm: nn.BatchNorm2d, halo: bool = False) -> Activation:
     """`relu(norm(y))`. The backward pass overwrites the gradient that it is handed, which saves 1.4 GiB a batch."""
-    a: Tensor = _NormRelu.apply(y, norm, norm.weight, norm.bias)  # type: ignore[no-untyped-call]
-    return a
+    how = normalisation(y, norm)
+    table = _by_lane(how.forward_coefficients())
+    a: Tensor = _NormRelu.apply(y, how, table, halo, norm.weight, norm.bias)  # type: ignore[no-untyped-call]
+    return Activation(a, partial(_activate, y.detach(), table, halo))

@@ -1,0 +1,113 @@
+"""The presets beyond the users' own recipe, and fine-tuning."""
+
+import shutil
+
+import pytest
+import torch
+from training import TINY, assert_same_run, make_corpus, metrics, patchmill
+
+from patchmill.train import DescriptorNet, load_model
+from patchmill.train.checkpoint import Checkpoint
+from patchmill.train.muon import Muon, orthogonalised
+
+SHORT = [*TINY, "--steps", 4, "--validate-every", 2]
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    return make_corpus(tmp_path_factory.mktemp("recipes"), masked=True).path
+
+
+@pytest.mark.parametrize("design", [{}, {"blur_pool": True}, {"channels": 2}, {"size": 32}, {"size": 128}], ids=str)
+def test_with_wrapping_a_turn_by_the_stride_changes_nothing(design):
+    torch.manual_seed(0)
+    net, plain = (DescriptorNet(width=4, wrap=wrap, **design).eval() for wrap in (True, False))
+    patches = torch.rand(2, net.channels, *net.size)
+    for rows in 4, 20, -12:
+        torch.testing.assert_close(net(patches.roll(rows, 2)), net(patches))
+        assert not torch.allclose(plain(patches.roll(rows, 2)), plain(patches), atol=1e-3)
+    assert not torch.allclose(net(patches.roll(4, 3)), net(patches), atol=1e-3)
+
+
+def test_blur_pooling_softens_a_turn_between_the_strides():
+    def change(blur_pool):
+        torch.manual_seed(0)
+        net, patches = DescriptorNet(width=4, wrap=True, blur_pool=blur_pool, dropout=0), torch.rand(16, 1, 64, 64)
+        return (net(patches.roll(2, 2)) - net(patches)).norm()
+
+    assert change(True) < 0.5 * change(False)
+
+
+@pytest.mark.parametrize("shape", [(8, 25), (32, 9), (16, 64)])
+def test_orthogonalising_keeps_the_singular_vectors_and_evens_out_the_values(shape):
+    matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * torch.logspace(0, -1, shape[1])
+    u, _, v = torch.linalg.svd(matrix, full_matrices=False)
+    inner = u.T @ orthogonalised(matrix) @ v.T
+    assert 0.6 < inner.diag().min() < inner.diag().max() < 1.25
+    torch.testing.assert_close(inner, inner.diag().diag(), atol=1e-3, rtol=0)
+
+
+def test_muon_follows_torchs_own_to_within_its_bf16():
+    torch.manual_seed(0)
+    start = torch.randn(40, 2, 3, 3)
+    kernel, matrix = start.clone().requires_grad_(), start.flatten(1).clone().requires_grad_()
+    ours, theirs = Muon([kernel], 0.02, 0.1), torch.optim.Muon([matrix], 0.02, 0.1)
+    ours.found_inf = torch.zeros(())
+    for _ in range(5):
+        kernel.grad = torch.randn_like(kernel)
+        matrix.grad = kernel.grad.flatten(1).clone()
+        ours.step(), theirs.step()
+    assert (kernel.flatten(1) - matrix).norm() < 0.03 * (kernel - start).norm()
+
+
+@pytest.mark.parametrize("preset", ["best", "cartesian"])
+def test_a_preset_learns_and_resumes_exactly(tmp_path, preset):
+    assert patchmill("synth", "--out", tmp_path / "blobs.h5", "--identities", 8, "--views", 3, "--confusers", 4) == 0
+    assert patchmill("ingest", tmp_path / "blobs.h5", "--out", tmp_path / "corpus", "--size", 32) == 0
+    flags = tmp_path / "corpus", *TINY, "--preset", preset, "--steps", 30, "--validate-every", 15
+    assert patchmill("train", *flags, "--out", tmp_path / "whole") == 0
+    losses = [line["loss"] for line in metrics(tmp_path / "whole") if "loss" in line]
+    assert sum(losses[-10:]) < 0.9 * sum(losses[:10])
+    for limit in ["--time-limit", "1s"], ["--time-limit", "1s"], []:
+        assert patchmill("train", *flags, "--out", tmp_path / "broken", *limit) == (75 if limit else 0)
+    assert_same_run(tmp_path / "broken", tmp_path / "whole")
+
+
+@pytest.mark.parametrize(("side", "flags"), [(32, ["best", "--blur-pool"]), (128, ["best"]), (65, ["cartesian"])])
+def test_other_patch_sizes_train(tmp_path, side, flags):
+    corpus = make_corpus(tmp_path, views=(2,) * 5, confusers=1, side=side).path
+    assert patchmill("train", corpus, "--out", tmp_path / "run", *TINY, "--steps", 1, "--preset", *flags) == 0
+    assert metrics(tmp_path / "run")[0]["loss"] > 0 and load_model(tmp_path / "run").size == (side, side)
+
+
+def test_presets_combine_and_one_for_another_geometry_gets_a_notice(corpus, tmp_path, capsys):
+    assert patchmill("train", corpus, "--out", tmp_path, "--preset", "cartesian", "--preset", "cpu", "--steps", 1) == 0
+    assert "are for Cartesian patches, but the corpus is marked log-polar" in capsys.readouterr().err
+    assert (load_model(tmp_path).width, load_model(tmp_path).head) == (8, "grid")
+
+
+def test_fine_tuning_starts_from_the_other_runs_model_and_outlives_it(corpus, tmp_path, capsys):
+    first = tmp_path / "première étape"
+    assert patchmill("train", corpus, "--out", first, *SHORT, "--wrap") == 0
+    model = load_model(first)
+    flags = corpus, "--out", tmp_path / "tuned", *SHORT[2:], "--init", first, "--learning-rate", 1e-6, "--seed", 1
+    assert patchmill("train", *flags, "--width", 8) == 2
+    assert "has --width 4, but this run has 8" in capsys.readouterr().err
+    assert patchmill("train", *flags, "--time-limit", "1s") == 75
+    shutil.rmtree(first)
+    assert patchmill("train", *flags) == 0
+    tuned = Checkpoint.load(tmp_path / "tuned/last.pt").network()
+    assert (tuned.width, tuned.wrap) == (4, True)
+    torch.testing.assert_close(dict(tuned.named_parameters()), dict(model.named_parameters()), atol=1e-5, rtol=0)
+
+    assert patchmill("train", *flags, "--out", tmp_path / "another") == 2
+    assert f"{first} holds no best checkpoint" in capsys.readouterr().err
+
+
+def test_collapse_is_named_in_plain_words(corpus, tmp_path, capsys):
+    assert patchmill("train", corpus, "--out", tmp_path / "sound", *TINY, "--steps", 25) == 0
+    assert "collapsed" not in capsys.readouterr().err
+    assert patchmill("train", corpus, "--out", tmp_path / "flat", *TINY, "--steps", 25, "--temperature", 1000) == 0
+    assert (
+        capsys.readouterr().err.count("the descriptors have collapsed: for 20 steps the loss has sat at ln(N−1)") == 1
+    )

@@ -1,0 +1,50 @@
+"""This process's place in a job, as torchrun or srun describes it in the environment."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Self
+
+from patchmill.ingest.errors import PatchmillError
+
+
+@dataclass(frozen=True)
+class Launch:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    """Among the ranks on this node."""
+    meeting: dict[str, str] = field(default_factory=dict)
+    """Rank 0's `MASTER_ADDR` and `MASTER_PORT`."""
+
+    @classmethod
+    def of(cls, environment: Mapping[str, str]) -> Self:
+        try:
+            if "RANK" in environment and "WORLD_SIZE" in environment:
+                names = "RANK", "WORLD_SIZE", "LOCAL_RANK"
+            # A batch script has SLURM_NTASKS too, but is one process. Only srun's tasks have this.
+            elif "SLURM_STEP_NUM_TASKS" in environment:
+                names = "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"
+            else:
+                return cls()
+            rank, size, local_rank = int(environment[names[0]]), int(environment[names[1]]), environment.get(names[2])
+            if not 0 <= rank < size:
+                raise ValueError(f"{names[0]} is {rank}, but {names[1]} is {size}")
+            return cls(rank, size, int(local_rank or 0), _meeting(environment)) if size > 1 else cls()
+        except (KeyError, ValueError) as error:
+            fault = f"{error} is not set" if isinstance(error, KeyError) else error
+            raise PatchmillError(f"this looks like one rank of a job, but {fault}; use torchrun or srun") from error
+
+
+def _meeting(environment: Mapping[str, str]) -> dict[str, str]:
+    known = dict(environment)
+    if nodes := known.get("SLURM_STEP_NODELIST"):
+        # Jobs may share a node, so each step has a port of its own, below those that the kernel hands out.
+        step = int(known["SLURM_JOB_ID"]) * 101 + int(known.get("SLURM_STEP_ID", 0))
+        known = {"MASTER_ADDR": first_node(nodes), "MASTER_PORT": str(20_000 + step % 10_007)} | known
+    return {"MASTER_ADDR": known["MASTER_ADDR"], "MASTER_PORT": str(int(known["MASTER_PORT"]))}
+
+
+def first_node(nodes: str) -> str:
+    """`gpu07` of SLURM's `gpu[07-09,12],big3`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]

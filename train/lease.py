@@ -1,0 +1,101 @@
+"""One writer to a run's folder, even where the file system's locks do not reach from node to node.
+
+The holder keeps changing a small file. Another node takes over only once it has watched that file stand still, so no
+two clocks are compared; and a holder that was merely frozen finds out before it writes again.
+"""
+
+import json
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from patchmill.ingest.durable import sole_writer
+from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.progress import log
+
+BEAT_SECONDS, STALE_SECONDS = 2.0, 20.0
+
+
+class Lease:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.path, self._beats = folder, folder / ".lease", 0
+        self._holder = {"node": socket.gethostname(), "pid": os.getpid(), "token": uuid.uuid4().hex}
+
+    def take(self) -> None:
+        if (seen := self._read()) is not None:
+            if self._is_alive(seen):
+                raise self._taken(self._read())
+            self.path.unlink(missing_ok=True)
+        try:
+            self._write("x")
+        except FileExistsError:
+            raise self._taken(self._read()) from None
+
+    def confirm(self) -> None:
+        seen = self._read()
+        if seen is None or seen.get("token") != self._holder["token"]:
+            raise self._taken(seen)
+
+    def renew(self, until: threading.Event) -> None:
+        with suppress(PatchmillError):  # the next checkpoint reports it
+            while not until.wait(BEAT_SECONDS):
+                with suppress(OSError):
+                    self.confirm()
+                    self._write("r+")
+
+    def _is_alive(self, holder: dict[str, Any]) -> bool:
+        if holder.get("node") == self._holder["node"] and not psutil.pid_exists(holder["pid"]):
+            return False
+        log.info(f"{self._describe(holder)} has held {self.folder}; watching {STALE_SECONDS:.0f} s for a sign of life")
+        deadline = time.monotonic() + STALE_SECONDS
+        while (seen := self._read()) == holder and time.monotonic() < deadline:
+            time.sleep(BEAT_SECONDS / 4)
+        return seen not in (None, holder)
+
+    def _read(self) -> dict[str, Any] | None:
+        try:
+            return dict(json.loads(self.path.read_bytes()))
+        except FileNotFoundError:
+            return None
+        except (ValueError, TypeError):  # its writer died before the first byte
+            return {}
+
+    def _write(self, mode: str) -> None:
+        self._beats += 1
+        with self.path.open(mode) as file:  # on NFS, closing is what shows it to other nodes
+            file.write(json.dumps(self._holder | {"beat": self._beats}))
+
+    def _taken(self, holder: dict[str, Any] | None) -> PatchmillError:
+        return PatchmillError(
+            f"another training run is writing to {self.folder} ({self._describe(holder or {})}); "
+            "wait for it, or choose another folder"
+        )
+
+    @staticmethod
+    def _describe(holder: dict[str, Any]) -> str:
+        return f"process {holder.get('pid', '?')} on {holder.get('node', 'some node')}"
+
+
+@contextmanager
+def leased(folder: Path) -> Iterator[Lease]:
+    with sole_writer(folder, "training run", has_fallback=True):
+        lease, done = Lease(folder), threading.Event()
+        lease.take()
+        beating = threading.Thread(target=lease.renew, args=[done], name="lease", daemon=True)
+        beating.start()
+        try:
+            yield lease
+        finally:
+            done.set()
+            beating.join()
+            with suppress(PatchmillError, OSError):
+                lease.confirm()
+                lease.path.unlink()

@@ -1,0 +1,69 @@
+"""One rank's failure ends all ranks, even those that wait inside a collective which will never finish.
+
+Each rank beats in the job's key-value store, and listens for its neighbour's beat and for a posted failure.
+"""
+
+import json
+import threading
+import time
+import traceback
+from contextlib import suppress
+from typing import Any, NoReturn, Self
+
+from patchmill.ingest.errors import PatchmillError
+from patchmill.train.stopping import RunError, Status, leave
+
+BEAT_SECONDS = 0.5
+MISSED_BEATS = 120
+"""Counted, not timed, so that a job which was suspended as a whole wakes unharmed."""
+
+
+class Lifeline:
+    def __init__(self, store: Any, rank: int, size: int) -> None:
+        self.store, self.rank, self.neighbour = store, rank, (rank + 1) % size
+        self._done, self._leaving = threading.Event(), threading.Lock()
+        self._thread = threading.Thread(target=self._listen, name="lifeline", daemon=True)
+
+    def _listen(self) -> None:
+        heard, missed = 0, 0
+        while not self._done.wait(BEAT_SECONDS):
+            try:
+                self.store.add(f"beat/{self.rank}", 1)
+                before, heard = heard, self.store.add(f"beat/{self.neighbour}", 0)
+                missed = missed + 1 if heard == before else 0
+                if missed >= MISSED_BEATS or self.store.check(["failure"]):
+                    self._fail(Status.RANK_LOST, f"rank {self.neighbour} has died or cannot be reached")
+            except RuntimeError:
+                if not self._done.wait(2 * BEAT_SECONDS):  # rank 0 may just have finished a moment before this one
+                    self._fail(Status.RANK_LOST, "rank 0 has died or cannot be reached")
+
+    def _fail(self, status: int, message: str) -> NoReturn:
+        """The first failure to be posted is the cause, and every rank leaves with its status."""
+        self._leaving.acquire()
+        rank = self.rank
+        with suppress(RuntimeError):
+            rank, status, message = json.loads(
+                self.store.compare_set("failure", "", json.dumps([rank, status, message]))
+            )
+        if self.rank == 0:
+            time.sleep(3 * BEAT_SECONDS)  # the store may live in this process, and the others have yet to read it
+        leave(status, f"rank {rank}: {message}" if self.rank in (0, rank) else None)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        match error:
+            case None:
+                self._done.set()
+                self._thread.join()
+            case RunError():
+                self._fail(error.status, str(error))
+            case PatchmillError() | OSError():
+                self._fail(Status.REFUSED, str(error))
+            case SystemExit() | KeyboardInterrupt():
+                self._fail(Status.STOPPED, "stopped by a signal; the same command carries on")
+            case _:
+                traceback.print_exception(error)
+                self._fail(Status.CRASHED, f"{type(error).__name__}: {error}")

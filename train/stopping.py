@@ -1,0 +1,83 @@
+"""How a run ends before its last step, and the exit status that tells a job script what to do next."""
+
+import os
+import signal
+import sys
+import time
+from enum import IntEnum
+from typing import NoReturn, Self
+
+import psutil
+
+from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.progress import log
+
+SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
+TIME_IS_UP = 255
+"""A reason to stop that is no signal's number."""
+EXIT_SECONDS = 3.0
+
+
+class Status(IntEnum):
+    CRASHED = 1
+    REFUSED = 2
+    DIVERGED = 3
+    RANK_LOST = 69
+    STOPPED = 75
+    """Everything is saved, and the same command carries on: the only status to requeue on."""
+    STALLED = 124
+
+
+class RunError(PatchmillError):
+    def __init__(self, message: str, status: Status) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def leave(status: int, message: str | None) -> NoReturn:
+    """End the process from any thread, without waiting for what may never return. A run survives that as a kill."""
+    if message is not None:
+        print(f"error: {message}", file=sys.stderr, flush=True)
+    os._exit(status)
+
+
+def name_of(reason: int) -> str:
+    return "the time limit" if reason == TIME_IS_UP else signal.Signals(reason).name
+
+
+class Stopper:
+    """Listens for the signals, and watches the clock. The limit counts from the start of the process."""
+
+    def __init__(self, time_limit: float | None = None) -> None:
+        age = time.time() - psutil.Process().create_time()
+        self._deadline = None if time_limit is None else time.monotonic() + time_limit - age
+        self._signal, self._signalled, self._armed = 0, 0.0, False
+
+    def arm(self) -> None:
+        """From now on there is progress to save, so a signal waits for the end of the step."""
+        self._armed = True
+
+    def reason(self, seconds_needed: float) -> int:
+        """Why to stop now, or 0. `seconds_needed` is what one more step and then a checkpoint may take."""
+        if self._deadline is not None and time.monotonic() + 2 * seconds_needed + EXIT_SECONDS >= self._deadline:
+            return self._signal or TIME_IS_UP
+        return self._signal
+
+    def _receive(self, number: int, _frame: object) -> None:
+        # A launcher may pass on a signal that this process also got itself, so only a person's second Ctrl-C counts.
+        insists = self._signal == number == signal.SIGINT and time.monotonic() - self._signalled > 1
+        if insists or (number == signal.SIGINT and not self._armed):
+            raise KeyboardInterrupt
+        if not self._armed:
+            log.info(f"stopped by {name_of(number)} before the first step; the same command carries on")
+            raise SystemExit(Status.STOPPED)
+        self._signal, self._signalled = number, time.monotonic()
+
+    def __enter__(self) -> Self:
+        self._usual = {number: signal.signal(number, self._receive) for number in SIGNALS}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._usual.items():
+            # The run is saved. A signal that reaches this rank late must not change its exit status.
+            signal.signal(number, signal.SIG_IGN if self._signal and number != signal.SIGINT else handler)
