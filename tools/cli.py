@@ -19,7 +19,10 @@ COMMANDS = {
     "train": "patchmill.train.command",
     "eval": "patchmill.tools.eval_command",
     "embed": "patchmill.tools.embed_command",
+    "export": "patchmill.tools.export_command",
+    "report": "patchmill.tools.report_command",
     "bench": "patchmill.tools.bench.command",
+    "doctor": "patchmill.tools.doctor_command",
 }
 
 

@@ -93,7 +93,7 @@ def write_sheet(out: Path, corpus: Corpus, strips: Sequence[Strip], title: str, 
     pen.text((MARGIN, MARGIN), lettering.fitted(title, sheet.width - 2 * MARGIN), INK, lettering.font)
     for number, line in enumerate(lines):
         _caption(pen, lettering, line, layout.corner(number), layout.cell[0] - MARGIN)
-        for place, tile in enumerate(_tiles(corpus.gather(line.samples, line.views), layout.tile, octaves)):
+        for place, tile in enumerate(tiles_of(corpus.gather(line.samples, line.views), layout.tile, octaves)):
             sheet.paste(tile, layout.corner(number, place))
 
     info = PngInfo()
@@ -128,7 +128,7 @@ def _caption(pen: ImageDraw.ImageDraw, lettering: Lettering, line: Strip, corner
         pen.text((x + lettering.width(f"{name}  "), y), lettering.legible(line.note), FAINT_INK, lettering.font)
 
 
-def _tiles(rows: Rows, size: tuple[int, int], octaves: float | None) -> Iterator[Image.Image]:
+def tiles_of(rows: Rows, size: tuple[int, int], octaves: float | None) -> Iterator[Image.Image]:
     values = dequantise(rows.pixels, rows.range)
     validity = np.ones_like(values) if rows.mask is None else (rows.mask / VALID).astype(np.float32)
     grays = _stretched(values, validity > 0)

@@ -1,7 +1,7 @@
 """Labels, counts and tables, as a person reads them."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from patchmill.ingest.source import Label
@@ -58,3 +58,16 @@ def section(title: str, lines: Sequence[str]) -> list[str]:
 def print_report(report: Report, lines: Callable[[Report], Iterable[str]], *, as_json: bool) -> None:
     # JSON keeps its escapes, so that it parses whatever the terminal's encoding.
     print(json.dumps(report, indent=1) if as_json else "\n".join(lines(report)), flush=True)
+
+
+def outline(results: Mapping[str, object], indent: str = "") -> str:
+    """Nested results, a line each, with the values in a column."""
+    lines = []
+    for name, value in results.items():
+        label = indent + (name.replace("_", " ") if name.isidentifier() and name.islower() else name)
+        if isinstance(value, Mapping):
+            lines += [label, outline(value, indent + "  ")]
+        else:
+            shown = f"{value:,.{0 if value >= 1000 else 3}f}" if isinstance(value, float) else value
+            lines.append(f"{label:44} {shown}")
+    return "\n".join(lines)

@@ -95,7 +95,9 @@ def test_the_benchmarks_run(folder, capsys, benchmark):
     result = json.loads(capsys.readouterr().out)
     assert result["batch"] == "6 identities × 3 views + 4 confusers"
     if benchmark == "step":
-        assert result["speed_up"] == pytest.approx(result["baseline_step_ms"] / result["step_ms"])
+        for baseline in result["stock"], result["tuned"]:
+            assert baseline["patchmill_is_faster_by"] == pytest.approx(baseline["step_ms"] / result["step_ms"])
+        assert result["floor"]["step_tflop"] > 0 and any("conv" in name for name in result["ms_by_kernel"])
         assert result["first_step_s"] > 0
     else:
         assert all(0 < result[store]["waiting_percent_of_step"] < 100 for store in ("mapped", "resident"))

@@ -3,12 +3,13 @@
 import argparse
 import json
 from importlib import import_module
-from pathlib import Path
-from typing import Any
 
 from patchmill.ingest.entry import at_least
+from patchmill.ingest.environment import byte_size
+from patchmill.ingest.url import place_of
 from patchmill.tools.bench import ingest_speed
-from patchmill.train.settings import add_flags
+from patchmill.tools.wording import outline
+from patchmill.train.settings import PRESETS, add_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,17 +21,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         benchmark.set_defaults(command=command, module=f"{__package__}.{name}_speed")
         return benchmark
 
-    step = add("step", "a whole step beside stock PyTorch's, its memory, the loss, and the time to the first step")
-    loader = add("loader", "each store alone, and the share of a step spent waiting for it")
+    step = add("step", "a whole step beside PyTorch's: its memory, its kernels, its floor and the time to the first")
+    loader = add("loader", "the wait for data, assembly beside stock readers, and streaming from a cold disk")
     for benchmark in step, loader:
         benchmark.add_argument(
-            "corpus", nargs="?", type=Path, metavar="CORPUS", help="(default: a small synthetic one)"
+            "corpus", nargs="?", type=place_of, metavar="CORPUS", help="(default: a small synthetic one)"
         )
         benchmark.add_argument("--rounds", type=at_least(1), default=5, metavar="N", help="timed rounds (default: 5)")
-        add_flags(benchmark, ["identities", "views", "confusers", "width", "device", "precision", "kernels"])
-    add_flags(step, ["store", "deterministic"])
+        add_flags(benchmark, ["identities", "views", "confusers", "width", "device", "precision", "kernels", "threads"])
+    about = "of the corpus to stream, where none is given; the batch grows with it, to the whole at 16GB (default: 2GB)"
+    loader.add_argument("--streamed-size", type=byte_size, default="2GB", metavar="SIZE", help=about)
+    add_flags(step, ["store", "decoder", "recompute", "deterministic"])
+    step.add_argument("--preset", choices=PRESETS, default="recipe", help="laid over the device's own")
     step.add_argument(
-        "--baseline", choices=["compiled", "eager", "none"], help="(default: compiled on a GPU, else eager)"
+        "--baselines",
+        nargs="*",
+        choices=["stock", "tuned", "compiled"],
+        help="the ways of PyTorch to time too (default: all on a GPU; on a CPU, stock and tuned)",
     )
     step.add_argument(
         "--start-up", action=argparse.BooleanOptionalAction, default=True, help="time fresh processes too"
@@ -40,17 +47,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def command(arguments: argparse.Namespace) -> None:
     results = import_module(arguments.module).measure(arguments)
-    print(json.dumps(results) if arguments.json else "\n".join(_lines(results)))
-
-
-def _lines(results: dict[str, Any], indent: str = "") -> list[str]:
-    lines = []
-    for name, value in results.items():
-        label = indent + name.replace("_", " ")
-        if isinstance(value, dict):
-            lines += [label, *_lines(value, indent + "  ")]
-        else:
-            lines.append(
-                f"{label:44} {f'{value:,.{0 if value >= 1000 else 3}f}' if isinstance(value, float) else value}"
-            )
-    return lines
+    print(json.dumps(results) if arguments.json else outline(results))

@@ -18,16 +18,18 @@ COPIED_BATCHES = 8
 BLOCK_ROWS = 1024
 
 
-def noise_corpus(identities: int, confusers: int, out: Path) -> Corpus:
+def noise_corpus(
+    identities: int, confusers: int, out: Path, batches: int = NOISE_BATCHES, shards: int = USERS_SHARDS
+) -> Corpus:
     """A few batches' worth, laid out like the users' corpus. Rendered patches take far longer, and copy alike."""
-    codes = np.repeat(np.arange(NOISE_BATCHES * identities), USERS_VIEWS)
-    codes = np.concatenate([codes, np.full(NOISE_BATCHES * confusers, CONFUSER)])
+    codes = np.repeat(np.arange(batches * identities), USERS_VIEWS)
+    codes = np.concatenate([codes, np.full(batches * confusers, CONFUSER)])
     noise = np.random.default_rng(0).integers(0, 256, (BLOCK_ROWS, 64, 64), np.uint8)
 
     def read(start: int) -> Iterator[Block]:
         return (Block(noise[: len(codes) - row]) for row in range(start, len(codes), BLOCK_ROWS))
 
-    request = Request(shard_size=len(codes) * noise[0].nbytes // USERS_SHARDS)
+    request = Request(shard_size=len(codes) * noise[0].nbytes // shards)
     return build([_source("noise", codes, (64, 64), False, read)], out, request)
 
 

@@ -1,4 +1,4 @@
-"""Each store and decoder alone, how long training waits for it, and batch assembly beside stock readers."""
+"""Each store and decoder alone, how long training waits for it, assembly beside stock readers, and streaming."""
 
 import argparse
 import time
@@ -13,11 +13,13 @@ from patchmill.pipeline.resident_store import ResidentStore
 from patchmill.pipeline.sampler import Sampler
 from patchmill.pipeline.store_choice import open_store
 from patchmill.tools.bench.assembly_speed import measure_assembly
-from patchmill.tools.bench.loader_corpora import noise_corpus, recoded
+from patchmill.tools.bench.loader_corpora import USERS_SHARDS, USERS_VIEWS, noise_corpus, recoded
+from patchmill.tools.bench.streaming_speed import measure_streaming
 from patchmill.tools.bench.workbench import Workbench, workbench
 from patchmill.train.settings import Settings, layered
 
 CODECS = {None: "plain", "lz4": "lz4"}
+WHOLE_BATCH_BYTES = 16 * 10**9
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -43,8 +45,24 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
             "mapped": decoders[CODECS[own]]["torch"],
             "resident": resident,
             "decoders": decoders,
-            "assembly": measure_assembly(_sampler(plain, recipe), bench.rounds),
+            "assembly": measure_assembly(_sampler(plain, recipe), bench.clock.rounds),
+            "streaming": _streaming(bench, recipe, arguments),
         }
+
+
+def _streaming(bench: Workbench, recipe: Settings, arguments: argparse.Namespace) -> dict[str, Any]:
+    """A budget of a tenth of the corpus must hold a few batches too, so a small corpus gets a smaller batch."""
+    corpus, identities, confusers = bench.corpus, recipe.identities, recipe.confusers
+    try:
+        if arguments.corpus is None:
+            share = min(1, arguments.streamed_size / WHOLE_BATCH_BYTES)
+            identities, confusers = max(2, int(identities * share)), int(confusers * share)
+            batches = max(1, arguments.streamed_size // ((identities * USERS_VIEWS + confusers) * 4096))
+            corpus = noise_corpus(identities, confusers, bench.scratch / "streamed", batches, 2 * USERS_SHARDS)
+        shape: dict[str, Any] = {"identities": identities, "views": recipe.views, "confusers": confusers}
+        return measure_streaming(corpus.path, **shape, device=str(bench.device))
+    except PatchmillError as error:
+        return {"not_measured": str(error)}
 
 
 def _sampler(corpus: Corpus, settings: Settings) -> Sampler:
@@ -75,15 +93,17 @@ def _measure_store(bench: Workbench, corpus: Corpus, store: str, decoder: str) -
             waits.append(time.perf_counter() - asked)
             bench.step(batch)
 
-        bench.round_ms(step, 2)
-        step_ms = bench.round_ms(step, bench.rounds * bench.round_steps)
+        bench.clock.round_ms(step, 2)
+        step_ms = bench.clock.round_ms(step, bench.clock.rounds * bench.clock.round_steps)
         # The host's wait bounds the GPU's from above, since the host runs a step ahead.
         wait_ms = sum(waits[2:]) / len(waits[2:]) * 1e3
         batch = next(batches)
         return results | {
             "step_ms": step_ms,
-            "step_without_loading_ms": bench.round_ms(lambda: bench.step(batch), bench.rounds * bench.round_steps),
+            "step_without_loading_ms": bench.clock.round_ms(
+                lambda: bench.step(batch), bench.clock.rounds * bench.clock.round_steps
+            ),
             "waiting_ms": wait_ms,
             "waiting_percent_of_step": 100 * wait_ms / step_ms,
-            "patches_per_second_alone": len(batch.labels) / bench.median_ms(lambda: next(batches), 20) * 1e3,
+            "patches_per_second_alone": len(batch.labels) / bench.clock.median_ms(lambda: next(batches), 20) * 1e3,
         }

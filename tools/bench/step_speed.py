@@ -15,22 +15,41 @@ from patchmill.ingest.errors import PatchmillError
 from patchmill.ingest.progress import log
 from patchmill.pipeline import Batch
 from patchmill.pipeline.resident_store import ResidentStore, resident_bytes
+from patchmill.tools.bench.breakdown import by_kernel, floor
+from patchmill.tools.bench.stock_speed import measure_baseline
 from patchmill.tools.bench.workbench import Workbench, workbench
-from patchmill.train.assembly import first_network, open_feed
+from patchmill.train.assembly import open_feed
+from patchmill.train.embedding import inference_engine
 from patchmill.train.loss import supcon_loss
-from patchmill.train.memory import GIB, step_bytes
+from patchmill.train.memory import GIB, Demand
 from patchmill.train.network import DESCRIPTOR_LENGTH
+from patchmill.train.scoring import chunk_size, describe
 from patchmill.train.settings import flag
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     with workbench(arguments) as bench:
         own, batch = _own_step(bench)
-        results = bench.describe() | own | _loss(bench, batch)
-        if (baseline := arguments.baseline or ("compiled" if bench.on_gpu else "eager")) != "none":
-            stock = _stock_step(bench, batch, compiled=baseline == "compiled")
-            results |= {"baseline": baseline, "baseline_step_ms": stock, "speed_up": stock / own["step_ms"]}
+        shape, clock = tuple(batch.patches.shape), bench.clock
+        results = bench.describe() | own | _loss(bench, batch) | _inference(bench, batch)
+        results["ms_by_kernel"] = by_kernel(lambda: bench.step(batch), clock)
+        results["floor"] = floor(bench.settings, shape, bench.engine.dtype, clock)
+        if bench.on_gpu:
+            torch.cuda.empty_cache()
+        usual = ["stock", "tuned"] + ["compiled"] * bench.on_gpu
+        for name in usual if arguments.baselines is None else arguments.baselines:
+            results[name] = baseline = measure_baseline(name, bench.settings, shape, clock)
+            if "step_ms" in baseline:
+                baseline["patchmill_is_faster_by"] = baseline["step_ms"] / own["step_ms"]
         return results | (_start_up(bench) if arguments.start_up else {})
+
+
+def _inference(bench: Workbench, batch: Batch) -> dict[str, float]:
+    """As `embed` describes patches, once they are on the device."""
+    engine = inference_engine(bench.engine)
+    chunks = torch.split(batch.patches, chunk_size(engine))
+    milliseconds = bench.clock.median_ms(lambda: [describe(engine, chunk) for chunk in chunks])
+    return {"inference_patches_per_second": len(batch.patches) / milliseconds * 1e3}
 
 
 def _own_step(bench: Workbench) -> tuple[dict[str, Any], Batch]:
@@ -38,22 +57,25 @@ def _own_step(bench: Workbench) -> tuple[dict[str, Any], Batch]:
     if bench.on_gpu:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-    feed = open_feed(bench.sampler, bench.engine, bench.settings, bench.placement.store)
+    feed = open_feed(bench.sampler, bench.device, bench.settings, bench.placement, bench.reserve)
     with closing(feed.store), closing(feed.stream(0, None)) as batches:
         corpus_bytes = 0
         if isinstance(feed.store, ResidentStore):
             feed.store.wait()
             corpus_bytes = resident_bytes(bench.corpus, bench.sampler.samples)
-        bench.round_ms(lambda: bench.step(next(batches)))
+        bench.clock.round_ms(lambda: bench.step(next(batches)))
         if bench.on_gpu:
             first_steps = torch.cuda.max_memory_allocated()  # with the scratch space of cuDNN's search
             torch.cuda.reset_peak_memory_stats()
-            bench.round_ms(lambda: bench.step(next(batches)))
+            bench.clock.round_ms(lambda: bench.step(next(batches)))
             warm = torch.cuda.max_memory_allocated()
-        results: dict[str, Any] = {"step_ms": bench.median_ms(lambda: bench.step(next(batches)))}
+        results: dict[str, Any] = {"step_ms": bench.clock.median_ms(lambda: bench.step(next(batches)))}
         results["patches_per_second"] = bench.settings.batch_size / results["step_ms"] * 1e3
         if bench.on_gpu:
-            estimate = step_bytes(bench.settings, bench.corpus.shape, bench.engine.dtype.itemsize, bench.engine.fast)
+            engine = bench.engine
+            estimate = Demand(bench.corpus.shape, engine.dtype.itemsize, engine.fast, engine.recompute).of(
+                bench.settings
+            )
             results |= {
                 "resident_corpus_gib": corpus_bytes / GIB,
                 "peak_in_warm_up_gib": (first_steps - corpus_bytes) / GIB,
@@ -72,31 +94,11 @@ def _loss(bench: Workbench, batch: Batch) -> dict[str, float]:
     def forward() -> torch.Tensor:
         return supcon_loss(z, batch.labels, settings.temperature, labelled=settings.identities * settings.views)
 
-    alone, both = bench.median_ms(forward, 20), bench.median_ms(lambda: torch.autograd.grad(forward(), z), 20)
+    alone, both = (
+        bench.clock.median_ms(forward, 20),
+        bench.clock.median_ms(lambda: torch.autograd.grad(forward(), z), 20),
+    )
     return {"loss_forward_ms": alone, "loss_forward_and_backward_ms": both, "loss_ratio": both / alone}
-
-
-def _stock_step(bench: Workbench, batch: Batch, compiled: bool) -> float:
-    """The reference as a careful user would run it: bf16, channels-last, cuDNN's search, fused AdamW, no loading."""
-    log.info(f"timing stock PyTorch{', once torch.compile has finished' * compiled}")
-    torch.use_deterministic_algorithms(False)
-    torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = True, False
-    net = first_network(bench.settings, bench.corpus).to(bench.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    optimizer = torch.optim.AdamW(net.parameters(), fused=True)
-
-    def loss_of(patches: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(bench.device.type, torch.bfloat16, enabled=bench.on_gpu):
-            descriptors = net(patches)
-        return supcon_loss(descriptors, labels, labelled=bench.settings.identities * bench.settings.views)
-
-    run = torch.compile(loss_of) if compiled else loss_of
-
-    def step() -> None:
-        torch.autograd.backward(run(batch.patches, batch.labels))
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return bench.median_ms(step, max(2, bench.round_steps // 2))
 
 
 def _start_up(bench: Workbench) -> dict[str, float]:
@@ -116,13 +118,21 @@ def _start_up(bench: Workbench) -> dict[str, float]:
 def _first_step(bench: Workbench, kernel_cache: str, number: int) -> tuple[float, float]:
     """Seconds from starting the process to its first finished step, and those of them spent on the self-check."""
     log.info("timing a fresh process to its first step")
-    flags = {name: getattr(bench.settings, name) for name in ("identities", "views", "confusers", "width")}
-    flags |= {name: getattr(bench.placement, name) for name in ("device", "precision", "kernels", "store")}
-    command = [sys.executable, "-m", "patchmill.train", str(bench.corpus.path), f"--out={bench.scratch}/run-{number}"]
-    command += [f"{flag(name)}={value}" for name, value in flags.items()] + [
-        "--deterministic"
-    ] * bench.placement.deterministic
-    caches = {"XDG_CACHE_HOME": "checks", "TRITON_CACHE_DIR": kernel_cache, "CUDA_CACHE_PATH": f"{kernel_cache}/cuda"}
+    flags = {
+        name: getattr(bench.settings, name)
+        for name in ("identities", "views", "confusers", "width", "head", "augment", "optimizer")
+    }
+    flags |= {name: getattr(bench.placement, name) for name in ("device", "precision", "kernels", "store", "decoder")}
+    command = [
+        sys.executable,
+        "-m",
+        "patchmill.train",
+        os.fspath(bench.corpus.path),
+        f"--out={bench.scratch}/run-{number}",
+    ]
+    command += [f"{flag(name)}={value}" for name, value in flags.items()]
+    command += ["--deterministic"] * bench.placement.deterministic + ["--wrap"] * bench.settings.wrap
+    caches = {"PATCHMILL_CACHE": "checks", "TRITON_CACHE_DIR": kernel_cache, "CUDA_CACHE_PATH": f"{kernel_cache}/cuda"}
     environment = os.environ | {name: str(bench.scratch / folder) for name, folder in caches.items()}
     began, check, line = time.perf_counter(), 0.0, ""
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:

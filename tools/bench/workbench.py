@@ -1,10 +1,8 @@
 """The trainer's own parts, set up for timing."""
 
 import argparse
-import statistics
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,8 +13,9 @@ from patchmill.ingest.corpus import Corpus
 from patchmill.ingest.request import Request
 from patchmill.pipeline import Batch
 from patchmill.pipeline.devices import device_name
+from patchmill.tools.bench.clock import Clock
 from patchmill.tools.synth import synthetic_source
-from patchmill.train.assembly import first_network, resolve
+from patchmill.train.assembly import first_network, fit, resolve
 from patchmill.train.engine import choose_engine, start_device
 from patchmill.train.learner import Learner, Outcome
 from patchmill.train.settings import PRESETS, from_values, layered
@@ -27,12 +26,15 @@ class Workbench:
     """The recipe on a GPU and the cpu preset on a CPU, unless flags say otherwise."""
 
     def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
-        self.scratch, self.rounds = scratch, arguments.rounds
+        self.scratch = scratch
         self.device = start_device(from_values(vars(arguments))[1])
         self.on_gpu = self.device.type == "cuda"
-        self.round_steps = 20 if self.on_gpu else 2
+        self.clock = Clock(self.device, arguments.rounds)
         settings, self.placement = layered(
-            PRESETS["recipe" if self.on_gpu else "cpu"], vars(arguments), {"steps": 10**6}
+            PRESETS["recipe" if self.on_gpu else "cpu"],
+            PRESETS[vars(arguments).get("preset", "recipe")],
+            vars(arguments),
+            {"steps": 10**6},
         )
         if arguments.corpus is None:
             counts = 8 * settings.identities + 8, settings.views + 2, 8 * settings.confusers
@@ -41,9 +43,8 @@ class Workbench:
             self.corpus = Corpus(arguments.corpus)
         self.settings, self.sampler = resolve(settings, self.corpus)
         with Watchdog(self.placement.stall_seconds) as watchdog:
-            self.engine = choose_engine(
-                first_network(self.settings, self.corpus), self.device, self.placement, watchdog
-            )
+            engine = choose_engine(first_network(self.settings, self.corpus), self.device, self.placement, watchdog)
+        self.engine, self.reserve = fit(engine, self.settings, self.placement)
         self.learner = Learner(self.engine, self.settings)
         self._pending: Outcome | None = None
 
@@ -54,7 +55,7 @@ class Workbench:
             "corpus_patches": int(self.corpus.views.sum()),
             "batch": str(self.sampler),
             "width": self.settings.width,
-            "path": "fast" if self.engine.fast else "reference",
+            "path": "fast" if self.engine.fast else "CPU" if self.engine.cpu_path else "reference",
         }
 
     def step(self, batch: Batch) -> None:
@@ -62,23 +63,6 @@ class Workbench:
         earlier, self._pending = self._pending, self.learner.step(batch)
         if earlier is not None and earlier.read() is None:
             raise RuntimeError("a step was not finite, so its time means nothing")
-
-    def round_ms(self, work: Callable[[], object], times: int | None = None) -> float:
-        times = times or self.round_steps
-        self._wait()
-        began = time.perf_counter()
-        for _ in range(times):
-            work()
-        self._wait()
-        return (time.perf_counter() - began) / times * 1e3
-
-    def median_ms(self, work: Callable[[], object], times: int | None = None) -> float:
-        """The median over the rounds, after one for warming up."""
-        return statistics.median([self.round_ms(work, times) for _ in range(self.rounds + 1)][1:])
-
-    def _wait(self) -> None:
-        if self.on_gpu:
-            torch.cuda.synchronize(self.device)
 
 
 @contextmanager

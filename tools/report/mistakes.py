@@ -11,7 +11,7 @@ from PIL import Image
 
 from patchmill.ingest.corpus import Corpus, Indices
 from patchmill.pipeline.sampler import Draw
-from patchmill.tools.contact_sheet import _tiles
+from patchmill.tools.contact_sheet import tiles_of
 from patchmill.tools.report.markup import Markup, tag
 from patchmill.tools.wording import written
 from patchmill.train.gallery import NO_PAIR, ONE, Gallery
@@ -77,9 +77,9 @@ class Mistakes:
     def _pictures(self, samples: Indices, views: Indices, name: str) -> Iterator[Markup]:
         rows, (height, width) = self.corpus.gather(samples, views), self.corpus.shape
         shrink = max(1, max(height, width) // 128)
-        yield self._image(next(_tiles(rows, (-(-width // shrink), -(-height // shrink)), None)), "patch", name)
+        yield self._image(next(tiles_of(rows, (-(-width // shrink), -(-height // shrink)), None)), "patch", name)
         if self.corpus.log_polar:
-            yield self._image(next(_tiles(rows, (DISC, DISC), self.octaves)), "disc", f"{name}, unwarped")
+            yield self._image(next(tiles_of(rows, (DISC, DISC), self.octaves)), "disc", f"{name}, unwarped")
 
     def _image(self, image: Image.Image, kind: str, name: str) -> Markup:
         png = io.BytesIO()

@@ -1,0 +1,108 @@
+"""What a run would find here. The trainer's own functions make the choices, so they cannot differ from a run's."""
+
+import os
+import platform
+from collections.abc import Mapping
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from patchmill.ingest.allocation import cgroup_headroom, core_limits
+from patchmill.ingest.corpus import Corpus
+from patchmill.ingest.environment import cache_folder, cache_size, kernel_cache
+from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.progress import format_bytes
+from patchmill.ingest.threads import default_workers
+from patchmill.ingest.url import Place
+from patchmill.pipeline.decoders import choose_decoder, open_decoder
+from patchmill.pipeline.devices import device_name, free_memory
+from patchmill.pipeline.store_choice import choose_store
+from patchmill.tools.storage_speed import corpus_speed, folder_speed
+from patchmill.train.assembly import fit, resolve
+from patchmill.train.checkpoint import new_network
+from patchmill.train.engine import choose_engine, start_device
+from patchmill.train.settings import Placement, Settings, from_values
+from patchmill.train.watchdog import Watchdog
+
+LIBRARIES = "patchmill", "torch", "triton", "numpy", "pyarrow", "h5py", "nvidia-dali", "fsspec", "onnxruntime"
+HOST = torch.device("cpu")
+
+
+def examine(location: Place | None, flags: Mapping[str, Any]) -> dict[str, Any]:
+    settings, placement = from_values(flags)
+    corpus, device = None if location is None else Corpus(location), start_device(placement)
+    return {
+        "cards": _cards(),
+        "versions": _versions(),
+        "threads": core_limits() | {"torch": torch.get_num_threads(), "loading": default_workers()},
+        "memory": {
+            "installed": format_bytes(psutil.virtual_memory().total),
+            "left_by_the_cgroup": format_bytes(min(room)) if (room := cgroup_headroom()) else "no limit",
+            "free_for_this_job": format_bytes(free_memory(HOST)),
+        },
+        "caches": {
+            "folder": _cache(cache_folder()),
+            "kernels": _cache(kernel_cache()),
+            "cap_on_remote_shards": format_bytes(cache_size()),
+        },
+        "storage": folder_speed(Path.cwd()) if corpus is None else corpus_speed(corpus),
+        "run": _plan(corpus, device, settings, placement),
+    }
+
+
+def _cards() -> dict[str, str] | str:
+    cards = {}
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        card = torch.cuda.get_device_properties(index)
+        cards[f"cuda:{index}"] = f"{card.name}, sm_{card.major}{card.minor}, {format_bytes(card.total_memory)}"
+    return cards or "none"
+
+
+def _versions() -> dict[str, object]:
+    installed = {
+        (found.metadata["Name"] or "").lower().partition("-cuda")[0]: found.version for found in distributions()
+    }
+    cuda = {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}  # type: ignore[no-untyped-call]
+    found = {"python": platform.python_version()} | {name: installed.get(name) for name in LIBRARIES} | cuda
+    return {name: version or "not installed" for name, version in found.items()}
+
+
+def _cache(folder: Path) -> str:
+    nearest = next(place for place in (folder, *folder.absolute().parents) if os.path.exists(place))  # noqa: PTH110
+    size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) if nearest == folder else 0
+    writable = nearest.is_dir() and os.access(nearest, os.W_OK)
+    return f"{folder}, {format_bytes(size)}" + ", which CANNOT BE WRITTEN; set PATCHMILL_CACHE" * (not writable)
+
+
+def _plan(corpus: Corpus | None, device: torch.device, settings: Settings, placement: Placement) -> dict[str, str]:
+    """As far as a run would get. Without a corpus, patches are taken to be 64×64."""
+    plan, reserve = {"device": f"{device} ({device_name(device)})"}, 0
+    net = new_network(settings, *((1, (64, 64)) if corpus is None else (corpus.channels, corpus.shape)))
+    with Watchdog(placement.stall_seconds) as watchdog:
+        engine = choose_engine(net, device, placement, watchdog)
+    plan["kernels"] = engine.description
+    if corpus is not None:
+        settings, sampler = resolve(settings, corpus)
+    try:
+        engine, reserve = fit(engine, settings, placement)
+        plan["batch"] = f"{settings.batch_size:,} patches fit" + ", by recomputing activations" * engine.recompute
+    except PatchmillError as error:
+        plan["batch"] = f"REFUSED: {error}"
+
+    decoder, reason = choose_decoder(placement.decoder, device)
+    if corpus is None:
+        room, host = max(0, free_memory(device) - reserve), free_memory(HOST) - reserve * (device == HOST)
+        resident = f"resident for a corpus of up to {format_bytes(room)}, " * (device != HOST)
+        plan["store"] = f"{resident}mapped up to {format_bytes(max(0, host))}, streamed beyond"
+    else:
+        window, memory = settings.window, placement.memory
+        chosen = choose_store(sampler, device, placement.store, window=window or "auto", memory=memory, reserve=reserve)
+        plan["store"] = f"{chosen.store}: {chosen.reason}"
+        if chosen.store == "resident":
+            decoder, reason = "torch", "the patches are on the device already"
+        elif open_decoder(placement.decoder, corpus.manifest.encoding, device).name != decoder:
+            decoder, reason = "torch", "DALI failed its trial"
+    return plan | {"decoder": f"{decoder}: {reason}"}

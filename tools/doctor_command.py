@@ -1,0 +1,24 @@
+"""Report this machine's card, libraries, limits, caches and storage, and how a run would use them."""
+
+import argparse
+import json
+
+from patchmill.ingest.url import place_of
+from patchmill.tools.wording import outline
+from patchmill.train.settings import DESIGN, add_flags
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    about = "the corpus to plan a run on, and whose storage to time (default: time the current folder's)"
+    parser.add_argument("corpus", nargs="?", type=place_of, metavar="CORPUS", help=about)
+    parser.add_argument("--json", action="store_true")
+    add_flags(parser, ["identities", "views", "confusers", "window", *DESIGN])
+    add_flags(parser, ["device", "precision", "kernels", "store", "memory", "decoder", "threads"])
+    parser.set_defaults(command=command)
+
+
+def command(arguments: argparse.Namespace) -> None:
+    from patchmill.tools.doctor import examine
+
+    findings = examine(arguments.corpus, vars(arguments))
+    print(json.dumps(findings) if arguments.json else outline(findings))
