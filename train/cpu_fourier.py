@@ -30,8 +30,9 @@ def _blocks(weight: Tensor, margin: int, stride: int) -> Tensor:
     weighted by cos + sin, is a frequency's whole matrix, already laid out for its product.
     """
     before = margin * stride - weight.shape[2] // 2
-    padded = F.pad(weight, (before, before + stride - 1) * 2).unflatten(3, (-1, stride)).unflatten(2, (-1, stride))
-    taps = torch.einsum("oirqcp->prcoqi", padded).contiguous().flatten(1, 2) / 2
+    padded = F.pad(weight, (before, before + stride - 1) * 2)
+    phased = padded.reshape(*weight.shape[:2], 2 * margin + 1, stride, 2 * margin + 1, stride)
+    taps = torch.einsum("oirqcp->prcoqi", phased).contiguous().flatten(1, 2) / 2
     even, odd = taps + taps.flip(1), taps - taps.flip(1)
     return torch.cat([torch.cat([even, -odd], 4), torch.cat([odd, even], 4)], 2).flatten(3)
 
@@ -53,7 +54,8 @@ class _Transform:
 
     def from_bands(self, bands: Tensor, count: int) -> Tensor:
         bands = bands.view(len(bands) // 2, -1, bands.shape[2])
-        return torch.bmm(self.of_columns.T.expand(len(bands), -1, -1), bands).unflatten(2, (-1, count))
+        x = torch.bmm(self.of_columns.T.expand(len(bands), -1, -1), bands)
+        return x.view(*x.shape[:2], -1, count)
 
 
 class _Convolution(torch.autograd.Function):
@@ -108,7 +110,7 @@ def _axis(size: int, margin: int, stride: int, wrap: bool, real: bool) -> tuple[
 
     window = torch.arange(period * stride).view(period, stride) - margin * stride
     pixels = (window % size if wrap else window)[..., None] == torch.arange(size)
-    of_inputs = torch.tensordot(waves(-margin, period - margin), pixels.cdouble(), 1)
+    of_inputs = torch.tensordot(waves(-margin, period - margin), pixels.to(torch.complex128), 1)
     return of_inputs, waves(0, outputs)[:, None], waves(-margin, margin + 1).conj() / len(frequencies)
 
 

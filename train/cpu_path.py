@@ -20,6 +20,8 @@ FEWEST_PATCHES = 64
 
 def cpu_forward(net: DescriptorNet, patches: Tensor) -> Tensor:
     """`net(patches)`, in training or evaluation mode."""
+    if net.width == 1:  # with one channel the reference lays its maps out otherwise, and so its dropout
+        return cast(Tensor, net(patches))
     net.check_input(patches)
     layers = cast(list[Layer], list(net.body))
     direct = layers[:FIRST_FOURIER_LAYER] if _fourier_pays(net, len(patches)) else layers

@@ -24,7 +24,7 @@ NETWORKS = [
     {"size": (21, 37), "blur_pool": True},
     {"size": 64, "blur_pool": True, "wrap": True},
     {"size": 4, "wrap": True},
-    {"size": 64, "width": 1, "dropout": 0.0},
+    {"size": 64, "width": 1},
 ]
 
 
