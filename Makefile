@@ -12,7 +12,7 @@ demo: .venv/base
 	$(BIN)/patchmill demo
 
 test: .venv/test
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/lint types
 	$(BIN)/ruff check .

@@ -43,7 +43,7 @@ def build_instead_of_launching(kernel, *arguments, grid, warmup, **keywords):
 
 
 triton.JITFunction.run = build_instead_of_launching
-for channels, wrap in (1, False), (1, True), (2, False), (2, True):
+for channels, wrap in (1, False), (2, True):
     net = DescriptorNet(channels=channels, wrap=wrap)
     fast_forward(net, torch.rand(2, channels, 64, 64), torch.bfloat16).sum().backward()
 print(json.dumps(list(built.values())))

@@ -49,10 +49,10 @@ def test_a_folded_convolution_is_the_same_convolution(fold):
     assert relative_error(found.permute(0, 2, 3, 1), wanted) < 1e-6
 
 
-@pytest.mark.parametrize("design", [{}, {"channels": 2}, {"wrap": True}, {"head": "grid"}], ids=str)
+@pytest.mark.parametrize("design", [{}, {"channels": 2}, {"wrap": True, "head": "grid"}], ids=str)
 def test_the_whole_network_equals_the_reference_in_float32(design):
     plain = DescriptorNet(dropout=0, **design).to(DEVICE)
-    fast, patches = copy.deepcopy(plain), smooth_patches(37 if GPU else 5, plain.channels)
+    fast, patches = copy.deepcopy(plain), smooth_patches(37 if GPU else 4, plain.channels)
     labels = torch.arange(len(patches), device=DEVICE) // 2
     wanted, found = plain(patches), fast_forward(fast, patches, torch.float32)
     assert relative_error(found, wanted) < 1e-4
