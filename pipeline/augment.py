@@ -30,7 +30,7 @@ class Augmentation:
     """Radians, either way."""
     zoom: float = 0.2
     """Octaves, either way."""
-    tilt: float = 0.5
+    tilt: float = 1.0
     """Octaves between the two axes' scales."""
     shift: float = 0.02
     blur: float = 1.0

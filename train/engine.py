@@ -81,12 +81,7 @@ def choose_engine(
     if placement.kernels == "fast" and (obstacle or failure):
         raise PatchmillError(f"--kernels fast cannot be had: {obstacle or failure}; leave the flag out to fall back")
     fast = not (obstacle or failure)
-    cpu_path = (device.type, precision, placement.kernels, ranks.size) == (
-        "cpu",
-        "fp32",
-        "auto",
-        1,
-    ) and not net.blur_pool
+    cpu_path = device.type == "cpu" and precision == "fp32" and placement.kernels == "auto" and ranks.size == 1
     if fast:
         description = "the fast path in bf16 (folded convolutions, Triton kernels): it passed its check on this card"
     else:
