@@ -10,10 +10,12 @@ from patchmill.pipeline.augment import AUGMENTATIONS
 from patchmill.train.checkpoint import Checkpoint
 from patchmill.train.engine import Engine
 from patchmill.train.loss import supcon_loss
+from patchmill.train.network import unit_length
 from patchmill.train.normalisation import share_statistics
 from patchmill.train.optimisers import Optimisers
 from patchmill.train.ranks import ALONE, Ranks
 from patchmill.train.settings import Settings
+from patchmill.train.tiled_loss import tiled_loss
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Outcome:
 
 
 class Learner:
-    """Each rank describes its share of the batch. All then see every descriptor, and compute the whole loss."""
+    """Each rank describes its share of the batch. All then see every descriptor, and share out the anchors."""
 
     def __init__(
         self, engine: Engine, settings: Settings, ranks: Ranks = ALONE, last: Checkpoint | None = None
@@ -75,6 +77,7 @@ class Learner:
         torch.manual_seed(chance.key(settings.seed, "dropout", batch.step) ^ first_row)
         self.engine.net.train()
         descriptors = self.ranks.gather(self.engine(patches), len(batch.labels))
-        return supcon_loss(
-            descriptors, batch.labels, settings.temperature, labelled=settings.identities * settings.views
-        )
+        labelled = settings.identities * settings.views
+        if self.ranks.size > 1:
+            return tiled_loss(unit_length(descriptors), batch.labels[:labelled], settings.temperature, self.ranks)
+        return supcon_loss(descriptors, batch.labels, settings.temperature, labelled=labelled)

@@ -9,24 +9,29 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from patchmill.train.ranks import ALONE, Ranks
+
 TILE = 512
 """Anchors."""
 
 
-def tiled_loss(z: Tensor, labels: Tensor, temperature: float) -> Tensor:
-    """`z` has unit rows, and `labels` belong to the first of them: the anchors."""
+def tiled_loss(z: Tensor, labels: Tensor, temperature: float, ranks: Ranks = ALONE) -> Tensor:
+    """`z` has unit rows, and `labels` belong to the first of them: the anchors.
+
+    Ranks that all have the same `z` share the anchors out, and each gets the whole loss and the whole gradient.
+    """
     if z.requires_grad and torch.is_grad_enabled():
-        return cast(Tensor, _TiledLoss.apply(z, labels, temperature))  # type: ignore[no-untyped-call]
-    return _sweep(z, labels, temperature, None)
+        return cast(Tensor, _TiledLoss.apply(z, labels, temperature, ranks))  # type: ignore[no-untyped-call]
+    return _sweep(z, labels, temperature, ranks, None)
 
 
-def _sweep(z: Tensor, labels: Tensor, temperature: float, gradient: Tensor | None) -> Tensor:
+def _sweep(z: Tensor, labels: Tensor, temperature: float, ranks: Ranks, gradient: Tensor | None) -> Tensor:
     """The loss. Its gradient is written into `gradient`, which starts as zeros."""
-    labelled = len(labels)
-    losses, counted = z.new_empty(labelled), z.new_empty(labelled)
+    labelled, own = len(labels), ranks.share(len(labels))
+    losses, counted = z.new_zeros(labelled), z.new_zeros(labelled)
     scratch = z.new_empty(min(TILE, labelled), len(z))
-    for start in range(0, labelled, TILE):
-        tile = slice(start, min(start + TILE, labelled))
+    for start in range(own.start, own.stop, TILE):
+        tile = slice(start, min(start + TILE, own.stop))
         anchors, matrix = z[tile] / temperature, scratch[: tile.stop - start]
 
         positive = matrix[:, :labelled].copy_(labels[tile, None] == labels)
@@ -48,21 +53,23 @@ def _sweep(z: Tensor, labels: Tensor, temperature: float, gradient: Tensor | Non
             gradient[tile] += weights * (odds @ z / totals - 2 * centres) / temperature
             gradient.addmm_(odds.T, weights * anchors / totals)
 
-    count = counted.sum().clamp(min=1)
+    total, count = (losses * counted).sum(), counted.sum()
+    ranks.sum_each([total, count] if gradient is None else [total, count, gradient])
+    count.clamp_(min=1)
     if gradient is not None:
         gradient /= count
-    return (losses * counted).sum() / count
+    return total / count
 
 
 class _TiledLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, z: Tensor, labels: Tensor, temperature: float) -> Tensor:
+    def forward(ctx: Any, z: Tensor, labels: Tensor, temperature: float, ranks: Ranks) -> Tensor:
         gradient = torch.zeros_like(z)
         ctx.save_for_backward(gradient)
-        return _sweep(z, labels, temperature, gradient)
+        return _sweep(z, labels, temperature, ranks, gradient)
 
     @staticmethod
-    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None, None, None]:
         if torch.is_grad_enabled():  # the saved gradient would pass for a constant
             raise RuntimeError("the loss of a batch this large has no second derivative; leave out create_graph")
-        return outer * ctx.saved_tensors[0], None, None
+        return outer * ctx.saved_tensors[0], None, None, None
