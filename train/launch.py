@@ -1,9 +1,15 @@
 """This process's place in a job, as torchrun or srun describes it in the environment."""
 
+import os
 import re
+import socket
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Self
+from ipaddress import ip_address
+from typing import Any, Self
+
+import psutil
 
 from patchmill.ingest.errors import PatchmillError
 
@@ -48,3 +54,30 @@ def _meeting(environment: Mapping[str, str]) -> dict[str, str]:
 def first_node(nodes: str) -> str:
     """`gpu07` of SLURM's `gpu[07-09,12],big3`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
+
+
+def choose_interface(launch: Launch, store: Any) -> None:
+    """Gloo listens at the address of the node's name, which Debian and Ubuntu give as loopback: no other node's way in.
+
+    Rank 0 cannot tell which of its interfaces faces the others, so all say from which address they reach it.
+    """
+    store.set(f"address/{launch.rank}", _address_towards(launch.meeting["MASTER_ADDR"]) or "")
+    if "GLOO_SOCKET_IFNAME" in os.environ or _address_towards(socket.gethostname()):
+        return
+    addresses = (store.get(f"address/{rank}").decode() for rank in range(launch.size))
+    if peer := next(filter(None, addresses), None):
+        own = _address_towards(peer)
+        for name, entries in psutil.net_if_addrs().items():
+            if any(entry.address == own for entry in entries):
+                os.environ["GLOO_SOCKET_IFNAME"] = name
+
+
+def _address_towards(host: str) -> str | None:
+    """This node's address on the route to `host`, unless that is loopback or there is none. Nothing is sent."""
+    with suppress(OSError):
+        family, kind, _, _, address = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)
+            own = str(probe.getsockname()[0])
+        return None if ip_address(own).is_loopback else own
+    return None

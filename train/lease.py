@@ -4,6 +4,7 @@ The holder keeps changing a small file. Another node takes over only once it has
 two clocks are compared; and a holder that was merely frozen finds out before it writes again.
 """
 
+import errno
 import json
 import os
 import socket
@@ -27,7 +28,7 @@ BEAT_SECONDS, STALE_SECONDS = 2.0, 20.0
 class Lease:
     def __init__(self, folder: Path) -> None:
         self.folder, self.path, self._beats = folder, folder / ".lease", 0
-        self._holder = {"node": socket.gethostname(), "pid": os.getpid(), "token": uuid.uuid4().hex}
+        self._holder: dict[str, Any] = {"node": socket.gethostname(), "pid": os.getpid(), "token": uuid.uuid4().hex}
 
     def take(self) -> None:
         if (seen := self._read()) is not None:
@@ -35,7 +36,8 @@ class Lease:
                 raise self._taken(self._read())
             self.path.unlink(missing_ok=True)
         try:
-            self._write("x")
+            with self.path.open("xb") as file:
+                file.write(self._next_beat())
         except FileExistsError:
             raise self._taken(self._read()) from None
 
@@ -45,11 +47,13 @@ class Lease:
             raise self._taken(seen)
 
     def renew(self, until: threading.Event) -> None:
-        with suppress(PatchmillError):  # the next checkpoint reports it
-            while not until.wait(BEAT_SECONDS):
-                with suppress(OSError):
-                    self.confirm()
-                    self._write("r+")
+        """A lease that has been lost is left alone, for the next checkpoint to report."""
+        while not until.wait(BEAT_SECONDS):
+            # Opened once for both, so that a successor's new file is never overwritten. On NFS, closing publishes it.
+            with suppress(OSError), self.path.open("r+b") as file:
+                if self._holder["token"].encode() in file.read():
+                    file.seek(0)
+                    file.write(self._next_beat())
 
     def _is_alive(self, holder: dict[str, Any]) -> bool:
         if holder.get("node") == self._holder["node"] and not psutil.pid_exists(holder["pid"]):
@@ -63,15 +67,17 @@ class Lease:
     def _read(self) -> dict[str, Any] | None:
         try:
             return dict(json.loads(self.path.read_bytes()))
-        except FileNotFoundError:
-            return None
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ESTALE):  # the second is NFS's word for "removed by another node"
+                return None
+            raise
         except (ValueError, TypeError):  # its writer died before the first byte
             return {}
 
-    def _write(self, mode: str) -> None:
+    def _next_beat(self) -> bytes:
+        """Always the same length, or a reader could get the new text cut to the old size."""
         self._beats += 1
-        with self.path.open(mode) as file:  # on NFS, closing is what shows it to other nodes
-            file.write(json.dumps(self._holder | {"beat": self._beats}))
+        return json.dumps(self._holder | {"beat": f"{self._beats:012}"}).encode()
 
     def _taken(self, holder: dict[str, Any] | None) -> PatchmillError:
         return PatchmillError(

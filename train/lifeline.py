@@ -16,6 +16,7 @@ from patchmill.train.stopping import RunError, Status, leave
 BEAT_SECONDS = 0.5
 MISSED_BEATS = 120
 """Counted, not timed, so that a job which was suspended as a whole wakes unharmed."""
+UNANSWERED_SECONDS = 60
 
 
 class Lifeline:
@@ -23,6 +24,7 @@ class Lifeline:
         self.store, self.rank, self.neighbour = store, rank, (rank + 1) % size
         self._done, self._leaving = threading.Event(), threading.Lock()
         self._thread = threading.Thread(target=self._listen, name="lifeline", daemon=True)
+        self._unanswered = 0
 
     def _listen(self) -> None:
         heard, missed = 0, 0
@@ -30,12 +32,20 @@ class Lifeline:
             try:
                 self.store.add(f"beat/{self.rank}", 1)
                 before, heard = heard, self.store.add(f"beat/{self.neighbour}", 0)
-                missed = missed + 1 if heard == before else 0
+                missed, self._unanswered = missed + 1 if heard == before else 0, 0
                 if missed >= MISSED_BEATS or self.store.check(["failure"]):
                     self._fail(Status.RANK_LOST, f"rank {self.neighbour} has died or cannot be reached")
             except RuntimeError:
                 if not self._done.wait(2 * BEAT_SECONDS):  # rank 0 may just have finished a moment before this one
                     self._fail(Status.RANK_LOST, "rank 0 has died or cannot be reached")
+
+    def _watch_the_store(self) -> None:
+        """A store whose node has frozen or lost its network neither answers nor hangs up."""
+        while self._thread.is_alive():
+            if self._unanswered >= UNANSWERED_SECONDS:
+                leave(Status.RANK_LOST, f"rank {self.rank}: rank 0 has died or cannot be reached")
+            self._unanswered += 1
+            self._thread.join(1)
 
     def _fail(self, status: int, message: str) -> NoReturn:
         """The first failure to be posted is the cause, and every rank leaves with its status."""
@@ -51,6 +61,7 @@ class Lifeline:
 
     def __enter__(self) -> Self:
         self._thread.start()
+        threading.Thread(target=self._watch_the_store, name="lifeline's store", daemon=True).start()
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:

@@ -1,8 +1,10 @@
 """How a run ends before its last step, and the exit status that tells a job script what to do next."""
 
+import atexit
 import os
 import signal
 import sys
+import threading
 import time
 from enum import IntEnum
 from typing import NoReturn, Self
@@ -45,6 +47,11 @@ def name_of(reason: int) -> str:
     return "the time limit" if reason == TIME_IS_UP else signal.Signals(reason).name
 
 
+def _stopped_early(number: int) -> Status:
+    log.info(f"stopped by {name_of(number)} before the first step; the same command carries on")
+    return Status.STOPPED
+
+
 class Stopper:
     """Listens for the signals, and watches the clock. The limit counts from the start of the process."""
 
@@ -69,15 +76,31 @@ class Stopper:
         if insists or (number == signal.SIGINT and not self._armed):
             raise KeyboardInterrupt
         if not self._armed:
-            log.info(f"stopped by {name_of(number)} before the first step; the same command carries on")
-            raise SystemExit(Status.STOPPED)
+            self._signal = number  # so that a second one cannot cut the exit short
+            raise SystemExit(_stopped_early(number))
         self._signal, self._signalled = number, time.monotonic()
 
+    def _overhear(self, pipe: int) -> None:
+        """No handler runs while the main thread waits inside torch, perhaps for a rank that has already left."""
+        with open(pipe, "rb", buffering=0) as numbers:
+            while heard := numbers.read(1):
+                if heard[0] in SIGNALS and not self._armed and not self._done.wait(EXIT_SECONDS) and not self._armed:
+                    leave(128 + signal.SIGINT if heard[0] == signal.SIGINT else _stopped_early(heard[0]), None)
+
     def __enter__(self) -> Self:
+        pipe, self._wakeup = os.pipe()
+        os.set_blocking(self._wakeup, False)
+        self._usual_wakeup, self._done = signal.set_wakeup_fd(self._wakeup), threading.Event()
+        threading.Thread(target=self._overhear, args=[pipe], name="stopper", daemon=True).start()
         self._usual = {number: signal.signal(number, self._receive) for number in SIGNALS}
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._done.set()
+        signal.set_wakeup_fd(self._usual_wakeup)
+        os.close(self._wakeup)
         for number, handler in self._usual.items():
             # The run is saved. A signal that reaches this rank late must not change its exit status.
             signal.signal(number, signal.SIG_IGN if self._signal and number != signal.SIGINT else handler)
+        for number in signal.SIGTERM, signal.SIGUSR1:  # nor may a first one, in the second that torch takes to unload
+            atexit.register(signal.signal, number, signal.SIG_IGN)
