@@ -1,0 +1,30 @@
+#!/bin/bash
+# Trains until the run has finished, over as many jobs as that takes. Submit it where `patchmill` is on the PATH:
+#   sbatch examples/train.sbatch CORPUS --out RUN
+#   sbatch --nodes=2 --ntasks-per-node=8 examples/train.sbatch CORPUS --out RUN
+#
+#SBATCH --job-name=patchmill
+#SBATCH --nodes=1 --ntasks-per-node=1
+#SBATCH --gpus-per-task=1 --cpus-per-task=8 --mem-per-cpu=4G
+#SBATCH --time=04:00:00 --signal=USR1@120
+#SBATCH --requeue --open-mode=append
+
+# --cpus-per-task     some versions of srun do not inherit it
+# --gpu-bind          NCCL needs to see the node's other GPUs; each rank picks its own
+# --kill-on-bad-exit  the first rank to exit with 75 must not get the rest killed,
+# --wait              but nor may they wait long for one that failed to start
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --gpu-bind=none --kill-on-bad-exit=0 --wait=120 patchmill train "$@" &
+step=$!
+
+# This shell must outlive the ranks, so it has srun pass on a signal that was sent to the shell.
+trap 'kill -USR1 $step 2>/dev/null' USR1 TERM
+while kill -0 $step 2>/dev/null; do wait $step; done  # a trap cuts a wait short
+wait $step
+status=$?
+
+# A job that was cancelled also ends with 75, and `scontrol requeue` would bring it back.
+job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
+if [[ $status == 75 && $(squeue --noheader --jobs="$job" --format=%T) =~ RUNNING|SIGNALING ]]; then
+  scontrol requeue "$job"
+fi
+exit $status
