@@ -39,7 +39,7 @@ def cgroup_headroom(membership: Path = MEMBERSHIP, root: Path = CGROUPS) -> list
         with suppress(OSError, ValueError, KeyError):
             stat = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
             headroom.append(int((folder / limit).read_text()) - int(stat[used]))
-    return headroom
+    return [room for room in headroom if room < 2**62]  # cgroup v1 writes "no limit" as a number
 
 
 def _groups(controller: str, membership: Path, root: Path) -> Iterator[tuple[Path, bool]]:

@@ -1,6 +1,7 @@
 """The ranks of a job, and all that passes between them. A rank that is alone exchanges nothing."""
 
 import os
+import re
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from patchmill.ingest.errors import PatchmillError
 from patchmill.ingest.progress import log
-from patchmill.train.launch import Launch
+from patchmill.train.launch import Launch, choose_interface
 from patchmill.train.lifeline import Lifeline
 from patchmill.train.stopping import RunError, Status
 from patchmill.train.watchdog import Watchdog
@@ -98,14 +99,14 @@ ALONE = Ranks()
 
 
 @contextmanager
-def _contact() -> Iterator[None]:
+def _contact(fault: str = "another rank has died or cannot be reached") -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
-        cause = str(error).splitlines()[0].split(". ")[0]
-        raise RunError(f"another rank has died or cannot be reached ({cause})", Status.RANK_LOST) from error
+        cause = re.sub(r"^\[.*?\] ", "", str(error).partition("\n")[0]).partition(". This is")[0]  # gloo adds much
+        raise RunError(f"{fault} ({cause})", Status.RANK_LOST) from error
 
 
 @contextmanager
@@ -116,10 +117,13 @@ def joined(launch: Launch, device: torch.device, watchdog: Watchdog) -> Iterator
         return
     os.environ.update(launch.meeting)
     patience = timedelta(seconds=2 * watchdog.timeout if watchdog.timeout else 10**6)  # the watchdog speaks first
-    with watchdog.phase("meeting the other ranks at {MASTER_ADDR}:{MASTER_PORT}".format(**launch.meeting)), _contact():
+    place = "{MASTER_ADDR}:{MASTER_PORT}".format(**launch.meeting)
+    fault = f"the ranks could not meet at {place}; MASTER_ADDR and MASTER_PORT choose another place"
+    with watchdog.phase(f"meeting the other ranks at {place}"), _contact(fault):
         meeting, *_ = next(rendezvous("env://", launch.rank, launch.size, timeout=patience))
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)  # torchrun's store outlives a failed one
         store: Any = dist.PrefixStore(f"patchmill/{attempt}", meeting)  # type: ignore[attr-defined]
+        choose_interface(launch, store)
         dist.init_process_group("gloo", store=store, rank=launch.rank, world_size=launch.size, timeout=patience)
     with Lifeline(store.clone(), launch.rank, launch.size):
         ranks = Ranks(launch.rank, launch.size)
