@@ -28,7 +28,7 @@ $(BIN)/pip:
 
 .venv/base: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing Patchmill into .venv"
-	$(INSTALL) .
+	$(INSTALL) ".[export]"
 ifeq ($(shell uname -s),Linux)
 	extra=$(CUDA_EXTRA) && $(INSTALL) ".[$$extra]"
 endif

@@ -7,10 +7,10 @@ from patchmill.ingest.build import ingest
 from patchmill.ingest.command import summary
 from patchmill.ingest.corpus import Corpus
 from patchmill.ingest.manifest import MANIFEST
-from patchmill.train.launch import Launch
+from patchmill.train.job.launch import Launch
+from patchmill.train.job.stopping import Status, Stopper
+from patchmill.train.job.watchdog import Watchdog
 from patchmill.train.settings import PRESETS, Placement, add_flags, layered
-from patchmill.train.stopping import Status, Stopper
-from patchmill.train.watchdog import Watchdog
 
 # The identities, views and confusers to render, and the settings to train with.
 SCALES = {
@@ -35,7 +35,7 @@ def command(arguments: argparse.Namespace) -> int:
             from patchmill.train.checkpoint import choose
             from patchmill.train.division import validation_judges
             from patchmill.train.engine import choose_engine
-            from patchmill.train.evaluation import engine_of, evaluate
+            from patchmill.train.judging.evaluation import engine_of, evaluate
             from patchmill.train.loop import train
 
         device = resolve_device(vars(arguments).get("device", "auto"))

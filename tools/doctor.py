@@ -24,8 +24,8 @@ from patchmill.tools.storage_speed import corpus_speed, folder_speed
 from patchmill.train.assembly import fit, resolve
 from patchmill.train.checkpoint import new_network
 from patchmill.train.engine import choose_engine, start_device
+from patchmill.train.job.watchdog import Watchdog
 from patchmill.train.settings import Placement, Settings, from_values
-from patchmill.train.watchdog import Watchdog
 
 LIBRARIES = "patchmill", "torch", "triton", "numpy", "pyarrow", "h5py", "nvidia-dali", "fsspec", "onnxruntime"
 HOST = torch.device("cpu")

@@ -15,8 +15,8 @@ from patchmill.ingest.source_order import source_order, write_labels
 from patchmill.ingest.survey import survey
 from patchmill.ingest.url import Url, place_of
 from patchmill.tools.model_arguments import add_model_arguments
+from patchmill.train.job.watchdog import Watchdog
 from patchmill.train.settings import from_values
-from patchmill.train.watchdog import Watchdog
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,8 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def command(arguments: argparse.Namespace) -> None:
     from patchmill.train.checkpoint import choose
-    from patchmill.train.embedding import embed_corpus, embed_source
-    from patchmill.train.evaluation import engine_of
+    from patchmill.train.judging.evaluation import engine_of
+    from patchmill.train.shipping.embedding import embed_corpus, embed_source
 
     _, placement = from_values(vars(arguments))
     out, checkpoint = arguments.out, choose(arguments.run, arguments.checkpoint)

@@ -11,8 +11,8 @@ from patchmill.ingest.entry import at_least
 from patchmill.tools.model_arguments import add_model_arguments
 from patchmill.tools.score_names import SCORE_NAMES, figure, interval, worst_first
 from patchmill.tools.wording import Report, bounded, counted, holdings, print_report, section, table, written
+from patchmill.train.job.watchdog import Watchdog
 from patchmill.train.settings import from_values
-from patchmill.train.watchdog import Watchdog
 
 BASELINE = "pixels"
 
@@ -30,9 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def command(arguments: argparse.Namespace) -> None:
     from patchmill.train.checkpoint import choose
-    from patchmill.train.describer import Describer
     from patchmill.train.engine import start_device
-    from patchmill.train.evaluation import assess, engine_of, judges_for
+    from patchmill.train.judging.describer import Describer
+    from patchmill.train.judging.evaluation import assess, engine_of, judges_for
     from patchmill.train.run_folder import RUN, RunFolder
 
     _, placement = from_values(vars(arguments))

@@ -17,9 +17,9 @@ from patchmill.train.checkpoint import new_network
 from patchmill.train.division import shared_with_train, training_sampler, validation_judges
 from patchmill.train.engine import Engine
 from patchmill.train.fine_tuning import start_from
+from patchmill.train.job.ranks import ALONE, Ranks
 from patchmill.train.memory import Demand
 from patchmill.train.network import DescriptorNet
-from patchmill.train.ranks import ALONE, Ranks
 from patchmill.train.scoring import Examination, chunk_size
 from patchmill.train.settings import Placement, Settings
 

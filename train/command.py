@@ -8,10 +8,10 @@ from dataclasses import fields
 from pathlib import Path
 
 from patchmill.ingest.progress import log
-from patchmill.train.launch import Launch
+from patchmill.train.job.launch import Launch
+from patchmill.train.job.stopping import RunError, Status, Stopper
+from patchmill.train.job.watchdog import Watchdog
 from patchmill.train.settings import PRESETS, Placement, Settings, add_flags, layered, read_config, seconds_in
-from patchmill.train.stopping import RunError, Status, Stopper
-from patchmill.train.watchdog import Watchdog
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,12 +12,12 @@ from patchmill.ingest.allocation import usable_cores
 from patchmill.ingest.errors import PatchmillError
 from patchmill.ingest.progress import log
 from patchmill.pipeline.devices import resolve_device
-from patchmill.train.cpu_path import cpu_forward, keep_freed_memory
-from patchmill.train.launch import Launch
+from patchmill.train.cpu.forward import cpu_forward, keep_freed_memory
+from patchmill.train.job.launch import Launch
+from patchmill.train.job.ranks import ALONE, Ranks
+from patchmill.train.job.watchdog import Watchdog
 from patchmill.train.network import DescriptorNet
-from patchmill.train.ranks import ALONE, Ranks
 from patchmill.train.settings import Placement
-from patchmill.train.watchdog import Watchdog
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
 

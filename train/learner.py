@@ -9,11 +9,11 @@ from patchmill.pipeline import Batch, chance
 from patchmill.pipeline.augment import AUGMENTATIONS
 from patchmill.train.checkpoint import Checkpoint
 from patchmill.train.engine import Engine
+from patchmill.train.job.ranks import ALONE, Ranks
 from patchmill.train.loss import supcon_loss
 from patchmill.train.network import unit_length
 from patchmill.train.normalisation import share_statistics
 from patchmill.train.optimisers import Optimisers
-from patchmill.train.ranks import ALONE, Ranks
 from patchmill.train.settings import Settings
 from patchmill.train.tiled_loss import tiled_loss
 

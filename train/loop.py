@@ -14,16 +14,16 @@ from patchmill.ingest.progress import Progress, log
 from patchmill.pipeline import Batch
 from patchmill.train.assembly import first_network, fit, open_examination, open_feed, resolve, settle_window
 from patchmill.train.engine import choose_engine, start_device
-from patchmill.train.launch import Launch
+from patchmill.train.job.launch import Launch
+from patchmill.train.job.ranks import joined
+from patchmill.train.job.stopping import Stopper, name_of
+from patchmill.train.job.watchdog import Watchdog
 from patchmill.train.learner import Learner
-from patchmill.train.ranks import joined
 from patchmill.train.recorder import Recorder
 from patchmill.train.run_folder import RunFolder, same_run
 from patchmill.train.scoring import Examination, Scores
 from patchmill.train.scribe import Scribe
 from patchmill.train.settings import Placement, Settings
-from patchmill.train.stopping import Stopper, name_of
-from patchmill.train.watchdog import Watchdog
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from patchmill.train.ranks import Ranks
+from patchmill.train.job.ranks import Ranks
 
 
 class SharedBatchNorm(nn.BatchNorm2d):

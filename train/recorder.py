@@ -6,11 +6,11 @@ from dataclasses import asdict, replace
 from patchmill.ingest.corpus import Corpus
 from patchmill.ingest.progress import log
 from patchmill.train.checkpoint import Checkpoint
+from patchmill.train.job.stopping import RunError, Status
 from patchmill.train.learner import Learner, Outcome
 from patchmill.train.run_folder import describe_corpus
 from patchmill.train.scoring import Examination, Scores
 from patchmill.train.scribe import Scribe
-from patchmill.train.stopping import RunError, Status
 
 MOST_SKIPPED = 10
 COLLAPSED_STEPS, COLLAPSED_MARGIN = 20, 0.005

@@ -15,7 +15,7 @@ from patchmill.ingest.manifest import Manifest
 from patchmill.ingest.progress import log
 from patchmill.ingest.url import place_of
 from patchmill.train.checkpoint import BEST, LAST, PREVIOUS, Checkpoint, DamagedCheckpointError, latest
-from patchmill.train.lease import Lease, leased
+from patchmill.train.job.lease import Lease, leased
 from patchmill.train.settings import Settings, flag, from_values, read_config
 
 FORMAT = "patchmill-run"

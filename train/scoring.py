@@ -13,8 +13,8 @@ from patchmill.ingest.progress import Progress, log
 from patchmill.pipeline.mapped_store import MappedStore
 from patchmill.pipeline.sampler import Draw
 from patchmill.train.engine import Engine
+from patchmill.train.job.ranks import ALONE, Ranks
 from patchmill.train.network import DESCRIPTOR_LENGTH
-from patchmill.train.ranks import ALONE, Ranks
 
 SIMILARITIES = 2**25
 """How many are held at once."""

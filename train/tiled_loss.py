@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from patchmill.train.ranks import ALONE, Ranks
+from patchmill.train.job.ranks import ALONE, Ranks
 
 TILE = 512
 """Anchors."""

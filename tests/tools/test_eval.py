@@ -8,10 +8,10 @@ from sklearn.metrics import roc_curve
 from training import TINY, make_corpus, patchmill, write_source
 
 from patchmill.ingest import Corpus, ingest
-from patchmill.train import evaluation
 from patchmill.train.checkpoint import choose
+from patchmill.train.job.watchdog import Watchdog
+from patchmill.train.judging import evaluation
 from patchmill.train.settings import Placement
-from patchmill.train.watchdog import Watchdog
 
 CPU = "--device", "cpu"
 

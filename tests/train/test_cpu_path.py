@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch.profiler import ProfilerActivity, profile
 
 from patchmill.train import DescriptorNet
-from patchmill.train.cpu_fourier import fourier_conv
-from patchmill.train.cpu_path import cpu_forward
+from patchmill.train.cpu.forward import cpu_forward
+from patchmill.train.cpu.fourier import fourier_conv
 from patchmill.train.network import wrapped
 
 NETWORKS = [
@@ -30,7 +30,7 @@ NETWORKS = [
 
 @pytest.fixture(autouse=True)
 def small_batches_take_the_fourier_layers(monkeypatch):
-    monkeypatch.setattr("patchmill.train.cpu_path.FEWEST_PATCHES", 4)
+    monkeypatch.setattr("patchmill.train.cpu.forward.FEWEST_PATCHES", 4)
 
 
 def network_and_patches(dtype=torch.float32, **options):
@@ -133,7 +133,7 @@ def test_a_wrong_shape_is_named():
 def test_memory_that_is_kept_is_not_faulted_in_again():
     program = """
 import resource
-from patchmill.train.cpu_path import keep_freed_memory
+from patchmill.train.cpu.forward import keep_freed_memory
 
 def faults():
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt

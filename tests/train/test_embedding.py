@@ -13,8 +13,9 @@ from training import TINY, make_corpus, needs_gpu, patchmill, write_source
 
 from patchmill.ingest import ingest
 from patchmill.ingest.readers import open_source
-from patchmill.train import DescriptorNet, embedding, load_model
+from patchmill.train import DescriptorNet, load_model
 from patchmill.train.engine import Engine
+from patchmill.train.shipping import embedding
 
 
 @pytest.fixture(scope="module")

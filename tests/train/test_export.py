@@ -12,10 +12,11 @@ import torch
 from torch import nn
 from training import TINY, make_corpus, patchmill
 
-from patchmill.train import DescriptorNet, load_model, onnx_graph
+from patchmill.train import DescriptorNet, load_model
 from patchmill.train.checkpoint import Checkpoint
-from patchmill.train.export import check
-from patchmill.train.folded import fold
+from patchmill.train.shipping import onnx_graph
+from patchmill.train.shipping.export import check
+from patchmill.train.shipping.folded import fold
 
 DESIGNS = [
     {"wrap": wrap, "blur_pool": blur, "head": head}
@@ -183,7 +184,7 @@ def test_export_refuses_a_diverged_model_and_to_overwrite_a_checkpoint(run, tmp_
 
 
 def test_export_names_its_extra(run, tmp_path, monkeypatch, capsys):
-    monkeypatch.delitem(sys.modules, "patchmill.train.export")
+    monkeypatch.delitem(sys.modules, "patchmill.train.shipping.export")
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert export(run, tmp_path / "model.onnx") == 2
     assert "needs onnxruntime; `pip install 'patchmill[export]'`" in capsys.readouterr().err

@@ -12,10 +12,10 @@ import torch
 from training import TINY, make_corpus, metrics, patchmill, start_training, wait_for_step
 
 from patchmill.ingest import PatchmillError, allocation
-from patchmill.train import lease, lifeline
 from patchmill.train.checkpoint import Checkpoint
 from patchmill.train.engine import start_device
-from patchmill.train.launch import Launch, first_node
+from patchmill.train.job import lease, lifeline
+from patchmill.train.job.launch import Launch, first_node
 from patchmill.train.run_folder import RunFolder
 from patchmill.train.settings import Placement, seconds_in
 
@@ -106,7 +106,7 @@ def test_a_signal_during_start_up_is_a_stop_too(corpus, tmp_path):
 
 
 def test_a_stall_past_the_timeout_ends_the_process():
-    script = "from patchmill.train.watchdog import Watchdog; import time\n"
+    script = "from patchmill.train.job.watchdog import Watchdog; import time\n"
     script += "with Watchdog(0.05, 0.2) as dog, dog.waiting_for('a dead disk'): time.sleep(600)"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=300)
     assert result.returncode == 124 and "error: gave up waiting for a dead disk" in result.stderr

@@ -9,10 +9,10 @@ from patchmill.ingest import PatchmillError
 from patchmill.pipeline import Batch
 from patchmill.train import DescriptorNet, engine, supcon_loss
 from patchmill.train.engine import Engine, choose_engine
+from patchmill.train.job.watchdog import Watchdog
 from patchmill.train.learner import Learner
 from patchmill.train.memory import GIB, Demand
 from patchmill.train.settings import Placement, Settings
-from patchmill.train.watchdog import Watchdog
 
 SETTINGS = Settings(identities=3, views=2, confusers=2, steps=4)
 

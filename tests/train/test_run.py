@@ -12,8 +12,8 @@ from training import TINY, make_corpus, metrics, patchmill
 from patchmill.ingest.durable import sole_writer
 from patchmill.train import load_model
 from patchmill.train.checkpoint import Checkpoint
+from patchmill.train.job.watchdog import Watchdog
 from patchmill.train.settings import read_config
-from patchmill.train.watchdog import Watchdog
 
 
 @pytest.fixture(scope="module")

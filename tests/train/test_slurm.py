@@ -15,8 +15,8 @@ import torch
 from cluster import PATIENCE, UnavailableError, private_cluster
 from training import TINY, make_corpus, patchmill, start_training
 
-from patchmill.train import launch
 from patchmill.train.checkpoint import Checkpoint
+from patchmill.train.job import launch
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train.sbatch"
 
@@ -24,7 +24,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "train.sbatch"
 PATIENT_TRAINER = f"""#!/usr/bin/env {Path(sys.executable).name}
 import os, sys, time
 from patchmill.tools.cli import main
-from patchmill.train.stopping import Stopper
+from patchmill.train.job.stopping import Stopper
 
 def linger(*arguments, reason=Stopper.reason):
     while not reason(*arguments):
@@ -134,7 +134,7 @@ def test_a_signal_ends_the_wait_for_a_rank_that_never_comes(tmp_path):
 def test_a_store_that_never_answers_is_given_up():
     script = """if True:
         import threading, types
-        from patchmill.train import lifeline
+        from patchmill.train.job import lifeline
         lifeline.UNANSWERED_SECONDS, forever = 1, lambda *_: threading.Event().wait()
         with lifeline.Lifeline(types.SimpleNamespace(add=forever), rank=1, size=2):
             forever()

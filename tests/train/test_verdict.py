@@ -8,9 +8,9 @@ from sklearn.metrics import average_precision_score, roc_curve
 from sklearn.metrics.pairwise import cosine_similarity
 
 from patchmill.ingest import PatchmillError
-from patchmill.train import gallery as galleries
-from patchmill.train.gallery import Gallery, keep
-from patchmill.train.verdict import judge
+from patchmill.train.judging import gallery as galleries
+from patchmill.train.judging.gallery import Gallery, keep
+from patchmill.train.judging.verdict import judge
 
 CPU = torch.device("cpu")
 VIEWS = (3, 1, 2, 17, 1, 5, 4, 2, 1, 6) * 3

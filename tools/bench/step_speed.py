@@ -19,12 +19,12 @@ from patchmill.tools.bench.breakdown import by_kernel, floor
 from patchmill.tools.bench.stock_speed import measure_baseline
 from patchmill.tools.bench.workbench import Workbench, workbench
 from patchmill.train.assembly import open_feed
-from patchmill.train.embedding import inference_engine
 from patchmill.train.loss import supcon_loss
 from patchmill.train.memory import GIB, Demand
 from patchmill.train.network import DESCRIPTOR_LENGTH
 from patchmill.train.scoring import chunk_size, describe
 from patchmill.train.settings import flag
+from patchmill.train.shipping.embedding import inference_engine
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:

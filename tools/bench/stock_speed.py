@@ -13,7 +13,7 @@ import torch
 from patchmill.ingest.progress import log
 from patchmill.tools.bench.clock import Clock
 from patchmill.train.checkpoint import new_network
-from patchmill.train.cpu_path import keep_freed_memory
+from patchmill.train.cpu.forward import keep_freed_memory
 from patchmill.train.loss import supcon_loss
 from patchmill.train.memory import GIB
 from patchmill.train.settings import Settings

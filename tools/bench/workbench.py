@@ -17,9 +17,9 @@ from patchmill.tools.bench.clock import Clock
 from patchmill.tools.synth import synthetic_source
 from patchmill.train.assembly import first_network, fit, resolve
 from patchmill.train.engine import choose_engine, start_device
+from patchmill.train.job.watchdog import Watchdog
 from patchmill.train.learner import Learner, Outcome
 from patchmill.train.settings import PRESETS, from_values, layered
-from patchmill.train.watchdog import Watchdog
 
 
 class Workbench:

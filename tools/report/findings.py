@@ -16,13 +16,13 @@ from patchmill.tools.report.markup import Markup
 from patchmill.tools.report.mistakes import Mistakes
 from patchmill.tools.wording import Report, holdings
 from patchmill.train.checkpoint import BEST, LAST, PREVIOUS, Checkpoint, choose
-from patchmill.train.describer import Describer
 from patchmill.train.division import Judges
-from patchmill.train.evaluation import draw_of, engine_of, forewarn, judges_for, scores_of, size_of
-from patchmill.train.gallery import ONE
+from patchmill.train.job.watchdog import Watchdog
+from patchmill.train.judging.describer import Describer
+from patchmill.train.judging.evaluation import draw_of, engine_of, forewarn, judges_for, scores_of, size_of
+from patchmill.train.judging.gallery import ONE
+from patchmill.train.judging.tally import tally
 from patchmill.train.settings import Placement
-from patchmill.train.tally import tally
-from patchmill.train.watchdog import Watchdog
 
 EDGES = np.linspace(-1, 1, 81)
 """Of the histograms' bins."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from patchmill.ingest.corpus import Indices
 from patchmill.ingest.progress import Progress
-from patchmill.train.gallery import NO_PAIR, Gallery
+from patchmill.train.judging.gallery import NO_PAIR, Gallery
 
 POOLS = 4096
 """Identities are dealt into at most this many pools, which are counted and resampled in their place."""

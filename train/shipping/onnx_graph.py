@@ -12,8 +12,8 @@ import onnx
 from onnx import helper, numpy_helper
 from torch import nn
 
-from patchmill.train.folded import fold
 from patchmill.train.network import DESCRIPTOR_LENGTH, DescriptorNet, Layer
+from patchmill.train.shipping.folded import fold
 
 OPSET, IR_VERSION = 13, 7
 """ONNX Runtime has read these since 1.6, which is older than ONNXRunTime.jl."""

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.corpus import Corpus, Indices, groups
 from patchmill.ingest.pairs import pairs_of
-from patchmill.train.gallery import NO_PAIR, ONE, Gallery, pieces
-from patchmill.train.verdict import RECALL
+from patchmill.train.judging.gallery import NO_PAIR, ONE, Gallery, pieces
+from patchmill.train.judging.verdict import RECALL
 
 NOISES = {"e": "easy", "h": "hard", "t": "tough"}
 

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from patchmill.train.cpu_fourier import fourier_conv
-from patchmill.train.cpu_norm import norm_relu
+from patchmill.train.cpu.fourier import fourier_conv
+from patchmill.train.cpu.norm_relu import norm_relu
 from patchmill.train.network import DescriptorNet, Layer, blur_pool, standardise, unit_length, wrapped
 
 FIRST_FOURIER_LAYER = 3

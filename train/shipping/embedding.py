@@ -15,11 +15,11 @@ from patchmill.ingest.durable import atomic_write
 from patchmill.ingest.progress import Progress, log
 from patchmill.ingest.source import Source
 from patchmill.ingest.threads import ordered_map
-from patchmill.train.chunks import Chunk, corpus_chunks, source_chunks
 from patchmill.train.engine import Engine
-from patchmill.train.folded import fold
 from patchmill.train.network import DESCRIPTOR_LENGTH
 from patchmill.train.scoring import chunk_size, describe, notice_masks
+from patchmill.train.shipping.chunks import Chunk, corpus_chunks, source_chunks
+from patchmill.train.shipping.folded import fold
 
 
 def embed_source(engine: Engine, source: Source, out: Path, *, resize: bool, skip_bad: bool) -> int:

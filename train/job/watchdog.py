@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from patchmill.ingest.progress import log
-from patchmill.train.stopping import Status, leave
+from patchmill.train.job.stopping import Status, leave
 
 
 @dataclass

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from patchmill.ingest.corpus import Indices
 from patchmill.ingest.progress import Progress
 from patchmill.pipeline import chance
-from patchmill.train.gallery import ONE, Gallery
-from patchmill.train.tally import POOLS, Tally, tally
+from patchmill.train.judging.gallery import ONE, Gallery
+from patchmill.train.judging.tally import POOLS, Tally, tally
 
 RECALL = 0.95
 RESAMPLES = 1000

@@ -16,7 +16,7 @@ from patchmill.ingest.progress import Progress
 from patchmill.pipeline.mapped_store import MappedStore
 from patchmill.pipeline.sampler import Draw
 from patchmill.train.engine import Engine
-from patchmill.train.gallery import Gallery, keep, pieces
+from patchmill.train.judging.gallery import Gallery, keep, pieces
 from patchmill.train.network import DESCRIPTOR_LENGTH, standardise
 from patchmill.train.scoring import chunk_size, describe, notice_masks
 

@@ -14,9 +14,9 @@ from torch import Tensor
 from patchmill.ingest.durable import write_atomically
 from patchmill.ingest.errors import PatchmillError
 from patchmill.train.checkpoint import Checkpoint
+from patchmill.train.judging.threshold import Threshold
 from patchmill.train.network import DESCRIPTOR_LENGTH, DescriptorNet
-from patchmill.train.onnx_graph import INPUT, OUTPUT, to_onnx
-from patchmill.train.threshold import Threshold
+from patchmill.train.shipping.onnx_graph import INPUT, OUTPUT, to_onnx
 
 BATCHES = (1, 3, 64)
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from patchmill.ingest.errors import PatchmillError
 from patchmill.ingest.progress import log
 from patchmill.train.checkpoint import Checkpoint
-from patchmill.train.evaluation import engine_of, judges_for, threshold_of
+from patchmill.train.job.watchdog import Watchdog
+from patchmill.train.judging.evaluation import engine_of, judges_for, threshold_of
 from patchmill.train.run_folder import RunFolder
 from patchmill.train.settings import Placement
-from patchmill.train.watchdog import Watchdog
 
 PATCHES = 16384
 

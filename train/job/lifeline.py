@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any, NoReturn, Self
 
 from patchmill.ingest.errors import PatchmillError
-from patchmill.train.stopping import RunError, Status, leave
+from patchmill.train.job.stopping import RunError, Status, leave
 
 BEAT_SECONDS = 0.5
 MISSED_BEATS = 120

@@ -16,10 +16,10 @@ from torch.distributed.rendezvous import rendezvous
 
 from patchmill.ingest.errors import PatchmillError
 from patchmill.ingest.progress import log
-from patchmill.train.launch import Launch, choose_interface
-from patchmill.train.lifeline import Lifeline
-from patchmill.train.stopping import RunError, Status
-from patchmill.train.watchdog import Watchdog
+from patchmill.train.job.launch import Launch, choose_interface
+from patchmill.train.job.lifeline import Lifeline
+from patchmill.train.job.stopping import RunError, Status
+from patchmill.train.job.watchdog import Watchdog
 
 Value = TypeVar("Value")
 

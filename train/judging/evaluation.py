@@ -12,17 +12,17 @@ from patchmill.ingest.errors import PatchmillError
 from patchmill.ingest.progress import Progress, log
 from patchmill.ingest.source import CONFUSER
 from patchmill.pipeline.sampler import Draw, join, patches_of
-from patchmill.train.benchmarks import Benchmarks
 from patchmill.train.checkpoint import Checkpoint
-from patchmill.train.describer import Describer
 from patchmill.train.division import Judges, judges_of_split, validation_judges
 from patchmill.train.engine import Engine, choose_engine, start_device
-from patchmill.train.gallery import ONE, Gallery
+from patchmill.train.job.watchdog import Watchdog
+from patchmill.train.judging.benchmarks import Benchmarks
+from patchmill.train.judging.describer import Describer
+from patchmill.train.judging.gallery import ONE, Gallery
+from patchmill.train.judging.tally import tally
+from patchmill.train.judging.verdict import RECALL, Verdict, judge
 from patchmill.train.scoring import Examination, Scores, chunk_size, notice_masks
 from patchmill.train.settings import Placement
-from patchmill.train.tally import tally
-from patchmill.train.verdict import RECALL, Verdict, judge
-from patchmill.train.watchdog import Watchdog
 
 SCORES = ("fpr95", "top1", "map", "threshold", "confusers_accepted", "confuser_fpr95")
 BOARD_SCORES = SCORES[:4]

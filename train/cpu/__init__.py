@@ -1,0 +1,1 @@
+"""The CPU path: the network's mathematics, rearranged in plain PyTorch."""

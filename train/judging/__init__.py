@@ -1,0 +1,1 @@
+"""Scoring a trained model on a whole split. Start reading at `evaluation.py`."""
