@@ -124,7 +124,7 @@ def test_ties_never_flatter(small_tiles, point):
 @pytest.mark.parametrize("pools", [4096, 60])
 def test_the_intervals_are_as_wide_as_a_plain_bootstraps(monkeypatch, pools):
     for module in "tally", "verdict":
-        monkeypatch.setattr(f"patchmill.train.{module}.POOLS", pools)
+        monkeypatch.setattr(f"patchmill.train.judging.{module}.POOLS", pools)
     vectors, labels = scatter(views=(3,) * 120, confusers=0, noise=0.55)
     found = judge(gallery_of(vectors, labels), {})[0]
     a, b = np.triu_indices(len(labels), 1)
