@@ -20,6 +20,12 @@ def patch_size(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2] or match[1])
 
 
+def shard_size(text: str) -> int:
+    if text.strip().isdecimal() and int(text) < 4096:
+        raise argparse.ArgumentTypeError(f"{text} bytes is less than one sample; give a unit, like {text}MB")
+    return byte_size(text)
+
+
 def add_read_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("how a source is read (`patchmill inspect SOURCE` shows its keys)").add_argument
     add("--patches-key", metavar="K", help="where the patches are: names joined by /")
@@ -51,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--pixels", choices=CHOICES["pixels"], help="how pixels are stored (default: uint8)")
     add("--compress", choices=CHOICES["compress"], help="compress each patch")
-    add("--shard-size", type=byte_size, default=Request.shard_size, metavar="S", help="(default: 256MB)")
+    add("--shard-size", type=shard_size, default=Request.shard_size, metavar="S", help="(default: 256MB)")
     add("--size", type=patch_size, metavar="N|HxW", help="resize every patch")
     add("--geometry", choices=CHOICES["geometry"], help="what the patches are (default: by layout, else by their look)")
     add(

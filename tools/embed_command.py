@@ -1,6 +1,7 @@
 """Describe every patch of a source or a corpus: a row for each in the source's order, then one for each confuser."""
 
 import argparse
+import re
 from pathlib import Path
 
 from patchmill.ingest.command import add_read_arguments, patch_size, read_options
@@ -45,9 +46,15 @@ def command(arguments: argparse.Namespace) -> None:
 
     _, placement = from_values(vars(arguments))
     out, checkpoint = arguments.out, choose(arguments.run, arguments.checkpoint)
+    _spare(out, rb"\x93NUMPY.{4}\{'descr': '<f4', 'fortran_order': False, 'shape': \(\d+, 128\)", "descriptors")
+    if arguments.labels is not None:
+        _spare(arguments.labels, rb'"label","split","file","key","row"\n', "the labels of descriptors")
     shape = tuple(checkpoint.corpus["shape"])
     stored = isinstance(place_of(arguments.source), Url) or is_corpus(Path(arguments.source))
     patches = _open_corpus(arguments, shape) if stored else _open_source(arguments, shape)
+    if (log_polar := patches.log_polar) is not None and log_polar != checkpoint.corpus["log_polar"]:
+        kinds = ("log-polar", "Cartesian") if log_polar else ("Cartesian", "log-polar")
+        log.warning("these patches seem to be {}, but the model was trained on {} ones".format(*kinds))
     with Watchdog(placement.stall_seconds) as watchdog:
         engine = engine_of(checkpoint, placement, watchdog)
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -62,6 +69,16 @@ def command(arguments: argparse.Namespace) -> None:
     print(f"{out}: {rows:,} descriptors, by the model of step {checkpoint.step:,}")
 
 
+def _spare(path: Path, own_start: bytes, what: str) -> None:
+    """Only an empty file, or one such as `embed` writes, is replaced."""
+    if path.is_file():
+        with path.open("rb") as file:
+            if not (start := file.read(128)) or re.match(own_start, start, re.DOTALL):
+                return
+    if path.exists():
+        raise PatchmillError(f"{path} exists, and does not hold {what}; name a new file to write")
+
+
 def _open_corpus(arguments: argparse.Namespace, shape: tuple[int, ...]) -> Corpus:
     corpus = Corpus(arguments.source)
     name, out, labels = corpus.path, arguments.out, arguments.labels
@@ -72,9 +89,6 @@ def _open_corpus(arguments: argparse.Namespace, shape: tuple[int, ...]) -> Corpu
         raise PatchmillError(f"the model takes {sides} patches, unlike {name}'s; embed its source with --size {sides}")
     if arguments.split not in (None, *corpus.splits):
         raise PatchmillError(f"{name} has no split {arguments.split!r}; choose from {', '.join(corpus.splits)}")
-    for path, suffix in (out, ".npy"), (labels, ".csv"):
-        if path is not None and (path.is_dir() or (path.exists() and path.suffix != suffix)):
-            raise PatchmillError(f"{path} exists, and is no {suffix} file; name a new one")
     if labels is not None and labels.resolve() == out.resolve():
         raise PatchmillError(f"--out and --labels are both {out}; name two files")
     if corpus.manifest.skipped and labels is None:
@@ -91,8 +105,6 @@ def _open_source(arguments: argparse.Namespace, shape: tuple[int, ...]) -> Sourc
     source, out = open_source(arguments.source, read_options(arguments)), arguments.out
     if arguments.split is not None or arguments.labels is not None:
         raise PatchmillError(f"--split and --labels are for a corpus; leave them out, or ingest {source.path} first")
-    if out.is_dir() or any(out.resolve() == part.file.resolve() for part in source.parts):
-        raise PatchmillError(f"{out} is a folder, or the source itself; name a new .npy file")
     Request(skip_bad=arguments.skip_bad).check([source], out)
     found = survey(source)
     for line in found.report():

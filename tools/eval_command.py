@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from patchmill.ingest.corpus import Corpus
 from patchmill.ingest.entry import at_least
+from patchmill.ingest.progress import log
 from patchmill.tools.model_arguments import add_model_arguments
 from patchmill.tools.score_names import SCORE_NAMES, figure, interval, worst_first
 from patchmill.tools.wording import Report, bounded, counted, holdings, print_report, section, table, written
@@ -30,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def command(arguments: argparse.Namespace) -> None:
     from patchmill.train.checkpoint import choose
+    from patchmill.train.division import leak
     from patchmill.train.engine import start_device
     from patchmill.train.judging.describer import Describer
     from patchmill.train.judging.evaluation import assess, engine_of, judges_for
@@ -42,6 +44,8 @@ def command(arguments: argparse.Namespace) -> None:
     if arguments.split not in corpus.splits:  # held-out identities are those of the corpus as the run knew it
         corpus = run.open_corpus(arguments.corpus)
     judges = judges_for(checkpoint, corpus, arguments.split)
+    if checkpoint is not None and (warning := leak(corpus, judges)):
+        log.warning(f"{judges.description}: {warning}")
     if checkpoint is None:
         describer = Describer.pixels(corpus, start_device(placement))
     else:

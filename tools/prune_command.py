@@ -1,6 +1,7 @@
 """Delete the shards that appends have replaced.
 
-A run that started before those appends cannot resume afterwards. `patchmill inspect` says how much would be freed.
+A run that started before those appends can then neither resume, nor be scored on identities that it held out of train.
+`patchmill inspect` says how much would be freed.
 """
 
 import argparse

@@ -122,6 +122,8 @@ def _batch(corpus: Corpus, arguments: argparse.Namespace) -> tuple[Corpus, list[
         settings, corpus = run.settings(), run.open_corpus(corpus.path)
         if (known := run.started_with()) is not None and known.fingerprint != corpus.fingerprint:
             raise PatchmillError(f"{run.path} was trained on another corpus than {corpus.path}; give that one")
+        if settings.steps is not None and arguments.step > settings.steps:
+            raise PatchmillError(f"{run.path} has only {settings.steps:,} steps; give one of those with --step")
     else:
         settings = Settings(**_sampler_choices(arguments))
     batch = training_sampler(corpus, settings).with_window(settings.window).draw(arguments.step - 1)

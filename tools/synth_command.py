@@ -30,6 +30,8 @@ def command(arguments: argparse.Namespace) -> None:
 
     out, counts = arguments.out, (arguments.identities, arguments.views, arguments.confusers)
     as_file, patches = out.suffix.lower() in (".h5", ".hdf5"), arguments.identities * arguments.views
+    if out.suffix.lower() in (".jld2", ".npy", ".npz", ".parquet", ".tar"):
+        raise PatchmillError(f"synth cannot write {out.suffix}; name a .h5 file, or a folder for a corpus")
     if as_file and out.exists() and not arguments.overwrite:
         raise PatchmillError(f"{out} exists; replace it with --overwrite, or choose another name")
     out.parent.mkdir(parents=True, exist_ok=True)

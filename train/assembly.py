@@ -14,7 +14,7 @@ from patchmill.pipeline.devices import device_name, free_memory
 from patchmill.pipeline.sampler import Sampler
 from patchmill.pipeline.store_choice import open_store, resolve_window
 from patchmill.train.checkpoint import new_network
-from patchmill.train.division import shared_with_train, training_sampler, validation_judges
+from patchmill.train.division import leak, training_sampler, validation_judges
 from patchmill.train.engine import Engine
 from patchmill.train.fine_tuning import start_from
 from patchmill.train.job.ranks import ALONE, Ranks
@@ -89,8 +89,8 @@ def open_examination(corpus: Corpus, engine: Engine, settings: Settings, ranks: 
     if judges.held_out:
         reason = "the val split has too few identities" if "val" in corpus.splits else "there is no validation split"
         log.warning(f"{reason}, so training holds out {judges.description}")
-    if shared := shared_with_train(corpus, judges):
-        log.warning(f"{shared:,} identities are in both train and val, so validation flatters the model")
+    if warning := leak(corpus, judges):
+        log.warning(f"{judges.description}: {warning}")
     # A forward pass is a third of a step, so three batches' worth cost one step in every fifty.
     draw = judges.sample(corpus, min(8192, max(64, 3 * settings.batch_size)))
     log.info(f"validating every {settings.validate_every} steps on a fixed sample of {len(draw.labels):,} patches")

@@ -13,6 +13,7 @@ import xxhash
 from torch import Tensor
 
 from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.manifest import is_corpus
 from patchmill.ingest.progress import log
 from patchmill.train.network import DescriptorNet
 from patchmill.train.settings import DESIGN, Settings
@@ -50,6 +51,8 @@ class Checkpoint:
     @classmethod
     def load(cls, path: Path) -> Self:
         data = io.BytesIO(path.read_bytes())
+        if path.suffix != ".pt" and not zipfile.is_zipfile(data):
+            raise PatchmillError(f"{path} is not a checkpoint; give a run's folder, or a .pt file from one")
         try:
             if not zipfile.is_zipfile(data):
                 raise ValueError("not a whole zip file")
@@ -119,6 +122,10 @@ def latest(run: Path) -> Checkpoint | None:
 def choose(run: Path, which: str) -> Checkpoint:
     if which not in ("best", "last"):
         raise PatchmillError(f"the checkpoint cannot be {which!r}; choose best or last")
+    if not run.exists():
+        raise PatchmillError(f"{run} does not exist; give the --out folder of a `patchmill train`")
+    if is_corpus(run):
+        raise PatchmillError(f"{run} is a corpus, where a run belongs; the run comes first")
     if run.is_file():
         return Checkpoint.load(run)
     if which == "best" and (run / BEST).exists():

@@ -97,10 +97,13 @@ def training_sampler(corpus: Corpus, settings: Settings) -> Sampler:
     return sampler
 
 
-def shared_with_train(corpus: Corpus, judges: Judges) -> int:
-    """How many of a split's identities have a namesake in train."""
+def leak(corpus: Corpus, judges: Judges) -> str | None:
+    """A warning, if some of another split's identities have a namesake in train."""
 
     def names(samples: Indices) -> set[tuple[object, ...]]:
         return set(zip(*(corpus.index[name].take(samples).to_pylist() for name in ("label", "scope")), strict=True))
 
-    return 0 if judges.held_out else len(names(judges.identities) & names(corpus.identities("train")))
+    if "train" not in corpus.splits or judges.identities[0] in (trained := corpus.identities("train")):
+        return None
+    shared = len(names(judges.identities) & names(trained))
+    return f"{shared:,} of its identities are in train too, which flatters a model trained there" if shared else None

@@ -29,6 +29,7 @@ def start_from(init: Path, net: DescriptorNet) -> None:
         ("a channel count of", theirs.channels, net.channels),
     ]:
         if old != new:
-            raise PatchmillError(f"--init {init} has {what} {old}, but this run has {new}; make them the same")
+            remedy = f"add {what} {old}, which overrides a preset's" if what[0] == "-" else "use a corpus like its own"
+            raise PatchmillError(f"--init {init} has {what} {old}, but this run has {new}; {remedy}")
     net.load_state_dict(checkpoint.model)
     log.info(f"starting from the model of {init}, step {checkpoint.step:,}")

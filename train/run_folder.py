@@ -11,7 +11,7 @@ from typing import Any
 from patchmill.ingest.corpus import Corpus
 from patchmill.ingest.durable import atomic_write, write_atomically
 from patchmill.ingest.errors import DamagedCorpusError, PatchmillError
-from patchmill.ingest.manifest import Manifest
+from patchmill.ingest.manifest import Manifest, is_corpus
 from patchmill.ingest.progress import log
 from patchmill.ingest.url import place_of
 from patchmill.train.checkpoint import BEST, LAST, PREVIOUS, Checkpoint, DamagedCheckpointError, latest
@@ -80,7 +80,8 @@ class RunFolder:
         except DamagedCorpusError as error:
             raise PatchmillError(
                 f"shards that {self.path} started with have since been pruned from {place_of(path)}; "
-                "train into another folder"
+                "it can no longer resume, or be scored on the identities that it held out. Its model is unharmed: "
+                "--init carries on from it, and `eval --split` scores it on any split"
             ) from error
 
     @contextmanager
@@ -92,6 +93,8 @@ class RunFolder:
 
     def begin(self, settings: Settings, corpus: Corpus) -> None:
         if not (self.path / RUN).exists():
+            if is_corpus(self.path):
+                raise PatchmillError(f"{self.path} is a corpus; give the run a folder of its own with --out")
             for name in SETTINGS, TIMING, "metrics.jsonl":
                 if (self.path / name).exists() and not (self.path / LAST).exists():
                     raise PatchmillError(

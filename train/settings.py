@@ -105,7 +105,7 @@ DESIGN = "width", "wrap", "blur_pool", "head"
 
 PRESETS: dict[str, dict[str, Any]] = {
     "recipe": {},
-    "best": {"wrap": True, "augment": "log-polar", "optimizer": "muon"},
+    "best": {"wrap": True, "augment": "log-polar", "optimizer": "muon", "temperature": 0.1},
     "cartesian": {"head": "grid", "augment": "cartesian", "optimizer": "muon"},
     "cpu": {"width": 8, "identities": 48, "views": 3, "confusers": 32, "steps": 300},
 }
@@ -164,6 +164,7 @@ def read_config(path: Path) -> dict[str, Any]:
         for name in sorted(values.keys() - _FIELDS.keys()):
             near = difflib.get_close_matches(name.lower(), _FIELDS, 1)
             hint = f"did you mean {near[0]}?" if near else "the keys are the flags of `patchmill train`, with no tables"
+            hint = "give --preset on the command line" if name == "preset" else hint
             raise PatchmillError(f"there is no setting {name!r}; {hint}")
         from_values(values)
     except tomllib.TOMLDecodeError as error:

@@ -38,6 +38,7 @@ from patchmill.ingest.splits import split_named
 _INTEGER = re.compile(r"(0|-?[1-9][0-9]{0,19})(\.0)?")
 _ROUNDED = re.compile(r"[0-9]([.,][0-9]+)?E\+[0-9]{2}")
 _EMPTY = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None"}
+_FORMULA_ERROR = re.compile(r"#(REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!|SPILL!|CALC!)|Err:5\d\d")
 
 
 def recognises(path: Path) -> bool:
@@ -134,6 +135,9 @@ def _labels(path: Path, listing: Listing, key: str) -> list[Hashable]:
     """Integers where every cell is one and no two spellings would merge; otherwise the text."""
     cells = listing.columns[key]
     texts = set(cells) - _EMPTY
+    if failed := set(filter(_FORMULA_ERROR.fullmatch, texts)):
+        line, cell = next((line, cell) for line, cell in zip(listing.lines, cells, strict=True) if cell in failed)
+        raise PatchmillError(f"{path}, line {line}: {key} is {cell}, a spreadsheet's error; mend its formula")
     if rounded := set(filter(_ROUNDED.fullmatch, texts)):
         line, cell = next((line, cell) for line, cell in zip(listing.lines, cells, strict=True) if cell in rounded)
         raise PatchmillError(

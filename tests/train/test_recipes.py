@@ -101,7 +101,7 @@ def test_fine_tuning_starts_from_the_other_runs_model_and_outlives_it(corpus, tm
     torch.testing.assert_close(dict(tuned.named_parameters()), dict(model.named_parameters()), atol=1e-5, rtol=0)
 
     assert patchmill("train", *flags, "--out", tmp_path / "another") == 2
-    assert f"{first} holds no best checkpoint" in capsys.readouterr().err
+    assert f"{first} does not exist" in capsys.readouterr().err
 
 
 def test_collapse_is_named_in_plain_words(corpus, tmp_path, capsys):

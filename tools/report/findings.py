@@ -16,7 +16,7 @@ from patchmill.tools.report.markup import Markup
 from patchmill.tools.report.mistakes import Mistakes
 from patchmill.tools.wording import Report, holdings
 from patchmill.train.checkpoint import BEST, LAST, PREVIOUS, Checkpoint, choose
-from patchmill.train.division import Judges
+from patchmill.train.division import Judges, leak
 from patchmill.train.job.watchdog import Watchdog
 from patchmill.train.judging.describer import Describer
 from patchmill.train.judging.evaluation import draw_of, engine_of, forewarn, judges_for, scores_of, size_of
@@ -73,7 +73,10 @@ def examine(history: History, trial: Trial) -> Findings | None:
     with Watchdog(trial.placement.stall_seconds) as watchdog:
         describer = Describer.network(engine_of(checkpoint, trial.placement, watchdog), corpus)
     with _noting_failure(history):
-        return _findings(checkpoint, describer, judges_for(checkpoint, corpus, trial.split or "val"), trial)
+        judges = judges_for(checkpoint, corpus, trial.split or "val")
+        if warning := leak(corpus, judges):
+            history.notes.append(f"It is scored on {judges.description}: {warning}.")
+        return _findings(checkpoint, describer, judges, trial)
     return None
 
 
