@@ -24,6 +24,8 @@ WHOLE_BATCH_BYTES = 16 * 10**9
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     with workbench(arguments) as bench:
+        recipe, _ = layered(vars(arguments))  # where no network runs, even a CPU can have the whole batch
+        streaming = _streaming(bench, recipe, arguments)  # first, since shards that are mapped cannot be evicted
         own, sampler = bench.corpus.manifest.encoding.codec, _sampler(bench.corpus, bench.settings)
         corpora = {
             name: bench.corpus if codec == own else recoded(sampler, codec, bench.scratch / name)
@@ -35,7 +37,6 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
         }
         resident = _measure_store(bench, bench.corpus, "resident", "torch")
 
-        recipe, _ = layered(vars(arguments))  # no network runs, so even a CPU can have the whole batch
         plain = corpora["plain"]
         if arguments.corpus is None:
             plain = noise_corpus(recipe.identities, recipe.confusers, bench.scratch / "noise")
@@ -46,7 +47,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
             "resident": resident,
             "decoders": decoders,
             "assembly": measure_assembly(_sampler(plain, recipe), bench.clock.rounds),
-            "streaming": _streaming(bench, recipe, arguments),
+            "streaming": streaming,
         }
 
 

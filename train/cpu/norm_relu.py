@@ -29,9 +29,13 @@ def _statistics(z: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
     return mean, variance
 
 
+def _spread(vector: Tensor, z: Tensor) -> Tensor:
+    """A value for each channel, laid out as one row of `z`."""
+    return vector[:, None].expand(z.shape[1:]).contiguous()
+
+
 def _normalised(z: Tensor, mean: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-    shift, scale = (vector[:, None].expand(z.shape[1:]).contiguous() for vector in (bias - mean * scale, scale))
-    return torch.addcmul(shift, z, scale)
+    return torch.addcmul(_spread(bias - mean * scale, z), z, _spread(scale, z))
 
 
 class _NormRelu(torch.autograd.Function):
@@ -51,7 +55,22 @@ class _NormRelu(torch.autograd.Function):
         # In place, which is safe as long as the output's readers make their gradients anew, as the network's do.
         passed = torch.ops.aten.threshold_backward(gradient, x, 0, grad_input=gradient)
         del x
-        d_z, d_weight, d_bias = torch.ops.aten.native_batch_norm_backward(
-            passed.flatten(0, 1), z.flatten(0, 1), weight, None, None, mean, precision, True, 0.0, [True] * 3
+        # Each column is taken for a channel, since threads that sum only eight would share a cache line.
+        by_column = (_spread(vector, z).flatten() for vector in (mean, precision))
+        _, *sums = torch.ops.aten.native_batch_norm_backward(
+            passed.flatten(1),
+            z.flatten(1),
+            z.new_ones(z[0].numel()),
+            None,
+            None,
+            *by_column,
+            True,
+            0.0,
+            [False, True, True],
         )
-        return d_z.view_as(z), d_weight, d_bias, None, None
+        d_weight, d_bias = (column_sums.view(z.shape[1:]).sum((0, 2)) for column_sums in sums)
+        scale = weight * precision
+        pull = scale * (-len(mean) / z.numel())
+        slope = pull * precision * d_weight
+        torch.addcmul(_spread(pull * d_bias - slope * mean, z), passed, _spread(scale, z), out=passed)
+        return passed.addcmul_(z, _spread(slope, z)), d_weight, d_bias, None, None
