@@ -38,3 +38,11 @@ def notices():
     logger.addFilter(keep)
     yield lambda: "\n".join(lines)
     logger.removeFilter(keep)
+
+
+@pytest.fixture(autouse=True)
+def logging_as_on_import():
+    """A command sets up the process's logging, which must not reach the tests that follow it."""
+    logger = logging.getLogger("patchmill")
+    logger.handlers, logger.propagate = [], True
+    logger.setLevel(logging.NOTSET)
