@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from patchmill.ingest.build import ingest
 from patchmill.ingest.corpus import Corpus
-from patchmill.ingest.environment import byte_size as byte_size
+from patchmill.ingest.environment import byte_size
 from patchmill.ingest.errors import PatchmillError
 from patchmill.ingest.progress import format_bytes
 from patchmill.ingest.request import CHOICES, Request

@@ -38,9 +38,10 @@ class Picks(NamedTuple):
     def copy_ranges_and_masks(self, out: Rows) -> None:
         _copy_rows(self.tar, self.range_starts, _bytes(out.range), self.rows)
         if out.mask is not None:
-            stored = self.columns["mask_offset"][self.samples] >= 0
+            offsets = self.columns["mask_offset"][self.samples]
+            stored, starts = offsets >= 0, offsets + self.views * out.mask[0].nbytes
             out.mask[self.rows[~stored]] = VALID
-            _copy_rows(self.tar, self._starts("mask", out.mask)[stored], _bytes(out.mask), self.rows[stored])
+            _copy_rows(self.tar, starts[stored], _bytes(out.mask), self.rows[stored])
 
     def copy_pixels(self, pixels: NDArray[Any]) -> None:
         _copy_rows(self.tar, self.pixel_starts, _bytes(pixels), self.rows)
@@ -61,10 +62,6 @@ class Picks(NamedTuple):
             tail = np.pad(self.tar[edge:], (0, longest))
             _copy_rows(tail, starts[~inside] - edge, slots[:, :longest], self.rows[~inside])
         return sizes
-
-    def _starts(self, member: str, out: NDArray[Any]) -> Indices:
-        starts: Indices = self.columns[f"{member}_offset"][self.samples] + self.views * out[0].nbytes
-        return starts
 
     def _blocks(self) -> tuple[Indices, Indices]:
         """Where each patch's LZ4 block starts, and its size: from the samples' lists of sizes, laid end to end."""

@@ -19,7 +19,7 @@ from patchmill.ingest.threads import default_workers
 from patchmill.ingest.url import Place
 from patchmill.pipeline.decoders import choose_decoder, open_decoder
 from patchmill.pipeline.devices import device_name, free_memory
-from patchmill.pipeline.store_choice import choose_store
+from patchmill.pipeline.store_choice import HOST, choose_store
 from patchmill.tools.storage_speed import corpus_speed, folder_speed
 from patchmill.train.assembly import fit, resolve
 from patchmill.train.checkpoint import new_network
@@ -28,7 +28,6 @@ from patchmill.train.job.watchdog import Watchdog
 from patchmill.train.settings import Placement, Settings, from_values
 
 LIBRARIES = "patchmill", "torch", "triton", "numpy", "pyarrow", "h5py", "nvidia-dali", "fsspec", "onnxruntime"
-HOST = torch.device("cpu")
 
 
 def examine(location: Place | None, flags: Mapping[str, Any]) -> dict[str, Any]:

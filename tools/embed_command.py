@@ -14,7 +14,7 @@ from patchmill.ingest.request import Request
 from patchmill.ingest.source import ReadOptions, Source
 from patchmill.ingest.source_order import source_order, write_labels
 from patchmill.ingest.survey import survey
-from patchmill.ingest.url import Url, place_of
+from patchmill.ingest.url import place_of
 from patchmill.tools.model_arguments import add_model_arguments
 from patchmill.train.job.watchdog import Watchdog
 from patchmill.train.settings import from_values
@@ -50,7 +50,7 @@ def command(arguments: argparse.Namespace) -> None:
     if arguments.labels is not None:
         _spare(arguments.labels, rb'"label","split","file","key","row"\n', "the labels of descriptors")
     shape = tuple(checkpoint.corpus["shape"])
-    stored = isinstance(place_of(arguments.source), Url) or is_corpus(Path(arguments.source))
+    stored = is_corpus(place_of(arguments.source))
     patches = _open_corpus(arguments, shape) if stored else _open_source(arguments, shape)
     if (log_polar := patches.log_polar) is not None and log_polar != checkpoint.corpus["log_polar"]:
         kinds = ("log-polar", "Cartesian") if log_polar else ("Cartesian", "log-polar")
