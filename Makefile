@@ -1,10 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+# `make install TORCH=2.11.0+cu128` chooses another torch than that of constraints.txt, and .venv remembers it.
+PINNED := $(shell sed -n 's/^torch==//p' constraints.txt)
+CHOSEN := $(or $(shell cat .venv/torch 2>/dev/null),$(PINNED))
+TORCH ?= $(CHOSEN)
+TORCH_INDEX ?= $(addprefix https://download.pytorch.org/whl/,$(word 2,$(subst +, ,$(TORCH))))
+INSTALL := $(BIN)/pip install --quiet --constraint .venv/constraints.txt
 # DALI's extra follows the CUDA of the torch that is installed; on a CPU build either would do.
 CUDA_EXTRA = $$($(BIN)/python -c 'from torch.version import cuda; print("cuda" + (cuda or "13").split(".")[0])')
 
-.PHONY: install demo test lint types
+.PHONY: install demo test rehearse lint types
 
 install: .venv/base
 
@@ -12,7 +19,12 @@ demo: .venv/base
 	$(BIN)/patchmill demo
 
 test: .venv/test
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(PYTEST)
+	@if $(BIN)/python -c 'import sys, torch; sys.exit(torch.cuda.is_available())'; then $(MAKE) -s rehearse; fi
+
+# The tests that need a GPU, on the pretend one.
+rehearse: .venv/test
+	PYTHONPATH="$(CURDIR)/tests/rehearsal" $(PYTEST) -m gpu
 
 lint: .venv/lint types
 	$(BIN)/ruff check .
@@ -23,17 +35,31 @@ types: .venv/lint
 	tree=$$(mktemp -d) && trap 'rm -rf "$$tree"' EXIT && mkdir "$$tree/patchmill" && \
 	cp -r ingest pipeline train tools "$$tree/patchmill" && MYPYPATH="$$tree" $(BIN)/mypy -p patchmill
 
+# Two CUDAs' libraries overwrite each other, so another torch gets a fresh environment, once pip is known to find it.
+ifneq ($(TORCH),$(CHOSEN))
+.PHONY: $(BIN)/pip .venv/base
+endif
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
+ifneq ($(TORCH),$(CHOSEN))
+	$(BIN)/pip install --quiet --dry-run --no-deps torch==$(TORCH) $(addprefix --index-url ,$(TORCH_INDEX))
+	@echo "Making .venv afresh, for torch $(TORCH)"
+	$(PYTHON) -m venv --clear .venv
+	echo $(TORCH) > .venv/torch
+endif
 
 .venv/base: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing Patchmill into .venv"
-	$(INSTALL) ".[export]"
+	sed 's/^torch==.*/torch==$(TORCH)/' constraints.txt > .venv/constraints.txt
+ifneq ($(TORCH_INDEX),)
+	$(INSTALL) torch --index-url $(TORCH_INDEX)
+endif
+	$(INSTALL) --editable ".[export]"
 ifeq ($(shell uname -s),Linux)
-	extra=$(CUDA_EXTRA) && $(INSTALL) ".[$$extra]"
+	extra=$(CUDA_EXTRA) && $(INSTALL) --editable ".[$$extra]"
 endif
 	@touch $@
 
 .venv/test .venv/lint: .venv/%: .venv/base
-	$(INSTALL) ".[$*]"
+	$(INSTALL) --editable ".[$*]"
 	@touch $@
