@@ -13,7 +13,9 @@
 # --gpu-bind          NCCL needs to see the node's other GPUs; each rank picks its own
 # --kill-on-bad-exit  the first rank to exit with 75 must not get the rest killed,
 # --wait              but nor may they wait long for one that failed to start
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --gpu-bind=none --kill-on-bad-exit=0 --wait=120 patchmill train "$@" &
+# --device cuda       a card that torch cannot use must end the job, not leave it to the CPU; a later --device wins
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --gpu-bind=none --kill-on-bad-exit=0 --wait=120 \
+  patchmill train --device cuda "$@" &
 step=$!
 
 # This shell must outlive the ranks, so it has srun pass on a signal that was sent to the shell.

@@ -4,6 +4,7 @@ import argparse
 import math
 import os
 import re
+import tempfile
 from pathlib import Path
 
 from patchmill.ingest.errors import PatchmillError
@@ -26,6 +27,14 @@ def cache_folder() -> Path:
 def kernel_cache() -> Path:
     """Triton names what it builds by its content and renames it into place, so jobs and nodes can share the folder."""
     return Path(os.environ.get("TRITON_CACHE_DIR") or cache_folder() / "triton")
+
+
+def compiler_cache() -> Path:
+    """What `torch.compile` has built. Its own default is under /tmp, which a cluster empties after each job."""
+    chosen = os.environ.get("TORCHINDUCTOR_CACHE_DIR", "")
+    if chosen and not chosen.startswith(f"{tempfile.gettempdir()}/torchinductor_"):  # torch itself sets it to that
+        return Path(chosen)
+    return cache_folder() / "inductor"
 
 
 def cache_size() -> int:

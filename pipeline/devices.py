@@ -2,34 +2,48 @@
 
 import psutil
 import torch
+from torch import Tensor
 
 from patchmill.ingest.allocation import cgroup_headroom
 from patchmill.ingest.errors import PatchmillError
 from patchmill.ingest.progress import log
+from patchmill.pipeline.drivers import has_kernels_for, unusable_card
+
+HOST = torch.device("cpu")
 
 
 def resolve_device(choice: str | torch.device, local_rank: int | None = None) -> torch.device:
     """The ranks of a node take its GPUs in turn, unless `choice` names one."""
-    if choice == "auto":
-        device = resolve_device("cuda" if torch.cuda.is_available() else "cpu", local_rank)
-        why = "" if device.type == "cuda" else f", since {_why_no_gpu()}"
-        log.info(f"device auto: chose {device.type} ({device_name(device)}){why}")
-        return device
     kind, _, index = str(choice).partition(":")
-    if kind not in ("cpu", "cuda") or not (index or "0").isdecimal():
+    if choice != "auto" and (kind not in ("cpu", "cuda") or not (index or "0").isdecimal()):
         raise PatchmillError(f"the device cannot be {str(choice)!r}; choose from auto, cpu, cuda and cuda:N")
     if kind == "cpu":
-        return torch.device("cpu")
+        return HOST
+    device = _card(int(index) if index else None, local_rank)
+    if device is not None:
+        if choice == "auto":
+            log.info(f"device auto: chose cuda ({device_name(device)})")
+        return device
+
+    trouble = unusable_card()
+    why = trouble or ("CUDA sees no GPU" if torch.version.cuda else f"torch {torch.__version__} was built without CUDA")
+    if choice != "auto":
+        remedy = ". Or" if trouble else "; get one, or"
+        raise PatchmillError(f"--device {choice} needs a GPU, but {why}{remedy} use --device cpu")
+    (log.warning if trouble else log.info)(f"device auto: chose cpu ({device_name(HOST)}), since {why}")
+    return HOST
+
+
+def _card(index: int | None, local_rank: int | None) -> torch.device | None:
     if not torch.cuda.is_available():
-        raise PatchmillError(f"--device {choice} needs a GPU, but {_why_no_gpu()}; get one, or use --device cpu")
-    if index and int(index) >= torch.cuda.device_count():
-        raise PatchmillError(f"there is no {choice}: this process sees {torch.cuda.device_count()} GPUs, from cuda:0")
-    usual = torch.cuda.current_device() if local_rank is None else local_rank % torch.cuda.device_count()
-    return torch.device("cuda", int(index) if index else usual)
-
-
-def _why_no_gpu() -> str:
-    return "CUDA sees no GPU" if torch.version.cuda else f"torch {torch.__version__} was built without CUDA"
+        return None
+    if index is None:
+        index = torch.cuda.current_device() if local_rank is None else local_rank % torch.cuda.device_count()
+    elif index >= torch.cuda.device_count():
+        raise PatchmillError(
+            f"there is no cuda:{index}: this process sees {torch.cuda.device_count()} GPUs, from cuda:0"
+        )
+    return torch.device("cuda", index) if has_kernels_for(index) else None
 
 
 def device_name(device: torch.device) -> str:
@@ -38,6 +52,13 @@ def device_name(device: torch.device) -> str:
 
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        unused, total = torch.cuda.mem_get_info(device)
+        started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        cap = torch.cuda.get_per_process_memory_fraction(device) if started else 1
+        return min(unused + torch.cuda.memory_reserved(device), int(cap * total)) - torch.cuda.memory_allocated(device)
     return int(min([psutil.virtual_memory().available, *cgroup_headroom()]))
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """By way of pinned memory, or the copy could wait for the GPU."""
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)

@@ -38,7 +38,7 @@ sys.exit(main())
 
 # Starts at once, so that the script's many cases stay cheap. Rank 1 is the last to have saved.
 STAND_IN = """#!/bin/bash
-[[ $2 ]] && exit $2
+[[ $4 ]] && exit $4
 trap 'trap "" USR1 TERM; sleep 0.$((3 * SLURM_PROCID)); echo saved; exit 75' USR1 TERM
 echo training
 while true; do sleep 0.05; done
@@ -117,6 +117,14 @@ def test_a_cancelled_job_saves_and_stays_cancelled(cluster, submit, stand_in):
 
 def test_a_diverged_run_is_not_requeued(submit, stand_in):
     assert submit(3).ending() == ("FAILED", 3, 0)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no usable GPU")
+def test_a_job_that_cannot_use_its_card_ends_and_never_trains_on_the_cpu(submit, tmp_path):
+    flags = make_corpus(tmp_path).path, "--out", tmp_path / "run", "--preset", "cpu", "--steps", 1
+    job = submit(*flags, options=["--ntasks-per-node=1"])
+    assert job.ending() == ("FAILED", 2, 0) and "--device cuda needs a GPU" in job.log()
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_signal_ends_the_wait_for_a_rank_that_never_comes(tmp_path):
