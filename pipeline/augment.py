@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from patchmill.pipeline import chance
+from patchmill.pipeline.devices import upload
 from patchmill.pipeline.plane import Plane, plane_of
 
 DRAWS = 16
@@ -46,31 +47,33 @@ class Augmentation:
         """A second channel is a mask. It moves with the pixels, and light does not change it."""
         plane = plane_of((patches.shape[2], patches.shape[3]), self.log_polar, patches.device)
         draws = _uniform(chance.key(seed, "augment", step), first_row + len(patches), DRAWS)[first_row:]
-        values = torch.cat([self._affine(draws[:, :6]), draws[:, 6:]], 1)
-        values = (values.pin_memory() if patches.is_cuda else values).to(patches.device, non_blocking=True)
+        values = upload(torch.cat([self._affine(draws[:, :6]), draws[:, 6:]], 1), patches.device)
         patches = plane.warp(patches, values[:, :6].view(-1, 2, 3))
-        blur, gamma, noise, grain, hidden, side, reach, shade, known, _ = values[:, 6:].T[..., None, None, None]
+        blur, gamma, noise, grain = values[:, 6:10].T[..., None, None, None]
 
         mask = patches[:, 1:] if patches.shape[1] == 2 else None
         untouched = _to_unit_range(patches[:, :1], mask)
-        pixels = untouched.clamp(0, 1)
+        pixels = untouched if mask is None else untouched.clamp(0, 1)
         blurred = plane.blur(pixels if mask is None else pixels * mask, BLUR_SIGMA)
         if mask is not None:  # invalid pixels must not bleed into valid ones
             blurred = torch.lerp(pixels, blurred / plane.blur(mask, BLUR_SIGMA).clamp(min=1e-6), mask)
-        pixels = torch.lerp(pixels, blurred, self.blur * blur**2).pow_(2 ** (self.gamma * (2 * gamma - 1)))
+        pixels.lerp_(blurred, self.blur * blur**2).pow_(2 ** (self.gamma * (2 * gamma - 1)))
 
+        # Few patches are occluded, and the host knows which.
+        occluded = upload((draws[:, 10] < self.occlusion).nonzero()[:, 0], patches.device)
+        side, reach, shade, known = values[occluded, 11:15].T[..., None, None, None]
         direction = torch.cat([torch.cos(math.tau * side), torch.sin(math.tau * side)], 1).flatten(1)
-        edge = torch.where(hidden < self.occlusion, 0.3 + 0.5 * reach, math.inf)
-        covered = (direction @ plane.points[:2]).view_as(pixels) > edge
-        pixels = torch.where(covered, shade, pixels)
+        covered = (direction @ plane.points[:2]).view(len(occluded), 1, *plane.shape) > 0.3 + 0.5 * reach
+        pixels.index_copy_(0, occluded, torch.where(covered, shade, pixels.index_select(0, occluded)))
 
-        grains = _grains(plane, pixels.shape[2:]).index_select(0, (grain.flatten() * NOISE_PATCHES).long())
+        grains = _grains(plane).index_select(0, (grain.flatten() * NOISE_PATCHES).long())
         valid = pixels if mask is None else torch.lerp(torch.full_like(pixels, 0.5), pixels, mask)
         pixels.addcmul_(grains, self.noise * noise**2 * valid.std((2, 3), correction=0, keepdim=True))
-        if mask is None:
-            return pixels
-        # A mask knows of some occlusions, as of an image's border, and not of others.
-        return torch.cat([torch.lerp(untouched, pixels, mask), mask.masked_fill(covered & (known < 0.5), 0)], 1)
+        if mask is not None:
+            untouched.lerp_(pixels, mask)
+            # A mask knows of some occlusions, as of an image's border, and not of others.
+            mask.index_copy_(0, occluded, mask.index_select(0, occluded).masked_fill_(covered & (known < 0.5), 0))
+        return patches
 
     def _affine(self, draws: Tensor) -> Tensor:
         """Flattened (2, 3) maps: a stretch along any axis, a zoom, a turn and a shift."""
@@ -98,19 +101,19 @@ def _rotation(angle: Tensor) -> Tensor:
 
 
 def _to_unit_range(pixels: Tensor, mask: Tensor | None) -> Tensor:
-    """From 0 to 1 over the valid pixels. A flat patch stays flat, whatever interpolation's rounding did to it."""
+    """In place, from 0 to 1 over the valid pixels. A flat patch stays flat, despite interpolation's rounding."""
     valid = pixels
     if mask is not None:
         surest = pixels.flatten(2).gather(2, mask.flatten(2).argmax(2, keepdim=True))
         valid = torch.where(mask > 0.01, pixels, surest[..., None])
     low, high = valid.amin((2, 3), keepdim=True), valid.amax((2, 3), keepdim=True)
     gain = torch.where(high - low > 1e-5 * high.abs(), 1 / (high - low), 0)
-    return (pixels - low).mul_(gain)
+    return pixels.sub_(low).mul_(gain)
 
 
 @cache
-def _grains(plane: Plane, shape: tuple[int, int]) -> Tensor:
+def _grains(plane: Plane) -> Tensor:
     """A sensor's noise as a patch sees it: coarse where its pixels crowd together, faint where they average many."""
-    white = _uniform(chance.key("noise"), NOISE_PATCHES, math.prod(shape)).view(-1, 1, *shape).to(plane.device) - 0.5
-    grains = plane.blur(white / plane.pitch, GRAIN_SIGMA)
+    white = _uniform(chance.key("noise"), NOISE_PATCHES, math.prod(plane.shape)).view(-1, 1, *plane.shape) - 0.5
+    grains = plane.blur((white / plane.pitch).to(plane.device), GRAIN_SIGMA).contiguous()
     return grains / grains.std(correction=0)

@@ -13,7 +13,7 @@ LOG_SPAN = 5 * math.log(2)
 
 class Plane:
     def __init__(self, shape: tuple[int, int], log_polar: bool, device: torch.device) -> None:
-        self.log_polar, self.device, (height, width) = log_polar, device, shape
+        self.shape, self.log_polar, self.device, (height, width) = shape, log_polar, device, shape
         if log_polar:
             self._down = torch.arange(height) * (math.tau / height)
             self._across = torch.linspace(-LOG_SPAN, 0, width).exp()
@@ -23,22 +23,28 @@ class Plane:
             points = torch.complex(self._across, self._down[:, None])
         self.points = torch.stack([points.real, points.imag, torch.ones(shape)]).flatten(1).to(device)
         """(3, pixels): x, y and 1."""
-        self.pitch = (self._across if log_polar else torch.ones(width)).to(device)
+        self.pitch = self._across if log_polar else torch.ones(width)
         """How far apart each column's pixels lie, relative to the outermost's."""
 
     def warp(self, patches: Tensor, affine: Tensor) -> Tensor:
         """Each patch as it would be, had its image been seen through its (2, 3) affine map."""
-        x, y = (affine @ self.points).view(-1, 2, *patches.shape[2:]).unbind(1)
         if self.log_polar:
             patches = torch.cat([patches, patches[:, :, :1]], 2)  # so that the last row has its neighbour
-            x, y = torch.hypot(x, y).log_().mul_(2 / LOG_SPAN).add_(1), torch.atan2(-y, -x).div_(math.pi)
+            affine = affine * -math.exp(LOG_SPAN / 2)  # which centres both the angle and the log-radius on 0
+        grid = (affine.transpose(0, 1).flatten(0, 1) @ self.points).view(2, len(patches), *self.shape)
+        if self.log_polar:
+            (x, y), grid = grid, torch.empty_like(grid)
+            torch.hypot(x, y, out=grid[0]).log_().mul_(2 / LOG_SPAN)
+            torch.atan2(y, x, out=grid[1]).div_(math.pi)
         padding = "border" if self.log_polar else "reflection"
-        return F.grid_sample(patches, torch.stack([x, y], 3), padding_mode=padding, align_corners=True)
+        return F.grid_sample(patches, grid.movedim(0, 3), padding_mode=padding, align_corners=True)
 
     def blur(self, patches: Tensor, sigma: float) -> Tensor:
         """A Gaussian blur of the image. In a log-polar patch it is wide near the centre and narrow at the rim."""
         down, across = _blur_weights(self, sigma)
-        return torch.einsum("wgh,nchw->ncgw", down, patches @ across)
+        # The first product comes out column by column, as the second wants it, so nothing is copied to lay it out.
+        columns = (across.T @ patches.flatten(0, 2).T).view(len(across), -1, self.shape[0])
+        return (columns @ down.mT).movedim(0, 2).view(patches.shape)
 
 
 @cache
@@ -49,7 +55,7 @@ def plane_of(shape: tuple[int, int], log_polar: bool, device: torch.device) -> P
 @cache
 def _blur_weights(plane: Plane, sigma: float) -> tuple[Tensor, Tensor]:
     """For each column, the weights between its rows; and the weights between columns."""
-    pitch = plane.pitch.cpu()
+    pitch = plane.pitch
     rows, columns = plane._down[:, None] - plane._down, plane._across[:, None] - plane._across
     distance = (2 * torch.sin(rows / 2) if plane.log_polar else rows) * pitch[:, None, None]
     down = (-0.5 * (distance / sigma) ** 2).softmax(2)
