@@ -12,7 +12,7 @@ from torch import Tensor
 
 from patchmill.ingest.corpus import Corpus, Indices
 from patchmill.ingest.threads import default_workers, ordered_map
-from patchmill.pipeline.devices import resolve_device
+from patchmill.pipeline.devices import resolve_device, upload
 from patchmill.pipeline.sampler import Sampler
 from patchmill.pipeline.store import Parcel, Store
 from patchmill.pipeline.store_choice import open_store, resolve_window
@@ -44,8 +44,7 @@ class Feed:
         with closing(fetched):
             for step, labels, parcel in fetched:
                 patches = parcel.decode()
-                labels = labels.pin_memory() if patches.is_cuda else labels  # or the copy would wait for the GPU
-                yield Batch(patches=patches, labels=labels.to(patches.device, non_blocking=True), step=step)
+                yield Batch(patches=patches, labels=upload(labels, patches.device), step=step)
 
     def _fetch(self, step: int) -> tuple[int, Tensor, Parcel]:
         draw = self.sampler.draw(step)
@@ -86,8 +85,9 @@ class Batches:
         )
         self.identities, self.views, self.confusers = sampler.identities, sampler.views, sampler.confusers
         self.steps_per_epoch, self.device = sampler.steps_per_epoch, resolve_device(device)
-        self.window = resolve_window(sampler, self.device, store, memory=memory) if window == "auto" else window
-        sampler = sampler.with_window(self.window)
+        if window == "auto":
+            window = resolve_window(sampler, self.device, store, memory=memory, decoder=decoder)
+        self.window, sampler = window, sampler.with_window(window)
         self._feed = Feed(sampler, open_store(sampler, self.device, store, decoder=decoder, memory=memory))
         self._steps = start, steps
 

@@ -1,5 +1,6 @@
 """Choosing a decoder. DALI is trusted only once it has given torch's very bits, on this device and encoding."""
 
+import math
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -9,12 +10,13 @@ import torch
 from patchmill.ingest.errors import PatchmillError
 from patchmill.ingest.lz4_blocks import compress
 from patchmill.ingest.manifest import Encoding
-from patchmill.ingest.progress import log
+from patchmill.ingest.progress import format_bytes, log
 from patchmill.pipeline.staging import Staged, empty_rows
 from patchmill.pipeline.store import Decoder, DecoderError
 from patchmill.pipeline.torch_decoder import StoredParcel, TorchDecoder
 
 TRIAL_ROWS = 32
+DALI_BATCHES = 10
 
 
 class Choice(NamedTuple):
@@ -22,37 +24,50 @@ class Choice(NamedTuple):
     reason: str
 
 
-def choose_decoder(choice: str, device: torch.device) -> Choice:
-    """The decoder that a run would start, and why. This logs nothing, and touches neither DALI nor the device."""
-    if choice not in ("auto", "dali", "torch"):
-        raise PatchmillError(f"the decoder cannot be {choice!r}; choose from auto, dali and torch")
-    if choice == "dali" and not _dali_installed():
-        raise PatchmillError(f"--decoder dali cannot be had: {_how_to_install()}; or use --decoder torch")
+def dali_bytes(rows: int, channels: int, shape: tuple[int, int]) -> int:
+    """What DALI holds on a GPU, outside torch's allocator: batches on their way, and those between its operators."""
+    return DALI_BATCHES * 4 * rows * channels * math.prod(shape)
+
+
+def choose_decoder(choice: str, device: torch.device, encoding: Encoding, rows: int, room: int) -> Choice:
+    """The decoder for batches of `rows` from the shards, where the model leaves `room` bytes of the device.
+
+    This logs nothing, and touches neither DALI nor the device.
+    """
+    check_decoder(choice)
     if choice != "auto":
         return Choice(choice, f"--decoder {choice} asks for it")
     if device.type != "cuda":
         return Choice("torch", "DALI gains nothing without a GPU")
+    if encoding.codec != "lz4":
+        return Choice("torch", "the shards are not compressed, so DALI would have nothing to do")
     if not _dali_installed():
         return Choice("torch", _how_to_install())
-    return Choice("dali", "DALI is installed, and the device is a GPU")
+    needed = dali_bytes(rows, encoding.channels, encoding.shape)
+    sizes = f"{format_bytes(needed)} of the {format_bytes(room)} that is free beside the model"
+    if needed > room:
+        return Choice("torch", f"DALI would need {sizes}")
+    return Choice("dali", f"it inflates LZ4 on the GPU, in {sizes}")
 
 
-def open_decoder(choice: str, encoding: Encoding, device: torch.device) -> Decoder:
-    name, reason = choose_decoder(choice, device)
+def check_decoder(choice: str) -> None:
+    if choice not in ("auto", "dali", "torch"):
+        raise PatchmillError(f"the decoder cannot be {choice!r}; choose from auto, dali and torch")
+    if choice == "dali" and not _dali_installed():
+        raise PatchmillError(f"--decoder dali cannot be had: {_how_to_install()}; or use --decoder torch")
+
+
+def open_decoder(name: str, encoding: Encoding, device: torch.device, optional: bool = False) -> Decoder:
+    """An `optional` DALI gives way to torch if it fails."""
     try:
-        decoder = _checked_dali(encoding, device) if name == "dali" else TorchDecoder(device)
+        return _checked_dali(encoding, device) if name == "dali" else TorchDecoder(device)
     except DecoderError as error:
-        return fall_back(choice, error, device)
-    if choice != "torch":
-        checked = "; a trial batch came out the same as torch's" if name == "dali" else ""
-        log.info(f"decoder {choice}: chose {name}; {reason}{checked}")
-    return decoder
+        return fall_back(error, device, optional)
 
 
-def fall_back(choice: str, error: DecoderError, device: torch.device) -> Decoder:
-    """What follows a decoder's failure: under "auto" torch, and otherwise the end."""
-    if choice != "auto":
-        raise PatchmillError(f"--decoder {choice} failed; --decoder torch gives the same batches. {error}") from error
+def fall_back(error: DecoderError, device: torch.device, optional: bool) -> Decoder:
+    if not optional:
+        raise PatchmillError(f"--decoder dali failed; --decoder torch gives the same batches. {error}") from error
     log.warning(f"FALLING BACK to the torch decoder, which gives the same batches: {error}")
     return TorchDecoder(device)
 

@@ -11,9 +11,11 @@ from patchmill.pipeline.store import DecoderError, Parcel
 
 
 class MappedStore:
-    def __init__(self, corpus: Corpus, device: torch.device, decoder: str = "torch") -> None:
-        self.corpus, self.device, self._choice = corpus, device, decoder
-        self.decoder = open_decoder(decoder, corpus.manifest.encoding, device)
+    """`decoder` is "torch" or "dali". If that is `optional`, torch takes over when it fails."""
+
+    def __init__(self, corpus: Corpus, device: torch.device, decoder: str = "torch", optional: bool = False) -> None:
+        self.corpus, self.device, self._optional = corpus, device, optional
+        self.decoder = open_decoder(decoder, corpus.manifest.encoding, device, optional)
         self._replacing = threading.Lock()
 
     def fetch(self, samples: Indices, views: Indices) -> Parcel:
@@ -23,7 +25,7 @@ class MappedStore:
         except DecoderError as error:  # DALI may run out of memory long after its trial
             with self._replacing:
                 if self.decoder is decoder:
-                    self.decoder = fall_back(self._choice, error, self.device)
+                    self.decoder = fall_back(error, self.device, self._optional)
             decoder.close()
         return self.fetch(samples, views)
 

@@ -13,6 +13,7 @@ import torch
 from patchmill.ingest.corpus import Corpus, Indices
 from patchmill.ingest.progress import format_bytes, log
 from patchmill.ingest.threads import default_workers, ordered_map
+from patchmill.pipeline.devices import upload
 from patchmill.pipeline.sampler import patches_of
 from patchmill.pipeline.staging import empty_rows, stage
 from patchmill.pipeline.store import Parcel
@@ -47,7 +48,7 @@ class ResidentStore:
             return self.decoder.send(stage(self.corpus, samples, views, self.device))
 
         def select() -> list[torch.Tensor]:
-            rows = torch.from_numpy(self._first_row[samples] + views).to(self.device, non_blocking=True)
+            rows = upload(torch.from_numpy(self._first_row[samples] + views), self.device)
             return [tensor.index_select(0, rows) for tensor in self._tensors]
 
         return self.decoder.aside(select)

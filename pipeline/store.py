@@ -17,6 +17,9 @@ class Parcel(Protocol):
 
 
 class Store(Protocol):
+    @property
+    def decoder(self) -> "Decoder": ...
+
     def fetch(self, samples: Indices, views: Indices) -> Parcel:
         """Start bringing these patches. Threads may call this at once."""
 

@@ -10,7 +10,8 @@ from patchmill.ingest.environment import byte_size, cache_size
 from patchmill.ingest.errors import PatchmillError
 from patchmill.ingest.progress import format_bytes, log
 from patchmill.pipeline.budget import Footprint, shard_bytes
-from patchmill.pipeline.devices import free_memory
+from patchmill.pipeline.decoders import Choice, check_decoder, choose_decoder
+from patchmill.pipeline.devices import HOST, free_memory
 from patchmill.pipeline.mapped_store import MappedStore
 from patchmill.pipeline.resident_store import ResidentStore, resident_bytes
 from patchmill.pipeline.sampler import Sampler
@@ -18,7 +19,6 @@ from patchmill.pipeline.store import Store
 from patchmill.pipeline.streamed_store import StreamedStore
 
 STORES = ("auto", "resident", "mapped", "streamed")
-HOST = torch.device("cpu")
 
 
 class StoreChoice(NamedTuple):
@@ -38,6 +38,7 @@ def choose_store(
     memory: int | str | None = None,
     reserve: int | None = None,
     local_ranks: int = 1,
+    decoder: str = "auto",
 ) -> StoreChoice:
     """The store and the window that a run would get, and why. This logs nothing and opens nothing.
 
@@ -46,6 +47,12 @@ def choose_store(
     """
     if choice not in STORES:
         raise PatchmillError(f"the store cannot be {choice!r}; choose from auto, resident, mapped and streamed")
+    check_decoder(decoder)
+    if (choice, decoder) == ("resident", "dali"):
+        raise PatchmillError(
+            "--decoder dali cannot serve --store resident, whose patches are on the device already; "
+            "leave out either, or use --store mapped, which gives the same batches"
+        )
     sampler = sampler.with_window(None if window == "auto" else window)
     node = _Node(sampler, device, _parse(memory), reserve, local_ranks)
     if choice == "streamed":
@@ -53,14 +60,23 @@ def choose_store(
     if choice == "mapped":
         return StoreChoice("mapped", sampler.window, "--store mapped asks for it")
 
-    size, free = resident_bytes(sampler.corpus, sampler.samples), free_memory(device)
-    room = max(0, free // node.ranks_on_device - (free // 2 // node.ranks_on_device if reserve is None else reserve))
+    size, room = resident_bytes(sampler.corpus, sampler.samples), node.room()
     sizes = f"the patches take {format_bytes(size)}, and {format_bytes(room)} is free beside the model"
     if choice == "resident":
         if size > room:
             raise PatchmillError(f"the resident store does not fit on {device}: {sizes}; use --store mapped")
         return StoreChoice("resident", sampler.window, "--store resident asks for it")
+    if decoder == "dali":
+        return _choose_freely(node, window == "auto", False, "--decoder dali needs the patches to come from the host")
     return _choose_freely(node, window == "auto", device.type == "cuda" and size <= room, sizes)
+
+
+def decoder_for(store: str, sampler: Sampler, device: torch.device, choice: str, reserve: int | None) -> Choice:
+    """The decoder that a store which has been chosen would start, and why."""
+    if store == "resident":
+        return Choice("torch", "the patches are on the device already")
+    rows, room = sampler.identities * sampler.views + sampler.confusers, _Node(sampler, device, None, reserve, 1).room()
+    return choose_decoder(choice, device, sampler.corpus.manifest.encoding, rows, room)
 
 
 def resolve_window(
@@ -71,9 +87,12 @@ def resolve_window(
     memory: int | str | None = None,
     reserve: int | None = None,
     local_ranks: int = 1,
+    decoder: str = "auto",
 ) -> int | None:
     """The window for a new run that names none. Record it, and give it to the sampler from then on."""
-    chosen = choose_store(sampler, device, choice, memory=memory, reserve=reserve, local_ranks=local_ranks)
+    chosen = choose_store(
+        sampler, device, choice, memory=memory, reserve=reserve, local_ranks=local_ranks, decoder=decoder
+    )
     if chosen.window is not None:
         tell = log.warning if memory is None else log.info  # free memory differs from one day to the next
         tell(f"window auto: chose {chosen.window} shards, which shapes the batches; {chosen.reason}")
@@ -92,16 +111,26 @@ def open_store(
 ) -> Store:
     """A store for a sampler whose window is settled. The arguments are those of `choose_store`."""
     chosen = choose_store(
-        sampler, device, choice, window=sampler.window, memory=memory, reserve=reserve, local_ranks=local_ranks
+        sampler,
+        device,
+        choice,
+        window=sampler.window,
+        memory=memory,
+        reserve=reserve,
+        local_ranks=local_ranks,
+        decoder=decoder,
     )
     if choice in ("auto", "streamed"):
         log.info(f"store {choice}: chose {chosen.store}; {chosen.reason}")
+    name, reason = decoder_for(chosen.store, sampler, device, decoder, reserve)
+    if decoder != "torch":
+        log.info(f"decoder {decoder}: chose {name}; {reason}")
     if chosen.store == "resident":
         return ResidentStore(sampler.corpus, device, sampler.samples)
     if chosen.store == "mapped":
-        return MappedStore(sampler.corpus, device, decoder)
+        return MappedStore(sampler.corpus, device, name, optional=decoder == "auto")
     capacities = _footprint(sampler, device, local_ranks).capacities(chosen.budget)
-    return StreamedStore(sampler, device, capacities, decoder, shared=local_ranks > 1)
+    return StreamedStore(sampler, device, capacities, name, shared=local_ranks > 1, optional=decoder == "auto")
 
 
 def _choose_freely(node: "_Node", window_is_open: bool, fits_on_gpu: bool, sizes: str) -> StoreChoice:
@@ -139,6 +168,11 @@ class _Node:
         self.ranks_on_device = self.ranks if on_host else 1
         self.free = max(0, free_memory(HOST) - on_host * self.ranks * (self.reserve or 0))
         """The host's memory, beside any models that live in it."""
+
+    def room(self) -> int:
+        """The device's memory that one rank has free beside its model."""
+        free = free_memory(self.device) // self.ranks_on_device
+        return max(0, free - (free // 2 if self.reserve is None else self.reserve))
 
     def streamed(self, why: str, window_is_open: bool) -> StoreChoice:
         footprint, window = _footprint(self.sampler, self.device, self.ranks), self.sampler.window

@@ -14,7 +14,7 @@ from patchmill.pipeline.mapped_store import MappedStore
 from patchmill.pipeline.sampler import Sampler
 from patchmill.pipeline.shard_reading import ShardReader
 from patchmill.pipeline.staging import Staged
-from patchmill.pipeline.store import Parcel
+from patchmill.pipeline.store import Decoder, Parcel
 from patchmill.pipeline.window import Booking, Window
 
 FETCHERS = 2
@@ -24,7 +24,10 @@ Result = TypeVar("Result")
 
 
 class StreamedStore:
-    """`capacities` are the window's, and `shared` says that other ranks on this node read the same shards."""
+    """`capacities` are the window's, and `shared` says that other ranks on this node read the same shards.
+
+    `decoder` and `optional` are as for the mapped store.
+    """
 
     def __init__(
         self,
@@ -33,12 +36,17 @@ class StreamedStore:
         capacities: Sequence[int],
         decoder: str = "torch",
         shared: bool = False,
+        optional: bool = False,
     ) -> None:
         self.corpus, self.device = sampler.corpus, device
         self.window = Window(ShardReader(sampler.corpus, shared), sampler.dealers, capacities)
-        self._inside = MappedStore(self.window.corpus, device, decoder)
+        self._inside = MappedStore(self.window.corpus, device, decoder, optional)
         self._outside = MappedStore(sampler.corpus, device)
         weakref.finalize(self, self.window.stop)  # or the threads of a store that is never closed would keep its memory
+
+    @property
+    def decoder(self) -> Decoder:
+        return self._inside.decoder
 
     def fetch(self, samples: Indices, views: Indices) -> Parcel:
         """Under `roll` a step's patches are in the window. Any others are read at random from the files."""

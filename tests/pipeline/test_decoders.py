@@ -2,17 +2,18 @@ import gc
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import lz4.block
 import numpy as np
 import pytest
 import torch
 from corpora import flip_bit
-from training import make_corpus, needs_gpu
+from training import make_corpus
 
 from patchmill.ingest import DamagedCorpusError, PatchmillError
 from patchmill.ingest.manifest import Encoding
-from patchmill.pipeline import Batches, decoders
+from patchmill.pipeline import Batches
 from patchmill.pipeline.decoders import choose_decoder, open_decoder, trial_batch
 from patchmill.pipeline.mapped_store import MappedStore
 from patchmill.pipeline.sampler import Sampler
@@ -48,12 +49,6 @@ def dali():
     from patchmill.pipeline import dali_decoder
 
     return dali_decoder
-
-
-@pytest.fixture
-def auto_tries_dali(monkeypatch):
-    """As it does on a GPU."""
-    monkeypatch.setattr(decoders, "choose_decoder", lambda choice, device: choose_decoder(choice, GPU))
 
 
 @pytest.mark.parametrize("masked", [False, True])
@@ -121,7 +116,7 @@ def test_the_chunks_for_the_gpu_inflate_to_the_patches(dali, corpus):
             assert lz4.block.decompress(data[start : start + size], patch.nbytes) == patch.tobytes()
 
 
-@needs_gpu
+@pytest.mark.gpu
 def test_a_busy_stream_reads_each_batch_before_its_memory_is_reused(corpus):
     device, sampler = torch.device("cuda", 0), Sampler(corpus, **SHAPE, seed=0)
     store, copies = MappedStore(corpus, device, "dali"), []
@@ -136,42 +131,64 @@ def test_a_busy_stream_reads_each_batch_before_its_memory_is_reused(corpus):
         assert same_bits(copy, MappedStore(corpus, CPU).fetch(*sampler.draw(step)[:2]).decode())
 
 
-@needs_gpu
+@pytest.mark.real_gpu
 def test_a_block_that_inflates_to_too_much_is_refused(dali):
     _, blocks = trial_batch(encoding("float32"), pinned=True)
     with pytest.raises(DecoderError):
         dali.DaliDecoder(encoding("uint8", codec="lz4"), torch.device("cuda", 0)).send(blocks)
 
 
-def test_damage_surfaces_as_itself(tmp_path, device, auto_tries_dali, notices):
+def test_damage_surfaces_as_itself(tmp_path, device, notices):
     corpus = make_corpus(tmp_path, ingest_with={"compress": "lz4"})
     victim = corpus.index.to_pylist()[11]
     flip_bit(corpus.path / f"{victim['shard']}.tar", victim["pixels_offset"] + 5)
-    store = MappedStore(corpus, device, "auto")
+    store = MappedStore(corpus, device, "dali", optional=True)
     with pytest.raises(DamagedCorpusError, match="fails its checksum"):
         store.fetch(np.array([11]), np.array([0]))
     assert len(store.fetch(np.array([10]), np.array([0])).decode()) == 1
     assert store.decoder.name == "dali" and "FALLING BACK" not in notices()
 
 
-def test_auto_takes_dali_on_a_gpu_only(corpus, device, notices, caplog):
+@pytest.mark.parametrize(
+    ("device", "codec", "room", "wanted", "reason"),
+    [
+        (GPU, "lz4", 2 * 10**9, "dali", "inflates LZ4 on the GPU, in 964.7 MB of the 2.0 GB"),
+        (GPU, "lz4", 9 * 10**8, "torch", "would need 964.7 MB of the 900.0 MB"),
+        (GPU, None, 80 * 10**9, "torch", "nothing to do"),
+        (CPU, "lz4", 80 * 10**9, "torch", "without a GPU"),
+    ],
+)
+def test_auto_takes_dali_where_it_has_work_and_room(device, codec, room, wanted, reason):
+    choice = choose_decoder("auto", device, replace(encoding(codec=codec), shape=(64, 64)), 5888, room)
+    assert choice.decoder == wanted and reason in choice.reason
+
+
+@pytest.mark.parametrize("store", ["auto", "mapped", "streamed"])
+@pytest.mark.parametrize("decoder", ["auto", "dali"])
+def test_the_decoder_that_is_named_is_the_one_that_decodes(corpus, dali, device, monkeypatch, caplog, store, decoder):
+    sent, send = [], dali.DaliDecoder.send
+    monkeypatch.setattr(dali.DaliDecoder, "send", lambda *arguments: sent.append(1) or send(*arguments))
     caplog.set_level("INFO", "patchmill")
-    wanted = "dali" if device.type == "cuda" else "torch"
-    assert choose_decoder("auto", GPU).decoder == "dali"
-    assert choose_decoder("auto", device).decoder == wanted and not notices()
-    assert MappedStore(corpus, device, "auto").decoder.name == wanted
-    assert f"decoder auto: chose {wanted}; {choose_decoder('auto', device).reason}" in notices()
-    with pytest.raises(PatchmillError, match="auto, dali and torch"):
-        MappedStore(corpus, device, "nvjpeg")
+    with Batches(corpus, **SHAPE, steps=3, device=device, store=store, decoder=decoder) as batches:
+        sent.clear()  # the trial
+        assert len(list(batches)) == 3
+    by_dali = decoder == "dali" or (device.type == "cuda" and store != "auto")
+    assert len(sent) == 3 * by_dali and f"decoder {decoder}: chose {'dali' if by_dali else 'torch'};" in caplog.text
+
+
+@pytest.mark.parametrize(("decoder", "message"), [("dali", "use --store mapped"), ("nvjpeg", "auto, dali and torch")])
+def test_the_resident_store_ignores_no_decoder(corpus, decoder, message):
+    with pytest.raises(PatchmillError, match=message):
+        Batches(corpus, **SHAPE, device="cpu", store="resident", decoder=decoder)
 
 
 @pytest.mark.parametrize("missing", ["nvidia", "nvidia.dali"])
-def test_without_dali_the_extras_are_named(monkeypatch, missing):
+def test_without_dali_the_extras_are_named(corpus, monkeypatch, missing):
     monkeypatch.setitem(sys.modules, missing, None)
-    decoder, reason = choose_decoder("auto", GPU)
+    decoder, reason = choose_decoder("auto", GPU, encoding(codec="lz4"), 10, 10**9)
     assert decoder == "torch" and "patchmill[cuda12]" in reason
     with pytest.raises(PatchmillError, match=r"patchmill\[cuda12\].*patchmill\[cuda13\].*--decoder torch"):
-        open_decoder("dali", encoding(), CPU)
+        Batches(corpus, **SHAPE, device="cpu", decoder="dali")
 
 
 def fuse(monkeypatch, dali):
@@ -197,16 +214,17 @@ def uninstall_half(monkeypatch, dali):
 @pytest.mark.parametrize(
     ("fault", "told"), [(fuse, "differently from torch"), (starve, "DALI raised"), (uninstall_half, "starting DALI")]
 )
-def test_a_dali_that_fails_its_trial_is_not_used(dali, auto_tries_dali, notices, monkeypatch, fault, told):
+def test_a_dali_that_fails_its_trial_is_not_used(dali, notices, monkeypatch, fault, told):
     fault(monkeypatch, dali)
-    assert open_decoder("auto", encoding(), CPU).name == "torch"
+    assert open_decoder("dali", encoding(), CPU, optional=True).name == "torch"
     assert "FALLING BACK" in notices() and told in notices()
     with pytest.raises(PatchmillError, match=f"--decoder torch.*{told}"):
         open_decoder("dali", encoding(), CPU)
 
 
-def test_a_later_failure_loses_no_batch(corpus, dali, auto_tries_dali, notices, monkeypatch):
-    lenient, strict, rows = MappedStore(corpus, CPU, "auto"), MappedStore(corpus, CPU, "dali"), rows_of(corpus, 20)
+def test_a_later_failure_loses_no_batch(corpus, dali, notices, monkeypatch):
+    lenient, strict = MappedStore(corpus, CPU, "dali", optional=True), MappedStore(corpus, CPU, "dali")
+    rows = rows_of(corpus, 20)
     wanted = lenient.fetch(*rows).decode()
     starve(monkeypatch, dali)
     with ThreadPoolExecutor(4) as pool:
@@ -220,7 +238,7 @@ def test_dali_is_imported_only_when_used_and_lets_a_process_end_in_mid_stream(co
     script = f"""
 import sys, torch
 from patchmill.pipeline import Batches, decoders
-decoders.choose_decoder("auto", torch.device("cuda"))
+decoders.check_decoder("dali")
 Batches({str(corpus.path)!r}, device="cpu")[0]
 assert "nvidia.dali" not in sys.modules
 unfinished = iter(Batches({str(corpus.path)!r}, device="cpu", decoder="dali"))
