@@ -7,16 +7,15 @@ import time
 
 import h5py
 import numpy as np
-import pytest
 import torch
 
 from patchmill.ingest import ingest
 from patchmill.tools.cli import main
 from patchmill.train.checkpoint import Checkpoint
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
 TINY = ["--width", 4, "--identities", 6, "--views", 3, "--confusers", 4, "--device", "cpu", "--threads", 1]
+ON_CARD = ["--identities", 4, "--views", 2, "--confusers", 3, "--device", "cuda"]
+"""The full width, on so few patches that the pretend card keeps up."""
 
 
 def write_source(path, *, views=(4,) * 30, confusers=20, side=16, boards=1, masked=False, seed=0):

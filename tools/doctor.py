@@ -3,6 +3,7 @@
 import os
 import platform
 from collections.abc import Mapping
+from contextlib import closing
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
@@ -12,14 +13,16 @@ import torch
 
 from patchmill.ingest.allocation import cgroup_headroom, core_limits
 from patchmill.ingest.corpus import Corpus
-from patchmill.ingest.environment import cache_folder, cache_size, kernel_cache
+from patchmill.ingest.environment import cache_folder, cache_size, compiler_cache, kernel_cache
 from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.manifest import Encoding
 from patchmill.ingest.progress import format_bytes
 from patchmill.ingest.threads import default_workers
 from patchmill.ingest.url import Place
 from patchmill.pipeline.decoders import choose_decoder, open_decoder
-from patchmill.pipeline.devices import device_name, free_memory
-from patchmill.pipeline.store_choice import HOST, choose_store
+from patchmill.pipeline.devices import HOST, device_name, free_memory
+from patchmill.pipeline.drivers import has_kernels_for, unusable_card
+from patchmill.pipeline.store_choice import choose_store, decoder_for
 from patchmill.tools.storage_speed import corpus_speed, folder_speed
 from patchmill.train.assembly import fit, resolve
 from patchmill.train.checkpoint import new_network
@@ -28,6 +31,7 @@ from patchmill.train.job.watchdog import Watchdog
 from patchmill.train.settings import Placement, Settings, from_values
 
 LIBRARIES = "patchmill", "torch", "triton", "numpy", "pyarrow", "h5py", "nvidia-dali", "fsspec", "onnxruntime"
+USUAL_ENCODING = Encoding(shape=(64, 64), channels=1, log_polar=True, pixels="uint8", codec=None)
 
 
 def examine(location: Place | None, flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,7 +39,7 @@ def examine(location: Place | None, flags: Mapping[str, Any]) -> dict[str, Any]:
     corpus, device = None if location is None else Corpus(location), start_device(placement)
     return {
         "cards": _cards(),
-        "versions": _versions(),
+        "versions": versions(),
         "threads": core_limits() | {"torch": torch.get_num_threads(), "loading": default_workers()},
         "memory": {
             "installed": format_bytes(psutil.virtual_memory().total),
@@ -45,6 +49,7 @@ def examine(location: Place | None, flags: Mapping[str, Any]) -> dict[str, Any]:
         "caches": {
             "folder": _cache(cache_folder()),
             "kernels": _cache(kernel_cache()),
+            "compiled": _cache(compiler_cache()),
             "cap_on_remote_shards": format_bytes(cache_size()),
         },
         "storage": folder_speed(Path.cwd()) if corpus is None else corpus_speed(corpus),
@@ -57,10 +62,12 @@ def _cards() -> dict[str, str] | str:
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         card = torch.cuda.get_device_properties(index)
         cards[f"cuda:{index}"] = f"{card.name}, sm_{card.major}{card.minor}, {format_bytes(card.total_memory)}"
+    if not any(map(has_kernels_for, range(len(cards)))) and (trouble := unusable_card()):
+        return f"CANNOT BE USED: {trouble}"
     return cards or "none"
 
 
-def _versions() -> dict[str, object]:
+def versions() -> dict[str, object]:
     installed = {
         (found.metadata["Name"] or "").lower().partition("-cuda")[0]: found.version for found in distributions()
     }
@@ -77,7 +84,7 @@ def _cache(folder: Path) -> str:
 
 
 def _plan(corpus: Corpus | None, device: torch.device, settings: Settings, placement: Placement) -> dict[str, str]:
-    """As far as a run would get. Without a corpus, patches are taken to be 64×64."""
+    """As far as a run would get. Without a corpus, patches are taken to be 64×64, and not compressed."""
     plan, reserve = {"device": f"{device} ({device_name(device)})"}, 0
     net = new_network(settings, *((1, (64, 64)) if corpus is None else (corpus.channels, corpus.shape)))
     with Watchdog(placement.stall_seconds) as watchdog:
@@ -91,17 +98,20 @@ def _plan(corpus: Corpus | None, device: torch.device, settings: Settings, place
     except PatchmillError as error:
         plan["batch"] = f"REFUSED: {error}"
 
-    decoder, reason = choose_decoder(placement.decoder, device)
     if corpus is None:
         room, host = max(0, free_memory(device) - reserve), free_memory(HOST) - reserve * (device == HOST)
         resident = f"resident for a corpus of up to {format_bytes(room)}, " * (device != HOST)
         plan["store"] = f"{resident}mapped up to {format_bytes(max(0, host))}, streamed beyond"
-    else:
-        window, memory = settings.window, placement.memory
-        chosen = choose_store(sampler, device, placement.store, window=window or "auto", memory=memory, reserve=reserve)
-        plan["store"] = f"{chosen.store}: {chosen.reason}"
-        if chosen.store == "resident":
-            decoder, reason = "torch", "the patches are on the device already"
-        elif open_decoder(placement.decoder, corpus.manifest.encoding, device).name != decoder:
+        decoder, reason = choose_decoder(placement.decoder, device, USUAL_ENCODING, settings.batch_size, room)
+        return plan | {"decoder": f"{decoder}: {reason}"}
+    wishes: dict[str, Any] = {
+        "window": settings.window or "auto",
+        "memory": placement.memory,
+        "decoder": placement.decoder,
+    }
+    chosen = choose_store(sampler, device, placement.store, reserve=reserve, **wishes)
+    decoder, reason = decoder_for(chosen.store, sampler, device, placement.decoder, reserve)
+    with closing(open_decoder(decoder, corpus.manifest.encoding, device, placement.decoder == "auto")) as opened:
+        if opened.name != decoder:
             decoder, reason = "torch", "DALI failed its trial"
-    return plan | {"decoder": f"{decoder}: {reason}"}
+    return plan | {"store": f"{chosen.store}: {chosen.reason}", "decoder": f"{decoder}: {reason}"}

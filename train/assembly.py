@@ -11,11 +11,13 @@ from patchmill.ingest.progress import format_bytes, log
 from patchmill.pipeline import chance
 from patchmill.pipeline.batches import Feed
 from patchmill.pipeline.devices import device_name, free_memory
+from patchmill.pipeline.resident_store import ResidentStore
 from patchmill.pipeline.sampler import Sampler
+from patchmill.pipeline.store import Store
 from patchmill.pipeline.store_choice import open_store, resolve_window
 from patchmill.train.checkpoint import new_network
 from patchmill.train.division import leak, training_sampler, validation_judges
-from patchmill.train.engine import Engine
+from patchmill.train.engine import DTYPES, Engine, choose_precision, obstacle_to_fast_path
 from patchmill.train.fine_tuning import start_from
 from patchmill.train.job.ranks import ALONE, Ranks
 from patchmill.train.memory import Demand
@@ -43,18 +45,41 @@ def first_network(settings: Settings, corpus: Corpus) -> DescriptorNet:
     return net
 
 
+def demand_of(engine: Engine, placement: Placement, ranks: Ranks = ALONE) -> Demand:
+    """DALI counts only where it is asked for. `auto` takes it if there is room left over."""
+    net, dali = engine.net, placement.decoder == "dali" and engine.device.type == "cuda"
+    return Demand(net.size, engine.dtype.itemsize, engine.fast, engine.recompute, ranks.size, net.channels, dali)
+
+
 def fit(engine: Engine, settings: Settings, placement: Placement, ranks: Ranks = ALONE) -> tuple[Engine, int]:
     """The engine, recomputing if it must, and the memory to keep free for it; or a refusal."""
     if settings.batch_size < ranks.size:
         raise PatchmillError(f"a batch of {settings.batch_size} patches cannot be split over {ranks.size} ranks")
     on_gpu = engine.device.type == "cuda"
     free = free_memory(engine.device) // (1 if on_gpu else ranks.on_this_node)
-    demand = Demand(engine.net.size, engine.dtype.itemsize, engine.fast, ranks=ranks.size)
+    demand = demand_of(engine, placement, ranks)
     if engine.fast and (placement.recompute or demand.of(settings) > 0.9 * free):
         why = f"a step would take {format_bytes(demand.of(settings))} of the {format_bytes(free)} that are free"
         log.info(f"recomputing activations in the backward pass, which gives the same gradients: {why}")
         engine, demand = replace(engine, recompute=True), replace(demand, recompute=True)
     return engine, demand.check(settings, free, device_name(engine.device) if on_gpu else "this machine") * 5 // 4
+
+
+def ways_to_need_less(engine: Engine, placement: Placement, store: Store | None) -> list[str]:
+    """Flags that a run which is out of memory could resume with, and that are not in force already."""
+    precision = choose_precision(engine.device, "auto")
+    fast_path_is_spurned = placement.kernels in ("reference", "compiled") and not obstacle_to_fast_path(
+        engine.net, engine.device, precision, "auto"
+    )
+    ways = {
+        "--recompute": engine.fast and not engine.recompute,
+        "--kernels auto": fast_path_is_spurned,
+        f"--precision {precision}": DTYPES[precision].itemsize < engine.dtype.itemsize,
+        "--store mapped": isinstance(store, ResidentStore)
+        or (store is None and placement.store in ("auto", "resident")),
+        "--decoder torch": store is not None and store.decoder.name == "dali",
+    }
+    return [flag for flag, would_help in ways.items() if would_help]
 
 
 def settle_window(
@@ -64,7 +89,13 @@ def settle_window(
     if settings.window is not None:
         return settings
     own = resolve_window(
-        sampler, device, placement.store, memory=placement.memory, reserve=reserve, local_ranks=ranks.on_this_node
+        sampler,
+        device,
+        placement.store,
+        memory=placement.memory,
+        reserve=reserve,
+        local_ranks=ranks.on_this_node,
+        decoder=placement.decoder,
     )
     return replace(settings, window=min(filter(None, ranks.everyones(own)), default=None))
 
@@ -94,4 +125,5 @@ def open_examination(corpus: Corpus, engine: Engine, settings: Settings, ranks: 
     # A forward pass is a third of a step, so three batches' worth cost one step in every fifty.
     draw = judges.sample(corpus, min(8192, max(64, 3 * settings.batch_size)))
     log.info(f"validating every {settings.validate_every} steps on a fixed sample of {len(draw.labels):,} patches")
+    engine = replace(engine, compiled=None)  # so little work would never repay compiling it
     return Examination(corpus, draw, engine, min(chunk_size(engine), settings.batch_size // ranks.size), ranks)

@@ -1,6 +1,7 @@
-"""How a network is run: on the fast path, on the CPU's or as the plain reference, and in which precision."""
+"""How a network is run: on the fast path, on the CPU's, compiled or as the plain reference, and in which precision."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 
@@ -30,6 +31,7 @@ class Engine:
     fast: bool
     recompute: bool = False
     cpu_path: bool = False
+    compiled: Callable[[Tensor], Tensor] | None = None
     description: str = ""
 
     def __call__(self, patches: Tensor) -> Tensor:
@@ -40,7 +42,7 @@ class Engine:
         if self.cpu_path:
             return cpu_forward(self.net, patches)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            descriptors: Tensor = self.net(patches.to(self.net.norm.weight.dtype))
+            descriptors: Tensor = (self.compiled or self.net)(patches.to(self.net.project.weight.dtype))
         return descriptors
 
 
@@ -57,9 +59,25 @@ def start_device(placement: Placement, launch: Launch | None = None) -> torch.de
     device = resolve_device(placement.device, launch.local_rank if launch and launch.size > 1 else None)
     if device.type == "cuda":
         torch.cuda.set_device(device)  # Triton launches on the current device
+        _grow_segments()
     else:
         keep_freed_memory()
     return device
+
+
+def _grow_segments() -> None:
+    """Have the allocator map pages as it needs them, so that it strands none between a step's large tensors.
+
+    Whoever has set the allocator up knows better.
+    """
+    if not (os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF")):
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+
+
+def compiled(net: DescriptorNet) -> Callable[[Tensor], Tensor]:
+    from patchmill.train.kernels.compiled import CompiledNetwork  # imports the compiler
+
+    return CompiledNetwork(net)
 
 
 def choose_precision(device: torch.device, choice: str) -> str:
@@ -84,6 +102,8 @@ def choose_engine(
     cpu_path = device.type == "cpu" and precision == "fp32" and placement.kernels == "auto" and ranks.size == 1
     if fast:
         description = "the fast path in bf16 (folded convolutions, Triton kernels): it passed its check on this card"
+    elif placement.kernels == "compiled":
+        description = f"the network under torch.compile in {precision}: {obstacle}"
     else:
         description = f"the {'CPU path' if cpu_path else 'reference network'} in {precision}: {obstacle or failure}"
     if failure:
@@ -95,12 +115,13 @@ def choose_engine(
     torch.backends.cudnn.benchmark = not fast and not placement.deterministic
     torch.backends.cudnn.allow_tf32 = precision != "fp32"
     net.to(device, torch.promote_types(DTYPES[precision], torch.float32))
-    return Engine(net, device, DTYPES[precision], fast, cpu_path=cpu_path, description=description)
+    forward = compiled(net) if placement.kernels == "compiled" else None
+    return Engine(net, device, DTYPES[precision], fast, cpu_path=cpu_path, compiled=forward, description=description)
 
 
 def obstacle_to_fast_path(net: DescriptorNet, device: torch.device, precision: str, kernels: str) -> str | None:
-    if kernels == "reference":
-        return "--kernels reference asks for it"
+    if kernels in ("reference", "compiled"):
+        return f"--kernels {kernels} asks for it"
     if device.type != "cuda":
         return "the fast path needs a GPU"
     if (net.width, net.size, net.blur_pool) != (32, (64, 64), False):
@@ -114,10 +135,9 @@ def _self_check(net: DescriptorNet, device: torch.device, watchdog: Watchdog) ->
     if find_spec("triton") is None:
         return "Triton is not installed"
     try:
-        from patchmill.train.kernels.self_check import SelfCheck, settle_kernel_cache
+        from patchmill.train.kernels.self_check import SelfCheck
 
-        settle_kernel_cache()
-        check = SelfCheck(device, torch.bfloat16, net.channels, net.wrap)
+        check = SelfCheck(device, torch.bfloat16, net.channels, net.wrap, net.head)
         if check.has_passed():
             return None
         with watchdog.phase("checking the fast path against the reference, once for this card and software"):

@@ -2,8 +2,8 @@
 
 import os
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +12,15 @@ import torch
 from patchmill.ingest.errors import PatchmillError
 from patchmill.ingest.progress import Progress, log
 from patchmill.pipeline import Batch
-from patchmill.train.assembly import first_network, fit, open_examination, open_feed, resolve, settle_window
+from patchmill.train.assembly import (
+    first_network,
+    fit,
+    open_examination,
+    open_feed,
+    resolve,
+    settle_window,
+    ways_to_need_less,
+)
 from patchmill.train.engine import choose_engine, start_device
 from patchmill.train.job.launch import Launch
 from patchmill.train.job.ranks import joined
@@ -24,6 +32,9 @@ from patchmill.train.run_folder import RunFolder, same_run
 from patchmill.train.scoring import Examination, Scores
 from patchmill.train.scribe import Scribe
 from patchmill.train.settings import Placement, Settings
+
+COMPILING_SECONDS = 120
+"""What `torch.compile` may well take. It says so itself, so the watchdog need not."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +77,8 @@ def train(
 
         net = last.network() if last else ranks.leaders(first_network(settings, corpus))
         engine, reserve = fit(choose_engine(net, device, placement, watchdog, ranks), settings, placement, ranks)
+        feed = None
+        stack.enter_context(_advising(lambda: ways_to_need_less(engine, placement, feed.store if feed else None)))
         with watchdog.phase("preparing the data"):
             if (last or best) is None:
                 settings = settle_window(sampler, device, settings, placement, reserve, ranks)
@@ -83,17 +96,22 @@ def train(
         start = f"resuming from step {last.step:,} of" if last else "training for"
         log.info(f"{start} {settings.steps:,} steps of {sampler}")
         batches = stack.enter_context(closing(feed.stream(recorder.step, settings.steps)))
-        try:
-            reason = _steps(batches, learner, examination, recorder, placement.checkpoint_every, watchdog, stopper)
-        except torch.OutOfMemoryError as error:
-            raise PatchmillError(
-                "the GPU ran out of memory; is another process using it? "
-                "--recompute, --store mapped or a smaller batch needs less"
-            ) from error
+        reason = _steps(batches, learner, examination, recorder, placement.checkpoint_every, watchdog, stopper)
         if scribe is not None:
             with watchdog.waiting_for("the last checkpoint, to the run's disk", "checkpoints"):
                 scribe.wait()
         return Ending(recorder.step, recorder.best, name_of(reason) if reason else None)
+
+
+@contextmanager
+def _advising(ways: Callable[[], list[str]]) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        flags = f"It would need less with {' or '.join(ways())}; or start" if ways() else "Otherwise start"
+        raise PatchmillError(
+            f"the GPU ran out of memory; is another process using it? {flags} a new run with a smaller batch"
+        ) from error
 
 
 def _steps(
@@ -116,7 +134,7 @@ def _steps(
                 batch = next(batches)
             if step == first:
                 stopper.arm()
-                with watchdog.phase("the first step"):
+                with watchdog.phase("the first step", COMPILING_SECONDS if learner.engine.compiled else 0):
                     recorder.follow(learner.step(batch))
                     recorder.catch_up()
             else:

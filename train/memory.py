@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from patchmill.ingest.errors import PatchmillError
+from patchmill.pipeline.decoders import dali_bytes
 from patchmill.train.loss import loss_bytes
 from patchmill.train.network import LAYERS
 from patchmill.train.settings import Settings
@@ -11,6 +12,8 @@ from patchmill.train.settings import Settings
 GIB = 2**30
 WORKSPACE = GIB // 2
 """For the libraries' scratch space and the batches in flight."""
+SLACK = 1 / 7
+"""What the allocator strands between the fast path's few large tensors. The reference's sum is generous already."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,9 @@ class Demand:
     fast: bool
     recompute: bool = False
     ranks: int = 1
+    channels: int = 1
+    dali: bool = False
+    """Whether DALI runs on the same GPU."""
 
     def of(self, settings: Settings) -> int:
         (height, width), outputs, weights, inputs = self.shape, [], 0, 1
@@ -36,9 +42,11 @@ class Demand:
             patch = 2 * sum(outputs) - outputs[0] + outputs[-1]
         else:  # each layer's values before and after the BatchNorm, a wrapped copy, and the largest two gradients
             patch = (2 + settings.wrap) * sum(outputs) + (2 + 2 * (self.ranks > 1)) * max(outputs)
-        patch += patch // 16 * settings.wrap + 4 * 4 * self.shape[0] * self.shape[1]
+        pixels, rows = math.prod(self.shape), math.ceil(settings.batch_size / self.ranks)
+        patch += patch // 16 * settings.wrap + 4 * (2 + 2 * self.channels) * pixels
         loss = loss_bytes(settings.identities * settings.views, settings.batch_size)
-        return math.ceil(settings.batch_size / self.ranks) * patch + loss + 5 * 4 * weights + WORKSPACE
+        step = rows * patch + loss + 5 * 4 * weights + WORKSPACE
+        return step + int(step * SLACK) * self.fast + dali_bytes(rows, self.channels, self.shape) * self.dali
 
     def check(self, settings: Settings, free: int, where: str) -> int:
         """The bytes that a step needs, or a refusal with settings that would fit."""
@@ -46,6 +54,8 @@ class Demand:
         if needed <= free:
             return needed
         remedies, room = [], 0.9 * free  # free memory drifts
+        if self.dali and replace(self, dali=False).of(settings) <= free:
+            remedies.append("--decoder torch")
         for share in (0.8**n for n in range(1, 80)):
             identities, confusers = max(2, int(settings.identities * share)), int(settings.confusers * share)
             views = settings.views if identities > 2 else max(2, int(settings.identities * settings.views * share / 2))

@@ -3,7 +3,7 @@
 torch's own takes only matrices, and cannot skip a step without asking the GPU whether to.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -13,16 +13,22 @@ QUINTIC = 3.4445, -4.7750, 2.0315
 """Five rounds of this polynomial bring singular values from a thousandth and more to about 1."""
 
 
-def orthogonalised(matrix: Tensor) -> Tensor:
-    """The matrix with its singular values near 1, by Newton–Schulz iteration."""
-    if len(matrix) > matrix.shape[1]:
-        return orthogonalised(matrix.T).T
+def orthogonalised(matrices: Sequence[Tensor]) -> list[Tensor]:
+    """Each matrix with its singular values near 1, by Newton–Schulz iteration.
+
+    They go through it as one batch, padded with zeros, which stay zeros and change nothing.
+    """
+    wide = [matrix.T if len(matrix) > matrix.shape[1] else matrix for matrix in matrices]
+    x = wide[0].new_zeros(len(wide), max(map(len, wide)), max(matrix.shape[1] for matrix in wide))
+    for padded, matrix in zip(x, wide, strict=True):
+        padded[: len(matrix), : matrix.shape[1]] = matrix
     a, b, c = QUINTIC
-    x: Tensor = matrix / (torch.linalg.matrix_norm(matrix) + 1e-7)
+    x /= torch.linalg.matrix_norm(x, keepdim=True) + 1e-7
     for _ in range(5):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    upright = (padded if own is matrix else padded.T for padded, own, matrix in zip(x, wide, matrices, strict=True))
+    return [padded[: len(matrix), : matrix.shape[1]] for padded, matrix in zip(upright, matrices, strict=True)]
 
 
 class Muon(torch.optim.Optimizer):
@@ -37,10 +43,14 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         (group,), skip = self.param_groups, self.found_inf > 0
-        for kernel in group["params"]:
-            momentum = self.state[kernel]["momentum_buffer"]
-            torch.where(skip, momentum, momentum.lerp(kernel.grad, 1 - MOMENTUM), out=momentum)
-            update = orthogonalised(kernel.grad.lerp(momentum, MOMENTUM).flatten(1))
+        kernels = group["params"]
+        gradients, momenta = [k.grad for k in kernels], [self.state[k]["momentum_buffer"] for k in kernels]
+        for momentum, new in zip(momenta, torch._foreach_lerp(momenta, gradients, 1 - MOMENTUM), strict=True):
+            torch.where(skip, momentum, new, out=momentum)
+        ahead = [matrix.flatten(1) for matrix in torch._foreach_lerp(gradients, momenta, MOMENTUM)]
+        # So small a product costs a GPU its launch, and a CPU its arithmetic, which padding would treble.
+        updates = orthogonalised(ahead) if skip.is_cuda else [orthogonalised([matrix])[0] for matrix in ahead]
+        decayed = torch._foreach_mul(kernels, 1 - group["lr"] * group["weight_decay"])
+        for kernel, moved, update in zip(kernels, decayed, updates, strict=True):
             rate = group["lr"] * max(1, len(update) / update.shape[1]) ** 0.5
-            moved = kernel.mul(1 - group["lr"] * group["weight_decay"]).sub_(update.reshape(kernel.shape), alpha=rate)
-            torch.where(skip, kernel, moved, out=kernel)
+            torch.where(skip, kernel, moved.sub_(update.reshape(kernel.shape), alpha=rate), out=kernel)

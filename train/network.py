@@ -39,7 +39,7 @@ def wrapped(x: Tensor, rows: int) -> Tensor:
 
 def blur_pool(x: Tensor, wrap: bool) -> Tensor:
     """Every other row and column, after a binomial blur that keeps them from aliasing (Zhang 2019)."""
-    taps = torch.tensor([0.25, 0.5, 0.25], dtype=x.dtype).to(x.device, non_blocking=True)
+    taps = (2 - torch.arange(-1, 2, dtype=x.dtype, device=x.device).abs()) / 4  # ¼, ½, ¼, with no upload to wait for
     kernel = torch.outer(taps, taps).expand(x.shape[1], 1, 3, 3)
     return F.conv2d(wrapped(x, 1) if wrap else x, kernel, None, 2, (0 if wrap else 1, 1), groups=x.shape[1])
 

@@ -46,7 +46,7 @@ def moments(norm: nn.BatchNorm2d, mean: Tensor, square: Tensor, count: int) -> t
     """A batch's mean and variance from its first two moments. They go into the running statistics, as in `norm`."""
     assert norm.running_mean is not None and norm.running_var is not None
     assert norm.num_batches_tracked is not None and norm.momentum is not None
-    mean, variance = mean.to(norm.weight.dtype), (square - mean.square()).clamp(min=0).to(norm.weight.dtype)
+    mean, variance = mean.to(norm.weight.dtype), square.addcmul(mean, mean, value=-1).clamp(min=0).to(norm.weight.dtype)
     with torch.no_grad():
         norm.running_mean.lerp_(mean, norm.momentum)
         norm.running_var.lerp_(variance * (count / (count - 1)), norm.momentum)
@@ -59,10 +59,11 @@ def running_moments(norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
     return norm.running_mean, norm.running_var
 
 
-def affine(norm: nn.BatchNorm2d, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
-    """BatchNorm as `scale × y + shift`."""
-    scale = norm.weight * torch.rsqrt(variance + norm.eps)
-    return scale, norm.bias - mean * scale
+def affine(norm: nn.BatchNorm2d, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """BatchNorm as `scale × y + shift`; and one over the deviation."""
+    inverse_deviation = torch.rsqrt(variance + norm.eps)
+    scale = norm.weight * inverse_deviation
+    return scale, norm.bias.addcmul(mean, scale, value=-1), inverse_deviation
 
 
 class Normalisation:
@@ -78,19 +79,19 @@ class Normalisation:
             count = whole_rows(norm, y) * y[0].numel() // norm.num_features
             mean, square = whole_sum(norm, sums) / count
             (self.mean, variance), self.share = moments(norm, mean, square, count), 1 / count
-        self.inverse_deviation = torch.rsqrt(variance + norm.eps)
-        self.scale, self.shift = affine(norm, self.mean, variance)
+        self.scale, self.shift, self.inverse_deviation = affine(norm, self.mean, variance)
 
     def forward_coefficients(self) -> Tensor:
         return torch.stack([self.scale, self.shift])
 
     def backward(self, g: Tensor, gy: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """From this rank's Σg and Σg·y: (scale, shift, slope, offset), and its gradients of the weight and the bias."""
-        own = torch.stack([(gy - g * self.mean) * self.inverse_deviation, g]).to(self.scale.dtype)
+        own = torch.stack([gy.addcmul(g, self.mean, value=-1) * self.inverse_deviation, g]).to(self.scale.dtype)
         d_weight, d_bias = whole_sum(self.norm, own)
         pull = self.scale * -self.share
         slope = pull * self.inverse_deviation * d_weight
-        return torch.stack([self.scale, self.shift, slope, pull * d_bias - slope * self.mean]), own[0], own[1]
+        offset = (pull * d_bias).addcmul_(slope, self.mean, value=-1)
+        return torch.stack([self.scale, self.shift, slope, offset]), own[0], own[1]
 
 
 class _SharedNorm(torch.autograd.Function):

@@ -87,11 +87,17 @@ class Placement(_Checked):
 
     device: str = _setting("auto", "auto, cpu, cuda or cuda:N")
     precision: str = _setting("auto", "auto is bf16 on a GPU that has it", choices=("auto", "bf16", "fp32", "fp64"))
-    kernels: str = _setting("auto", "fast fails where auto would fall back", choices=("auto", "fast", "reference"))
+    kernels: str = _setting(
+        "auto",
+        "fast fails where auto would fall back; compiled is torch.compile",
+        choices=("auto", "fast", "reference", "compiled"),
+    )
     recompute: bool = _setting(False, "the fast path in half the memory, as a small card gets it unasked")
     store: str = _setting("auto", "auto chooses by free memory", choices=("auto", "resident", "mapped", "streamed"))
     memory: str | None = _setting(None, "stream a corpus larger than this, such as 8GB", kind=str, metavar="SIZE")
-    decoder: str = _setting("auto", "auto is DALI on a GPU, if installed", choices=("auto", "torch", "dali"))
+    decoder: str = _setting(
+        "auto", "auto is DALI for LZ4 shards, on a GPU with room for it", choices=("auto", "torch", "dali")
+    )
     deterministic: bool = _setting(False, "bit-identical results on a GPU too")
     threads: int | None = _setting(None, "CPU threads for torch", kind=int, least=1, below=4096)
     checkpoint_every: int = _setting(100, "steps between checkpoints", least=1)

@@ -9,7 +9,7 @@ import torch
 from corpora import flip_bit, floats, save_npz
 from PIL import Image
 from servers import Server, running
-from training import TINY, make_corpus, needs_gpu, patchmill, write_source
+from training import TINY, make_corpus, patchmill, write_source
 
 from patchmill.ingest import ingest
 from patchmill.ingest.readers import open_source
@@ -147,7 +147,7 @@ def test_mistakes_are_named_and_leave_no_file(run, tmp_path, capsys):
     assert list(out.parent.iterdir()) == []
 
 
-@needs_gpu
+@pytest.mark.real_gpu
 def test_the_fast_path_embeds_many_chunks_as_the_reference_does(tmp_path):
     torch.manual_seed(0)
     net, patches = DescriptorNet().cuda(), torch.rand(13_000, 1, 64, 64).cumsum(3)

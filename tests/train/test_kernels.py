@@ -10,18 +10,17 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from training import make_corpus, metrics, needs_gpu, patchmill, same_tensors
+from training import make_corpus, metrics, patchmill, same_tensors
 
 pytest.importorskip("triton")
 
-from patchmill.train import DescriptorNet, loop, normalisation, supcon_loss
+from patchmill.train import DescriptorNet, loop, supcon_loss
 from patchmill.train.engine import Engine
-from patchmill.train.kernels import agreement
 from patchmill.train.kernels.agreement import folded, relative_error, stage_errors
 from patchmill.train.kernels.folding import FOLDS
 from patchmill.train.kernels.forward import fast_forward
 from patchmill.train.kernels.pool import norm_relu_pool
-from patchmill.train.kernels.self_check import TOLERANCES, SelfCheck
+from patchmill.train.kernels.self_check import TOLERANCES
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if GPU else torch.device("cpu")
@@ -70,7 +69,7 @@ def test_the_whole_network_equals_the_reference_in_float32(design):
     assert all(torch.equal(state[name], value) for name, value in fast.state_dict().items())
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=needs_gpu)])
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("wrap", [False, True])
 def test_each_stage_alone_equals_the_reference(dtype, wrap):
     errors = stage_errors(DEVICE, dtype, channels=2, patches=7 if GPU else 2, wrap=wrap)
@@ -133,24 +132,6 @@ def test_a_nan_is_not_swallowed():
         )
 
 
-def test_the_self_check_finds_a_small_fault_and_remembers_only_a_pass(monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    dtype = torch.bfloat16 if GPU else torch.float32
-    check, backward = SelfCheck(DEVICE, dtype, 1), normalisation.Normalisation.backward
-    with monkeypatch.context() as fault:
-        fault.setattr(normalisation.Normalisation, "backward", lambda self, g, gy: backward(self, g * 1.05, gy))
-        assert "layer 2 BatchNorm" in check.run()
-    assert not check.has_passed()
-
-    random_state = torch.get_rng_state()
-    assert check.run() is None
-    assert torch.equal(torch.get_rng_state(), random_state)
-    assert SelfCheck(DEVICE, dtype, 1).has_passed()
-    assert not SelfCheck(DEVICE, dtype, 2).has_passed()
-    monkeypatch.setattr(agreement.torch, "__version__", "99.0")
-    assert not SelfCheck(DEVICE, dtype, 1).has_passed()
-
-
 @pytest.mark.parametrize(
     ("architecture", "shared_memory"), [(80, 166_912), (90, 232_448), (100, 232_448), (120, 101_376)]
 )
@@ -158,10 +139,13 @@ def test_every_kernel_builds(architecture, shared_memory):
     script = Path(__file__).with_name("build_kernels.py")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, script, str(architecture)]
-    built = json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+    environment.pop("TRITON_DEFAULT_FP_FUSION", None)
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+    built = json.loads(result.stdout)
     names = {"gram", "stem", "sum", "apply", "pool", "unpool"}
     assert {kernel["name"] for kernel in built} == {f"{name}_kernel" for name in names}
     for kernel in built:
         assert kernel["cubin_bytes"] > 0
         assert kernel["shared_bytes"] <= shared_memory
-        assert kernel["tensor_cores"] == kernel["name"].startswith(("gram", "stem"))
+        assert kernel["tensor_cores"] == (kernel["name"].startswith(("gram", "stem")) and kernel["bf16"])

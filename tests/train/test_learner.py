@@ -3,16 +3,15 @@ from dataclasses import replace
 
 import pytest
 import torch
-from training import needs_gpu, same_tensors
+from training import same_tensors
 
 from patchmill.ingest import PatchmillError
 from patchmill.pipeline import Batch
-from patchmill.train import DescriptorNet, engine, supcon_loss
-from patchmill.train.engine import Engine, choose_engine
-from patchmill.train.job.watchdog import Watchdog
+from patchmill.train import DescriptorNet, supcon_loss
+from patchmill.train.engine import Engine
 from patchmill.train.learner import Learner
 from patchmill.train.memory import GIB, Demand
-from patchmill.train.settings import Placement, Settings
+from patchmill.train.settings import Settings
 
 SETTINGS = Settings(identities=3, views=2, confusers=2, steps=4)
 
@@ -72,23 +71,3 @@ def test_a_batch_that_cannot_fit_is_refused_with_settings_that_fit():
         words = remedy.split()
         smaller = Settings(**{name[2:]: int(value) for name, value in zip(words[::2], words[1::2], strict=True)})
         assert 4 * GIB < Demand((64, 64), 4, False).of(smaller) < 8 * GIB
-
-
-@pytest.mark.parametrize("trouble", ["wrong", "raises"])
-def test_a_failed_self_check_falls_back_loudly(device, monkeypatch, notices, tmp_path, trouble):
-    self_check = pytest.importorskip("patchmill.train.kernels.self_check")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(engine, "obstacle_to_fast_path", lambda *_: None)
-    monkeypatch.setattr(self_check, "stage_errors", lambda *_: {"layer 1": torch.nan} if trouble == "wrong" else 1 / 0)
-    with Watchdog(60) as watchdog, torch.backends.cudnn.flags(enabled=True):
-        assert not choose_engine(DescriptorNet(), device, Placement(), watchdog).fast
-        assert "FALLING BACK" in notices()
-        with pytest.raises(PatchmillError, match="layer 1 is off" if trouble == "wrong" else "ZeroDivisionError"):
-            choose_engine(DescriptorNet(), device, Placement(kernels="fast"), watchdog)
-
-
-@needs_gpu
-@pytest.mark.parametrize("channels", [1, 2])
-def test_the_fast_path_is_the_default_on_a_gpu(channels):
-    with Watchdog(600) as watchdog:
-        assert choose_engine(DescriptorNet(channels=channels), torch.device("cuda", 0), Placement(), watchdog).fast

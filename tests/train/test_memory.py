@@ -1,63 +1,143 @@
-"""The tensors alive during a full step of the fast path, counted on shapes alone. Libraries' scratch is not seen."""
+"""Whether accepted runs fit. Whole steps run on shapes alone, and their allocations go through a model allocator."""
 
-import weakref
+import os
+import re
 from contextlib import nullcontext
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from allocator import Trace
+from training import ON_CARD, make_corpus, patchmill
 
 pytest.importorskip("triton")
 
+from patchmill.ingest import PatchmillError
 from patchmill.pipeline import Batch
+from patchmill.pipeline.devices import free_memory
 from patchmill.train import assembly
 from patchmill.train.checkpoint import new_network
-from patchmill.train.engine import Engine
+from patchmill.train.engine import Engine, start_device
 from patchmill.train.kernels import norm_relu, pool, stem
 from patchmill.train.learner import Learner
 from patchmill.train.memory import GIB, WORKSPACE, Demand
-from patchmill.train.settings import Placement, Settings
+from patchmill.train.scoring import describe
+from patchmill.train.settings import PRESETS, Placement, Settings, layered
 
-META = torch.device("meta")
-
-
-class Tally(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.alive, self.peak = weakref.WeakKeyDictionary(), 0
-
-    def __torch_dispatch__(self, operator, _types, arguments=(), keywords=None):
-        result = operator(*arguments, **keywords or {})
-        if "convolution" in str(operator):  # cuDNN answers channels-last in kind, which the meta device does not
-            last = [None if x is None else x.contiguous(memory_format=torch.channels_last) for x in tree_leaves(result)]
-            result = tuple(last) if isinstance(result, tuple) else last[0]
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor):
-                self.alive[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
-        self.peak = max(self.peak, sum(self.alive.values()))
-        return result
+META, CARD = torch.device("meta"), torch.device("cuda", 0)
 
 
-@pytest.mark.parametrize("wrap", [False, True])
-@pytest.mark.parametrize(("recompute", "most"), [(False, 10 * GIB), (True, 6 * GIB)])
-def test_the_estimate_bounds_a_steps_tensors_closely(monkeypatch, wrap, recompute, most):
+@pytest.fixture
+def trace_of(monkeypatch):
     for module in norm_relu, pool, stem:
         for kernel in (value for name, value in vars(module).items() if name.endswith("_kernel")):
             monkeypatch.setattr(kernel, "run", lambda *_, **__: None)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
-    settings = Settings(wrap=wrap)
-    net = new_network(settings, 1, (64, 64)).to(META)
-    learner = Learner(Engine(net, META, torch.bfloat16, True, recompute), settings)
-    with Tally() as tally:
-        patches, labels = torch.empty(5888, 1, 64, 64, device=META), torch.empty(5888, dtype=torch.int64, device=META)
-        learner.loss(Batch(patches=patches, labels=labels, step=0)).backward()
-    estimate = Demand((64, 64), 2, True, recompute).of(settings)
-    assert 0.8 * estimate < tally.peak + WORKSPACE <= estimate and tally.peak + WORKSPACE < most
+
+    def steps_and_a_validation(settings, channels, fast, recompute):
+        with Trace() as trace:
+            net = new_network(settings, channels, (64, 64)).to(META, torch.float32 if fast else torch.bfloat16)
+            learner = Learner(Engine(net, META, torch.bfloat16, fast, recompute), settings)
+            _optimisers_state = [torch.empty_like(parameter) for parameter in 2 * learner.parameters]
+            for step in range(3):
+                patches = torch.empty(settings.batch_size, channels, 64, 64, device=META)
+                batch = Batch(patches=patches, labels=patches.new_empty(len(patches), dtype=torch.int64), step=step)
+                learner.loss(learner.describe(batch), batch.labels).backward()
+                net.zero_grad()
+                if step == 1:
+                    describe(learner.engine, patches[:2048])
+        return trace
+
+    return steps_and_a_validation
 
 
-@pytest.mark.parametrize(("free", "recomputes"), [(7.2 * GIB, True), (15 * GIB, False)])
-def test_a_small_card_gets_the_whole_batch_by_recomputing(monkeypatch, free, recomputes):
-    monkeypatch.setattr(assembly, "free_memory", lambda _: int(free))
-    engine = Engine(new_network(Settings(), 1, (64, 64)), META, torch.bfloat16, True)
-    assert assembly.fit(engine, Settings(), Placement())[0].recompute == recomputes
+@pytest.mark.parametrize("preset", ["recipe", "best", "cartesian"])
+@pytest.mark.parametrize("channels", [1, 2])
+@pytest.mark.parametrize(("recompute", "most"), [(False, 10 * GIB), (True, 5.5 * GIB)])
+def test_the_fast_path_fits_in_its_estimate_with_the_allocators_slack(trace_of, preset, channels, recompute, most):
+    settings, _ = layered(PRESETS[preset])
+    trace = trace_of(settings, channels, True, recompute)
+    estimate = Demand((64, 64), 2, True, recompute, channels=channels).of(settings)
+    assert 0.6 * estimate < trace.peak() < most
+    assert all(trace.fits(estimate - WORKSPACE + spare) for spare in range(0, GIB, GIB // 8))
+    assert estimate < 7 * GIB or not recompute
+
+
+@pytest.mark.parametrize(
+    "flags", [{}, PRESETS["best"] | {"blur_pool": True}, {"width": 16, "identities": 300, "head": "grid"}], ids=str
+)
+def test_the_reference_fits_in_its_estimate_too(trace_of, flags):
+    settings, _ = layered(flags)
+    trace, estimate = trace_of(settings, 1, False, False), Demand((64, 64), 2, False).of(settings)
+    assert trace.fits(estimate - WORKSPACE) and trace.peak() > 0.7 * estimate
+
+
+def test_the_model_allocator_strands_memory_between_live_tensors():
+    trace = Trace()
+    trace.events = [(0, 3 * GIB), (0, 0), (1, GIB), (2, 3 * GIB)]
+    assert trace.peak() == 4 * GIB and not trace.fits(5 * GIB) and trace.fits(6 * GIB)
+
+
+@pytest.fixture
+def fit_on(monkeypatch):
+    monkeypatch.setattr(assembly, "device_name", lambda _: "the card")
+
+    def fit(gib, **placement):
+        monkeypatch.setattr(assembly, "free_memory", lambda _: int(gib * GIB))
+        engine = Engine(new_network(Settings(), 1, (64, 64)), CARD, torch.bfloat16, True)
+        return assembly.fit(engine, Settings(), Placement(**placement))[0]
+
+    return fit
+
+
+def test_a_small_card_gets_the_whole_batch_by_recomputing_and_a_smaller_one_a_refusal(fit_on):
+    assert fit_on(7).recompute and not fit_on(15).recompute
+    with pytest.raises(PatchmillError, match=r"needs about 6\.4 GiB .* 5\.9 GiB free. This would fit: --identities"):
+        fit_on(5.9)
+
+
+def test_dali_counts_where_it_is_asked_for(fit_on):
+    assert fit_on(13.5, decoder="dali").recompute and not fit_on(13.5).recompute
+    with pytest.raises(PatchmillError, match=r"needs about 7\.3 GiB .* This would fit: --decoder torch"):
+        fit_on(7, decoder="dali")
+
+
+@pytest.mark.gpu
+def test_a_cap_on_the_process_counts_as_the_cards_size():
+    held = torch.cuda.memory_allocated(CARD)
+    torch.cuda.set_per_process_memory_fraction((held + GIB) / torch.cuda.mem_get_info(CARD)[1], CARD)
+    try:
+        assert free_memory(CARD) == pytest.approx(GIB, rel=0.01)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0, CARD)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("own", [None, "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
+def test_segments_expand_unless_the_user_has_set_the_allocator_up(monkeypatch, own):
+    monkeypatch.setattr(os, "environ", {own: "max_split_size_mb:512"} if own else {})
+    monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", (asked := []).append)
+    start_device(Placement(device="cuda"))
+    assert asked == ([] if own else ["expandable_segments:True"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        ([], {"--recompute", "--store mapped"}),
+        (["--recompute"], {"--store mapped"}),
+        (["--recompute", "--store", "mapped"], set()),
+        (["--recompute", "--decoder", "dali"], {"--decoder torch"}),
+        (["--kernels", "reference", "--store", "streamed"], {"--kernels auto"}),
+        (["--width", 4, "--precision", "fp32", "--store", "mapped"], {"--precision bf16"}),
+    ],
+)
+def test_the_advice_on_running_out_names_only_what_is_not_in_force(tmp_path, monkeypatch, capsys, flags, advice):
+    def take_a_terabyte(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Learner, "step", take_a_terabyte)
+    assert patchmill("train", make_corpus(tmp_path, side=64).path, "--out", tmp_path / "run", *ON_CARD, *flags) == 2
+    message = capsys.readouterr().err.splitlines()[-1]
+    assert "ran out of memory" in message and "a smaller batch" in message
+    assert set(re.findall(r"--\w+(?: (?!or\b)\w+)?", message)) == advice

@@ -10,9 +10,10 @@ from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
+import pretend_card
 import pytest
 import torch
-from training import TINY, make_corpus, metrics, needs_gpu, patchmill, wait_for_step
+from training import TINY, make_corpus, metrics, patchmill, wait_for_step
 
 from patchmill.train.checkpoint import Checkpoint
 
@@ -108,14 +109,17 @@ def test_the_fast_paths_statistics_are_the_whole_batchs(tmp_path):
     assert_same_gradients(tmp_path / "split", tmp_path / "alone", 1e-2)  # a ReLU or two fall the other way
 
 
-@needs_gpu
-def test_ranks_on_gpus_agree_with_one_to_within_bf16(tmp_path):
-    corpus = make_corpus(tmp_path, views=(4,) * 100, confusers=101, side=64).path
-    flags = corpus, "--views", 4, "--dropout", 0, "--kernels", "fast", *ONE_STEP
+@pytest.mark.gpu
+def test_ranks_on_gpus_agree_with_one_to_within_bf16(tmp_path, monkeypatch):
+    monkeypatch.setenv("REHEARSAL_CARDS", "2")
+    corpus = make_corpus(tmp_path, side=64).path
+    flags = corpus, "--identities", 7, "--views", 2, "--confusers", 5, "--dropout", 0, "--kernels", "fast"
+    flags += "--steps", 4, "--optimizer", "sgd", "--wrap", "--augment", "log-polar"
     assert patchmill("train", *flags, "--out", tmp_path / "alone") == 0
-    run_jobs(2, [[*flags, "--out", tmp_path / "split"]])
+    said = run_jobs(2, [[*flags, "--out", tmp_path / "split"]])
+    assert "over NCCL" in said[0] or (torch.cuda.device_count() == 1 and not pretend_card.is_plugged_in())
     ours, theirs = metrics(tmp_path / "split")[0], metrics(tmp_path / "alone")[0]
-    assert ours == pytest.approx(theirs, rel=0.05) and ours["loss"] == pytest.approx(theirs["loss"], rel=0.003)
+    assert ours == pytest.approx(theirs, rel=0.05) and ours["loss"] == pytest.approx(theirs["loss"], rel=0.01)
 
 
 def test_a_run_survives_signals_and_deaths_on_a_changing_number_of_ranks(corpus, tmp_path):

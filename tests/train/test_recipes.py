@@ -42,7 +42,7 @@ def test_blur_pooling_softens_a_turn_between_the_strides():
 def test_orthogonalising_keeps_the_singular_vectors_and_evens_out_the_values(shape):
     matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * torch.logspace(0, -1, shape[1])
     u, _, v = torch.linalg.svd(matrix, full_matrices=False)
-    inner = u.T @ orthogonalised(matrix) @ v.T
+    inner = u.T @ orthogonalised([matrix])[0] @ v.T
     assert 0.6 < inner.diag().min() < inner.diag().max() < 1.25
     torch.testing.assert_close(inner, inner.diag().diag(), atol=1e-3, rtol=0)
 

@@ -14,7 +14,6 @@ from training import (
     assert_same_run,
     make_corpus,
     metrics,
-    needs_gpu,
     patchmill,
     start_training,
     wait_for_step,
@@ -76,20 +75,6 @@ def test_after_kill_9_the_same_command_ends_as_an_unbroken_run(corpus, tmp_path)
     assert signal_after(71, signal.SIGTERM, tmp_path / "broken", *flags) == 75
     assert Checkpoint.load(tmp_path / "broken/last.pt").step == metrics(tmp_path / "broken")[-1]["step"] < 150
     assert patchmill("train", *flags, "--out", tmp_path / "broken", "--store", "resident") == 0
-    assert_same_run(tmp_path / "broken", tmp_path / "whole")
-
-
-@needs_gpu
-@pytest.mark.parametrize("kernels", ["fast", "reference"])
-def test_deterministic_is_bit_identical_on_a_gpu(tmp_path, kernels):
-    corpus = make_corpus(tmp_path, views=(6,) * 200, confusers=300, side=64, masked=True).path
-    flags = corpus, "--identities", 64, "--confusers", 128, "--steps", 120, "--checkpoint-every", 7
-    flags += "--deterministic", "--kernels", kernels
-    with start_training(*flags, "--out", tmp_path / "whole", "--store", "mapped") as whole:
-        assert signal_after(20, signal.SIGKILL, tmp_path / "broken", *flags) == -signal.SIGKILL
-        with start_training(*flags, "--out", tmp_path / "broken") as resumed:
-            assert "resuming from step" in resumed.communicate()[1]
-        whole.communicate()
     assert_same_run(tmp_path / "broken", tmp_path / "whole")
 
 

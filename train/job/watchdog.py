@@ -34,10 +34,10 @@ class Watchdog:
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
 
     @contextmanager
-    def phase(self, what: str) -> Iterator[None]:
+    def phase(self, what: str, usual_seconds: float = 0.0) -> Iterator[None]:
         log.info(f"{what} ...")
         began = time.monotonic()
-        with self.waiting_for(what):
+        with self.waiting_for(what, usual_seconds=usual_seconds):
             yield
         log.info(f"{what} took {time.monotonic() - began:.1f} s")
 

@@ -6,6 +6,7 @@ compared alone, with float32 PyTorch on the very same inputs; what remains is th
 
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import cast
 
 import torch
@@ -34,20 +35,30 @@ def folded(x: Tensor, cell: Cell) -> Tensor:
     return cells.permute(0, 2, 4, 3, 5, 1).flatten(3).contiguous()
 
 
-def stage_errors(device: torch.device, dtype: torch.dtype, channels: int, patches: int, wrap: bool = False) -> Errors:
-    """The relative error of every output, gradient and running statistic of every stage."""
-    devices = [device] if device.type == "cuda" else []
+@contextmanager
+def trial_conditions(device: torch.device) -> Iterator[None]:
+    """True float32, gradients, and a fixed seed that leaves the caller's random state as it was."""
     with (
-        torch.random.fork_rng(devices),
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
         torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
         torch.enable_grad(),
     ):
         torch.manual_seed(0)
+        yield
+
+
+def smooth_patches(count: int, channels: int, device: torch.device) -> Tensor:
+    return F.interpolate(torch.rand(count, channels, 24, 24, device=device), 64, mode="bilinear")
+
+
+def stage_errors(device: torch.device, dtype: torch.dtype, channels: int, patches: int, wrap: bool = False) -> Errors:
+    """The relative error of every output, gradient and running statistic of every stage."""
+    with trial_conditions(device):
         net = DescriptorNet(channels=channels, wrap=wrap).to(device)
         for norm in (module for module in net.modules() if isinstance(module, nn.BatchNorm2d)):
             nn.init.normal_(norm.weight, 0.5, 1.0)  # some negative, as training can make them
             nn.init.normal_(norm.bias, 0.0, 0.3)
-        x = F.interpolate(torch.rand(patches, channels, 24, 24, device=device), 64, mode="bilinear")
+        x = smooth_patches(patches, channels, device)
         stages = _stages(cast(list[Layer], list(net.body)), standardise(x) + 0.2, dtype)
         return {f"{stage}: {what}": error for stage, errors in stages for what, error in errors.items()}
 

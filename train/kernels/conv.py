@@ -37,18 +37,17 @@ class _Conv(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        def gradients(x: Tensor, *wanted: bool) -> Any:
-            return torch.ops.aten.convolution_backward(
-                dy, x, ctx.weight, None, *ctx.layout, (1, 1), False, (0, 0), 1, wanted
-            )
-
-        x = _as_cudnn_takes_it(ctx.again())
+        x, (strides, padding) = _as_cudnn_takes_it(ctx.again()), ctx.layout
         with _searching():
-            dw = gradients(x, False, True, False)[1]
-        # Only the input's shape matters now. Letting go of it first lets its gradient take its memory.
-        x = dy.new_empty(1).expand(x.shape)
-        del ctx.again
-        return gradients(x, True, False, False)[0], dw, None, None
+            _, dw, _ = torch.ops.aten.convolution_backward(
+                dy, x, ctx.weight, None, strides, padding, (1, 1), False, (0, 0), 1, (False, True, False)
+            )
+        axes = zip(x.shape[2:], padding, ctx.weight.shape[2:], strides, strict=True)
+        unreached = [(side + 2 * pad - kernel) % stride for side, pad, kernel, stride in axes]
+        # The input goes first, so that its gradient can take its memory. `convolution_backward` would need a stand-in
+        # for it, and would copy `dy` into that one's layout and back; this reaches the same routine with no copy.
+        del x, ctx.again
+        return torch.conv_transpose2d(dy, ctx.weight, None, strides, padding, unreached), dw, None, None
 
 
 def conv(x: Tensor, weight: Tensor, strides: Pair, halo: bool, remake: Callable[[], Tensor] | None = None) -> Tensor:

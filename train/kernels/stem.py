@@ -96,10 +96,12 @@ def stem_kernel(
 
 
 def _options(x: Tensor, wrap: bool) -> dict[str, int]:
-    # float32 is for tests only; without tensor cores, large tiles build slowly.
-    cells, channels = 16 if x.is_cuda and x.dtype == torch.float32 else CELLS, x.shape[1]
+    # float32 is for tests only. Without tensor cores large tiles build slowly, and with two channels a pipelined loop
+    # needs more shared memory than sm_89 and sm_120 have.
+    plain, channels = x.is_cuda and x.dtype == torch.float32, x.shape[1]
+    cells = 16 if plain else CELLS
     constants = {"CHANNELS": channels, "TAPS": 64 * channels, "CELLS": cells, "WRAP": wrap}
-    return constants | {"tiles": len(x) * 1024 // cells, "num_warps": 4 * channels}
+    return constants | {"tiles": len(x) * 1024 // cells, "num_warps": 4 * channels, "num_stages": 1 if plain else 3}
 
 
 def _activate(x: Tensor, w: Tensor, wrap: bool) -> Tensor:
@@ -128,10 +130,10 @@ class _Stem(torch.autograd.Function):
 
 
 def _gram(x: Tensor, wrap: bool) -> Tensor:
-    options = _options(x, wrap)
-    parts = x.new_empty(programs(x.device), options["TAPS"], options["TAPS"], dtype=torch.float32)
     # Its scattered loads cannot be pipelined, and Triton 3.6 crashes in trying to for sm_100.
-    gram_kernel[(len(parts),)](x, parts, num_stages=1, **options)
+    options = _options(x, wrap) | {"num_stages": 1}
+    parts = x.new_empty(programs(x.device), options["TAPS"], options["TAPS"], dtype=torch.float32)
+    gram_kernel[(len(parts),)](x, parts, **options)
     return parts.sum(0, dtype=torch.float64)
 
 
@@ -145,9 +147,9 @@ def stem(x: Tensor, layer: Layer) -> Activation:
         gram, exact = whole_sum(layer.norm, _gram(x, layer.wrap)) / cells, w.double()
         first = (exact * gram[taps, :taps]).sum(2).mean(0)
         second = (exact @ gram[:taps, :taps] * exact).sum(2).mean(0)
-        scale, shift = affine(layer.norm, *moments(layer.norm, first, second, 4 * cells))
+        scale, shift, _ = affine(layer.norm, *moments(layer.norm, first, second, 4 * cells))
     else:
-        scale, shift = affine(layer.norm, *running_moments(layer.norm))
+        scale, shift, _ = affine(layer.norm, *running_moments(layer.norm))
     w = torch.cat([w * scale[:, None], shift[:, None].expand(4, -1, 1)], 2).flatten(0, 1)
     w = F.pad(w, (0, 64 * x.shape[1] - taps - 1)).T
     a: Tensor = _Stem.apply(x, w, layer.wrap)  # type: ignore[no-untyped-call]

@@ -15,7 +15,7 @@ from patchmill.ingest.durable import atomic_write
 from patchmill.ingest.progress import Progress, log
 from patchmill.ingest.source import Source
 from patchmill.ingest.threads import ordered_map
-from patchmill.train.engine import Engine
+from patchmill.train.engine import Engine, compiled
 from patchmill.train.network import DESCRIPTOR_LENGTH
 from patchmill.train.scoring import chunk_size, describe, notice_masks
 from patchmill.train.shipping.chunks import Chunk, corpus_chunks, source_chunks
@@ -40,16 +40,12 @@ def _chunk(engine: Engine) -> int:
     return chunk_size(engine) * (2 if engine.fast else 1)
 
 
-class _FoldedEngine(Engine):
-    def __call__(self, patches: Tensor) -> Tensor:
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            descriptors: Tensor = self.net(patches.to(self.net.project.weight.dtype))
-        return descriptors
-
-
 def inference_engine(engine: Engine) -> Engine:
     """With BatchNorm folded into the convolutions. The fast path fuses its own."""
-    return engine if engine.fast else _FoldedEngine(fold(engine.net), engine.device, engine.dtype, fast=False)
+    if engine.fast:
+        return engine
+    net = fold(engine.net)
+    return Engine(net, engine.device, engine.dtype, fast=False, compiled=compiled(net) if engine.compiled else None)
 
 
 class _Described(NamedTuple):
