@@ -1,6 +1,7 @@
 import logging
 import os
 
+import pretend_card
 import pytest
 import torch
 
@@ -9,20 +10,50 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("rehearsal") and not pretend_card.is_plugged_in():
+        pytest.skip("needs the pretend card: make rehearse")
+    if item.get_closest_marker("real_gpu") and (pretend_card.is_plugged_in() or not torch.cuda.is_available()):
+        pytest.skip("needs a real GPU")
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU, or the pretend card: make rehearse")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fault_log(tmp_path_factory):
+    os.environ["REHEARSAL_LOG"] = str(log := tmp_path_factory.mktemp("faults") / "log")
+    return log
+
+
+@pytest.fixture(autouse=True)
+def faults(fault_log):
+    """Takes what the pretend card has found so far, in any process. Whatever is left fails the test."""
+
+    def take():
+        found = fault_log.read_text() if fault_log.exists() else ""
+        fault_log.unlink(missing_ok=True)
+        return found
+
+    yield take
+    assert not (left := take()), left
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """The fast path's self-checks must not be remembered outside the tests."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-        for name in "PATCHMILL_CACHE", "SLURM_STEP_NUM_TASKS":  # the tests may themselves run under srun
+        for name in (
+            "PATCHMILL_CACHE",
+            "TORCHINDUCTOR_CACHE_DIR",
+            "SLURM_STEP_NUM_TASKS",
+        ):  # the tests may themselves run under srun
             patch.delenv(name, raising=False)
         yield
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
 
 

@@ -1,0 +1,47 @@
+"""Training's steps. In a steady one the host must never wait until the card is idle, nor copy maps to lay them out."""
+
+import functools
+
+from pretend_card import layouts
+from pretend_card.faults import HOST_SYNC, fault
+from pretend_card.streams import thread
+
+
+def watch_learner(module):
+    step = module.Learner.step
+
+    @functools.wraps(step)
+    def watched(learner, batch):
+        layouts.batch_rows = len(batch.patches)
+        try:
+            return step(learner, batch)
+        finally:
+            layouts.batch_rows = None
+
+    module.Learner.step = watched
+
+
+def watch_recorder(module):
+    """A whole turn of the loop lies between two calls of `follow`: the batch, the step, the log and the other ranks.
+
+    A turn is steady unless it is one of a process's first two, or holds a validation or a checkpoint.
+    """
+    follow = module.Recorder.follow
+
+    def watched(recorder, outcome):
+        follow(recorder, outcome)
+        drains, recorder.turns = thread.drains, getattr(recorder, "turns", 0) + 1
+        thread.drains = [] if recorder.turns > 1 else None
+        if drains and recorder.turns > 2:
+            fault(HOST_SYNC, f"step {outcome.step} leaves the card idle, by {drains[0]}")
+
+    def excused(method):
+        def unwatched(*arguments):
+            thread.drains = None
+            return method(*arguments)
+
+        return unwatched
+
+    module.Recorder.follow = watched
+    for name in "__init__", "validate", "checkpoint":
+        setattr(module.Recorder, name, excused(getattr(module.Recorder, name)))

@@ -1,0 +1,8 @@
+"""With this folder on PYTHONPATH, every Python process that imports torch finds the pretend card, subprocesses too."""
+
+import os
+
+if os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+    import pretend_card
+
+    pretend_card.plug_in()
