@@ -12,10 +12,12 @@ import torch
 class Clock:
     device: torch.device
     rounds: int
+    brief: bool = False
+    """One step a round, to try a benchmark rather than to measure with it."""
 
     @property
     def round_steps(self) -> int:
-        return 20 if self.device.type == "cuda" else 3
+        return 1 if self.brief else 20 if self.device.type == "cuda" else 3
 
     def round_ms(self, work: Callable[[], object], times: int | None = None) -> float:
         times = times or self.round_steps

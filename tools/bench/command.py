@@ -1,4 +1,4 @@
-"""Measure a training step, the loader or ingest on this machine."""
+"""Put this machine's card to the test, or measure a training step, the loader or ingest."""
 
 import argparse
 import json
@@ -8,6 +8,7 @@ from patchmill.ingest.entry import at_least
 from patchmill.ingest.environment import byte_size
 from patchmill.ingest.url import place_of
 from patchmill.tools.bench import ingest_speed
+from patchmill.tools.bench.card import command as card
 from patchmill.tools.wording import outline
 from patchmill.train.settings import PRESETS, add_flags
 
@@ -21,6 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         benchmark.set_defaults(command=command, module=f"{__package__}.{name}_speed")
         return benchmark
 
+    card.add_arguments(
+        add("card", "the acceptance run: whether training is right on this card, and how fast; exits 1 if not")
+    )
     step = add("step", "a whole step beside PyTorch's: its memory, its kernels, its floor and the time to the first")
     loader = add("loader", "the wait for data, assembly beside stock readers, and streaming from a cold disk")
     for benchmark in step, loader:

@@ -26,7 +26,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     with workbench(arguments) as bench:
         recipe, _ = layered(vars(arguments))  # where no network runs, even a CPU can have the whole batch
         streaming = _streaming(bench, recipe, arguments)  # first, since shards that are mapped cannot be evicted
-        own, sampler = bench.corpus.manifest.encoding.codec, _sampler(bench.corpus, bench.settings)
+        own, sampler = bench.corpus.manifest.encoding.codec, sampler_for(bench.corpus, bench.settings)
         corpora = {
             name: bench.corpus if codec == own else recoded(sampler, codec, bench.scratch / name)
             for codec, name in CODECS.items()
@@ -41,12 +41,12 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
         if arguments.corpus is None:
             plain = noise_corpus(recipe.identities, recipe.confusers, bench.scratch / "noise")
         elif plain.remote:  # DALI's reader takes only local files
-            plain = recoded(_sampler(plain, recipe), None, bench.scratch / "local")
+            plain = recoded(sampler_for(plain, recipe), None, bench.scratch / "local")
         return bench.describe() | {
             "mapped": decoders[CODECS[own]]["torch"],
             "resident": resident,
             "decoders": decoders,
-            "assembly": measure_assembly(_sampler(plain, recipe), bench.clock.rounds),
+            "assembly": measure_assembly(sampler_for(plain, recipe), bench.clock.rounds),
             "streaming": streaming,
         }
 
@@ -66,7 +66,7 @@ def _streaming(bench: Workbench, recipe: Settings, arguments: argparse.Namespace
         return {"not_measured": str(error)}
 
 
-def _sampler(corpus: Corpus, settings: Settings) -> Sampler:
+def sampler_for(corpus: Corpus, settings: Settings) -> Sampler:
     return Sampler(
         corpus, identities=settings.identities, views=settings.views, confusers=settings.confusers, seed=settings.seed
     )
@@ -75,18 +75,23 @@ def _sampler(corpus: Corpus, settings: Settings) -> Sampler:
 def _measure_store(bench: Workbench, corpus: Corpus, store: str, decoder: str) -> dict[str, Any]:
     log.info(f"timing the {store} store, with {decoder} decoding {CODECS[corpus.manifest.encoding.codec]} patches")
     # Opened afresh, so that every identity's checksum is verified on the clock, as in a run's first epoch.
-    sampler = _sampler(Corpus(corpus.path), bench.settings)
+    sampler = sampler_for(Corpus(corpus.path), bench.settings)
     results: dict[str, Any] = {}
     began = time.perf_counter()
     try:
         feed = Feed(sampler, open_store(sampler, bench.device, store, decoder=decoder))
     except PatchmillError as error:
         return {"not_measured": str(error)}
-    with closing(feed.store), closing(feed.stream(0, None)) as batches:
+    with closing(feed.store):
         if isinstance(feed.store, ResidentStore):
             feed.store.wait()
             results["loading_s"] = time.perf_counter() - began
-        waits: list[float] = []
+        return results | time_feed(bench, feed)
+
+
+def time_feed(bench: Workbench, feed: Feed) -> dict[str, float]:
+    clock, waits = bench.clock, []
+    with closing(feed.stream(0, None)) as batches:
 
         def step() -> None:
             asked = time.perf_counter()
@@ -94,17 +99,15 @@ def _measure_store(bench: Workbench, corpus: Corpus, store: str, decoder: str) -
             waits.append(time.perf_counter() - asked)
             bench.step(batch)
 
-        bench.clock.round_ms(step, 2)
-        step_ms = bench.clock.round_ms(step, bench.clock.rounds * bench.clock.round_steps)
+        clock.round_ms(step, 2)
+        step_ms = clock.round_ms(step, clock.rounds * clock.round_steps)
         # The host's wait bounds the GPU's from above, since the host runs a step ahead.
         wait_ms = sum(waits[2:]) / len(waits[2:]) * 1e3
         batch = next(batches)
-        return results | {
+        return {
             "step_ms": step_ms,
-            "step_without_loading_ms": bench.clock.round_ms(
-                lambda: bench.step(batch), bench.clock.rounds * bench.clock.round_steps
-            ),
+            "step_without_loading_ms": clock.round_ms(lambda: bench.step(batch), clock.rounds * clock.round_steps),
             "waiting_ms": wait_ms,
             "waiting_percent_of_step": 100 * wait_ms / step_ms,
-            "patches_per_second_alone": len(batch.labels) / bench.clock.median_ms(lambda: next(batches), 20) * 1e3,
+            "patches_per_second_alone": len(batch.labels) / clock.median_ms(lambda: next(batches), 20) * 1e3,
         }

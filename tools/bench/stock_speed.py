@@ -4,8 +4,7 @@
 on a GPU, and on a CPU an allocator that keeps its memory. "compiled" is that, under `torch.compile`.
 """
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
+import time
 from typing import Any
 
 import torch
@@ -14,6 +13,8 @@ from patchmill.ingest.progress import log
 from patchmill.tools.bench.clock import Clock
 from patchmill.train.checkpoint import new_network
 from patchmill.train.cpu.forward import keep_freed_memory
+from patchmill.train.engine import choose_precision
+from patchmill.train.job.isolation import IsolatedError, isolated
 from patchmill.train.loss import supcon_loss
 from patchmill.train.memory import GIB
 from patchmill.train.settings import Settings
@@ -22,16 +23,33 @@ from patchmill.train.settings import Settings
 def measure_baseline(name: str, settings: Settings, shape: tuple[int, ...], clock: Clock) -> dict[str, Any]:
     """In a process of its own, which none of the switches that Patchmill sets can reach."""
     log.info(f"timing {name} PyTorch")
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        try:
-            return pool.submit(_measure, name, settings, shape, clock, torch.get_num_threads()).result()
-        except RuntimeError as error:  # it may need more memory than Patchmill does, or a compiler
-            return {"not_measured": str(error).strip().partition("\n")[0]}
+    try:
+        (results,) = isolated(_with_threads, torch.get_num_threads(), name, settings, shape, clock)
+    except IsolatedError as error:
+        return {"not_measured": f"it {error}".partition("\n")[0]}
+    return dict(results)
 
 
-def _measure(name: str, settings: Settings, shape: tuple[int, ...], clock: Clock, threads: int) -> dict[str, Any]:
-    device, tuned, on_gpu = clock.device, name != "stock", clock.device.type == "cuda"
+def _with_threads(threads: int, *arguments: Any) -> dict[str, Any]:
     torch.set_num_threads(threads)
+    return time_baseline(*arguments)
+
+
+def time_baseline(name: str, settings: Settings, shape: tuple[int, ...], clock: Clock) -> dict[str, Any]:
+    try:
+        return _measure(name, settings, shape, clock)
+    except RuntimeError as error:
+        # It may need more memory than Patchmill does, or a compiler.
+        if isinstance(error, torch.OutOfMemoryError | torch._dynamo.exc.BackendCompilerFailed):
+            return {"not_measured": str(error).strip().partition("\n")[0]}
+        raise
+
+
+def _measure(name: str, settings: Settings, shape: tuple[int, ...], clock: Clock) -> dict[str, Any]:
+    device, tuned, on_gpu = clock.device, name != "stock", clock.device.type == "cuda"
+    began, has_bf16 = time.perf_counter(), choose_precision(device, "auto") == "bf16"
+    if on_gpu:
+        torch.cuda.set_device(device)
     net = new_network(settings, shape[1], (shape[2], shape[3])).to(device)
     if tuned:
         keep_freed_memory()
@@ -43,16 +61,23 @@ def _measure(name: str, settings: Settings, shape: tuple[int, ...], clock: Clock
     labels = torch.where(rows < labelled, rows // settings.views, -1)
 
     def loss() -> torch.Tensor:
-        with torch.autocast(device.type, torch.bfloat16, enabled=tuned and on_gpu):
+        with torch.autocast(device.type, torch.bfloat16, enabled=tuned and has_bf16):
             descriptors = net(patches)
         return supcon_loss(descriptors, labels, labelled=labelled)
 
-    run = torch.compile(loss) if name == "compiled" else loss
+    run = loss
+    if name == "compiled":
+        torch.compiler.reset()  # or a second shape in this process would get a slower program, made for any shape
+        run = torch.compile(loss)
 
     def step() -> None:
         torch.autograd.backward(run())
         optimizer.step()
         optimizer.zero_grad()
 
-    results = {"step_ms": clock.median_ms(step, max(3, clock.round_steps // 4))}
+    clock.round_ms(step, 1)
+    results = {"first_step_s": time.perf_counter() - began}
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats(device)  # past the scratch space of cuDNN's search
+    results["step_ms"] = clock.median_ms(step, min(5 if tuned else 3, clock.round_steps))
     return results | ({"peak_allocated_gib": torch.cuda.max_memory_allocated(device) / GIB} if on_gpu else {})
