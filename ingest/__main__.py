@@ -1,6 +1,7 @@
 import sys
 
-from patchmill.ingest import command, entry
+from patchmill.ingest import command
+from patchmill.ingest.base import entry
 
 if __name__ == "__main__":
     parser = entry.new_parser("python -m patchmill.ingest", command.__doc__)

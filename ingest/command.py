@@ -4,13 +4,13 @@ import argparse
 import re
 from dataclasses import asdict
 
-from patchmill.ingest.build import ingest
-from patchmill.ingest.corpus import Corpus
-from patchmill.ingest.environment import byte_size
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.progress import format_bytes
-from patchmill.ingest.request import CHOICES, Request
-from patchmill.ingest.source import ReadOptions
+from patchmill.ingest.base.environment import byte_size
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import format_bytes
+from patchmill.ingest.build.passes import ingest
+from patchmill.ingest.build.request import CHOICES, Request
+from patchmill.ingest.corpus.reading import Corpus
+from patchmill.ingest.sources.source import ReadOptions
 
 
 def patch_size(text: str) -> tuple[int, int]:

@@ -10,8 +10,8 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
-from patchmill.ingest.corpus import Corpus, Indices
-from patchmill.ingest.threads import default_workers, ordered_map
+from patchmill.ingest.base.threads import default_workers, ordered_map
+from patchmill.ingest.corpus.reading import Corpus, Indices
 from patchmill.pipeline.devices import resolve_device, upload
 from patchmill.pipeline.sampler import Sampler
 from patchmill.pipeline.store import Parcel, Store

@@ -16,8 +16,8 @@ from nvidia.dali.tensors import TensorListCPU
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from patchmill.ingest.manifest import Encoding
-from patchmill.ingest.sample import VALID
+from patchmill.ingest.corpus.manifest import Encoding
+from patchmill.ingest.corpus.sample import VALID
 from patchmill.pipeline.staging import Staged
 from patchmill.pipeline.store import DecoderError
 

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from patchmill.ingest.corpus import Indices
+from patchmill.ingest.corpus.reading import Indices
 from patchmill.pipeline import chance
 
 

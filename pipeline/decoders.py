@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.lz4_blocks import compress
-from patchmill.ingest.manifest import Encoding
-from patchmill.ingest.progress import format_bytes, log
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import format_bytes, log
+from patchmill.ingest.corpus.lz4_blocks import compress
+from patchmill.ingest.corpus.manifest import Encoding
 from patchmill.pipeline.staging import Staged, empty_rows
 from patchmill.pipeline.store import Decoder, DecoderError
 from patchmill.pipeline.torch_decoder import StoredParcel, TorchDecoder

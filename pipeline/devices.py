@@ -4,9 +4,9 @@ import psutil
 import torch
 from torch import Tensor
 
-from patchmill.ingest.allocation import cgroup_headroom
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.progress import log
+from patchmill.ingest.base.allocation import cgroup_headroom
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import log
 from patchmill.pipeline.drivers import has_kernels_for, unusable_card
 
 HOST = torch.device("cpu")

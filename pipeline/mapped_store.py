@@ -4,7 +4,7 @@ import threading
 
 import torch
 
-from patchmill.ingest.corpus import Corpus, Indices
+from patchmill.ingest.corpus.reading import Corpus, Indices
 from patchmill.pipeline.decoders import fall_back, open_decoder
 from patchmill.pipeline.staging import stage
 from patchmill.pipeline.store import DecoderError, Parcel

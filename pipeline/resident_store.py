@@ -10,9 +10,9 @@ from contextlib import closing
 import numpy as np
 import torch
 
-from patchmill.ingest.corpus import Corpus, Indices
-from patchmill.ingest.progress import format_bytes, log
-from patchmill.ingest.threads import default_workers, ordered_map
+from patchmill.ingest.base.progress import format_bytes, log
+from patchmill.ingest.base.threads import default_workers, ordered_map
+from patchmill.ingest.corpus.reading import Corpus, Indices
 from patchmill.pipeline.devices import upload
 from patchmill.pipeline.sampler import patches_of
 from patchmill.pipeline.staging import empty_rows, stage

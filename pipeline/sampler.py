@@ -8,10 +8,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from patchmill.ingest.corpus import Corpus, Indices
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.progress import log
-from patchmill.ingest.source import CONFUSER
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import log
+from patchmill.ingest.corpus.reading import Corpus, Indices
+from patchmill.ingest.sources.source import CONFUSER
 from patchmill.pipeline import chance
 from patchmill.pipeline.dealing import Dealer, RollingDealer, Stock, WholeDealer
 

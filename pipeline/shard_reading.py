@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from patchmill.ingest.cache import Cache
-from patchmill.ingest.corpus import Corpus
-from patchmill.ingest.sample import Bytes
+from patchmill.ingest.corpus.reading import Corpus
+from patchmill.ingest.corpus.sample import Bytes
+from patchmill.ingest.remote.cache import Cache
 
 BLOCK_BYTES = 4096
 """Direct reads start and end at multiples of this."""

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from patchmill.ingest.corpus import Corpus, Indices, Rows
-from patchmill.ingest.lz4_blocks import block_bound
-from patchmill.ingest.manifest import Encoding
+from patchmill.ingest.corpus.lz4_blocks import block_bound
+from patchmill.ingest.corpus.manifest import Encoding
+from patchmill.ingest.corpus.reading import Corpus, Indices, Rows
 
 
 class Staged(NamedTuple):

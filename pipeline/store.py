@@ -4,8 +4,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from patchmill.ingest.corpus import Indices
-from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.corpus.reading import Indices
 from patchmill.pipeline.staging import Staged
 
 

@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from patchmill.ingest.environment import byte_size, cache_size
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.progress import format_bytes, log
+from patchmill.ingest.base.environment import byte_size, cache_size
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import format_bytes, log
 from patchmill.pipeline.budget import Footprint, shard_bytes
 from patchmill.pipeline.decoders import Choice, check_decoder, choose_decoder
 from patchmill.pipeline.devices import HOST, free_memory

@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from patchmill.ingest.corpus import Indices
+from patchmill.ingest.corpus.reading import Indices
 from patchmill.pipeline.mapped_store import MappedStore
 from patchmill.pipeline.sampler import Sampler
 from patchmill.pipeline.shard_reading import ShardReader

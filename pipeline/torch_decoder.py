@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from patchmill.ingest.sample import VALID
+from patchmill.ingest.corpus.sample import VALID
 from patchmill.pipeline.staging import Staged
 
 

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.sample import Bytes
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.corpus.sample import Bytes
 from patchmill.pipeline.dealing import Dealer
 from patchmill.pipeline.shard_reading import ShardReader, new_buffer
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from patchmill.ingest.readers import open_source
-from patchmill.ingest.source import CONFUSER, BadRows, ReadOptions, Source
+from patchmill.ingest.sources import open_source
+from patchmill.ingest.sources.source import CONFUSER, BadRows, ReadOptions, Source
 
 SAMPLES = Path(__file__).parent / "data" / "jld2"
 SHARED = Path(__file__).parents[2] / "shared" / "jld2"

@@ -7,8 +7,8 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from patchmill.ingest.compare import compare
-from patchmill.ingest.verify import verify
+from patchmill.ingest.build.compare import compare
+from patchmill.ingest.corpus.verify import verify
 
 
 def floats(*shape, seed=0):

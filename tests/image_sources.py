@@ -5,7 +5,7 @@ import io
 import numpy as np
 from PIL import Image
 
-from patchmill.ingest.source import CONFUSER, BadRows
+from patchmill.ingest.sources.source import CONFUSER, BadRows
 
 
 def noise(*shape, dtype=np.uint8, seed=0):

@@ -8,15 +8,16 @@ import signal
 import sys
 from itertools import count
 
-from patchmill.ingest import PatchmillError, ingest, spill
-from patchmill.ingest.readers import flat_arrays
+from patchmill.ingest import PatchmillError, ingest
+from patchmill.ingest.build import spill
+from patchmill.ingest.sources.arrays import flat as flat_arrays
 
 KILLED = -signal.SIGKILL
 OUT_OF_SPACE = 28
 
 # Forked from a server that has the imports behind it, a process starts in milliseconds.
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["pytest", "patchmill.ingest", "patchmill.ingest.readers.hdf5"])
+processes.set_forkserver_preload(["pytest", "patchmill.ingest", "patchmill.ingest.sources.hdf5.reader"])
 
 
 def start(target, *arguments, **settings):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 
-from patchmill.ingest import entry
+from patchmill.ingest.base import entry
 
 # Each module has `add_arguments(parser)`, and its docstring's first line is its help. Importing one imports no torch.
 COMMANDS = {

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 from PIL.PngImagePlugin import PngInfo
 
-from patchmill.ingest.corpus import Corpus, Rows
-from patchmill.ingest.durable import atomic_write
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.sample import VALID, dequantise
+from patchmill.ingest.base.durable import atomic_write
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.corpus.reading import Corpus, Rows
+from patchmill.ingest.corpus.sample import VALID, dequantise
 from patchmill.tools.lettering import Lettering
 from patchmill.tools.strips import Strip
 from patchmill.tools.unwarp import disc, unwarp

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
-from patchmill.ingest.corpus import Corpus
-from patchmill.ingest.files import read_file
-from patchmill.ingest.pairs import pairs_of
-from patchmill.ingest.progress import format_bytes
-from patchmill.ingest.workspace import unlisted
+from patchmill.ingest.base.progress import format_bytes
+from patchmill.ingest.build.workspace import unlisted
+from patchmill.ingest.corpus.files import read_file
+from patchmill.ingest.corpus.pairs import pairs_of
+from patchmill.ingest.corpus.reading import Corpus
 from patchmill.tools.hazards import EXAMPLES, find_hazards
 from patchmill.tools.wording import Report, bounded, counted, holdings, section, split_table, table, written
 

@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from patchmill.ingest.build import ingest
+from patchmill.ingest.build.passes import ingest
 from patchmill.ingest.command import summary
-from patchmill.ingest.corpus import Corpus
-from patchmill.ingest.manifest import MANIFEST
+from patchmill.ingest.corpus.manifest import MANIFEST
+from patchmill.ingest.corpus.reading import Corpus
 from patchmill.train.job.launch import Launch
 from patchmill.train.job.stopping import Status, Stopper
 from patchmill.train.job.watchdog import Watchdog

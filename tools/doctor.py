@@ -11,14 +11,14 @@ from typing import Any
 import psutil
 import torch
 
-from patchmill.ingest.allocation import cgroup_headroom, core_limits
-from patchmill.ingest.corpus import Corpus
-from patchmill.ingest.environment import cache_folder, cache_size, compiler_cache, kernel_cache
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.manifest import Encoding
-from patchmill.ingest.progress import format_bytes
-from patchmill.ingest.threads import default_workers
-from patchmill.ingest.url import Place
+from patchmill.ingest.base.allocation import cgroup_headroom, core_limits
+from patchmill.ingest.base.environment import cache_folder, cache_size, compiler_cache, kernel_cache
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import format_bytes
+from patchmill.ingest.base.threads import default_workers
+from patchmill.ingest.corpus.manifest import Encoding
+from patchmill.ingest.corpus.reading import Corpus
+from patchmill.ingest.remote.url import Place
 from patchmill.pipeline.decoders import choose_decoder, open_decoder
 from patchmill.pipeline.devices import HOST, device_name, free_memory
 from patchmill.pipeline.drivers import has_kernels_for, unusable_card

@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from patchmill.ingest.url import place_of
+from patchmill.ingest.remote.url import place_of
 from patchmill.tools.wording import outline
 from patchmill.train.settings import DESIGN, add_flags
 

@@ -4,17 +4,17 @@ import argparse
 import re
 from pathlib import Path
 
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import log
+from patchmill.ingest.build.request import Request
 from patchmill.ingest.command import add_read_arguments, patch_size, read_options
-from patchmill.ingest.corpus import Corpus
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.manifest import is_corpus
-from patchmill.ingest.progress import log
-from patchmill.ingest.readers import open_source
-from patchmill.ingest.request import Request
-from patchmill.ingest.source import ReadOptions, Source
-from patchmill.ingest.source_order import source_order, write_labels
-from patchmill.ingest.survey import survey
-from patchmill.ingest.url import place_of
+from patchmill.ingest.corpus.manifest import is_corpus
+from patchmill.ingest.corpus.reading import Corpus
+from patchmill.ingest.corpus.source_order import source_order, write_labels
+from patchmill.ingest.remote.url import place_of
+from patchmill.ingest.sources import open_source
+from patchmill.ingest.sources.source import ReadOptions, Source
+from patchmill.ingest.sources.survey import survey
 from patchmill.tools.model_arguments import add_model_arguments
 from patchmill.train.job.watchdog import Watchdog
 from patchmill.train.settings import from_values

@@ -6,12 +6,12 @@ For a source: its tree, what ingest would take, and the flags that change that.
 
 import argparse
 
+from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.command import add_read_arguments, read_options
-from patchmill.ingest.corpus import Corpus
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.manifest import is_corpus
-from patchmill.ingest.source import ReadOptions
-from patchmill.ingest.url import place_of
+from patchmill.ingest.corpus.manifest import is_corpus
+from patchmill.ingest.corpus.reading import Corpus
+from patchmill.ingest.remote.url import place_of
+from patchmill.ingest.sources.source import ReadOptions
 from patchmill.tools.corpus_report import corpus_lines, corpus_report
 from patchmill.tools.source_report import source_lines, source_report
 from patchmill.tools.wording import print_report

@@ -6,9 +6,9 @@ A run that started before those appends can then neither resume, nor be scored o
 
 import argparse
 
-from patchmill.ingest.progress import format_bytes
-from patchmill.ingest.url import place_of
-from patchmill.ingest.workspace import prune
+from patchmill.ingest.base.progress import format_bytes
+from patchmill.ingest.build.workspace import prune
+from patchmill.ingest.remote.url import place_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

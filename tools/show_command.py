@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from patchmill.ingest.corpus import Corpus
-from patchmill.ingest.entry import at_least
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.excerpt import excerpt
-from patchmill.ingest.url import place_of
+from patchmill.ingest.base.entry import at_least
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.corpus.reading import Corpus
+from patchmill.ingest.remote.excerpt import excerpt
+from patchmill.ingest.remote.url import place_of
 from patchmill.tools.contact_sheet import write_sheet
 from patchmill.tools.strips import (
     Strip,

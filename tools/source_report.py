@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.readers import open_source, outline
-from patchmill.ingest.source import CONFUSER, Labels, Part, ReadOptions, Source, label_text
-from patchmill.ingest.splits import checked_split, split_of_part
-from patchmill.ingest.survey import survey
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.sources import open_source, outline
+from patchmill.ingest.sources.source import CONFUSER, Labels, Part, ReadOptions, Source, label_text
+from patchmill.ingest.sources.splits import checked_split, split_of_part
+from patchmill.ingest.sources.survey import survey
 from patchmill.tools.wording import Report, bounded, counted, first_few, holdings, section, split_table, written
 
 FLAGS = {

@@ -6,8 +6,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from patchmill.ingest.corpus import Corpus
-from patchmill.ingest.progress import format_bytes
+from patchmill.ingest.base.progress import format_bytes
+from patchmill.ingest.corpus.reading import Corpus
 from patchmill.pipeline.shard_reading import ShardReader, new_buffer
 
 PIECE_BYTES, PIECES = 16 * 2**20, 8

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from patchmill.ingest.corpus import Corpus, Indices
-from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.corpus.reading import Corpus, Indices
 from patchmill.tools.wording import counted, written
 
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchmill.ingest.durable import atomic_write
-from patchmill.ingest.progress import Progress
-from patchmill.ingest.source import BadRows, Block, Labels, Part, Source
+from patchmill.ingest.base.durable import atomic_write
+from patchmill.ingest.base.progress import Progress
+from patchmill.ingest.sources.source import BadRows, Block, Labels, Part, Source
 from patchmill.pipeline import chance
 from patchmill.tools.blobs import PATTERN, SIDE, Camera
 

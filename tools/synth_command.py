@@ -4,12 +4,12 @@ import argparse
 import shutil
 from pathlib import Path
 
-from patchmill.ingest.build import build
+from patchmill.ingest.base.entry import at_least
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import format_bytes
+from patchmill.ingest.build.passes import build
+from patchmill.ingest.build.request import Request
 from patchmill.ingest.command import summary
-from patchmill.ingest.entry import at_least
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.progress import format_bytes
-from patchmill.ingest.request import Request
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
 
-from patchmill.ingest.compare import compare
-from patchmill.ingest.corpus import Corpus
-from patchmill.ingest.errors import DamagedCorpusError
-from patchmill.ingest.progress import format_bytes
-from patchmill.ingest.sample import label_from_json
-from patchmill.ingest.url import Place, place_of
-from patchmill.ingest.verify import Damage, rebuild_indexes, verify
+from patchmill.ingest.base.errors import DamagedCorpusError
+from patchmill.ingest.base.progress import format_bytes
+from patchmill.ingest.build.compare import compare
+from patchmill.ingest.corpus.reading import Corpus
+from patchmill.ingest.corpus.sample import label_from_json
+from patchmill.ingest.corpus.verify import Damage, rebuild_indexes, verify
+from patchmill.ingest.remote.url import Place, place_of
 from patchmill.tools.wording import Report, counted, first_few, holdings, print_report, written
 
 NAMED_IDENTITIES = 10

@@ -1,6 +1,6 @@
 import sys
 
-from patchmill.ingest import entry
+from patchmill.ingest.base import entry
 from patchmill.train import command
 
 if __name__ == "__main__":

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 
-from patchmill.ingest.corpus import Corpus
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.progress import format_bytes, log
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import format_bytes, log
+from patchmill.ingest.corpus.reading import Corpus
 from patchmill.pipeline import chance
 from patchmill.pipeline.batches import Feed
 from patchmill.pipeline.devices import device_name, free_memory

@@ -12,9 +12,9 @@ import torch
 import xxhash
 from torch import Tensor
 
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.manifest import is_corpus
-from patchmill.ingest.progress import log
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import log
+from patchmill.ingest.corpus.manifest import is_corpus
 from patchmill.train.network import DescriptorNet
 from patchmill.train.settings import DESIGN, Settings
 

@@ -7,7 +7,7 @@ import sys
 from dataclasses import fields
 from pathlib import Path
 
-from patchmill.ingest.progress import log
+from patchmill.ingest.base.progress import log
 from patchmill.train.job.launch import Launch
 from patchmill.train.job.stopping import RunError, Status, Stopper
 from patchmill.train.job.watchdog import Watchdog

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from patchmill.ingest.corpus import Corpus, Indices, groups
-from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.corpus.reading import Corpus, Indices, groups
 from patchmill.pipeline import chance
 from patchmill.pipeline.sampler import Draw, Sampler, drawable, join, patches_of
 from patchmill.train.settings import Settings

@@ -9,9 +9,9 @@ import pyarrow
 import torch
 from torch import Tensor
 
-from patchmill.ingest.allocation import usable_cores
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.progress import log
+from patchmill.ingest.base.allocation import usable_cores
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import log
 from patchmill.pipeline.devices import resolve_device
 from patchmill.train.cpu.forward import cpu_forward, keep_freed_memory
 from patchmill.train.job.launch import Launch

@@ -4,8 +4,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.progress import log
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import log
 from patchmill.train.checkpoint import choose
 from patchmill.train.network import DescriptorNet
 from patchmill.train.run_folder import SETTINGS, RunFolder

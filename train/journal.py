@@ -10,7 +10,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-from patchmill.ingest.durable import write_atomically
+from patchmill.ingest.base.durable import write_atomically
 
 METRICS = "metrics.jsonl"
 FLUSH_SECONDS = 1.0

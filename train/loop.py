@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.progress import Progress, log
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import Progress, log
 from patchmill.pipeline import Batch
 from patchmill.train.assembly import (
     first_network,

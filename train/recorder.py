@@ -3,8 +3,8 @@
 import math
 from dataclasses import asdict, replace
 
-from patchmill.ingest.corpus import Corpus
-from patchmill.ingest.progress import log
+from patchmill.ingest.base.progress import log
+from patchmill.ingest.corpus.reading import Corpus
 from patchmill.train.checkpoint import Checkpoint
 from patchmill.train.job.stopping import RunError, Status
 from patchmill.train.learner import Learner, Outcome

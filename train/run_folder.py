@@ -8,12 +8,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from patchmill.ingest.corpus import Corpus
-from patchmill.ingest.durable import atomic_write, write_atomically
-from patchmill.ingest.errors import DamagedCorpusError, PatchmillError
-from patchmill.ingest.manifest import Manifest, is_corpus
-from patchmill.ingest.progress import log
-from patchmill.ingest.url import place_of
+from patchmill.ingest.base.durable import atomic_write, write_atomically
+from patchmill.ingest.base.errors import DamagedCorpusError, PatchmillError
+from patchmill.ingest.base.progress import log
+from patchmill.ingest.corpus.manifest import Manifest, is_corpus
+from patchmill.ingest.corpus.reading import Corpus
+from patchmill.ingest.remote.url import place_of
 from patchmill.train.checkpoint import BEST, LAST, PREVIOUS, Checkpoint, DamagedCheckpointError, latest
 from patchmill.train.job.lease import Lease, leased
 from patchmill.train.settings import Settings, flag, from_values, read_config

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from patchmill.ingest.corpus import Corpus
-from patchmill.ingest.excerpt import excerpt
-from patchmill.ingest.progress import Progress, log
+from patchmill.ingest.base.progress import Progress, log
+from patchmill.ingest.corpus.reading import Corpus
+from patchmill.ingest.remote.excerpt import excerpt
 from patchmill.pipeline.mapped_store import MappedStore
 from patchmill.pipeline.sampler import Draw
 from patchmill.train.engine import Engine

@@ -12,7 +12,7 @@ from dataclasses import Field, asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.base.errors import PatchmillError
 
 
 def _setting(default: Any, about: str, *, kind: type | None = None, **limits: Any) -> Any:

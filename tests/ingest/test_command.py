@@ -24,7 +24,7 @@ def test_it_says_how_it_read_the_source_and_never_imports_torch(tmp_path):
     for said in "labels: board_uid,blob_id", "axes as stored: ncwh", "values span", "equal labels in different sources":
         assert said in run.stderr
     assert run.stderr.count("16×16") == len(sources)
-    assert "patchmill.ingest.spill" in run.stderr
+    assert "patchmill.ingest.build.spill" in run.stderr
     assert not re.search(r"\| +torch$", run.stderr, re.MULTILINE)
     assert Corpus(tmp_path / "corpus").manifest.encoding.codec == "lz4"
 

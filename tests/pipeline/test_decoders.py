@@ -12,7 +12,7 @@ from corpora import flip_bit
 from training import make_corpus
 
 from patchmill.ingest import DamagedCorpusError, PatchmillError
-from patchmill.ingest.manifest import Encoding
+from patchmill.ingest.corpus.manifest import Encoding
 from patchmill.pipeline import Batches
 from patchmill.pipeline.decoders import choose_decoder, open_decoder, trial_batch
 from patchmill.pipeline.mapped_store import MappedStore

@@ -98,7 +98,7 @@ def test_an_epoch_has_every_identity_once_and_confusers_are_fresh_until_all_are_
 @pytest.mark.parametrize("ahead", [0, 2])
 def test_a_shard_is_read_once_an_epoch_and_only_through_the_window(corpus, reads, ahead, monkeypatch):
     wanted = list(itertools.islice(mapped(corpus), 36))
-    monkeypatch.setattr("patchmill.ingest.corpus.map_file", None)
+    monkeypatch.setattr("patchmill.ingest.corpus.reading.map_file", None)
     feed = feed_of(Corpus(corpus.path), ahead=ahead)
     with closing(feed.store):
         assert_same(feed.stream(0, 36), wanted)

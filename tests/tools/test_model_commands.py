@@ -7,8 +7,8 @@ import torch
 from training import TINY, make_corpus, metrics, patchmill, write_source
 
 from patchmill.ingest import Corpus, ingest
-from patchmill.ingest.compare import compare
-from patchmill.ingest.geometry import look_of
+from patchmill.ingest.build.compare import compare
+from patchmill.ingest.sources.geometry import look_of
 from patchmill.train import load_model
 
 CPU = "--device", "cpu"

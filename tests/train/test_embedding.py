@@ -12,7 +12,7 @@ from servers import Server, running
 from training import TINY, make_corpus, patchmill, write_source
 
 from patchmill.ingest import ingest
-from patchmill.ingest.readers import open_source
+from patchmill.ingest.sources import open_source
 from patchmill.train import DescriptorNet, load_model
 from patchmill.train.engine import Engine
 from patchmill.train.shipping import embedding

@@ -11,7 +11,8 @@ import pytest
 import torch
 from training import TINY, make_corpus, metrics, patchmill, start_training, wait_for_step
 
-from patchmill.ingest import PatchmillError, allocation
+from patchmill.ingest import PatchmillError
+from patchmill.ingest.base import allocation
 from patchmill.train.checkpoint import Checkpoint
 from patchmill.train.engine import start_device
 from patchmill.train.job import lease, lifeline

@@ -21,7 +21,7 @@ from training import (
 )
 
 from patchmill.ingest import Corpus, PatchmillError, ingest
-from patchmill.ingest.workspace import prune
+from patchmill.ingest.build.workspace import prune
 from patchmill.train import load_model
 from patchmill.train.checkpoint import Checkpoint
 from patchmill.train.learner import Learner

@@ -9,7 +9,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from training import TINY, make_corpus, metrics, patchmill
 
-from patchmill.ingest.durable import sole_writer
+from patchmill.ingest.base.durable import sole_writer
 from patchmill.train import load_model
 from patchmill.train.checkpoint import Checkpoint
 from patchmill.train.job.watchdog import Watchdog

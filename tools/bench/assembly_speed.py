@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from patchmill.ingest.corpus import Rows
-from patchmill.ingest.progress import log
+from patchmill.ingest.base.progress import log
+from patchmill.ingest.corpus.reading import Rows
 from patchmill.pipeline.sampler import Sampler
 from patchmill.tools.bench import peer_readers
 

@@ -4,9 +4,9 @@ import argparse
 import json
 from importlib import import_module
 
-from patchmill.ingest.entry import at_least
-from patchmill.ingest.environment import byte_size
-from patchmill.ingest.url import place_of
+from patchmill.ingest.base.entry import at_least
+from patchmill.ingest.base.environment import byte_size
+from patchmill.ingest.remote.url import place_of
 from patchmill.tools.bench import ingest_speed
 from patchmill.tools.bench.card import command as card
 from patchmill.tools.wording import outline

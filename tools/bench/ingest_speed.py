@@ -17,11 +17,11 @@ import h5py
 import numpy as np
 import psutil
 
-from patchmill.ingest.allocation import usable_cores
-from patchmill.ingest.entry import at_least
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.manifest import Manifest
-from patchmill.ingest.progress import format_bytes, log
+from patchmill.ingest.base.allocation import usable_cores
+from patchmill.ingest.base.entry import at_least
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import format_bytes, log
+from patchmill.ingest.corpus.manifest import Manifest
 
 SIDE = 64
 PATCH_BYTES = 4 * SIDE * SIDE

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from patchmill.ingest.build import build
-from patchmill.ingest.corpus import Corpus, Indices
-from patchmill.ingest.request import Request
-from patchmill.ingest.source import CONFUSER, Block, Labels, Part, Source
+from patchmill.ingest.build.passes import build
+from patchmill.ingest.build.request import Request
+from patchmill.ingest.corpus.reading import Corpus, Indices
+from patchmill.ingest.sources.source import CONFUSER, Block, Labels, Part, Source
 from patchmill.pipeline.sampler import Sampler
 
 USERS_VIEWS, USERS_SHARDS = 64, 70

@@ -5,9 +5,9 @@ import time
 from contextlib import closing
 from typing import Any
 
-from patchmill.ingest.corpus import Corpus
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.progress import log
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import log
+from patchmill.ingest.corpus.reading import Corpus
 from patchmill.pipeline.batches import Feed
 from patchmill.pipeline.resident_store import ResidentStore
 from patchmill.pipeline.sampler import Sampler

@@ -9,9 +9,9 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 
 import numpy as np
 
-from patchmill.ingest.corpus import Corpus, Indices, Rows
-from patchmill.ingest.manifest import ShardEntry
-from patchmill.ingest.sample import VALID, Bytes
+from patchmill.ingest.corpus.manifest import ShardEntry
+from patchmill.ingest.corpus.reading import Corpus, Indices, Rows
+from patchmill.ingest.corpus.sample import VALID, Bytes
 from patchmill.pipeline.sampler import Sampler
 
 MEMBERS = ("pixels.npy", "range.npy", "mask.npy")

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.progress import log
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import log
 from patchmill.train.settings import flag
 
 

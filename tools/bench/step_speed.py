@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from patchmill.ingest.progress import log
+from patchmill.ingest.base.progress import log
 from patchmill.pipeline import Batch
 from patchmill.pipeline.resident_store import ResidentStore, resident_bytes
 from patchmill.tools.bench.breakdown import by_kernel, floor

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from patchmill.ingest.progress import log
+from patchmill.ingest.base.progress import log
 from patchmill.tools.bench.clock import Clock
 from patchmill.train.checkpoint import new_network
 from patchmill.train.cpu.forward import keep_freed_memory

@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from patchmill.ingest.corpus import Corpus
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.progress import log
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import log
+from patchmill.ingest.corpus.reading import Corpus
 from patchmill.pipeline.batches import Feed
 from patchmill.pipeline.budget import shard_bytes
 from patchmill.pipeline.devices import resolve_device

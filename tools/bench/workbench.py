@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from patchmill.ingest.build import build
-from patchmill.ingest.corpus import Corpus
-from patchmill.ingest.request import Request
-from patchmill.ingest.source import Source
+from patchmill.ingest.build.passes import build
+from patchmill.ingest.build.request import Request
+from patchmill.ingest.corpus.reading import Corpus
+from patchmill.ingest.sources.source import Source
 from patchmill.pipeline import Batch
 from patchmill.pipeline.batches import Feed
 from patchmill.pipeline.devices import device_name

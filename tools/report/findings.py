@@ -8,9 +8,9 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
-from patchmill.ingest.corpus import Corpus
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.progress import Progress, log
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import Progress, log
+from patchmill.ingest.corpus.reading import Corpus
 from patchmill.tools.report.history import History
 from patchmill.tools.report.markup import Markup
 from patchmill.tools.report.mistakes import Mistakes

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from patchmill.ingest.corpus import Corpus, Indices
+from patchmill.ingest.corpus.reading import Corpus, Indices
 from patchmill.pipeline.sampler import Draw
 from patchmill.tools.contact_sheet import tiles_of
 from patchmill.tools.report.markup import Markup, tag

@@ -17,8 +17,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.progress import log, log_to_stderr
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import log, log_to_stderr
 
 
 class IsolatedError(PatchmillError):

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import psutil
 
-from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.base.errors import PatchmillError
 
 
 @dataclass(frozen=True)

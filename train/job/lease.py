@@ -18,9 +18,9 @@ from typing import Any
 
 import psutil
 
-from patchmill.ingest.durable import sole_writer
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.progress import log
+from patchmill.ingest.base.durable import sole_writer
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import log
 
 BEAT_SECONDS, STALE_SECONDS = 2.0, 20.0
 

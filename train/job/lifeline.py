@@ -10,7 +10,7 @@ import traceback
 from contextlib import suppress
 from typing import Any, NoReturn, Self
 
-from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.base.errors import PatchmillError
 from patchmill.train.job.stopping import RunError, Status, leave
 
 BEAT_SECONDS = 0.5

@@ -11,8 +11,8 @@ from typing import NoReturn, Self
 
 import psutil
 
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.progress import log
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import log
 
 SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
 TIME_IS_UP = 255

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
 
-from patchmill.ingest.progress import log
+from patchmill.ingest.base.progress import log
 from patchmill.train.job.stopping import Status, leave
 
 

@@ -10,8 +10,8 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from patchmill.ingest.corpus import Corpus, Indices, groups
-from patchmill.ingest.pairs import pairs_of
+from patchmill.ingest.corpus.pairs import pairs_of
+from patchmill.ingest.corpus.reading import Corpus, Indices, groups
 from patchmill.train.judging.gallery import NO_PAIR, ONE, Gallery, pieces
 from patchmill.train.judging.verdict import RECALL
 

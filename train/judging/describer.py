@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchmill.ingest.corpus import Corpus
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.progress import Progress
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import Progress
+from patchmill.ingest.corpus.reading import Corpus
 from patchmill.pipeline.mapped_store import MappedStore
 from patchmill.pipeline.sampler import Draw
 from patchmill.train.engine import Engine

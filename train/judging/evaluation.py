@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from patchmill.ingest.corpus import Corpus, Indices, groups
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.progress import Progress, log
-from patchmill.ingest.source import CONFUSER
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import Progress, log
+from patchmill.ingest.corpus.reading import Corpus, Indices, groups
+from patchmill.ingest.sources.source import CONFUSER
 from patchmill.pipeline.sampler import Draw, join, patches_of
 from patchmill.train.checkpoint import Checkpoint
 from patchmill.train.division import Judges, judges_of_split, validation_judges

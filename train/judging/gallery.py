@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchmill.ingest.corpus import Indices
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.progress import format_bytes, log
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import format_bytes, log
+from patchmill.ingest.corpus.reading import Indices
 from patchmill.pipeline.devices import free_memory
 from patchmill.train.network import unit_length
 

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from patchmill.ingest.corpus import Indices
-from patchmill.ingest.progress import Progress
+from patchmill.ingest.base.progress import Progress
+from patchmill.ingest.corpus.reading import Indices
 from patchmill.train.judging.gallery import NO_PAIR, Gallery
 
 POOLS = 4096

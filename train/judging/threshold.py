@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.progress import log
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import log
 from patchmill.train.checkpoint import Checkpoint
 from patchmill.train.job.watchdog import Watchdog
 from patchmill.train.judging.evaluation import engine_of, judges_for, threshold_of

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from patchmill.ingest.corpus import Indices
-from patchmill.ingest.progress import Progress
+from patchmill.ingest.base.progress import Progress
+from patchmill.ingest.corpus.reading import Indices
 from patchmill.pipeline import chance
 from patchmill.train.judging.gallery import ONE, Gallery
 from patchmill.train.judging.tally import POOLS, Tally, tally

@@ -7,7 +7,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from patchmill.ingest.progress import log
+from patchmill.ingest.base.progress import log
 
 
 def keep_builds_in(folder: Path, variable: str) -> Path:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch._dynamo.exc import BackendCompilerFailed
 
-from patchmill.ingest.environment import compiler_cache, kernel_cache
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.progress import log
+from patchmill.ingest.base.environment import compiler_cache, kernel_cache
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import log
 from patchmill.train.kernels.caches import keep_builds_in
 from patchmill.train.normalisation import SharedBatchNorm
 

@@ -10,9 +10,9 @@ import torch
 import triton
 import xxhash
 
-from patchmill.ingest.environment import cache_folder, kernel_cache
-from patchmill.ingest.manifest import digest_of
-from patchmill.ingest.progress import log
+from patchmill.ingest.base.environment import cache_folder, kernel_cache
+from patchmill.ingest.base.progress import log
+from patchmill.ingest.corpus.manifest import digest_of
 from patchmill.pipeline.devices import device_name
 from patchmill.train.job.isolation import IsolatedError, isolated
 from patchmill.train.kernels.agreement import stage_errors

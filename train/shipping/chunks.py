@@ -10,12 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from patchmill.ingest.corpus import Corpus, Indices
-from patchmill.ingest.errors import PatchmillError
-from patchmill.ingest.patches import as_values, blocks_of, prepare
-from patchmill.ingest.sample import VALID, Bytes
-from patchmill.ingest.source import CONFUSER, BadRows, Block, Part, Source
-from patchmill.ingest.threads import default_workers, ordered_map
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.threads import default_workers, ordered_map
+from patchmill.ingest.corpus.reading import Corpus, Indices
+from patchmill.ingest.corpus.sample import VALID, Bytes
+from patchmill.ingest.sources.patches import as_values, blocks_of, prepare
+from patchmill.ingest.sources.source import CONFUSER, BadRows, Block, Part, Source
 from patchmill.pipeline.mapped_store import MappedStore
 from patchmill.pipeline.staging import Staged
 from patchmill.pipeline.store import Parcel

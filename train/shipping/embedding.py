@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchmill.ingest.corpus import Corpus, Indices
-from patchmill.ingest.durable import atomic_write
-from patchmill.ingest.progress import Progress, log
-from patchmill.ingest.source import Source
-from patchmill.ingest.threads import ordered_map
+from patchmill.ingest.base.durable import atomic_write
+from patchmill.ingest.base.progress import Progress, log
+from patchmill.ingest.base.threads import ordered_map
+from patchmill.ingest.corpus.reading import Corpus, Indices
+from patchmill.ingest.sources.source import Source
 from patchmill.train.engine import Engine, compiled
 from patchmill.train.network import DESCRIPTOR_LENGTH
 from patchmill.train.scoring import chunk_size, describe, notice_masks

@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from patchmill.ingest.durable import write_atomically
-from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.base.durable import write_atomically
+from patchmill.ingest.base.errors import PatchmillError
 from patchmill.train.checkpoint import Checkpoint
 from patchmill.train.judging.threshold import Threshold
 from patchmill.train.network import DESCRIPTOR_LENGTH, DescriptorNet

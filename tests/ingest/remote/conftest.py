@@ -4,7 +4,8 @@ import pytest
 from corpora import floats, save_npz
 from servers import Server, running
 
-from patchmill.ingest import ingest, transfer
+from patchmill.ingest import ingest
+from patchmill.ingest.remote import transfer
 
 
 @pytest.fixture(scope="session")

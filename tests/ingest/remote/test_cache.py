@@ -12,8 +12,8 @@ from corpora import everything_in, flip_bit
 from servers import PATIENCE
 
 from patchmill.ingest import Corpus, PatchmillError
-from patchmill.ingest.cache import Cache
-from patchmill.ingest.remote import map_cached
+from patchmill.ingest.remote.cache import Cache
+from patchmill.ingest.remote.fetching import map_cached
 
 
 @contextmanager

@@ -13,8 +13,9 @@ from moto.server import create_backend_app
 from servers import Server, running
 from werkzeug.serving import make_server
 
-from patchmill.ingest import Corpus, DamagedCorpusError, PatchmillError, protocols
-from patchmill.ingest.verify import verify
+from patchmill.ingest import Corpus, DamagedCorpusError, PatchmillError
+from patchmill.ingest.corpus.verify import verify
+from patchmill.ingest.remote import protocols
 
 URL = "s3://patches/corpus"
 

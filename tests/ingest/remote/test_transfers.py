@@ -13,8 +13,9 @@ import pytest
 from corpora import everything_in, floats, save_npz
 from servers import PATIENCE, Server, running
 
-from patchmill.ingest import Corpus, DamagedCorpusError, PatchmillError, ingest, protocols, transfer
-from patchmill.ingest.manifest import Manifest, digest_of
+from patchmill.ingest import Corpus, DamagedCorpusError, PatchmillError, ingest
+from patchmill.ingest.corpus.manifest import Manifest, digest_of
+from patchmill.ingest.remote import protocols, transfer
 
 
 def test_a_remote_corpus_equals_the_local_one(url, original):

@@ -5,8 +5,8 @@ from itertools import product
 
 import torch
 
-from patchmill.ingest.corpus import Corpus
-from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.corpus.reading import Corpus
 from patchmill.pipeline.batches import Feed
 from patchmill.pipeline.decoders import check_decoder
 from patchmill.pipeline.devices import HOST

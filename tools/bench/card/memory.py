@@ -6,7 +6,7 @@ import resource
 import psutil
 import torch
 
-from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.base.errors import PatchmillError
 from patchmill.tools.bench.card.runs import train_on, workbench_for
 from patchmill.tools.bench.card.trial import Failure, Findings, Skip, Trial, unless
 from patchmill.tools.bench.step_speed import time_step

@@ -7,7 +7,7 @@ from pkgutil import resolve_name
 from time import monotonic
 from typing import Any
 
-from patchmill.ingest.progress import log
+from patchmill.ingest.base.progress import log
 from patchmill.tools.bench.card.parts import MINUTES, SET_UP, Part
 from patchmill.tools.bench.card.trial import Failure, Findings, Trial
 from patchmill.train.job.isolation import IsolatedError, OutOfTimeError, isolated

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import torch
 
-from patchmill.ingest.build import build
-from patchmill.ingest.request import Request
+from patchmill.ingest.build.passes import build
+from patchmill.ingest.build.request import Request
 from patchmill.pipeline.devices import device_name
 from patchmill.pipeline.drivers import unusable_card
 from patchmill.tools.bench.breakdown import matrix_rate

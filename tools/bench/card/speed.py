@@ -6,7 +6,7 @@ import time
 import numpy as np
 import torch
 
-from patchmill.ingest.errors import PatchmillError
+from patchmill.ingest.base.errors import PatchmillError
 from patchmill.pipeline.mapped_store import MappedStore
 from patchmill.tools.bench.breakdown import by_kernel, floor
 from patchmill.tools.bench.card.runs import ROUNDS, workbench_for

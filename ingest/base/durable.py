@@ -1,0 +1,87 @@
+"""Files that survive a kill or a power cut whole or not at all, and folders with one writer."""
+
+import errno
+import fcntl
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import log
+
+
+@contextmanager
+def atomic_write(path: Path, *, keep_old_as: Path | None = None) -> Iterator[BinaryIO]:
+    """Write beside `path`, sync, and only then take its name."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if keep_old_as is not None and path.exists():
+            path.replace(keep_old_as)
+        partial.replace(path)
+    except OSError as error:
+        if error.filename in (None, str(partial)):
+            error.filename = str(path)
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def write_buffers(descriptor: int, offset: int, buffers: Sequence[Any]) -> None:
+    """Write buffers of bytes one after another. The kernel gathers them, which saves copying them together first."""
+    most = os.sysconf("SC_IOV_MAX")
+    for start in range(0, len(buffers), most):
+        some = buffers[start : start + most]
+        stop = offset + sum(map(len, some))
+        while (reached := offset + os.pwritev(descriptor, some, offset)) < stop:  # as on a disk that is nearly full
+            some, offset = [b"".join(some)[reached - offset :]], reached
+        offset = stop
+
+
+def start_writing_back(file: BinaryIO, start: int, stop: int) -> None:
+    """Set the disk to work on bytes just written, without waiting, so that the closing sync has little left to do."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), start, stop - start, os.POSIX_FADV_DONTNEED)  # dirty pages stay cached
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    with atomic_write(path) as file:
+        file.write(data)
+
+
+@contextmanager
+def sole_writer(folder: Path, rival: str, has_fallback: bool = False) -> Iterator[None]:
+    """Make `folder` and hold it. The kernel drops the lock with the process, so a killed job leaves none behind."""
+    if folder.exists() and not folder.is_dir():
+        raise PatchmillError(f"{folder} is a file; give a folder to write into")
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / ".lock"
+    with path.open("wb") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # The last holder may have removed the file between our opening and locking it.
+            held = os.path.samestat(os.fstat(lock.fileno()), path.stat())
+        except (BlockingIOError, FileNotFoundError):
+            held = False
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+            if not has_fallback:
+                log.warning(f"the file system of {folder} has no locks: see to it that no other {rival} writes there")
+            held = True
+        if not held:
+            raise PatchmillError(f"another {rival} is writing to {folder}; wait for it, or choose another folder")
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Sources to shards. Start at `passes.py`."""

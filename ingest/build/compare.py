@@ -1,0 +1,172 @@
+"""A corpus against one of its sources: every label, every pixel, every mask."""
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import Progress
+from patchmill.ingest.build.plan import SourceRows
+from patchmill.ingest.build.quantise import largest_value
+from patchmill.ingest.corpus.index import printable
+from patchmill.ingest.corpus.manifest import digest_of
+from patchmill.ingest.corpus.reading import Corpus, Indices, Rows, groups
+from patchmill.ingest.corpus.sample import VALID, dequantise
+from patchmill.ingest.sources import open_source
+from patchmill.ingest.sources.patches import Patches, blocks_of, prepare
+from patchmill.ingest.sources.source import CONFUSER, BadRows, Label, Part, ReadOptions, Source, label_text
+from patchmill.ingest.sources.survey import survey
+
+SHOWN = 20
+
+
+@dataclass
+class Comparison:
+    compared: int = 0
+    skipped: int = 0
+    """Rows that are bad in the source, and that the corpus rightly lacks."""
+    largest_error: float = 0.0
+    differences: int = 0
+    examples: list[str] = field(default_factory=list)
+    identities: list[Label] = field(default_factory=list)
+    """The labels under which the corpus holds a patch that differs."""
+
+    def note(self, difference: str, count: int = 1) -> None:
+        self.differences += count
+        if len(self.examples) < SHOWN:
+            self.examples.append(difference)
+
+
+def compare(corpus: Corpus, path: str | os.PathLike[str]) -> Comparison:
+    ordinal, source = _reopen(corpus, path)
+    entry, encoding = corpus.manifest.sources[ordinal], corpus.manifest.encoding
+    rows, stored, result = SourceRows([source], ordinal), _StoredRows(corpus, ordinal), Comparison()
+    labels = [corpus.label(sample) for sample in range(len(corpus))]
+    affected: set[int] = set()
+    with Progress("comparing", len(rows)) as progress:
+        for start, part in zip(rows.starts, source.parts, strict=False):
+            held, bad = np.zeros((2, part.rows), bool)
+            for first, block in blocks_of(part):
+                patches = prepare(block, encoding.shape, resize=entry.resized, largest=largest_value(encoding))
+                origins = rows.origins(start + first + np.arange(len(block)))
+                found = np.concatenate([stored.find(origin.file, origin.key, origin.rows) for origin in origins])
+                held[first : first + len(block)] = found >= 0
+                bad[[first + row for row in patches.bad]] = True
+                if isinstance(block, BadRows) and block.spoils_part:
+                    bad[:] = True
+                for row, what in _differences(corpus, labels, part, first, patches, found, result):
+                    result.note(f"{part.locate(first + row)}: {what}")
+                    affected.add(int(corpus.locate(found[row : row + 1])[0][0]))
+                progress.advance(len(block))
+            result.skipped += int(np.count_nonzero(bad & ~held))
+            for row in np.flatnonzero(~bad & ~held).tolist():
+                result.note(f"{part.locate(row)}: the corpus does not hold it")
+    if (extra := stored.count - result.compared) > 0:
+        result.note(f"{source.path} lacks {extra:,} patches that the corpus took from it", extra)
+    result.identities = [label for sample in sorted(affected) if (label := labels[sample]) is not None]
+    return result
+
+
+def _quoted(label: Label | None) -> str:
+    return json.dumps(label, ensure_ascii=False)
+
+
+def _allowed_error(kept: Rows, values: NDArray[np.float32], quantised: bool) -> NDArray[np.floating]:
+    """Half a step where patches were quantised, plus the rounding of the stored type."""
+    rounding = np.finfo(np.float16 if kept.pixels.dtype == np.float16 else np.float32)
+    allowed: NDArray[np.float32] = (
+        2 * rounding.eps * np.abs(values).max((1, 2)) + 256 * np.finfo(np.float32).tiny + rounding.smallest_subnormal
+    )
+    return 2 * allowed + kept.range[:, 1] / 2 if quantised else allowed
+
+
+def _differences(
+    corpus: Corpus,
+    labels: list[Label | None],
+    part: Part,
+    first: int,
+    patches: Patches,
+    found: Indices,
+    result: Comparison,
+) -> Iterator[tuple[int, str]]:
+    rows = np.flatnonzero(found >= 0)
+    if not len(rows):
+        return
+    samples, views = corpus.locate(found[rows])
+    kept, values = corpus.gather(samples, views), patches.values[rows]
+    error = np.abs(dequantise(kept.pixels, kept.range) - values).max((1, 2))
+    allowed = _allowed_error(kept, values, quantised=kept.pixels.dtype == np.uint8 != patches.pixels.dtype)
+    masks = np.not_equal(
+        VALID if kept.mask is None else kept.mask, VALID if patches.mask is None else patches.mask[rows]
+    )
+    other_mask = np.broadcast_to(masks, values.shape).max((1, 2))
+    result.compared += len(rows)
+    result.largest_error = max(result.largest_error, float(error.max()))
+
+    assert part.labels is not None
+    for n, (row, code) in enumerate(zip(rows.tolist(), part.labels.codes[first + rows].tolist(), strict=True)):
+        label, held = None if code == CONFUSER else part.labels.values[code], labels[samples[n]]
+        if row in patches.bad:
+            yield row, f"{patches.bad[row]}, but the corpus holds it under {_quoted(held)}"
+        elif label_text(label) != label_text(held):
+            yield row, f"its label is {_quoted(label)}, but the corpus holds it under {_quoted(held)}"
+        elif error[n] > allowed[n]:
+            yield row, f"a pixel differs by {error[n]:.3g} from the corpus's, under {_quoted(held)}"
+        elif other_mask[n]:
+            yield row, f"the mask differs from the corpus's, under {_quoted(held)}"
+
+
+class _StoredRows:
+    """From a source's file, key and row to the patch in the corpus."""
+
+    def __init__(self, corpus: Corpus, source: int) -> None:
+        patches = np.flatnonzero(corpus.patch_index["source"].to_numpy() == source)
+        self.count = len(patches)
+        files, keys = (corpus.patch_index[name].combine_chunks() for name in ("file", "key"))
+        rows = corpus.patch_index["row"].to_numpy()
+        file_names, key_names = files.dictionary.to_pylist(), keys.dictionary.to_pylist()
+        patches = patches[np.argsort(rows[patches], kind="stable")]
+        places = files.indices.to_numpy().astype(np.int64) * len(key_names) + keys.indices.to_numpy()
+        self._places = {}
+        for place, among in groups(places[patches]):
+            file, key = divmod(place, len(key_names))
+            self._places[_within_source(file_names[file]), key_names[key]] = rows[patches[among]], patches[among]
+
+    def find(self, file: str, key: str, rows: list[int]) -> Indices:
+        """Rows of `patch_index`; -1 for what the corpus lacks."""
+        held, patches = self._places.get((_within_source(printable(file)), printable(key)), (np.array([-1]),) * 2)
+        at = np.searchsorted(held, rows).clip(max=len(held) - 1)
+        return np.where(held[at] == rows, patches[at], -1)
+
+
+def _within_source(file: str) -> str:
+    """The source itself may have been renamed since."""
+    return file.partition("/")[2]
+
+
+def _reopen(corpus: Corpus, path: str | os.PathLike[str]) -> tuple[int, Source]:
+    """Which of the corpus's sources `path` is, and `path` read with the flags that that one was read with."""
+    entries, failure = corpus.manifest.sources, None
+    candidates: list[tuple[bool, bool, int, Source]] = []
+    for options in {digest_of(entry.options): entry.options for entry in entries}.values():
+        try:
+            source = open_source(path, replace(ReadOptions(**options), labels_key=tuple(options["labels_key"])))
+        except PatchmillError as error:
+            failure = error
+            continue
+        signature, name = survey(source).signature, source.name_of(source.path)
+        candidates += [
+            (entry.signature == signature, entry.name == name, n, source)
+            for n, entry in enumerate(entries)
+            if entry.options == options and all(part.labels for part in source.parts)
+        ]
+    if not candidates and failure is not None:
+        raise failure
+    best = max(candidates, key=lambda candidate: candidate[:2], default=None)
+    if best is None or not (best[0] or best[1] or len(entries) == 1):
+        raise PatchmillError(f"{path} is none of the corpus's sources: {', '.join(entry.name for entry in entries)}")
+    return best[2:]

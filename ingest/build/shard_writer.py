@@ -1,0 +1,138 @@
+"""Ingest's second pass: turn one shard's spill into its tar and indexes."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import reduce
+from itertools import chain
+from operator import or_
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+import numpy as np
+
+from patchmill.ingest.base.durable import atomic_write, start_writing_back, write_atomically, write_buffers
+from patchmill.ingest.build.plan import Plan, ShardPlan
+from patchmill.ingest.build.quantise import Records, precision_of
+from patchmill.ingest.build.spill import Spill
+from patchmill.ingest.corpus.index import index_shard, map_file, table_bytes
+from patchmill.ingest.corpus.manifest import Encoding, FileEntry, Precision, ShardEntry
+from patchmill.ingest.corpus.reading import Indices, groups
+from patchmill.ingest.corpus.sample import END_OF_TAR, VALID, Sample, encode
+
+WRITE_BEHIND_BYTES = 8 * 2**20
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """A finished shard's entries for the manifest. A shard whose every row was skipped has none."""
+
+    shard: ShardEntry | None
+    files: dict[str, FileEntry]
+
+    @staticmethod
+    def path(work: Path, shard: int) -> Path:
+        return work / f"{shard:05}.done"
+
+    @classmethod
+    def load(cls, work: Path, shard: int, out: Path) -> Self | None:
+        """The shard's receipt, if it has one and its files are still there."""
+        if not cls.path(work, shard).exists():
+            return None
+        fields = json.loads(cls.path(work, shard).read_bytes())
+        files = {name: FileEntry(**entry) for name, entry in fields["files"].items()}
+        if not all(
+            (out / name).exists() and FileEntry.of(map_file(out / name)) == entry for name, entry in files.items()
+        ):
+            return None
+        return cls(fields["shard"] and ShardEntry.from_json(fields["shard"]), files)
+
+
+def write_file(path: Path, data: bytes) -> dict[str, FileEntry]:
+    write_atomically(path, data)
+    return {path.name: FileEntry.of(data)}
+
+
+def write_indexes(folder: Path, shard: ShardEntry, encoding: Encoding, tar: Path | None = None) -> dict[str, FileEntry]:
+    """Index a shard's tar, which may still lie under another name. Returns the entries of the tar and its indexes."""
+    data = map_file(tar or folder / shard.tar)
+    samples, patches, dali = index_shard(data, shard.name, encoding)
+    return {
+        shard.tar: FileEntry.of(data),
+        **write_file(folder / shard.sample_index, table_bytes(samples)),
+        **write_file(folder / shard.patch_index, table_bytes(patches)),
+        **write_file(folder / shard.dali_index, dali),
+    }
+
+
+def write_shard(out: Path, spill: Spill, skipped: Indices, number: int) -> Receipt:
+    plan, shard, records = spill.plan, spill.plan.shards[number], spill.records(number)
+    kept = np.flatnonzero(~records["skipped"] & ~np.isin(spill.rows[number], skipped))
+    samples = _samples(plan, shard.samples, spill.rows[number], records, kept)
+    receipt = Receipt(None, {})
+    if (first := next(samples, None)) is not None:
+        with atomic_write(out / f"{shard.name}.tar") as tar:
+            views = _write_tar(tar, chain([first], samples), plan.encoding.codec)
+            entry = _entry(plan, shard, views, precision_of(records, kept), labelled=first.label is not None)
+            # Indexed before the sync, while the disk is still catching up.
+            receipt = Receipt(entry, write_indexes(out, entry, plan.encoding, Path(tar.name)))
+    write_atomically(Receipt.path(spill.folder, number), json.dumps(asdict(receipt)).encode())
+    spill.path(number).unlink(missing_ok=True)
+    return receipt
+
+
+def _write_tar(tar: BinaryIO, samples: Iterable[Sample], codec: str | None) -> list[int]:
+    """Returns each sample's number of views."""
+    views, offset, sent = [], 0, 0
+    held: list[Any] = []
+    for sample in samples:
+        buffers = encode(sample, offset, codec)
+        held += buffers
+        offset += sum(map(len, buffers))
+        views.append(len(sample))
+        if offset - sent >= WRITE_BEHIND_BYTES:
+            write_buffers(tar.fileno(), sent, held)
+            start_writing_back(tar, sent, offset)
+            held, sent = [], offset
+    write_buffers(tar.fileno(), sent, [*held, END_OF_TAR])
+    return views
+
+
+def _entry(plan: Plan, shard: ShardPlan, views: list[int], fresh: Precision | None, labelled: bool) -> ShardEntry:
+    precisions = [] if fresh is None else [fresh]
+    if plan.base is not None and labelled:  # carried views bring their old shards' errors along
+        replaced = (old for old in plan.base.manifest.shards if old.name in plan.replaced)
+        precisions += [old.precision for old in replaced if old.split == shard.split]
+    return ShardEntry(
+        name=shard.name,
+        split=shard.split,
+        identities=len(views) if labelled else 0,
+        patches=sum(views) if labelled else 0,
+        confusers=0 if labelled else sum(views),
+        precision=reduce(or_, precisions),
+    )
+
+
+def _samples(plan: Plan, numbers: range, rows: Indices, records: Records, kept: Indices) -> Iterator[Sample]:
+    slots_of = {number: kept[among] for number, among in groups(plan.sample_of_row[rows[kept]])}
+    for number in numbers:
+        identity, key = plan.identities[number], f"{plan.first_key + number:09}"
+        pieces = []
+        if plan.base is not None and identity in plan.carried:
+            pieces.append(replace(plan.base[plan.carried[identity]], key=key))
+        if (slots := slots_of.get(number)) is not None:
+            mask = records["mask"][slots] if plan.encoding.channels == 2 else None
+            pieces.append(
+                Sample(
+                    key=key,
+                    label=identity.label,
+                    split=identity.split,
+                    scope=identity.scope,
+                    pixels=records["pixels"][slots],
+                    range=records["range"][slots],
+                    mask=None if mask is None or mask.min() == VALID else mask,
+                    origins=plan.rows.origins(rows[slots]),
+                )
+            )
+        if pieces:
+            yield reduce(Sample.followed_by, pieces)

@@ -1,0 +1,1 @@
+"""The corpus's format, and reading it. Start at `reading.py`."""

@@ -1,0 +1,119 @@
+"""A shard's Arrow and DALI indexes. They are a function of its tar alone, so a lost one can be made again."""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from numpy.typing import NDArray
+
+from patchmill.ingest.corpus.manifest import Encoding
+from patchmill.ingest.corpus.sample import Bytes, Extent, Origin, decode, extents
+
+MEMBERS = ("pixels", "range", "mask", "sizes")
+
+SAMPLES = pa.schema(
+    {
+        "key": pa.string(),
+        "label": pa.string(),
+        "board": pa.string(),
+        "scope": pa.int32(),
+        "split": pa.string(),
+        "shard": pa.string(),
+        "offset": pa.int64(),
+        "size": pa.int64(),
+        "views": pa.int64(),
+        "checksum": pa.uint64(),
+        **{f"{member}_offset": pa.int64() for member in MEMBERS},
+    }
+)
+
+
+class Indexes(NamedTuple):
+    """All in the tar's order."""
+
+    samples: pa.Table
+    patches: pa.Table
+    dali: bytes
+
+
+def map_file(path: Path) -> Bytes:
+    """A file's bytes, mapped read-only. Unlike `mmap`, Arrow keeps no descriptor open, so shards may be many."""
+    with pa.memory_map(str(path)) as file:
+        return np.frombuffer(file.read_buffer(), np.uint8)
+
+
+def checksum(data: Bytes) -> int:
+    hasher = xxhash.xxh3_64()
+    hasher.update(data.data)  # `update` lets other threads run
+    return hasher.intdigest()
+
+
+def row_digests(rows: Iterable[Any], seeds: Iterable[int]) -> Iterator[int]:
+    return map(xxhash.xxh3_64_intdigest, rows, seeds)
+
+
+def index_shard(tar: Bytes, name: str, encoding: Encoding) -> Indexes:
+    samples: list[dict[str, Any]] = []
+    origins: list[Origin] = []
+    digests: list[int] = []
+    flat = []
+    walked = list(extents(tar))
+    for extent in walked:
+        sample = decode(tar, extent, encoding)
+        samples.append(
+            {
+                "key": sample.key,
+                "label": None if sample.label is None else json.dumps(sample.label, ensure_ascii=True),
+                "board": None if sample.board is None else printable(sample.board),
+                "scope": sample.scope,
+                "split": sample.split,
+                "shard": name,
+                "offset": extent.start,
+                "size": extent.stop - extent.start,
+                "views": len(sample),
+                "checksum": checksum(tar[extent.start : extent.stop]),
+                **{f"{m}_offset": extent.members[m].start if m in extent.members else -1 for m in MEMBERS},
+            }
+        )
+        origins += sample.origins
+        rows = sample.pixels.reshape(len(sample), -1)
+        digests += row_digests(rows, sample.range.view(np.uint64).ravel().tolist())
+        flat.append(_are_flat(rows))
+
+    origin_of = np.repeat(np.arange(len(origins)), [len(origin.rows) for origin in origins])
+    patches = {
+        "source": pa.array([origin.source for origin in origins], pa.int32()).take(origin_of),
+        "file": pa.array([printable(origin.file) for origin in origins]).dictionary_encode().take(origin_of),
+        "key": pa.array([printable(origin.key) for origin in origins]).dictionary_encode().take(origin_of),
+        "row": pa.array([row for origin in origins for row in origin.rows], pa.int64()),
+        "digest": pa.array(digests, pa.uint64()),
+        "flat": np.concatenate(flat),
+    }
+    return Indexes(pa.Table.from_pylist(samples, SAMPLES), pa.table(patches), _dali_index(walked))
+
+
+def _dali_index(walked: list[Extent]) -> bytes:
+    """What DALI's `wds2idx` writes: a line a sample."""
+    lines = (" ".join(f"{suffix} {at} {size} {e.key}.{suffix}" for suffix, at, size in e.files) for e in walked)
+    return "\n".join([f"v1.2 {len(walked)}", *lines, ""]).encode()
+
+
+def _are_flat(rows: NDArray[Any]) -> NDArray[np.bool_]:
+    flat: NDArray[np.bool_] = (rows[:, :: 1 + rows.shape[1] // 7] == rows[:, :1]).all(1)  # a few pixels clear most rows
+    return rows.min(1) == rows.max(1) if flat.any() else flat
+
+
+def printable(name: str) -> str:
+    """File names need not be valid Unicode, but Arrow's strings must."""
+    return name.encode(errors="backslashreplace").decode()
+
+
+def table_bytes(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_file(sink, table.schema) as writer:
+        writer.write_table(table)
+    return bytes(sink.getvalue())

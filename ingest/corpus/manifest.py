@@ -1,0 +1,254 @@
+"""`manifest.json`: what a corpus is, and the size and checksum of each of its files."""
+
+import io
+import json
+import os
+import re
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+import numpy as np
+import xxhash
+
+from patchmill.ingest.base.errors import DamagedCorpusError, PatchmillError
+from patchmill.ingest.remote.protocols import MissingFileError
+from patchmill.ingest.remote.transfer import download
+from patchmill.ingest.remote.url import Place, Url, place_of
+
+FORMAT = "patchmill-corpus"
+VERSION = 1
+MANIFEST = "manifest.json"
+WORK_FOLDER = ".ingest"
+MAX_MANIFEST_BYTES = 2**28
+
+CORPUS_FILE = re.compile(r"\w+(?:-confusers)?-g(\d{3,})(?:-\d{5,})?\.(?:tar|idx|(?:samples\.|patches\.)?arrow|jsonl)")
+"""The names that ingest gives its files. The group is the generation: the count of changes made before this one."""
+
+
+def digest_of(value: object) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
+
+
+@dataclass(frozen=True)
+class FileEntry:
+    size: int
+    xxh3: str
+
+    @classmethod
+    def of(cls, data: Any) -> Self:
+        return cls(len(data), xxhash.xxh3_64(data).hexdigest())
+
+    @classmethod
+    def of_file(cls, file: BinaryIO) -> Self:
+        """Of an open file that stands at its start."""
+        hasher = xxhash.xxh3_64()
+        while piece := file.read(2**20):
+            hasher.update(piece)
+        return cls(file.tell(), hasher.hexdigest())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Precision:
+    """The values that some patches span, and the worst error of storing them: as it is, and over a patch's range."""
+
+    low: float
+    high: float
+    error: float
+    relative_error: float
+
+    def __or__(self, other: "Precision") -> "Precision":
+        return Precision(
+            low=min(self.low, other.low),
+            high=max(self.high, other.high),
+            error=max(self.error, other.error),
+            relative_error=max(self.relative_error, other.relative_error),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardEntry:
+    name: str
+    split: str
+    identities: int
+    patches: int
+    confusers: int
+    precision: Precision
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        fields = {**fields, "precision": Precision(**fields["precision"])}
+        return cls(**fields)
+
+    @property
+    def tar(self) -> str:
+        return f"{self.name}.tar"
+
+    @property
+    def sample_index(self) -> str:
+        return f"{self.name}.samples.arrow"
+
+    @property
+    def patch_index(self) -> str:
+        return f"{self.name}.patches.arrow"
+
+    @property
+    def dali_index(self) -> str:
+        """Shards from before these were written have none."""
+        return f"{self.name}.idx"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceEntry:
+    name: str
+    format: str
+    rows: int
+    signature: str
+    """A digest of the labels and the first patches, by which a source is known again under any name."""
+    options: dict[str, Any]
+    resized: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoding:
+    """How every patch of a corpus is stored."""
+
+    shape: tuple[int, int]
+    channels: int
+    log_polar: bool
+    pixels: str
+    codec: str | None
+
+    @property
+    def patch_bytes(self) -> int:
+        return self.shape[0] * self.shape[1] * np.dtype(self.pixels).itemsize
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    encoding: Encoding
+    generation: int
+    ancestors: list[str]
+    """The fingerprints that this corpus had before each append."""
+    next_key: int
+    skipped: int
+    sources: list[SourceEntry]
+    shards: list[ShardEntry]
+    files: dict[str, FileEntry]
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for corpora with equal shards, wherever they lie."""
+        return digest_of([self.encoding.channels, [self.files[shard.tar].xxh3 for shard in self.shards]])
+
+    @property
+    def splits(self) -> dict[str, dict[str, int]]:
+        return {split: self.counts(split) for split in dict.fromkeys(shard.split for shard in self.shards)}
+
+    def counts(self, split: str | None = None) -> dict[str, int]:
+        shards = [shard for shard in self.shards if split in (None, shard.split)]
+        return {name: sum(getattr(shard, name) for shard in shards) for name in ("patches", "identities", "confusers")}
+
+    def to_bytes(self) -> bytes:
+        fields = asdict(self)
+        fields = {
+            "format": FORMAT,
+            "version": VERSION,
+            **fields.pop("encoding"),
+            "counts": self.counts() | {"splits": self.splits},
+            **fields,
+        }
+        return (json.dumps(fields | {"checksum": digest_of(fields)}, indent=1) + "\n").encode()
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls.parse(path.read_bytes(), path)
+
+    @classmethod
+    def parse(cls, data: bytes, path: Place) -> Self:
+        try:
+            fields = json.loads(data)
+            kind, version, checksum = fields["format"], fields["version"], fields.pop("checksum", None)
+            # A version that was merely damaged still has the checksum of ours.
+            if kind == FORMAT and version > VERSION and checksum != digest_of(fields | {"version": VERSION}):
+                raise PatchmillError(
+                    f"{path} has corpus format version {version}, which is newer than the {VERSION} that this "
+                    "Patchmill reads; upgrade Patchmill"
+                )
+            if checksum != digest_of(fields):
+                raise ValueError("its checksum differs")
+            return cls._from_json(fields)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise DamagedCorpusError(
+                f"{path} is damaged, or is no corpus's manifest ({error}); restore it from a copy, or ingest again"
+            ) from error
+
+    @classmethod
+    def _from_json(cls, fields: dict[str, Any]) -> Self:
+        manifest = cls(
+            encoding=Encoding(
+                shape=tuple(fields["shape"]), **{k: fields[k] for k in ("channels", "log_polar", "pixels", "codec")}
+            ),
+            sources=[SourceEntry(**source) for source in fields["sources"]],
+            shards=[ShardEntry.from_json(shard) for shard in fields["shards"]],
+            files={name: FileEntry(**entry) for name, entry in fields["files"].items()},
+            **{name: fields[name] for name in ("generation", "ancestors", "next_key", "skipped")},
+        )
+        # A manifest may come from anywhere, and these become paths.
+        for name, entry in manifest.files.items():
+            if not (CORPUS_FILE.fullmatch(name) and re.fullmatch(r"[0-9a-f]{16}", entry.xxh3)):
+                raise ValueError(f"it lists {name!r} with a name or a checksum that ingest does not give")
+            if type(entry.size) is not int or entry.size < 0:
+                raise ValueError(f"it gives no size for {name}")
+        for shard in manifest.shards:
+            if not {shard.tar, shard.sample_index, shard.patch_index} <= manifest.files.keys():
+                raise ValueError(f"it does not list the files of {shard.name!r}")
+        return manifest
+
+    @classmethod
+    def of_corpus(cls, corpus: str | os.PathLike[str]) -> Self:
+        """The current manifest of a folder or a URL."""
+        if isinstance(folder := place_of(corpus), Url):
+            return cls.parse(manifest_bytes(folder), folder / MANIFEST)
+        if (folder / MANIFEST).is_file():
+            return cls.read(folder / MANIFEST)
+        if (folder / WORK_FOLDER).exists():
+            raise PatchmillError(
+                f"{folder} is an unfinished corpus; run the same `patchmill ingest` again to finish it"
+            )
+        if not folder.exists():
+            raise PatchmillError(f"{folder} does not exist; check the path")
+        if corpus_files(folder):
+            raise DamagedCorpusError(f"{folder / MANIFEST} is missing; restore it from a copy, or ingest again")
+        raise PatchmillError(f"{folder} is not a corpus; make one with `patchmill ingest {folder} --out CORPUS`")
+
+
+def manifest_bytes(folder: Place) -> bytes:
+    """Never from the cache, since an append replaces the manifest."""
+    if isinstance(folder, Path):
+        return (folder / MANIFEST).read_bytes()
+
+    def is_right(file: BinaryIO) -> bool:
+        with suppress(DamagedCorpusError):
+            return bool(Manifest.parse(file.read(), folder / MANIFEST))
+        return False
+
+    try:
+        download(folder / MANIFEST, into := io.BytesIO(), MAX_MANIFEST_BYTES, is_right)
+    except MissingFileError:
+        raise PatchmillError(f"{folder} has no {MANIFEST}; give the URL of a corpus's folder") from None
+    return into.getvalue()
+
+
+def corpus_files(folder: Path) -> dict[Path, int]:
+    """The files in `folder` that are named as ingest names them, each with its generation."""
+    matches = ((path, CORPUS_FILE.fullmatch(path.name)) for path in sorted(folder.glob("*")))
+    return {path: int(match[1]) for path, match in matches if match}
+
+
+def is_corpus(path: Place) -> bool:
+    """Whether `path` is meant as a corpus, be it whole, damaged or unfinished."""
+    if isinstance(path, Url):
+        return True
+    return path.is_dir() and ((path / WORK_FOLDER).exists() or bool(corpus_files(path)))

@@ -1,0 +1,227 @@
+"""A corpus, open for reading. No sample's bytes are handed out before their checksum has been found right."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from patchmill.ingest.base.errors import DamagedCorpusError, PatchmillError
+from patchmill.ingest.base.threads import ordered_map
+from patchmill.ingest.corpus.files import read_into, read_table
+from patchmill.ingest.corpus.gather import Indices as Indices
+from patchmill.ingest.corpus.gather import Picks
+from patchmill.ingest.corpus.gather import Rows as Rows
+from patchmill.ingest.corpus.index import MEMBERS, checksum, map_file
+from patchmill.ingest.corpus.lz4_blocks import block_bound
+from patchmill.ingest.corpus.manifest import FileEntry, Manifest
+from patchmill.ingest.corpus.sample import Bytes, Sample, decode, extents, label_from_json
+from patchmill.ingest.remote.fetching import SMALL_FILES_AT_ONCE, fetch_together, map_cached
+from patchmill.ingest.remote.url import Place, Url, place_of
+from patchmill.ingest.sources.source import Label
+
+
+class Corpus:
+    """A sequence of samples, each an identity or a block of confusers, in the order of the shards.
+
+    `path` is a folder or a URL. `manifest` opens the corpus as it was when that manifest was current.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, manifest: Manifest | None = None) -> None:
+        self.path = place_of(path)
+        self.remote, self.location = isinstance(self.path, Url), str(self.path.absolute())
+        self.manifest = manifest = manifest or Manifest.of_corpus(self.path)
+        self.shape, self.channels = manifest.encoding.shape, manifest.encoding.channels
+        self.log_polar, self.fingerprint = manifest.encoding.log_polar, manifest.fingerprint
+        self.splits = manifest.splits
+        """For each split, its counts of `patches`, `identities` and `confusers`."""
+
+        for shard in range(len(manifest.shards)):
+            self._check_size(shard)
+        tables = self._tables([shard.sample_index for shard in manifest.shards])
+        self.index: pa.Table = pa.concat_tables(tables)
+        """A row for each sample."""
+        self.views: Indices = self.index["views"].to_numpy()
+        """How many patches each sample has."""
+
+        self.shard_of = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
+        """Each sample's position in `manifest.shards`."""
+        columns = ("offset", "size", "views", *(f"{member}_offset" for member in MEMBERS))
+        self._at = {name: self.index[name].to_numpy() for name in columns}
+        self._checksums = self.index["checksum"].to_numpy()
+        self._verified = np.zeros(len(self), bool)
+        self._maps: dict[int, Bytes] = {}
+        self._tar_of: Callable[[int], Bytes] | None = None
+
+    def __len__(self) -> int:
+        return len(self.views)
+
+    def __getitem__(self, sample: int) -> Sample:
+        tar = self._tar(int(self.shard_of[sample]))
+        self._verify(sample, tar)
+        stored = self._stored(sample, tar)
+        if self.remote or self._tar_of is not None:  # a view would keep the shard in the cache, or outlive its buffer
+            stored = stored.copy()
+        return decode(stored, next(extents(stored)), self.manifest.encoding)
+
+    def __iter__(self) -> Iterator[Sample]:
+        return (self[sample] for sample in range(len(self)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(Corpus, manifest=self.manifest), (self.path,)
+
+    def identities(self, split: str | None = None) -> Indices:
+        """The samples that are identities, in one split or in all."""
+        return self._select(split, confusers=False)
+
+    def confuser_blocks(self, split: str | None = None) -> Indices:
+        """The samples that are blocks of confusers, in one split or in all."""
+        return self._select(split, confusers=True)
+
+    def label(self, sample: int) -> Label | None:
+        return label_from_json(json.loads(self.index["label"][int(sample)].as_py() or "null"))
+
+    @cached_property
+    def patch_index(self) -> pa.Table:
+        """A row for each patch, sample after sample."""
+        return pa.concat_tables(self._tables([shard.patch_index for shard in self.manifest.shards]))
+
+    @cached_property
+    def first_patch(self) -> Indices:
+        """Each sample's first row in `patch_index`."""
+        return np.cumsum(self.views) - self.views
+
+    def locate(self, patches: Indices) -> tuple[Indices, Indices]:
+        """The sample and the view of each of these rows of `patch_index`."""
+        samples = np.searchsorted(self.first_patch, patches, "right") - 1
+        return samples, patches - self.first_patch[samples]
+
+    def gather(self, samples: Indices, views: Indices, out: Rows | None = None) -> Rows:
+        """View `views[i]` of sample `samples[i]`, for each i. Threads may call this at once."""
+        if out is None:
+            shape = (len(samples), *self.shape)
+            mask = np.empty(shape, np.uint8) if self.channels == 2 else None
+            out = Rows(np.empty(shape, self.manifest.encoding.pixels), np.empty((len(samples), 2), np.float32), mask)
+        for picks in self._picks(samples, views):
+            picks.copy_ranges_and_masks(out)
+            if self.manifest.encoding.codec is None:
+                picks.copy_pixels(out.pixels)
+            else:
+                picks.inflate_pixels(out.pixels)
+        return out
+
+    def gather_blocks(self, samples: Indices, views: Indices, blocks: Bytes, out: Rows) -> Indices:
+        """Like `gather`, but patch i stays compressed, at the start of the i-th equal part of `blocks`.
+
+        Returns the blocks' sizes. `out.pixels` is left alone.
+        """
+        stride = len(blocks) // max(1, len(samples))
+        if self.manifest.encoding.codec != "lz4" or stride < block_bound(self.manifest.encoding.patch_bytes):
+            raise ValueError("blocks come from an lz4 corpus, and each needs room for the largest that LZ4 can make")
+        slots = blocks[: len(samples) * stride].reshape(len(samples), stride)
+        sizes = np.empty(len(samples), np.int64)
+        for picks in self._picks(samples, views):
+            picks.copy_ranges_and_masks(out)
+            sizes[picks.rows] = picks.copy_blocks(slots)
+        return sizes
+
+    def shard_size(self, shard: int) -> int:
+        return self.manifest.files[self.manifest.shards[shard].tar].size
+
+    def read_shard(self, shard: int, into: Bytes) -> None:
+        """Read a whole tar, in sequence, into the start of `into`. `served_from` checks samples as they are used."""
+        path, entry = self._tar_file(shard)
+        if len(into) < entry.size:
+            raise ValueError(f"a buffer of {len(into):,} bytes for a shard of {entry.size:,}")
+        self._check_size(shard)
+        if read_into(path, entry, into) < entry.size:
+            raise self._damage(f"{path} should have {entry.size:,} bytes")
+
+    def served_from(self, tar_of: Callable[[int], Bytes]) -> "Corpus":
+        """This corpus, with each shard's bytes asked of `tar_of` whenever they are needed. See `distrust`."""
+        served = object.__new__(Corpus)  # `copy` would go by `__reduce__`, and open the corpus again
+        vars(served).update(vars(self), _tar_of=tar_of, _verified=np.zeros(len(self), bool))
+        return served
+
+    def distrust(self, shard: int) -> None:
+        """Have a shard's samples checked again, because its bytes have been read anew."""
+        self._verified[self.shard_of == shard] = False
+
+    def _picks(self, samples: Indices, views: Indices) -> Iterator[Picks]:
+        if np.any((views < 0) | (views >= self.views[samples])):
+            raise IndexError("a view that its sample does not have")
+        if isinstance(self.path, Url) and self._tar_of is None:
+            fetch_together(self.path, self.manifest, np.unique(self.shard_of[samples]).tolist())
+        # A batch touches every shard, so all that can be is worked out once and only sliced for each.
+        rows = np.argsort(self.shard_of[samples].astype(np.min_scalar_type(len(self.manifest.shards))), kind="stable")
+        samples, views = samples[rows], views[rows]
+        shards, unverified = self.shard_of[samples], not self._verified[samples].all()
+        ranges = self._at["range_offset"][samples] + views * 8
+        pixels = self._at["pixels_offset"][samples] + views * self.manifest.encoding.patch_bytes
+        for first, stop in pairwise([*np.flatnonzero(np.diff(shards, prepend=-1)).tolist(), len(rows)]):
+            tar, some = self._tar(int(shards[first])), slice(first, stop)
+            for sample in np.unique(samples[some]) if unverified else ():
+                self._verify(sample, tar)
+            yield Picks(tar, self._at, samples[some], views[some], rows[some], ranges[some], pixels[some])
+
+    def _select(self, split: str | None, confusers: bool) -> Indices:
+        if split is not None and split not in self.splits:
+            raise PatchmillError(f"{self.path} has no split {split!r}; it has {', '.join(self.splits)}")
+        wanted = [split in (None, shard.split) and bool(shard.confusers) == confusers for shard in self.manifest.shards]
+        return np.flatnonzero(np.array(wanted)[self.shard_of])
+
+    def _tables(self, names: list[str]) -> list[pa.Table]:
+        def read(name: str) -> pa.Table:
+            return read_table(self.path / name, self.manifest.files[name])
+
+        return list(ordered_map(read, names, SMALL_FILES_AT_ONCE, len(names)) if self.remote else map(read, names))
+
+    def _tar_file(self, shard: int) -> tuple[Place, FileEntry]:
+        name = self.manifest.shards[shard].tar
+        return self.path / name, self.manifest.files[name]
+
+    def _check_size(self, shard: int) -> None:
+        tar, entry = self._tar_file(shard)
+        if not isinstance(tar, Url) and not (tar.is_file() and tar.stat().st_size == entry.size):
+            raise self._damage(f"{tar} should have {entry.size:,} bytes" if tar.is_file() else f"{tar} is missing")
+
+    def _tar(self, shard: int) -> Bytes:
+        if self._tar_of is not None:
+            return self._tar_of(shard)[: self.shard_size(shard)]
+        if shard not in self._maps:
+            path, entry = self._tar_file(shard)
+            if isinstance(path, Url):
+                return map_cached(path, entry)  # not kept, since the cache cannot evict what is mapped
+            self._maps[shard] = map_file(path)
+        return self._maps[shard]
+
+    def _stored(self, sample: int, tar: Bytes) -> Bytes:
+        """Just the bytes that the sample's checksum covers: its neighbour's header may be damaged."""
+        start = self._at["offset"][sample]
+        return tar[start : start + self._at["size"][sample]]
+
+    def _verify(self, sample: int, tar: Bytes) -> None:
+        if self._verified[sample]:
+            return
+        if checksum(self._stored(sample, tar)) != self._checksums[sample]:
+            label, shard = self.label(sample), self.shard_of[sample]
+            what = "a block of confusers" if label is None else f"identity {label!r}"
+            raise self._damage(f"{self._tar_file(shard)[0]}: {what} fails its checksum")
+        self._verified[sample] = True
+
+    def _damage(self, what: str) -> DamagedCorpusError:
+        return DamagedCorpusError(
+            f"{what}. `patchmill verify {self.path}` lists the damage; restore those files or ingest again"
+        )
+
+
+def groups(keys: NDArray[Any]) -> Iterator[tuple[int, Indices]]:
+    """Each distinct key, with the positions that hold it, in order."""
+    order = np.argsort(keys, kind="stable")
+    distinct, starts = np.unique(keys[order], return_index=True)
+    return zip(distinct.tolist(), np.split(order, starts[1:]), strict=False)

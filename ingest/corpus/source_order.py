@@ -1,0 +1,53 @@
+"""A corpus's patches, put back in the order of its sources."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+from numpy.typing import NDArray
+
+from patchmill.ingest.base.durable import atomic_write
+from patchmill.ingest.corpus.reading import Corpus, Indices
+from patchmill.ingest.sources.images.tree import natural_order
+
+
+def source_order(corpus: Corpus, split: str | None = None) -> Indices:
+    """The rows of `patch_index` that are in a split, or all: labelled ones as ingest read them, then confusers."""
+    index, kinds = corpus.patch_index, np.full(len(corpus), -1, np.int8)
+    kinds[corpus.identities(split)], kinds[corpus.confuser_blocks(split)] = 0, 1
+    kind, row = kinds.repeat(corpus.views), index["row"].to_numpy()
+
+    # Rows count from 0 in each part of a source, and parts come in the natural order of their names. But a name may
+    # also be one row's own, in any order, so names decide only where the rows' numbers cannot.
+    part = index["source"].to_numpy().astype(np.int64)
+    for names in index["file"], index["key"]:
+        if (undecided := _repeats(part, row)).any():
+            rank = _natural_rank(names) * undecided
+            part = np.unique(part * (rank.max() + 1) + rank, return_inverse=True)[1]
+    order = np.lexsort((row, part, kind))
+    return order[kind[order] >= 0]
+
+
+def write_labels(corpus: Corpus, patches: Indices, out: Path) -> None:
+    """A CSV with a line for each of these rows of `patch_index`."""
+    samples = corpus.index.select(["label", "split"]).take(corpus.locate(patches)[0])
+    origins = corpus.patch_index.select(["file", "key", "row"]).take(patches)
+    with atomic_write(out) as file:
+        pyarrow.csv.write_csv(
+            pa.table(samples.columns + origins.columns, samples.schema.names + origins.schema.names), file
+        )
+
+
+def _repeats(group: Indices, row: Indices) -> NDArray[np.bool_]:
+    """For each patch, whether its group holds some row number twice."""
+    span = row.max() + 1
+    pairs = np.sort(group * span + row)
+    return np.isin(group, pairs[1:][pairs[1:] == pairs[:-1]] // span)
+
+
+def _natural_rank(names: pa.ChunkedArray) -> Indices:
+    coded = names.combine_chunks()
+    steps = [[natural_order(step) for step in name.split("/")] for name in coded.dictionary.to_pylist()]
+    ranks: Indices = np.argsort(sorted(range(len(steps)), key=steps.__getitem__))[coded.indices.to_numpy()]
+    return ranks

@@ -1,0 +1,1 @@
+"""Corpora at a URL: downloads, and the cache that they fill."""

@@ -1,0 +1,58 @@
+"""The source formats, and the choice between them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import cast
+
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.remote.url import Url, place_of
+from patchmill.ingest.sources.source import Reader, ReadOptions, Source
+
+# Asked in this order, the most specific first. Each is imported only when its turn comes.
+FILE_READERS = ("hdf5.reader", "arrays.numpy_files", "tables.reader", "tables.tars", "images.listing")
+FOLDER_READERS = ("images.phototour", "images.hpatches", "collection", "images.folder")
+
+FORMATS = (
+    "JLD2, HDF5, .npy, .npz, Parquet, Arrow, WebDataset tars, a CSV or TSV of images, folders of these, "
+    "a folder of images for each identity, UBC PhotoTour and HPatches"
+)
+
+
+def find_reader(path: Path) -> Reader | None:
+    for name in FOLDER_READERS if path.is_dir() else FILE_READERS:
+        reader = cast(Reader, import_module(f"{__name__}.{name}"))
+        if reader.recognises(path):
+            return reader
+    return None
+
+
+def open_source(path: str | os.PathLike[str], options: ReadOptions | None = None) -> Source:
+    if isinstance(url := place_of(path), Url):
+        raise PatchmillError(f"{url} is a URL, which only a corpus may be; download the source first")
+    with _reader_of(Path(path)) as reader:
+        return reader.open_source(Path(path), options or ReadOptions())
+
+
+def outline(path: str | os.PathLike[str]) -> list[str]:
+    with _reader_of(Path(path)) as reader:
+        return reader.outline(Path(path))
+
+
+@contextmanager
+def _reader_of(path: Path) -> Iterator[Reader]:
+    try:
+        if not path.exists():
+            raise PatchmillError(f"{path} does not exist; check the path")
+        if not (path.is_file() or path.is_dir()):
+            raise PatchmillError(f"{path} is a pipe or a device; save the data to a file first")
+        if path.is_file() and path.stat().st_size == 0:
+            raise PatchmillError(f"{path} is empty (0 bytes); copy or save it again")
+        reader = find_reader(path)
+        if reader is None:
+            raise PatchmillError(f"{path} holds no patches in a format that Patchmill reads: {FORMATS}")
+        yield reader
+    except OSError as error:
+        raise PatchmillError(f"{path} cannot be read: {error}") from error

@@ -1,0 +1,131 @@
+"""Stored patches as blocks of gray pixels, with every row that cannot be read accounted for."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchmill.ingest.base.limits import MAX_SIDE
+from patchmill.ingest.sources.arrays.axes import MAX_CHANNELS, Axes
+from patchmill.ingest.sources.arrays.tree import Array, CutOffError, ReadError, Slicer, StreamError
+from patchmill.ingest.sources.images.decoding import luma
+from patchmill.ingest.sources.source import BLOCK_BYTES, BadRows, Block
+
+
+@dataclass(frozen=True)
+class Stack:
+    """An array of patches whose axes are known."""
+
+    array: Array
+    axes: Axes
+
+    @property
+    def axis(self) -> int:
+        return self.axes.order.index("n")
+
+    def channels(self, stored: Slicer, start: int, stop: int) -> NDArray[Any]:
+        values = _numbers(stored(start, stop))
+        # The elements of a vector need not be like the first.
+        axes = Axes(self.axes.order, values.shape)
+        if axes["v"] != self.axes["v"] or axes["c"] > MAX_CHANNELS or max(axes.size) > MAX_SIDE:
+            raise ReadError(f"the element is {' × '.join(map(str, values.shape[1:]))}, unlike the others")
+        return axes.arrange(values)
+
+
+def read_blocks(
+    pixels: Stack, mask: Stack | None, unlabelled: NDArray[np.intp], start: int
+) -> Iterator[Block | BadRows]:
+    """Every row from `start` on. The sorted rows `unlabelled` are reported as bad."""
+    row = start - start % pixels.axes["v"]
+    for block in _blocks(pixels, mask, start // pixels.axes["v"]):
+        end = row + len(block)
+        first = max(row, start)
+        among = unlabelled[np.searchsorted(unlabelled, first) : np.searchsorted(unlabelled, end)]
+        for bad in among.tolist() if isinstance(block, Block) else ():
+            yield from _pieces(block, first - row, bad - row)
+            yield BadRows("its label is missing")
+            first = bad + 1
+        yield from _pieces(block, first - row, end - row)
+        row = end
+
+
+def _pieces(block: Block | BadRows, start: int, stop: int) -> Iterator[Block | BadRows]:
+    """Some rows of a block, in pieces of about BLOCK_BYTES."""
+    if isinstance(block, BadRows):
+        if start < stop:
+            yield replace(block, rows=stop - start)
+        return
+    step = max(1, BLOCK_BYTES // block.pixels[0].nbytes)
+    for first in range(start, stop, step):
+        rows = slice(first, min(first + step, stop))
+        yield Block(block.pixels[rows], None if block.mask is None else block.mask[rows])
+
+
+def _blocks(pixels: Stack, mask: Stack | None, entry: int) -> Iterator[Block | BadRows]:
+    """Blocks from an entry along n on. An entry is one patch, or one identity's views."""
+    entries, views = pixels.axes["n"], pixels.axes["v"]
+    step = pixels.array.storage.entries_at_once(pixels.axis)
+    try:
+        with ExitStack() as files:
+            readers = [
+                partial(stack.channels, files.enter_context(stack.array.storage.open(stack.axis)))
+                for stack in (pixels, mask)
+                if stack is not None
+            ]
+            while entry < entries:
+                for block in _salvaged(readers, entry, min(entry - entry % step + step, entries), views):
+                    entry += len(block) // views
+                    yield block
+    except (ReadError, OSError) as error:
+        yield BadRows(str(error), (entries - entry) * views, spoils_part=isinstance(error, StreamError))
+
+
+def _salvaged(readers: Sequence[Slicer], start: int, stop: int, views: int) -> Iterator[Block | BadRows]:
+    """The entries as one block, or failing that in halves, so that damage costs only the rows that it touches."""
+    try:
+        block = _block(*(read(start, stop) for read in readers))
+    except CutOffError:
+        raise
+    except ReadError as error:
+        if stop - start == 1:
+            yield BadRows(str(error), views)
+            return
+    else:
+        yield block
+        return
+    middle = (start + stop) // 2
+    yield from _salvaged(readers, start, middle, views)
+    yield from _salvaged(readers, middle, stop, views)
+
+
+def _block(channels: NDArray[Any], masks: NDArray[Any] | None = None) -> Block:
+    gray = luma(np.moveaxis(channels, 1, -1)) if channels.shape[1] > 2 else channels[:, 0]
+    mask = masks[:, 0] if masks is not None else channels[:, 1] if channels.shape[1] == 2 else None
+    if mask is not None and mask.shape != gray.shape:
+        raise ReadError("its mask has another size")
+    return Block(gray, None if mask is None else _full_scale(mask))
+
+
+def _numbers(stored: NDArray[Any]) -> NDArray[Any]:
+    """Plain numbers in this processor's byte order, from Julia's pixel types and from bits."""
+    if {"r", "g", "b"} <= set(stored.dtype.names or ()):
+        return luma(np.stack([_numbers(stored[colour]) for colour in "rgb"], axis=-1))
+    if stored.dtype.names:
+        return _numbers(stored[stored.dtype.names[0]])
+    if stored.dtype.kind == "b":
+        return np.where(stored, np.uint8(255), np.uint8(0))
+    if stored.dtype.kind not in "uif":
+        raise ReadError("the element does not hold numbers")
+    return stored if stored.dtype.isnative else stored.astype(stored.dtype.newbyteorder("="))
+
+
+def _full_scale(mask: NDArray[Any]) -> NDArray[Any]:
+    """Julia's Bool and many NumPy masks are bytes of 0 and 1, which would pass for all but invalid."""
+    if mask.dtype not in (np.uint8, np.uint16):
+        return mask
+    binary = mask.max(axis=(1, 2), keepdims=True) == 1
+    return mask * np.where(binary, np.iinfo(mask.dtype).max, 1).astype(mask.dtype) if binary.any() else mask

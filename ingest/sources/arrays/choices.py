@@ -1,0 +1,206 @@
+"""From the arrays chosen in a container to a source, with an account of every decision."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchmill.ingest.base.errors import NoPatchesError, PatchmillError
+from patchmill.ingest.sources.arrays.axes import LEGEND, Axes, axes_like, found_axes, given_axes, usual_axes
+from patchmill.ingest.sources.arrays.blocks import Stack, read_blocks
+from patchmill.ingest.sources.arrays.keys import NO_CONFUSERS, Pick, is_stack
+from patchmill.ingest.sources.arrays.labels import (
+    Rows,
+    label_counts,
+    positional_labels,
+    read_flags,
+    read_labels,
+    without,
+)
+from patchmill.ingest.sources.arrays.tree import (
+    Array,
+    Group,
+    Unreadable,
+    leaves,
+    listed,
+    type_name,
+)
+from patchmill.ingest.sources.images.tree import some_of
+from patchmill.ingest.sources.source import Labels, Part, ReadOptions, Source
+
+_CHANNELS = {1: "one, gray", 2: "two, pixels and validity mask", 3: "three, colour", 4: "four, colour (alpha ignored)"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Container:
+    path: Path
+    format: str
+    root: Group
+    julia: bool = False
+    """Its arrays were written by Julia, or in Julia's order, so their axes are stored reversed."""
+    known_layout: bool = False
+    """One of the layouts of log-polar blob patches, in which patches run along the first stored axis."""
+
+
+def source_of(container: Container, picks: Sequence[Pick], options: ReadOptions) -> Source:
+    for pick in picks:
+        if not pick.pixels.size and any(array.shape and array.size for array in pick.labels):
+            raise PatchmillError(
+                f"{container.path}: {pick.pixels.key} holds 0 patches, but there are labels: "
+                f"{listed(list(pick.labels))}; save the file again"
+            )
+    filled = [pick for pick in picks if pick.pixels.size]
+    if not filled:
+        raise NoPatchesError(
+            f"{container.path} holds no patches: {listed([pick.pixels for pick in picks])}; check that it is the "
+            "right file"
+        )
+    axes = _axes(container, filled, options)
+    parts = [_part(container, pick, order, options) for pick, order in zip(filled, axes, strict=True)]
+    return Source(
+        path=container.path,
+        format=container.format,
+        parts=parts,
+        reading=list(_account(container, filled, axes, parts)),
+        left_out=_left_out(container.root, picks),
+        log_polar=True if container.known_layout else None,
+        local_labels=any(map(_is_positional, filled, axes)),
+    )
+
+
+def _axes(container: Container, picks: list[Pick], options: ReadOptions) -> list[Axes]:
+    confusers = next((pick.pixels for pick in picks if pick.confusers), None)
+    found: list[Axes] = []
+    for pick in picks:
+        if found and (pick.confusers or pick.identity is not None):
+            found.append(axes_like(pick.pixels, found[0]))
+        elif options.axes is not None:
+            found.append(given_axes(pick.pixels, options.axes))
+        elif container.known_layout and label_counts(pick.labels) <= {pick.pixels.shape[0]}:
+            found.append(usual_axes(pick.pixels, container.julia))
+        else:
+            # Another split of the same file settles a doubt as well as the confusers do.
+            others = (other.pixels for other in picks if other.pixels.shape != pick.pixels.shape)
+            counts = label_counts(pick.labels) if pick.pixels.runs is None else set()
+            found.append(found_axes(pick.pixels, container.julia, counts, next(others, confusers)))
+    return found
+
+
+def _runs(pick: Pick, axes: Axes) -> NDArray[np.int64] | None:
+    if pick.pixels.runs is not None:
+        return pick.pixels.runs * axes["v"]
+    return np.full(axes["n"], axes["v"]) if "v" in axes.order else None
+
+
+def _is_positional(pick: Pick, axes: Axes) -> bool:
+    return not (pick.confusers or pick.labels or pick.identity is not None) and _runs(pick, axes) is not None
+
+
+def _part(container: Container, pick: Pick, axes: Axes, options: ReadOptions) -> Part:
+    labels, unlabelled = _labels(container, pick, axes, options)
+    mask = None if pick.mask is None else _mask(pick.mask, pick.pixels, axes)
+    companions = [array.file for array in (pick.pixels, pick.mask) if array and array.file != container.path]
+    # A .npy file's own array has no key, and one from a file beside it goes by that file's name.
+    key = pick.pixels.file.name if pick.pixels.file in companions else "" if pick.pixels.alias else pick.pixels.key
+    return Part(
+        file=container.path,
+        key=key,
+        rows=axes.rows,
+        labels=labels,
+        shape=axes.size,
+        masked=mask is not None or axes["c"] == 2,
+        read=partial(read_blocks, Stack(pick.pixels, axes), mask, unlabelled),
+        split=pick.split,
+        other_files=lambda: companions,
+    )
+
+
+def _labels(
+    container: Container, pick: Pick, axes: Axes, options: ReadOptions
+) -> tuple[Labels | None, NDArray[np.intp]]:
+    """Each row's label, and the rows whose label is missing."""
+    rows, none = Rows(pick.pixels.key, axes.rows, _runs(pick, axes)), np.empty(0, np.intp)
+    if pick.confusers:
+        return Labels.confusers(rows.count), none
+    if pick.identity is not None:
+        return Labels([pick.identity], np.zeros(rows.count, np.int32)), none
+    flagged = None if pick.flags is None else read_flags(pick.flags, rows)
+    if pick.labels:
+        return read_labels(pick.labels, rows, flagged, negatives=options.confusers_key != NO_CONFUSERS)
+    if rows.runs is None:
+        return None, none
+    labels = positional_labels(rows.runs, first=int(container.julia))
+    # Positions begin again in each array, so those of two splits must not meet.
+    if pick.split is not None:
+        labels = Labels(
+            [(pick.split, position) for position in labels.values if isinstance(position, int)], labels.codes
+        )
+    return labels if flagged is None else without(labels, flagged), none
+
+
+def _mask(mask: Array, pixels: Array, axes: Axes) -> Stack:
+    own = axes_like(mask, axes)
+    if (own["n"], own["v"], own["c"], own.size) != (axes["n"], axes["v"], 1, axes.size):
+        raise PatchmillError(
+            f"{mask.file}: {listed([mask])} does not give one mask for each patch of {listed([pixels])}; "
+            "save them with the same count and size, or rename the masks to leave them out"
+        )
+    return Stack(mask, own)
+
+
+def _account(container: Container, picks: list[Pick], axes: list[Axes], parts: list[Part]) -> Iterator[str]:
+    """Counts are left out, so that the files of a folder give the same few lines."""
+    patches = [pick for pick in picks if not pick.confusers]
+    yield f"patches: {some_of([pick.pixels.key for pick in patches]) or 'none'} (--patches-key)"
+    yield from _labels_account(picks, axes, parts)
+    yield from _confusers_account(picks, parts)
+    if splits := sorted({pick.split for pick in picks if pick.split}):
+        yield f"splits: {', '.join(splits)}, by the names of the keys (--split)"
+    origin = "Julia's order, so each patch is transposed; " if container.julia and "wh" in axes[0].order else ""
+    yield f"axes as stored: {_distinct(order.order for order in axes)} ({origin}{LEGEND}) (--axes)"
+    colour = ", turned to gray by luma 601" * any(order["c"] > 2 for order in axes)
+    yield f"channels: {_distinct(_CHANNELS[order['c']] for order in axes)}{colour}"
+    if masks := [pick.mask.key for pick in picks if pick.mask is not None]:
+        yield f"validity masks: {some_of(masks)}"
+    kinds = (
+        f"{part.shape[0]}×{part.shape[1]} {type_name(pick.pixels.dtype)}"
+        for pick, part in zip(picks, parts, strict=True)
+    )
+    yield f"pixels: {_distinct(kinds)}"
+
+
+def _labels_account(picks: list[Pick], axes: list[Axes], parts: list[Part]) -> Iterator[str]:
+    keys = [",".join(array.key for array in pick.labels) for pick in picks if pick.labels]
+    if keys:
+        composite = "; an identity is the whole combination" * any(len(pick.labels) > 1 for pick in picks)
+        yield f"labels: {some_of(keys)}{composite} (--labels-key)"
+    if any(pick.identity is not None for pick in picks):
+        yield "labels: each array is one identity, named by its key"
+    if any(map(_is_positional, picks, axes)):
+        yield "labels: none stored; each group of views is one identity, named by its position (--labels-key)"
+    if bare := [pick.pixels.key for pick, part in zip(picks, parts, strict=True) if part.labels is None]:
+        yield f"labels: none found for {some_of(bare)}, which can be embedded but not ingested (--labels-key)"
+
+
+def _confusers_account(picks: list[Pick], parts: list[Part]) -> Iterator[str]:
+    ways = [some_of([pick.pixels.key for pick in picks if pick.confusers])]
+    for pick, part in zip(picks, parts, strict=True):
+        if pick.flags is not None:
+            ways.append(f"rows flagged in {pick.flags.key} or with a negative label")
+        elif pick.labels and part.labels is not None and part.labels.confuser_count:
+            ways.append(f"any row with a negative label, unless --confusers-key is {NO_CONFUSERS}")
+    yield f"confusers: {_distinct(filter(None, ways)) or 'none'} (--confusers-key)"
+
+
+def _distinct(phrases: Iterator[str]) -> str:
+    return "; ".join(dict.fromkeys(phrases))
+
+
+def _left_out(root: Group, picks: Sequence[Pick]) -> list[str]:
+    taken = {array.names for pick in picks for array in (pick.pixels, pick.mask) if array is not None}
+    others = [node for node in leaves(root) if node.names not in taken]
+    filled = [node for node in others if not isinstance(node, Array) or node.size]
+    return [listed([node]) for node in filled if is_stack(node) or isinstance(node, Unreadable)]

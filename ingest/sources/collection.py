@@ -1,0 +1,216 @@
+"""A folder of source files, read as one source: a file a video frame, a set of tars, the parts of a Parquet table."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from patchmill.ingest.base.errors import NoPatchesError, PatchmillError
+from patchmill.ingest.sources import find_reader
+from patchmill.ingest.sources.images import listing as image_list
+from patchmill.ingest.sources.images.tree import natural_order, printable, some_of, walk
+from patchmill.ingest.sources.source import Label, Part, ReadOptions, Source
+
+# A file with one of these suffixes that no reader recognises is a damaged source, and not a bystander.
+_DATA_SUFFIXES = {".jld2", ".h5", ".hdf5", ".tracks", ".npy", ".npz", ".parquet", ".arrow", ".feather", ".tar", ".tgz"}
+_NOTE_SUFFIXES = {".done", ".ok", ".lock", ".log", ".out", ".err", ".json", ".jsonl", ".md", ".toml", ".yaml", ".yml"}
+_UNFINISHED_SUFFIXES = {".tmp", ".part", ".partial", ".crdownload", ".bak"}
+
+_OUTLINED_FILES = 3
+_LISTED_FILES = 20
+_LINES_A_TOPIC = 4
+
+
+@dataclass
+class _Contents:
+    """A folder's files, by their paths inside it."""
+
+    files: list[str] = field(default_factory=list)
+    unfinished: list[str] = field(default_factory=list)
+    images: int = 0
+    image_folders: int = 0
+
+
+def recognises(path: Path) -> bool:
+    if _is_corpus(path):
+        return True
+    contents = _contents(path)
+    files = (path / name for name in contents.files)
+    if not contents.images:
+        return any(_has_data_suffix(file) or _is_source(file) for file in files)
+    # Images in several folders are patches filed by identity, unless a list labels them, or they are the photos
+    # that the other files' patches were cut from. Then the patches outnumber them.
+    enough = contents.images if contents.image_folders > 1 else 0
+    for file in files:
+        if _is_list(file) and _labelled_rows(file) != 0:
+            return True
+        enough -= _labelled_rows(file) or 0
+        if enough < 0:
+            return True
+    return False
+
+
+def outline(path: Path) -> list[str]:
+    _refuse_corpus(path)
+    names = [name for name in _contents(path).files if _has_data_suffix(path / name) or _is_source(path / name)]
+    lines = []
+    for index, name in enumerate(names[:_LISTED_FILES]):
+        lines.append(printable(name))
+        if index < _OUTLINED_FILES:
+            lines += [f"  {line}" for line in _outline_of(path / name)]
+    if len(names) > _LISTED_FILES:
+        lines.append(f"... and {len(names) - _LISTED_FILES:,} more files")
+    return lines
+
+
+def open_source(path: Path, options: ReadOptions) -> Source:
+    _refuse_corpus(path)
+    contents = _contents(path)
+    sources: dict[str, Source] = {}
+    without_patches, bad_files = [], []
+    for name in contents.files:
+        try:
+            if source := _open(path / name, options):
+                sources[name] = source
+        except NoPatchesError:
+            without_patches.append(name)
+        except (PatchmillError, OSError) as error:
+            bad_files.append((path / name, str(error)))
+    if not sources:
+        reason = bad_files[0][1] if bad_files else f"{some_of(without_patches)} hold none; check the path"
+        raise PatchmillError(f"no file in {path} gives any patches: {reason}")
+    return _joined(path, sources, without_patches, bad_files, contents)
+
+
+def _joined(
+    path: Path, sources: dict[str, Source], passed: list[str], bad_files: list[tuple[Path, str]], contents: _Contents
+) -> Source:
+    # A confusers.npy is a source on its own and also a part of the patches.npy beside it.
+    arrays = (part for source in sources.values() for part in source.parts if part.names is None)
+    borrowed = {file for part in arrays for file in part.other_files()}
+    sources = {name: source for name, source in sources.items() if path / name not in borrowed}
+    local = any(source.local_labels for source in sources.values())
+    reading = [f"files: {len(sources):,} in natural order, {some_of(list(sources), 3)}", *_summarised(sources)]
+    if passed:
+        reading.append(f"passed over, holding no patches of their own: {some_of(passed)}")
+    if local:
+        reading.append("labels that are mere positions or counters are kept apart by the name of their file")
+    elif len(sources) > 1:
+        reading.append("equal labels in different files are one identity")
+    left_out = [f"{printable(name)}: {item}" for name, source in sources.items() for item in source.left_out]
+    left_out += [f"{printable(name)}: unfinished or a backup, by its name" for name in contents.unfinished]
+    if contents.images and not any(_is_list(path / name) for name in sources):
+        left_out.append(f"{contents.images:,} image files")
+    log_polar = {source.log_polar for source in sources.values()}
+    return Source(
+        path=path,
+        format=f"folder of {', '.join(sorted({source.format for source in sources.values()}))}",
+        parts=[_apart(p, name) if s.local_labels else p for name, s in sources.items() for p in s.parts],
+        reading=reading,
+        left_out=left_out,
+        bad_files=[*bad_files, *(bad for source in sources.values() for bad in source.bad_files)],
+        log_polar=log_polar.pop() if len(log_polar) == 1 else None,
+        local_labels=local,
+    )
+
+
+def _summarised(sources: dict[str, Source]) -> Iterator[str]:
+    """Each distinct line once, by topic, with the number of files that it holds for."""
+    topics: dict[str, Counter[str]] = {}
+    for source in sources.values():
+        for line in dict.fromkeys(source.reading):
+            topics.setdefault(line.split(":")[0] if ":" in line else "", Counter())[line] += 1
+    for topic, lines in topics.items():
+        for line, count in lines.most_common(_LINES_A_TOPIC if topic else 3 * _LINES_A_TOPIC):
+            yield line if count == len(sources) else f"{line} [{count:,} of {len(sources):,} files]"
+            del lines[line]
+        if lines:
+            yield f"{topic or 'more'}: {len(lines):,} other readings; inspect a file to see its own"
+
+
+def _apart(part: Part, file: str) -> Part:
+    if part.labels is None:
+        return part
+    values: list[Label] = [(printable(file), *(x if isinstance(x, tuple) else (x,))) for x in part.labels.values]
+    return replace(part, labels=replace(part.labels, values=values))
+
+
+def _contents(root: Path) -> _Contents:
+    contents = _Contents()
+    corpora: list[tuple[str, ...]] = []
+    for folder in walk(root):
+        # A corpus inside its own source, perhaps being written now, is not more source.
+        if folder.steps and _is_corpus(root.joinpath(*folder.steps)):
+            corpora.append(folder.steps)
+        if any(folder.steps[: len(corpus)] == corpus for corpus in corpora):
+            continue
+        contents.images += len(folder.images)
+        contents.image_folders += bool(folder.images)
+        for name in folder.others:
+            suffix = Path(name).suffix.lower()
+            if suffix not in _NOTE_SUFFIXES:
+                (contents.unfinished if suffix in _UNFINISHED_SUFFIXES else contents.files).append(folder.path_of(name))
+    contents.files.sort(key=lambda name: [natural_order(step) for step in name.split("/")])
+    return contents
+
+
+def _has_data_suffix(file: Path) -> bool:
+    return file.suffix.lower() in _DATA_SUFFIXES
+
+
+def _is_source(file: Path) -> bool:
+    try:
+        return file.is_file() and file.stat().st_size > 0 and find_reader(file) is not None
+    except OSError:
+        return False
+
+
+def _open(file: Path, options: ReadOptions) -> Source | None:
+    """None for a file that is no source and does not look like one."""
+    reader = find_reader(file) if file.is_file() and file.stat().st_size else None
+    if reader is not None:
+        return reader.open_source(file, options)
+    if not _has_data_suffix(file):
+        return None
+    if not file.is_file():
+        raise PatchmillError(f"{file} is a broken link, or not a regular file; restore or remove it")
+    state = "is damaged, or is not what its name says" if file.stat().st_size else "is empty (0 bytes)"
+    raise PatchmillError(f"{file} {state}; copy or save it again")
+
+
+def _is_list(file: Path) -> bool:
+    return _is_source(file) and find_reader(file) is image_list
+
+
+def _labelled_rows(file: Path) -> int | None:
+    """None for a file that cannot be read without flags."""
+    try:
+        source = _open(file, ReadOptions())
+    except (PatchmillError, OSError):
+        return None
+    return sum(part.rows for part in source.parts if part.labels is not None) if source else 0
+
+
+def _outline_of(file: Path) -> list[str]:
+    try:
+        reader = find_reader(file) if _is_source(file) else None
+        return reader.outline(file) if reader else ["empty or damaged"]
+    except (PatchmillError, OSError) as error:
+        return [str(error)]
+
+
+def _is_corpus(folder: Path) -> bool:
+    try:
+        manifest = json.loads((folder / "manifest.json").read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return False
+    return isinstance(manifest, dict) and manifest.get("format") == "patchmill-corpus"
+
+
+def _refuse_corpus(path: Path) -> None:
+    if _is_corpus(path):
+        raise PatchmillError(
+            f"{path} is a Patchmill corpus already, and not a source; train on it as it is, or give the files that "
+            "it was made from"
+        )

@@ -1,0 +1,1 @@
+"""HDF5 files, and Julia's JLD2 among them, as trees of arrays."""

@@ -1,0 +1,210 @@
+"""Routes that find an array again in a reopened HDF5 file, and the storage that reads along them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchmill.ingest.base.limits import MAX_DECODED_BYTES
+from patchmill.ingest.sources.arrays.flat import GATHER_BYTES
+from patchmill.ingest.sources.arrays.tree import ReadError, Slicer, Storage, entries_within
+from patchmill.ingest.sources.hdf5.objects import (
+    Cell,
+    Dataset,
+    OpenFile,
+    Value,
+    hdf5_errors,
+    is_nothing,
+    opened,
+    read_slice,
+)
+
+EACH = None
+
+Route = tuple[str | int | None, ...]
+"""Steps from the root: a member's name, a position in a vector, or EACH element of one."""
+
+Starts = dict[Route, NDArray[np.int64]]
+"""For a route to many vectors, where each begins when they are joined end to end, and where the last ends."""
+
+
+def follow(file: OpenFile, route: Route, starts: Starts, first: int = 0) -> Iterator[Value]:
+    """Every value at the end of a route, from the given one on."""
+    if not route:
+        yield file.root
+        return
+    before, step = route[:-1], route[-1]
+    if step is EACH:
+        vector, skip = _place(starts[before], first) if first else (0, 0)
+        for value in follow(file, before, starts, vector):
+            yield from file.elements(value, skip)
+            skip = 0
+    else:
+        for value in follow(file, before, starts, first):
+            yield file.member(value, step) if isinstance(step, str) else next(file.elements(value, step))
+
+
+def _place(starts: NDArray[np.int64], entry: int) -> tuple[int, int]:
+    """Which vector holds an entry, and where in it."""
+    vector = int(np.searchsorted(starts, entry, side="right")) - 1
+    return vector, entry - int(starts[vector])
+
+
+@dataclass(frozen=True)
+class Sliced:
+    """Storage for an array that HDF5 has to decode: many chunks, or strings."""
+
+    path: Path
+    route: Route
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    chunk: tuple[int, ...] | None
+
+    @contextmanager
+    def open(self, axis: int) -> Iterator[Slicer]:
+        with opened(self.path) as file:
+            with hdf5_errors():
+                dataset = next(follow(file, self.route, {}))
+                if not isinstance(dataset, Dataset) or dataset.shape != self.shape:
+                    raise ReadError("the file changed while it was being read")
+                file.check_text(dataset.id, dataset.dtype)
+            yield hdf5_errors()(partial(read_slice, dataset, axis))
+
+    def entries_at_once(self, axis: int) -> int:
+        entries = entries_within(self.shape, self.dtype, axis)
+        if self.chunk is None:
+            return entries
+        # Whole chunks, so that each is inflated once.
+        whole = max(1, entries // self.chunk[axis]) * self.chunk[axis]
+        return min(whole, entries_within(self.shape, self.dtype, axis, GATHER_BYTES))
+
+
+@dataclass(frozen=True)
+class Gathered:
+    """Storage for the values at the end of a route through vectors: stacked, or joined along their first axes."""
+
+    path: Path
+    route: Route
+    starts: Starts
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    joined: bool = False
+
+    @contextmanager
+    def open(self, axis: int) -> Iterator[Slicer]:
+        with opened(self.path) as file:
+            yield hdf5_errors()(partial(self._joined if self.joined else self._stacked, file))
+
+    def entries_at_once(self, axis: int) -> int:
+        return entries_within(self.shape, self.dtype, 0)
+
+    def _stacked(self, file: OpenFile, start: int, stop: int) -> NDArray[Any]:
+        values = islice(follow(file, self.route, self.starts, start), stop - start)
+        if len(self.shape) == 1:
+            return np.fromiter(map(_scalar, values), object, stop - start)
+        datasets = map(self._dataset, values)
+        return _alike(file.read(dataset, 0, dataset.shape[0])[None] for dataset in datasets)
+
+    def _joined(self, file: OpenFile, start: int, stop: int) -> NDArray[Any]:
+        return _alike(self._pieces(file, start, stop - start))
+
+    def _pieces(self, file: OpenFile, start: int, wanted: int) -> Iterator[NDArray[Any]]:
+        vector, skip = _place(self.starts[self.route], start)
+        for value in follow(file, self.route, self.starts, vector):
+            if count := min(wanted, length_of(value) - skip):
+                yield file.read(self._dataset(value), skip, skip + count)
+            skip, wanted = 0, wanted - count
+            if not wanted:
+                return
+
+    def _dataset(self, value: Value) -> Dataset:
+        if not isinstance(value, Dataset) or len(value.shape) != len(self.shape) - (not self.joined):
+            raise ReadError("the element is missing, or is not an array like the others")
+        if 0 in value.shape:
+            raise ReadError("the element is an empty array")
+        return value
+
+
+@dataclass(frozen=True)
+class Bits:
+    """Storage for Julia's BitArray, which packs 64 flags into a word."""
+
+    words: Storage
+    shape: tuple[int, ...]
+
+    @contextmanager
+    def open(self, axis: int) -> Iterator[Slicer]:
+        if axis:
+            raise ReadError("a BitArray is read along its last Julia axis only; save it as an Array{Bool}")
+        with self.words.open(0) as words:
+            yield partial(self._unpack, words, {})
+
+    def entries_at_once(self, axis: int) -> int:
+        return entries_within(self.shape, np.dtype(bool), 0)
+
+    def _unpack(self, words: Slicer, last: dict[int, NDArray[Any]], start: int, stop: int) -> NDArray[Any]:
+        per_entry = int(np.prod(self.shape[1:]))
+        low, high = start * per_entry, stop * per_entry
+        first, end = low // 64, -(-high // 64)
+        # Two slices may share a word, and a compressed stream cannot go back for it.
+        pieces = [last[first]] if first in last else []
+        if first + len(pieces) < end:
+            pieces.append(words(first + len(pieces), end))
+        packed = np.concatenate(pieces).astype("<u8")
+        last.clear()
+        last[end - 1] = packed[-1:]
+        bits = np.unpackbits(packed.view(np.uint8), bitorder="little")[low - 64 * first : high - 64 * first]
+        return bits.view(bool).reshape(stop - start, *self.shape[1:])
+
+
+@dataclass(frozen=True)
+class Nullable:
+    """Storage for a Julia union of a number with Missing or Nothing: a `mask` of 0 selects `t1`, and any other `t2`."""
+
+    records: Storage
+    field: str
+
+    @contextmanager
+    def open(self, axis: int) -> Iterator[Slicer]:
+        with self.records.open(axis) as records:
+            yield lambda start, stop: self._masked(records(start, stop))
+
+    def entries_at_once(self, axis: int) -> int:
+        return self.records.entries_at_once(axis)
+
+    def _masked(self, records: NDArray[Any]) -> NDArray[Any]:
+        return np.ma.MaskedArray(records[self.field], (records["mask"] == 0) != (self.field == "t1"))
+
+
+def length_of(value: Value) -> int:
+    if is_nothing(value):
+        return 0
+    if not isinstance(value, Dataset):
+        raise ReadError("an element is not an array like the others")
+    return value.shape[0]
+
+
+def _scalar(value: Value) -> Any:
+    if not isinstance(value, Cell):
+        raise ReadError("an element is an array, where the others are single values")
+    return value.value.item() if isinstance(value.value, np.generic) else value.value
+
+
+def _alike(pieces: Iterator[NDArray[Any]]) -> NDArray[Any]:
+    """Joins the pieces. Unlike ones are an error, after which the caller takes them one at a time."""
+    taken: list[NDArray[Any]] = []
+    size = 0
+    for piece in pieces:
+        size += piece.nbytes
+        if taken and (piece.shape[1:] != taken[0].shape[1:] or piece.dtype != taken[0].dtype):
+            raise ReadError("the elements differ in size or type")
+        if size > MAX_DECODED_BYTES:
+            raise ReadError("the elements are far larger than the first")
+        taken.append(piece)
+    return np.concatenate(taken)

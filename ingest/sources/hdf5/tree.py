@@ -1,0 +1,242 @@
+"""An HDF5 file as a tree, with Julia's structures unfolded.
+
+Structs, NamedTuples, tuples and Dicts of a few names become groups. A vector of references becomes what its elements
+are, with one more axis in front: a vector of matrices is an array of patches, and a vector of structs is a group of
+columns. Any other Dict is the two columns `keys` and `values`.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.limits import MAX_NESTING, MAX_ROWS
+from patchmill.ingest.sources.arrays.axes import MAX_CHANNELS
+from patchmill.ingest.sources.arrays.tree import Array, Group, Held, Node, ReadError, Storage, Unreadable, split_fields
+from patchmill.ingest.sources.hdf5.objects import (
+    Cell,
+    Dataset,
+    Folder,
+    OpenFile,
+    Value,
+    fields_of,
+    hdf5_errors,
+    holds_references,
+    is_nothing,
+    opened,
+)
+from patchmill.ingest.sources.hdf5.routes import (
+    EACH,
+    Bits,
+    Gathered,
+    Nullable,
+    Route,
+    Sliced,
+    Starts,
+    follow,
+    length_of,
+)
+from patchmill.ingest.sources.images.tree import natural_order
+
+# A Dict with more text keys than this is taken for a map from labels, and not for named parts.
+_MAX_NAMED_ENTRIES = 256
+_SAMPLE = 16
+# Containers that share their members unfold into a tree that is exponentially larger than the file.
+_MAX_REVISITS = 2_000
+
+
+def read_tree(path: Path) -> Group:
+    try:
+        with opened(path) as file, hdf5_errors():
+            return _Unfolding(file).folder(file.root, _Place())
+    except ReadError as error:
+        raise PatchmillError(f"{path} cannot be read: {error}; copy or save it again") from error
+
+
+@dataclass(frozen=True)
+class _Place:
+    names: tuple[str, ...] = ()
+    route: Route = ()
+    ancestors: tuple[Hashable, ...] = ()
+
+    @property
+    def in_vector(self) -> bool:
+        return EACH in self.route
+
+    def down(self, name: str | None, *steps: str | int | None) -> "_Place":
+        return replace(self, names=self.names if name is None else (*self.names, name), route=(*self.route, *steps))
+
+
+class _Unfolding:
+    def __init__(self, file: OpenFile) -> None:
+        self.file = file
+        self.starts: Starts = {}
+        self.seen: set[Hashable] = set()
+        self.revisits = 0
+
+    def folder(self, folder: Folder, place: _Place) -> Group:
+        names = [name.decode(errors="surrogateescape") for name in folder.id]
+        # JLD2 keeps its type definitions in `_types`.
+        names = sorted((name for name in names if place.route or name != "_types"), key=natural_order)
+        return self._named("group", folder, names, self._enter(place, hash(folder.id)))
+
+    def _named(self, kind: str, parent: Value, names: list[str], place: _Place) -> Group:
+        members = {name: self._node(place.down(name, name), partial(self.file.member, parent, name)) for name in names}
+        return Group(names=place.names, kind=f"{kind} in each element" if place.in_vector else kind, members=members)
+
+    def _node(self, place: _Place, find: Callable[[], Value] | None = None) -> Node:
+        try:
+            with hdf5_errors():
+                return self._unfold(self._example(place.route) if place.in_vector or not find else find(), place)
+        except ReadError as error:
+            return Unreadable(names=place.names, reason=str(error))
+
+    def _example(self, route: Route) -> Value:
+        """The first value along a route that shows what the others are like."""
+        values = follow(self.file, route, self.starts)
+        return next((value for value in values if not is_nothing(value)), Cell(None))
+
+    def _unfold(self, value: Value, place: _Place) -> Node:
+        if isinstance(value, Folder):
+            return self.folder(value, place)
+        if isinstance(value, Dataset):
+            if value.shape[0] > MAX_ROWS:
+                raise ReadError(f"it declares {value.shape[0]:,} rows, past the limit of {MAX_ROWS:,}")
+            if holds_references(value.dtype):
+                return self._vector(value, self._enter(place, hash(value.id)))
+            return split_fields(self._elements(value, place) if place.in_vector else self._dataset(value, place))
+        if not (fields := fields_of(value)):
+            return self._scalar(value, place)
+        place = self._enter(place, (hash(value.holder), value.position, value.fields))
+        if fields == ("kvvec",):
+            return self._dict(value, place)
+        if fields == ("chunks", "len", "dims") and not place.in_vector:
+            return self._bits(value, place)
+        return self._named("struct", value, list(fields), place)
+
+    def _enter(self, place: _Place, container: Hashable) -> _Place:
+        if container in place.ancestors:
+            raise ReadError("it contains itself (a cycle of references or links)")
+        if len(place.ancestors) > MAX_NESTING:
+            raise ReadError(f"it is nested more than {MAX_NESTING} levels deep, past the limit")
+        self.revisits += container in self.seen
+        self.seen.add(container)
+        if self.revisits > _MAX_REVISITS:
+            raise PatchmillError(
+                f"{self.file.path}: its groups or structs refer to each other over and over, at "
+                f"{'/'.join(place.names)}; save the patches and labels as plain arrays"
+            )
+        return replace(place, ancestors=(*place.ancestors, container))
+
+    def _vector(self, vector: Dataset, place: _Place) -> Node:
+        if len(vector.shape) > 1:
+            raise ReadError("it is a matrix of references; save it as a vector")
+        self.file.flat(vector)
+        if not place.in_vector and vector.shape[0] <= _SAMPLE and self._is_mixed(vector):
+            members = {str(i + 1): self._node(place.down(str(i + 1), i)) for i in range(vector.shape[0])}
+            return Group(names=place.names, kind="vector", members=members)
+        self._measure(place.route)
+        return self._node(place.down(None, EACH))
+
+    def _is_mixed(self, vector: Dataset) -> bool:
+        """Whether a vector holds different things, as `Any[patches, labels]` does."""
+        try:
+            with hdf5_errors():
+                values = [value for value in self.file.elements(vector) if not is_nothing(value)]
+        except ReadError:
+            return False  # the damaged element is reported with its row when it is read
+        return len({len(value.shape) if isinstance(value, Dataset) else 0 for value in values}) > 1
+
+    def _dict(self, struct: Cell, place: _Place) -> Group:
+        pairs = self.file.member(struct, "kvvec")
+        sample = islice(self.file.elements(pairs), _MAX_NAMED_ENTRIES + 1)
+        keys = [self.file.member(pair, "first")[0] for pair in sample]
+        names = [key.decode(errors="surrogateescape") for key in keys if isinstance(key, bytes)]
+        if len(names) == len(keys) <= _MAX_NAMED_ENTRIES and place.in_vector:
+            return self._named("Dict", struct, names, place)
+        if len(names) == len(keys) <= _MAX_NAMED_ENTRIES:
+            members = {name: self._node(place.down(name, "kvvec", i, "second")) for i, name in enumerate(names)}
+            return Group(names=place.names, kind="Dict", members=members)
+        self._measure((*place.route, "kvvec"))
+        members = {
+            "keys": self._node(place.down("keys", "kvvec", EACH, "first")),
+            "values": self._node(place.down("values", "kvvec", EACH, "second")),
+        }
+        return Group(names=place.names, kind="Dict", members=members)
+
+    def _bits(self, struct: Cell, place: _Place) -> Node:
+        words = self._node(place.down(None, "chunks"))
+        # A BitVector leaves `dims` uninitialised.
+        dims = struct.value["dims"].item()
+        shape = tuple(reversed(dims)) if len(dims) > 1 else (int(struct.value["len"]),)
+        if not isinstance(words, Array) or min(shape) < 0 or np.prod(shape, dtype=float) > 64 * words.size:
+            raise ReadError("its bits are damaged")
+        return replace(words, shape=shape, dtype=np.dtype(bool), storage=Bits(words.storage, shape))
+
+    def _dataset(self, dataset: Dataset, place: _Place) -> Array:
+        shape, dtype = dataset.shape, dataset.dtype
+        storage: Storage
+        storage = self.file.flat(dataset) or Sliced(self.file.path, place.route, shape, dtype, _chunk_of(dataset))
+        if len(shape) == 1 and dtype.names in (("mask", "t1"), ("mask", "t2")):
+            storage, dtype = Nullable(storage, dtype.names[1]), dtype[1]
+        return Array(
+            names=place.names, file=self.file.path, shape=shape + dtype.shape, dtype=dtype.base, storage=storage
+        )
+
+    def _scalar(self, cell: Cell, place: _Place) -> Array:
+        if cell.value is None:
+            return Array(
+                names=place.names, file=self.file.path, shape=(0,), dtype=np.dtype("f4"), storage=Held(np.empty(0))
+            )
+        value = np.asarray(cell.value)
+        if place.in_vector and not value.shape:
+            return self._gathered(place, (), value.dtype)
+        if place.in_vector:
+            raise ReadError("it is a field of a fixed-size array type, inside a vector of references")
+        held = Held(np.atleast_1d(value))
+        return Array(names=place.names, file=self.file.path, shape=value.shape, dtype=value.dtype, storage=held)
+
+    def _elements(self, example: Dataset, place: _Place) -> Array:
+        """The arrays in a vector's elements. Each is one patch or label, or else a run of them of any length."""
+        if len(example.shape) != 2:
+            lengths = {length_of(value) for value in islice(follow(self.file, place.route, self.starts), 16 * _SAMPLE)}
+            if len(lengths) > 1 or (len(example.shape) > 2 and min(example.shape[0], example.shape[-1]) > MAX_CHANNELS):
+                starts = self._measure(place.route)
+                shape = (int(starts[-1]), *example.shape[1:])
+                storage = Gathered(self.file.path, place.route, self.starts, shape, example.dtype, joined=True)
+                array = self._gathered(place, example.shape[1:], example.dtype)
+                return replace(array, shape=shape, storage=storage, runs=np.diff(starts))
+        return self._gathered(place, example.shape, example.dtype)
+
+    def _gathered(self, place: _Place, element: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        vectors = place.route[: max(index for index, step in enumerate(place.route) if step is EACH)]
+        starts = self.starts[vectors]
+        shape = (int(starts[-1]), *element)
+        return Array(
+            names=place.names,
+            file=self.file.path,
+            shape=shape,
+            dtype=dtype,
+            storage=Gathered(self.file.path, place.route, self.starts, shape, dtype),
+            gathered=True,
+            runs=np.diff(starts) if EACH in vectors else None,
+        )
+
+    def _measure(self, route: Route) -> NDArray[np.int64]:
+        """Notes the lengths of the vectors on a route, so that reading can begin at any of their elements."""
+        lengths = [length_of(vector) for vector in follow(self.file, route, self.starts)]
+        if sum(lengths) > MAX_ROWS:
+            raise ReadError(f"it declares {sum(lengths):,} rows, past the limit of {MAX_ROWS:,}")
+        self.starts[route] = np.cumsum([0, *lengths], dtype=np.int64)
+        return self.starts[route]
+
+
+def _chunk_of(dataset: Dataset) -> tuple[int, ...] | None:
+    settings = dataset.id.get_create_plist()
+    return tuple(settings.get_chunk()) if settings.get_nfilters() else None

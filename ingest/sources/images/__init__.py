@@ -1,0 +1,1 @@
+"""Patches that are images: folders, lists, and the field's benchmarks."""

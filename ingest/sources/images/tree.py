@@ -1,0 +1,111 @@
+"""The images under a folder, in an order that no file system changes, without what operating systems leave behind."""
+
+import os
+import re
+import unicodedata
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.limits import MAX_NESTING
+from patchmill.ingest.sources.images.decoding import SIGNATURE_BYTES, has_image_suffix, is_image
+
+_LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found", "icon\r"}
+_DIGITS = re.compile(r"([0-9]+)")
+_TRUSTED_AFTER = 64
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _LITTER
+
+
+def printable(name: str) -> str:
+    """A file's name with any bytes that are not UTF-8 spelled out, so that it can be stored and shown."""
+    return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
+
+
+def composed(name: str) -> str:
+    """One spelling of each accent: macOS decomposes them, and other systems do not."""
+    return unicodedata.normalize("NFC", name)
+
+
+def natural_order(name: str) -> tuple[list[int | str], str, str]:
+    """`2.png` comes before `10.png`."""
+    pieces = _DIGITS.split(composed(name).casefold())
+    return [int(piece) if odd % 2 else piece for odd, piece in enumerate(pieces)], composed(name), name
+
+
+def entries(folder: Path, wanted: Callable[[os.DirEntry[str]], object] | None = None) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as found:
+        kept = [entry for entry in filter(wanted, found) if not is_litter(entry.name)]
+    return sorted(kept, key=lambda entry: natural_order(entry.name))
+
+
+def is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link to itself
+        return False
+
+
+def some_of(names: Sequence[str], shown: int = 5) -> str:
+    """The first few names, and how many more there are."""
+    rest = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return ", ".join(map(printable, names[:shown])) + rest
+
+
+@dataclass(frozen=True)
+class Folder:
+    steps: tuple[str, ...]
+    """The names that lead here from the root."""
+    images: list[str] = field(default_factory=list)
+    others: list[str] = field(default_factory=list)
+
+    def path_of(self, name: str) -> str:
+        return "/".join((*self.steps, name))
+
+
+def walk(root: Path) -> Iterator[Folder]:
+    """Every folder once. Links are followed last, so a folder that is also linked to keeps its own name."""
+    verdicts: Counter[tuple[str, bool]] = Counter()
+    visited: set[Path] = set()
+    pending: deque[tuple[tuple[str, ...], Path]] = deque([((), root.resolve())])
+    above = set(root.resolve().parents)
+    while pending:
+        steps, real = pending.popleft()
+        if real in visited or real in above:
+            continue
+        if len(steps) > MAX_NESTING:
+            raise PatchmillError(f"{root.joinpath(*steps)} lies more than {MAX_NESTING} folders deep; flatten the tree")
+        visited.add(real)
+        folder, below = Folder(steps), []
+        for entry in entries(real):
+            if not is_folder(entry):
+                (folder.images if _is_image_file(entry, verdicts) else folder.others).append(entry.name)
+            elif not entry.is_symlink():
+                below.append(((*steps, entry.name), real / entry.name))
+            elif (target := Path(entry.path).resolve()) not in real.parents:
+                pending.append(((*steps, entry.name), target))
+        pending.extendleft(reversed(below))
+        yield folder
+
+
+def _is_image_file(entry: os.DirEntry[str], verdicts: Counter[tuple[str, bool]]) -> bool:
+    """A file with an image's suffix is taken unopened. Others are looked into until their suffix has proved itself."""
+    if has_image_suffix(entry.name):
+        return True
+    suffix = Path(entry.name).suffix.lower()
+    images, others = verdicts[suffix, True], verdicts[suffix, False]
+    if images + others >= _TRUSTED_AFTER and not (images and others):
+        return bool(images)
+    try:
+        if not entry.is_file():
+            return False
+        with Path(entry.path).open("rb") as file:
+            verdict = is_image(file.read(SIGNATURE_BYTES))
+    except OSError:
+        return False
+    verdicts[suffix, verdict] += 1
+    return verdict

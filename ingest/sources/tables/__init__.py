@@ -1,0 +1,1 @@
+"""Patches that are rows: Parquet, Arrow and WebDataset tars."""

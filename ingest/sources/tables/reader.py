@@ -1,0 +1,161 @@
+"""Parquet and Arrow tables with a patch a row."""
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import repeat
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from patchmill.ingest.base.errors import NoPatchesError, PatchmillError
+from patchmill.ingest.base.limits import MAX_SIDE
+from patchmill.ingest.sources.images.cells import Cell, Layout, Survey, masked, merged
+from patchmill.ingest.sources.images.decoding import UnreadableError
+from patchmill.ingest.sources.images.tree import some_of
+from patchmill.ingest.sources.source import BLOCK_BYTES, BadRows, Block, Part, ReadOptions, Source
+from patchmill.ingest.sources.tables.arrow_cells import cells_of, declared_values, holds_arrays, holds_bytes, stacked
+from patchmill.ingest.sources.tables.arrow_files import ArrowFile, Key, format_of, refusing_damage
+from patchmill.ingest.sources.tables.columns import (
+    KEY_FLAGS,
+    PATCHES,
+    choose_mask,
+    choose_patches,
+    choose_roles,
+    is_named,
+    unused_flags,
+)
+from patchmill.ingest.sources.tables.row_labels import RowLabels, hashable, label_rows
+
+_NULL = BadRows("it is null; store the patch itself in the table, or delete the row")
+_SURVEY_STEP = 8
+_LABELS_STEP = 2**16
+_OUTLINED = 40
+
+
+def recognises(path: Path) -> bool:
+    return format_of(path) is not None
+
+
+def outline(path: Path) -> list[str]:
+    table = ArrowFile.open(path)
+    leaves = table.leaves()
+    lines = [f"{table.format}, {table.rows:,} rows"]
+    for key, kind in list(leaves.items())[:_OUTLINED]:
+        survey = _survey(table, key, Layout()) if _may_hold_pixels(kind) and table.rows else None
+        lines.append(f"{'/'.join(key)}  {kind}" + (f": {survey}" if survey and survey.patch_shaped else ""))
+    return lines + [f"and {len(leaves) - _OUTLINED:,} more columns"] * (len(leaves) > _OUTLINED)
+
+
+def open_source(path: Path, options: ReadOptions) -> Source:
+    table, layout = ArrowFile.open(path), Layout.given(path, options.axes)
+    if not table.rows:
+        raise NoPatchesError(f"{path} has no rows; save it again, or leave it out")
+    leaves = table.leaves()
+    keys = {"/".join(key): key for key in leaves}
+    # Judged without --axes, which speaks of the patches only.
+    surveys = {name: _survey(table, key, Layout()) for name, key in keys.items() if _may_hold_pixels(leaves[key])}
+    shaped = [name for name, survey in surveys.items() if survey.patch_shaped]
+    name = choose_patches(
+        path, surveys, [name for name in surveys if name in shaped or is_named(name, PATCHES)], options
+    )
+    if name is None:
+        faults = "".join(f" In {name}, {survey.fault}." for name, survey in surveys.items() if not survey.shapes)
+        raise (PatchmillError if faults else NoPatchesError)(
+            f"{path}: none of its columns ({some_of(list(keys), 20)}) holds patches as arrays or encoded images."
+            f"{faults} Name one with --patches-key, or if the table holds paths, save it as a CSV"
+        )
+    survey = _survey(table, keys[name], layout) if layout.axes else surveys[name]
+    survey.require_patches(f"{path}, {name}, row 0")
+    mask = choose_mask(path, shaped, name)
+
+    roles = choose_roles(path, [key for key in keys if key != name and key not in shaped], options)
+    with refusing_damage(path):
+        rows = label_rows(roles, _values(table, [keys[key] for key in roles.keys]), lambda row: f"{path}, row {row}")
+    step = max(1, min(1024, BLOCK_BYTES // (4 * max(height * width for height, width in survey.shapes))))
+    patches = _Patches(table, [keys[name], keys[mask]] if mask else [keys[name]], layout, step, rows)
+    part = Part(
+        file=path,
+        key=name,
+        rows=table.rows,
+        labels=rows.labels,
+        shape=survey.shape,
+        masked=survey.masked or mask is not None,
+        read=patches.read,
+        split=rows.split,
+    )
+    return Source(
+        path=path,
+        format=table.format,
+        parts=[part],
+        reading=[
+            f"patches: column {name} (--patches-key chooses another)",
+            *[f"validity mask: column {mask}; where it is null, every pixel is valid"] * (mask is not None),
+            *rows.reading,
+            *survey.reading(),
+            *unused_flags(options, *KEY_FLAGS),
+        ],
+        left_out=[f"column {other} ({surveys[other]})" for other in shaped if other not in (name, mask)],
+    )
+
+
+def _may_hold_pixels(kind: Any) -> bool:
+    return holds_bytes(kind) or holds_arrays(kind)
+
+
+def _survey(table: ArrowFile, key: Key, layout: Layout) -> Survey:
+    if (values := declared_values(table.leaves()[key])) > 4 * MAX_SIDE**2:
+        return Survey(layout, fault=f"a cell has {values:,} values, and a patch's side is up to {MAX_SIDE}; shrink it")
+
+    def cells() -> Iterator[Cell]:
+        for arrays in table.columns([key], 0, _SURVEY_STEP):
+            if isinstance(arrays, BadRows):
+                yield arrays
+            else:
+                yield from (_NULL if cell is None else cell for cell in cells_of(arrays[0]))
+
+    return Survey.of(cells(), layout)
+
+
+def _values(table: ArrowFile, keys: Sequence[Key]) -> Iterator[tuple[Hashable, ...]]:
+    if not keys:
+        yield from repeat((), table.rows)
+        return
+    row = 0
+    for arrays in table.columns(keys, 0, _LABELS_STEP):
+        if isinstance(arrays, BadRows):
+            raise PatchmillError(f"{table.path}, row {row}: the labels cannot be read, as {arrays.reason}")
+        row += len(arrays[0])
+        yield from zip(*map(_plain, arrays), strict=True)
+
+
+def _plain(array: Any) -> list[Hashable]:
+    if isinstance(array.type, pa.BaseExtensionType):
+        array = array.storage
+    values: list[Hashable] = array.to_pylist()
+    return list(map(hashable, values)) if pa.types.is_nested(array.type) else values
+
+
+@dataclass(frozen=True)
+class _Patches:
+    table: ArrowFile
+    keys: Sequence[Key]
+    """The patches' column, then the mask's if there is one."""
+    layout: Layout
+    step: int
+    rows: RowLabels
+
+    def read(self, start: int) -> Iterator[Block | BadRows]:
+        batches = self.table.columns(self.keys, start, self.step)
+        return self.rows.checked((block for arrays in batches for block in self._blocks(arrays)), start)
+
+    def _blocks(self, arrays: Sequence[Any] | BadRows) -> Iterable[Block | BadRows]:
+        if isinstance(arrays, BadRows):
+            return [arrays]
+        if all(holds_arrays(array.type) for array in arrays):
+            with suppress(UnreadableError):  # row by row, then, to find the ones at fault
+                block = self.layout.block(stacked(arrays[0]))
+                return [masked(block, self.layout.mask(stacked(arrays[1]))) if arrays[1:] else block]
+        rows = zip(*map(cells_of, arrays), strict=True)
+        return merged(self.layout.row(_NULL if patch is None else patch, *mask) for patch, *mask in rows)

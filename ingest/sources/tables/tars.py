@@ -1,0 +1,211 @@
+"""WebDataset tars with a sample a patch."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from io import BufferedIOBase
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.sources.images.cells import Cell, Layout, Survey, merged
+from patchmill.ingest.sources.images.tree import some_of
+from patchmill.ingest.sources.source import BadRows, Block, Part, ReadOptions, Source
+from patchmill.ingest.sources.tables.columns import (
+    KEY_FLAGS,
+    PATCHES,
+    Roles,
+    choose_mask,
+    choose_patches,
+    choose_roles,
+    has_telling_name,
+    is_named,
+    lies_in,
+    unused_flags,
+)
+from patchmill.ingest.sources.tables.row_labels import RowLabels, label_rows
+from patchmill.ingest.sources.tables.tar_index import (
+    DAMAGE,
+    PICKLES,
+    TarIndex,
+    index_tar,
+    is_tar,
+    read_member,
+    unpacked,
+)
+
+_ABSENT = 0
+"""No member's bytes start at offset 0, where the first header is."""
+
+
+@dataclass(frozen=True)
+class _Column:
+    """One member of each sample. Kinds that never meet in a sample, such as png and jpg, make one column."""
+
+    kinds: list[str]
+    spans: NDArray[np.int64]
+    """For each sample: the member's offset, its size, and its kind's position in `kinds`."""
+
+    @property
+    def present(self) -> NDArray[np.bool_]:
+        return np.not_equal(self.spans[:, 0], _ABSENT)
+
+
+def recognises(path: Path) -> bool:
+    return is_tar(path)
+
+
+def outline(path: Path) -> list[str]:
+    index = index_tar(path, lambda key: False)
+    columns = _columns(index, apart=list(index.pixels))
+    lines = [f"{len(index.keys):,} samples, such as {some_of(index.keys[:2])}"]
+    for kind, count in index.kinds.most_common(20):
+        fields = [key for key in index.fields if key.startswith(f"{kind}/")]
+        content = _survey(path, columns[kind], Layout()) if kind in columns else some_of(fields, 20)
+        lines.append(f"{kind}  {count:,} members" + (f": {content}" if content else ""))
+    return lines
+
+
+def open_source(path: Path, options: ReadOptions) -> Source:
+    layout = Layout.given(path, options.axes)
+    index = _index(path, options)
+    columns = _columns(index, apart=[(options.patches_key or "").lower()])
+    surveys = {kind: _survey(path, column, Layout()) for kind, column in columns.items()}
+    shaped = [kind for kind, survey in surveys.items() if survey.patch_shaped]
+    pickles = [kind for kind in index.kinds if kind.rpartition(".")[2] in PICKLES]
+    kind = choose_patches(
+        path, columns, [kind for kind in columns if kind in shaped or is_named(kind, PATCHES)], options
+    )
+    if kind is None:
+        raise PatchmillError(
+            f"{path}: none of its members ({some_of(list(index.kinds) or index.unnamed, 20)}) holds one patch as an "
+            f"image or a .npy{', and pickles are never loaded' * bool(pickles)}; "
+            "write each patch as KEY.png or KEY.npy, or name the member with --patches-key"
+        )
+    patches, mask = columns[kind], choose_mask(path, shaped, kind)
+    roles = choose_roles(path, list(index.fields), options)
+    taken = _samples_taken(path, index, patches, roles)
+    samples, spans = np.flatnonzero(taken).tolist(), patches.spans[taken]
+    names = [
+        f"{index.keys[sample]}.{patches.kinds[n]}" for sample, n in zip(samples, spans[:, 2].tolist(), strict=True)
+    ]
+    survey = _survey(path, patches, layout) if layout.axes else surveys[kind]
+    survey.require_patches(f"{path}, {names[0]}")
+
+    keys = roles.keys
+    values = (tuple(map(dict(index.values[sample]).get, keys)) for sample in samples)
+    rows = label_rows(roles, values, lambda row: f"{path}, row {row} ({names[row]})")
+    part = Part(
+        file=path,
+        rows=len(names),
+        labels=rows.labels,
+        shape=survey.shape,
+        masked=survey.masked or mask is not None,
+        read=_Patches(path, spans, columns[mask].spans[taken] if mask else None, layout, rows).read,
+        split=rows.split,
+        names=names,
+    )
+    strays = index.unnamed + [index.keys[sample] for sample in np.flatnonzero(~taken)]
+    return Source(
+        path=path,
+        format="WebDataset tar",
+        parts=[part],
+        reading=[
+            f"patches: each sample's {' or '.join(patches.kinds)} member (--patches-key chooses another)",
+            *[f"validity mask: the {mask} member; without one, every pixel is valid"] * (mask is not None),
+            *rows.reading,
+            *survey.reading(),
+            *unused_flags(options, *KEY_FLAGS),
+        ],
+        left_out=[f"the {other} members ({surveys[other]})" for other in shaped if other not in (kind, mask)]
+        + [f"the {pickle} members (pickles are never loaded)" for pickle in pickles]
+        + [f"{some_of(strays)} (neither a patch nor a label)"] * bool(strays),
+    )
+
+
+def _index(path: Path, options: ReadOptions) -> TarIndex:
+    asked = [key for key in (*options.labels_key, options.confusers_key) if key]
+    for key in (*asked, options.patches_key or ""):
+        if key.partition("/")[0].rpartition(".")[2].lower() in PICKLES:
+            raise PatchmillError(f"{path}: {key} is a pickle, and pickles are never loaded; write it as .npy or .json")
+
+    @lru_cache(maxsize=4096)
+    def wanted(key: str) -> bool:
+        return has_telling_name(key) or any(lies_in(key, name) for name in asked)
+
+    index = index_tar(path, wanted)
+    if "range.npy" in index.kinds and any(kind.startswith("pixels.") for kind in index.kinds):
+        raise PatchmillError(f"{path} is a shard of a Patchmill corpus, not a source; give the corpus's folder")
+    return index
+
+
+def _columns(index: TarIndex, apart: Sequence[str]) -> dict[str, _Column]:
+    """By their first kinds. A kind in `apart` is joined with no other."""
+    columns: dict[str, _Column] = {}
+    for kind, found in index.pixels.items():
+        members = np.frombuffer(found, np.int64).reshape(-1, 3)
+        samples = members[:, 0]
+        alike = (name for name in columns if name.rpartition(".")[0] == kind.rpartition(".")[0])
+        free = (name for name in alike if {name, kind}.isdisjoint(apart) and not columns[name].present[samples].any())
+        name = next(free, kind)
+        column = columns.setdefault(name, _Column([], np.full((len(index.keys), 3), _ABSENT, np.int64)))
+        column.spans[samples, :2], column.spans[samples, 2] = members[:, 1:], len(column.kinds)
+        column.kinds.append(kind)
+    return columns
+
+
+def _samples_taken(path: Path, index: TarIndex, patches: _Column, roles: Roles) -> NDArray[np.bool_]:
+    """Those with a patch, and those with a label whose patch is missing, which are bad rows."""
+    taken = patches.present
+    if not taken.all():
+        with_patch = {index.keys[sample] for sample in np.flatnonzero(taken)}
+        for sample in np.flatnonzero(~taken):
+            if index.keys[sample] in with_patch:
+                raise PatchmillError(
+                    f"{path}: the members of {index.keys[sample]} do not lie together, as WebDataset requires; "
+                    "write the tar again with `tar --sort=name`"
+                )
+            taken[sample] = any(key in roles.labels for key, _ in index.values[sample])
+    return taken
+
+
+def _cell(stream: BufferedIOBase, span: Sequence[int]) -> Cell:
+    offset, size, _ = span
+    if offset == _ABSENT:
+        return BadRows("the sample has a label but no patch; write it again")
+    try:
+        return read_member(stream, offset, size)
+    except ValueError as error:
+        return BadRows(str(error))
+    except DAMAGE as error:
+        return BadRows(f"the tar is cut short or damaged ({error}); copy it again")
+
+
+def _survey(path: Path, column: _Column, layout: Layout) -> Survey:
+    with unpacked(path) as stream:
+        return Survey.of((_cell(stream, span.tolist()) for span in column.spans[column.present]), layout)
+
+
+@dataclass(frozen=True)
+class _Patches:
+    path: Path
+    spans: NDArray[np.int64]
+    mask_spans: NDArray[np.int64] | None
+    layout: Layout
+    rows: RowLabels
+
+    def read(self, start: int) -> Iterator[Block | BadRows]:
+        with unpacked(self.path) as stream:
+            rows = (self._row(stream, row) for row in range(start, len(self.spans)))
+            yield from self.rows.checked(merged(rows), start)
+
+    def _row(self, stream: BufferedIOBase, row: int) -> Block | BadRows:
+        patch = self.spans[row].tolist()
+        if self.mask_spans is None or self.mask_spans[row, 0] == _ABSENT:
+            return self.layout.row(_cell(stream, patch))
+        mask = self.mask_spans[row].tolist()
+        # In the tar's order: seeking back in a compressed one would start it over.
+        cells = {span[0]: _cell(stream, span) for span in sorted((patch, mask))}
+        return self.layout.row(cells[patch[0]], cells[mask[0]])
