@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchmill.pipeline import chance
 from patchmill.pipeline.devices import upload
 from patchmill.pipeline.plane import Plane, plane_of
+from patchmill.pipeline.sampling import chance
 
 DRAWS = 16
 """Random numbers for each row."""

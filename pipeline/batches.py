@@ -13,10 +13,10 @@ from torch import Tensor
 from patchmill.ingest.base.threads import default_workers, ordered_map
 from patchmill.ingest.corpus.reading import Corpus, Indices
 from patchmill.pipeline.devices import resolve_device, upload
-from patchmill.pipeline.sampler import Sampler
-from patchmill.pipeline.store import Parcel, Store
-from patchmill.pipeline.store_choice import open_store, resolve_window
-from patchmill.pipeline.streamed_store import StreamedStore
+from patchmill.pipeline.sampling.sampler import Sampler
+from patchmill.pipeline.stores.choice import open_store, resolve_window
+from patchmill.pipeline.stores.store import Parcel, Store
+from patchmill.pipeline.stores.streamed import StreamedStore
 
 
 @dataclass(frozen=True, kw_only=True)

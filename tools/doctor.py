@@ -19,10 +19,10 @@ from patchmill.ingest.base.threads import default_workers
 from patchmill.ingest.corpus.manifest import Encoding
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.remote.url import Place
-from patchmill.pipeline.decoders import choose_decoder, open_decoder
+from patchmill.pipeline.decoders.choice import choose_decoder, open_decoder
 from patchmill.pipeline.devices import HOST, device_name, free_memory
 from patchmill.pipeline.drivers import has_kernels_for, unusable_card
-from patchmill.pipeline.store_choice import choose_store, decoder_for
+from patchmill.pipeline.stores.choice import choose_store, decoder_for
 from patchmill.tools.storage_speed import corpus_speed, folder_speed
 from patchmill.train.assembly import fit, resolve
 from patchmill.train.checkpoint import new_network

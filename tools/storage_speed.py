@@ -8,7 +8,7 @@ from pathlib import Path
 
 from patchmill.ingest.base.progress import format_bytes
 from patchmill.ingest.corpus.reading import Corpus
-from patchmill.pipeline.shard_reading import ShardReader, new_buffer
+from patchmill.pipeline.stores.shard_reading import ShardReader, new_buffer
 
 PIECE_BYTES, PIECES = 16 * 2**20, 8
 

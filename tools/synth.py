@@ -12,7 +12,7 @@ from torch import Tensor
 from patchmill.ingest.base.durable import atomic_write
 from patchmill.ingest.base.progress import Progress
 from patchmill.ingest.sources.source import BadRows, Block, Labels, Part, Source
-from patchmill.pipeline import chance
+from patchmill.pipeline.sampling import chance
 from patchmill.tools.blobs import PATTERN, SIDE, Camera
 
 BLOBS_A_BOARD = 50

@@ -8,13 +8,13 @@ import torch
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import format_bytes, log
 from patchmill.ingest.corpus.reading import Corpus
-from patchmill.pipeline import chance
 from patchmill.pipeline.batches import Feed
 from patchmill.pipeline.devices import device_name, free_memory
-from patchmill.pipeline.resident_store import ResidentStore
-from patchmill.pipeline.sampler import Sampler
-from patchmill.pipeline.store import Store
-from patchmill.pipeline.store_choice import open_store, resolve_window
+from patchmill.pipeline.sampling import chance
+from patchmill.pipeline.sampling.sampler import Sampler
+from patchmill.pipeline.stores.choice import open_store, resolve_window
+from patchmill.pipeline.stores.resident import ResidentStore
+from patchmill.pipeline.stores.store import Store
 from patchmill.train.checkpoint import new_network
 from patchmill.train.division import leak, training_sampler, validation_judges
 from patchmill.train.engine import DTYPES, Engine, choose_precision, obstacle_to_fast_path

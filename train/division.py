@@ -7,8 +7,8 @@ import numpy as np
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.corpus.reading import Corpus, Indices, groups
-from patchmill.pipeline import chance
-from patchmill.pipeline.sampler import Draw, Sampler, drawable, join, patches_of
+from patchmill.pipeline.sampling import chance
+from patchmill.pipeline.sampling.sampler import Draw, Sampler, drawable, join, patches_of
 from patchmill.train.settings import Settings
 
 HELD_SHARE = 0.1

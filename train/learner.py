@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
-from patchmill.pipeline import Batch, chance
+from patchmill.pipeline import Batch
 from patchmill.pipeline.augment import AUGMENTATIONS
+from patchmill.pipeline.sampling import chance
 from patchmill.train.checkpoint import Checkpoint
 from patchmill.train.engine import Engine
 from patchmill.train.job.ranks import ALONE, Ranks

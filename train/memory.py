@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.pipeline.decoders import dali_bytes
+from patchmill.pipeline.decoders.choice import dali_bytes
 from patchmill.train.loss import loss_bytes
 from patchmill.train.network import LAYERS
 from patchmill.train.settings import Settings

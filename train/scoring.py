@@ -10,8 +10,8 @@ from torch import Tensor
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.remote.excerpt import excerpt
-from patchmill.pipeline.mapped_store import MappedStore
-from patchmill.pipeline.sampler import Draw
+from patchmill.pipeline.sampling.sampler import Draw
+from patchmill.pipeline.stores.mapped import MappedStore
 from patchmill.train.engine import Engine
 from patchmill.train.job.ranks import ALONE, Ranks
 from patchmill.train.network import DESCRIPTOR_LENGTH

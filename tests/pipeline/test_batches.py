@@ -6,11 +6,12 @@ import torch
 from training import make_corpus, write_source
 
 from patchmill.ingest import Corpus, DamagedCorpusError, PatchmillError, ingest
-from patchmill.pipeline import Batches, store_choice
+from patchmill.pipeline import Batches
 from patchmill.pipeline.devices import cgroup_headroom
-from patchmill.pipeline.mapped_store import MappedStore
-from patchmill.pipeline.resident_store import ResidentStore
-from patchmill.pipeline.sampler import Sampler
+from patchmill.pipeline.sampling.sampler import Sampler
+from patchmill.pipeline.stores import choice as store_choice
+from patchmill.pipeline.stores.mapped import MappedStore
+from patchmill.pipeline.stores.resident import ResidentStore
 
 SHAPE = {"identities": 7, "views": 3, "confusers": 9}
 ENCODINGS = [{}, {"pixels": "float16"}, {"pixels": "float32"}, {"compress": "lz4"}]
@@ -34,7 +35,7 @@ def test_a_batch_holds_the_sources_patches_under_their_labels(tmp_path, device, 
 
 @pytest.mark.parametrize("encoding", ENCODINGS, ids=str)
 def test_every_store_on_every_device_gives_the_same_batches(tmp_path, device, encoding, monkeypatch):
-    monkeypatch.setattr("patchmill.pipeline.resident_store.CHUNK_BYTES", 5000)
+    monkeypatch.setattr("patchmill.pipeline.stores.resident.CHUNK_BYTES", 5000)
     corpus = make_corpus(tmp_path, views=(2, 5, 9) * 8, masked=True, ingest_with={"shard_size": 50_000, **encoding})
     wanted = list(Batches(corpus, **SHAPE, steps=9, device="cpu", store="mapped"))
     for store in "mapped", "resident":

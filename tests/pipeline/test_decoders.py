@@ -14,11 +14,11 @@ from training import make_corpus
 from patchmill.ingest import DamagedCorpusError, PatchmillError
 from patchmill.ingest.corpus.manifest import Encoding
 from patchmill.pipeline import Batches
-from patchmill.pipeline.decoders import choose_decoder, open_decoder, trial_batch
-from patchmill.pipeline.mapped_store import MappedStore
-from patchmill.pipeline.sampler import Sampler
-from patchmill.pipeline.staging import stage
-from patchmill.pipeline.store import DecoderError
+from patchmill.pipeline.decoders.choice import choose_decoder, open_decoder, trial_batch
+from patchmill.pipeline.decoders.staging import stage
+from patchmill.pipeline.sampling.sampler import Sampler
+from patchmill.pipeline.stores.mapped import MappedStore
+from patchmill.pipeline.stores.store import DecoderError
 
 # `make` installs DALI on Linux, so there its absence is a failure.
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="DALI is for Linux only")
@@ -46,7 +46,7 @@ def corpus(tmp_path_factory):
 
 @pytest.fixture
 def dali():
-    from patchmill.pipeline import dali_decoder
+    from patchmill.pipeline.decoders import dali as dali_decoder
 
     return dali_decoder
 
@@ -237,7 +237,8 @@ def test_a_later_failure_loses_no_batch(corpus, dali, notices, monkeypatch):
 def test_dali_is_imported_only_when_used_and_lets_a_process_end_in_mid_stream(corpus):
     script = f"""
 import sys, torch
-from patchmill.pipeline import Batches, decoders
+from patchmill.pipeline.decoders import choice as decoders
+from patchmill.pipeline import Batches
 decoders.check_decoder("dali")
 Batches({str(corpus.path)!r}, device="cpu")[0]
 assert "nvidia.dali" not in sys.modules

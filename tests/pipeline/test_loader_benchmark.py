@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from training import make_corpus
 
-from patchmill.pipeline.sampler import Sampler
+from patchmill.pipeline.sampling.sampler import Sampler
 from patchmill.tools.bench.assembly_speed import PEERS, measure_assembly
 from patchmill.tools.bench.loader_corpora import noise_corpus, recoded
 from patchmill.tools.bench.peer_readers import assemble

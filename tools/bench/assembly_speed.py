@@ -12,7 +12,7 @@ import numpy as np
 
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Rows
-from patchmill.pipeline.sampler import Sampler
+from patchmill.pipeline.sampling.sampler import Sampler
 from patchmill.tools.bench import peer_readers
 
 PEERS = {"webdataset": peer_readers.read_with_webdataset, "dali_reader": peer_readers.read_with_dali}

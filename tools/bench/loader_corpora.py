@@ -9,7 +9,7 @@ from patchmill.ingest.build.passes import build
 from patchmill.ingest.build.request import Request
 from patchmill.ingest.corpus.reading import Corpus, Indices
 from patchmill.ingest.sources.source import CONFUSER, Block, Labels, Part, Source
-from patchmill.pipeline.sampler import Sampler
+from patchmill.pipeline.sampling.sampler import Sampler
 
 USERS_VIEWS, USERS_SHARDS = 64, 70
 """3.6M patches of 56k identities, in 18 GB. The views cost the stock readers time, and the shards cost us."""

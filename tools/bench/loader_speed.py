@@ -9,9 +9,9 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.pipeline.batches import Feed
-from patchmill.pipeline.resident_store import ResidentStore
-from patchmill.pipeline.sampler import Sampler
-from patchmill.pipeline.store_choice import open_store
+from patchmill.pipeline.sampling.sampler import Sampler
+from patchmill.pipeline.stores.choice import open_store
+from patchmill.pipeline.stores.resident import ResidentStore
 from patchmill.tools.bench.assembly_speed import measure_assembly
 from patchmill.tools.bench.loader_corpora import USERS_SHARDS, USERS_VIEWS, noise_corpus, recoded
 from patchmill.tools.bench.streaming_speed import measure_streaming

@@ -12,7 +12,7 @@ import numpy as np
 from patchmill.ingest.corpus.manifest import ShardEntry
 from patchmill.ingest.corpus.reading import Corpus, Indices, Rows
 from patchmill.ingest.corpus.sample import VALID, Bytes
-from patchmill.pipeline.sampler import Sampler
+from patchmill.pipeline.sampling.sampler import Sampler
 
 MEMBERS = ("pixels.npy", "range.npy", "mask.npy")
 

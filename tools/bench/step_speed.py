@@ -10,7 +10,7 @@ import torch
 
 from patchmill.ingest.base.progress import log
 from patchmill.pipeline import Batch
-from patchmill.pipeline.resident_store import ResidentStore, resident_bytes
+from patchmill.pipeline.stores.resident import ResidentStore, resident_bytes
 from patchmill.tools.bench.breakdown import by_kernel, floor
 from patchmill.tools.bench.start_up import FirstStep, time_first_step
 from patchmill.tools.bench.stock_speed import measure_baseline

@@ -21,12 +21,12 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.pipeline.batches import Feed
-from patchmill.pipeline.budget import shard_bytes
 from patchmill.pipeline.devices import resolve_device
-from patchmill.pipeline.sampler import Sampler
-from patchmill.pipeline.shard_reading import ShardReader, new_buffer
-from patchmill.pipeline.store_choice import open_store, resolve_window
-from patchmill.pipeline.streamed_store import StreamedStore
+from patchmill.pipeline.sampling.sampler import Sampler
+from patchmill.pipeline.stores.budget import shard_bytes
+from patchmill.pipeline.stores.choice import open_store, resolve_window
+from patchmill.pipeline.stores.shard_reading import ShardReader, new_buffer
+from patchmill.pipeline.stores.streamed import StreamedStore
 
 SAMPLING_SECONDS = 0.005
 

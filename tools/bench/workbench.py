@@ -16,7 +16,7 @@ from patchmill.ingest.sources.source import Source
 from patchmill.pipeline import Batch
 from patchmill.pipeline.batches import Feed
 from patchmill.pipeline.devices import device_name
-from patchmill.pipeline.mapped_store import MappedStore
+from patchmill.pipeline.stores.mapped import MappedStore
 from patchmill.tools.bench.clock import Clock
 from patchmill.tools.synth import synthetic_source
 from patchmill.train.assembly import first_network, fit, resolve

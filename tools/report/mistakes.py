@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from patchmill.ingest.corpus.reading import Corpus, Indices
-from patchmill.pipeline.sampler import Draw
+from patchmill.pipeline.sampling.sampler import Draw
 from patchmill.tools.contact_sheet import tiles_of
 from patchmill.tools.report.markup import Markup, tag
 from patchmill.tools.wording import written

@@ -13,8 +13,8 @@ from torch import Tensor
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import Progress
 from patchmill.ingest.corpus.reading import Corpus
-from patchmill.pipeline.mapped_store import MappedStore
-from patchmill.pipeline.sampler import Draw
+from patchmill.pipeline.sampling.sampler import Draw
+from patchmill.pipeline.stores.mapped import MappedStore
 from patchmill.train.engine import Engine
 from patchmill.train.judging.gallery import Gallery, keep, pieces
 from patchmill.train.network import DESCRIPTOR_LENGTH, standardise

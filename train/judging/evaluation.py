@@ -11,7 +11,7 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.corpus.reading import Corpus, Indices, groups
 from patchmill.ingest.sources.source import CONFUSER
-from patchmill.pipeline.sampler import Draw, join, patches_of
+from patchmill.pipeline.sampling.sampler import Draw, join, patches_of
 from patchmill.train.checkpoint import Checkpoint
 from patchmill.train.division import Judges, judges_of_split, validation_judges
 from patchmill.train.engine import Engine, choose_engine, start_device

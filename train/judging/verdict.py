@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.base.progress import Progress
 from patchmill.ingest.corpus.reading import Indices
-from patchmill.pipeline import chance
+from patchmill.pipeline.sampling import chance
 from patchmill.train.judging.gallery import ONE, Gallery
 from patchmill.train.judging.tally import POOLS, Tally, tally
 

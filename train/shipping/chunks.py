@@ -16,10 +16,10 @@ from patchmill.ingest.corpus.reading import Corpus, Indices
 from patchmill.ingest.corpus.sample import VALID, Bytes
 from patchmill.ingest.sources.patches import as_values, blocks_of, prepare
 from patchmill.ingest.sources.source import CONFUSER, BadRows, Block, Part, Source
-from patchmill.pipeline.mapped_store import MappedStore
-from patchmill.pipeline.staging import Staged
-from patchmill.pipeline.store import Parcel
-from patchmill.pipeline.torch_decoder import TorchDecoder
+from patchmill.pipeline.decoders.plain import TorchDecoder
+from patchmill.pipeline.decoders.staging import Staged
+from patchmill.pipeline.stores.mapped import MappedStore
+from patchmill.pipeline.stores.store import Parcel
 
 
 class Chunk(NamedTuple):

@@ -27,7 +27,7 @@ MEMORY = int(float(os.environ.get("REHEARSAL_GIB", 80)) * 2**30)
 PATCHES = {
     "torch": ["tensors.patch_torch", "runtime.patch_torch", "operators.watch_every_thread"],
     "triton": ["libraries.patch_triton"],
-    "patchmill.pipeline.dali_decoder": ["libraries.patch_dali"],
+    "patchmill.pipeline.decoders.dali": ["libraries.patch_dali"],
     "patchmill.train.learner": ["steps.watch_learner"],
     "patchmill.train.recorder": ["steps.watch_recorder"],
 }

@@ -8,11 +8,11 @@ import torch
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.pipeline.batches import Feed
-from patchmill.pipeline.decoders import check_decoder
+from patchmill.pipeline.decoders.choice import check_decoder
 from patchmill.pipeline.devices import HOST
-from patchmill.pipeline.mapped_store import MappedStore
-from patchmill.pipeline.resident_store import ResidentStore
-from patchmill.pipeline.store_choice import open_store
+from patchmill.pipeline.stores.choice import open_store
+from patchmill.pipeline.stores.mapped import MappedStore
+from patchmill.pipeline.stores.resident import ResidentStore
 from patchmill.tools.bench.card.runs import workbench_for
 from patchmill.tools.bench.card.trial import Failure, Findings, Skip, Trial, unless
 from patchmill.tools.bench.loader_corpora import recoded

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.pipeline.mapped_store import MappedStore
+from patchmill.pipeline.stores.mapped import MappedStore
 from patchmill.tools.bench.breakdown import by_kernel, floor
 from patchmill.tools.bench.card.runs import ROUNDS, workbench_for
 from patchmill.tools.bench.card.trial import Failure, Findings, Skip, Trial, unless

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from patchmill.ingest.corpus.sample import VALID
-from patchmill.pipeline.staging import Staged
+from patchmill.pipeline.decoders.staging import Staged
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import format_bytes, log
 from patchmill.ingest.corpus.lz4_blocks import compress
 from patchmill.ingest.corpus.manifest import Encoding
-from patchmill.pipeline.staging import Staged, empty_rows
-from patchmill.pipeline.store import Decoder, DecoderError
-from patchmill.pipeline.torch_decoder import StoredParcel, TorchDecoder
+from patchmill.pipeline.decoders.plain import StoredParcel, TorchDecoder
+from patchmill.pipeline.decoders.staging import Staged, empty_rows
+from patchmill.pipeline.stores.store import Decoder, DecoderError
 
 TRIAL_ROWS = 32
 DALI_BATCHES = 10
@@ -86,7 +86,7 @@ def _how_to_install() -> str:
 def _checked_dali(encoding: Encoding, device: torch.device) -> Decoder:
     plain, blocks = trial_batch(encoding, pinned=device.type == "cuda")
     try:
-        from patchmill.pipeline.dali_decoder import DaliDecoder
+        from patchmill.pipeline.decoders.dali import DaliDecoder
 
         decoder = DaliDecoder(encoding, device)
     except Exception as error:  # a driver or a library that does not suit it may fail in any way

@@ -14,9 +14,9 @@ from training import make_corpus
 from patchmill.ingest import Corpus, DamagedCorpusError, PatchmillError
 from patchmill.pipeline import Batches
 from patchmill.pipeline.batches import Feed
-from patchmill.pipeline.sampler import Sampler
-from patchmill.pipeline.shard_reading import ShardReader, new_buffer
-from patchmill.pipeline.streamed_store import StreamedStore
+from patchmill.pipeline.sampling.sampler import Sampler
+from patchmill.pipeline.stores.shard_reading import ShardReader, new_buffer
+from patchmill.pipeline.stores.streamed import StreamedStore
 from patchmill.tools.bench.streaming_speed import cached_bytes
 
 SHAPE = {"identities": 5, "views": 3, "confusers": 24}
@@ -195,7 +195,7 @@ def test_damage_that_comes_after_the_first_epoch_is_found_before_it_is_used(tmp_
 def test_closing_wakes_a_stream_that_waits_for_a_stalled_read(corpus, monkeypatch):
     feed, reading, finish = feed_of(corpus), threading.Event(), threading.Event()
     monkeypatch.setattr(ShardReader, "read", lambda *_: (reading.set(), finish.wait(60)))
-    monkeypatch.setattr("patchmill.pipeline.window.PARTING_SECONDS", 0.01)
+    monkeypatch.setattr("patchmill.pipeline.stores.window.PARTING_SECONDS", 0.01)
     closer = threading.Thread(target=lambda: (reading.wait(60), feed.store.close()))
     closer.start()
     with pytest.raises(PatchmillError, match="closed before step 0"):

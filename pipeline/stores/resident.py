@@ -13,11 +13,11 @@ import torch
 from patchmill.ingest.base.progress import format_bytes, log
 from patchmill.ingest.base.threads import default_workers, ordered_map
 from patchmill.ingest.corpus.reading import Corpus, Indices
+from patchmill.pipeline.decoders.plain import TorchDecoder
+from patchmill.pipeline.decoders.staging import empty_rows, stage
 from patchmill.pipeline.devices import upload
-from patchmill.pipeline.sampler import patches_of
-from patchmill.pipeline.staging import empty_rows, stage
-from patchmill.pipeline.store import Parcel
-from patchmill.pipeline.torch_decoder import TorchDecoder
+from patchmill.pipeline.sampling.sampler import patches_of
+from patchmill.pipeline.stores.store import Parcel
 
 CHUNK_BYTES = 16 * 2**20
 

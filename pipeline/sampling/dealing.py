@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from patchmill.ingest.corpus.reading import Indices
-from patchmill.pipeline import chance
+from patchmill.pipeline.sampling import chance
 
 
 class Stock(NamedTuple):

@@ -9,14 +9,14 @@ import torch
 from patchmill.ingest.base.environment import byte_size, cache_size
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import format_bytes, log
-from patchmill.pipeline.budget import Footprint, shard_bytes
-from patchmill.pipeline.decoders import Choice, check_decoder, choose_decoder
+from patchmill.pipeline.decoders.choice import Choice, check_decoder, choose_decoder
 from patchmill.pipeline.devices import HOST, free_memory
-from patchmill.pipeline.mapped_store import MappedStore
-from patchmill.pipeline.resident_store import ResidentStore, resident_bytes
-from patchmill.pipeline.sampler import Sampler
-from patchmill.pipeline.store import Store
-from patchmill.pipeline.streamed_store import StreamedStore
+from patchmill.pipeline.sampling.sampler import Sampler
+from patchmill.pipeline.stores.budget import Footprint, shard_bytes
+from patchmill.pipeline.stores.mapped import MappedStore
+from patchmill.pipeline.stores.resident import ResidentStore, resident_bytes
+from patchmill.pipeline.stores.store import Store
+from patchmill.pipeline.stores.streamed import StreamedStore
 
 STORES = ("auto", "resident", "mapped", "streamed")
 

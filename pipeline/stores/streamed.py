@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from patchmill.ingest.corpus.reading import Indices
-from patchmill.pipeline.mapped_store import MappedStore
-from patchmill.pipeline.sampler import Sampler
-from patchmill.pipeline.shard_reading import ShardReader
-from patchmill.pipeline.staging import Staged
-from patchmill.pipeline.store import Decoder, Parcel
-from patchmill.pipeline.window import Booking, Window
+from patchmill.pipeline.decoders.staging import Staged
+from patchmill.pipeline.sampling.sampler import Sampler
+from patchmill.pipeline.stores.mapped import MappedStore
+from patchmill.pipeline.stores.shard_reading import ShardReader
+from patchmill.pipeline.stores.store import Decoder, Parcel
+from patchmill.pipeline.stores.window import Booking, Window
 
 FETCHERS = 2
 """The same on every machine, so that a window that fitted its budget on one fits it on the next."""

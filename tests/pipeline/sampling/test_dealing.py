@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from patchmill.pipeline.dealing import RollingDealer, Stock
+from patchmill.pipeline.sampling.dealing import RollingDealer, Stock
 
 
 def dealer(counts, hand, window, seed=0):

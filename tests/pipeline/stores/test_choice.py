@@ -8,11 +8,12 @@ import torch
 from training import make_corpus
 
 from patchmill.ingest import PatchmillError
-from patchmill.pipeline import Batches, store_choice
-from patchmill.pipeline.budget import Footprint, shard_bytes
-from patchmill.pipeline.sampler import Sampler
-from patchmill.pipeline.store_choice import choose_store, open_store, resolve_window
-from patchmill.pipeline.streamed_store import StreamedStore
+from patchmill.pipeline import Batches
+from patchmill.pipeline.sampling.sampler import Sampler
+from patchmill.pipeline.stores import choice as store_choice
+from patchmill.pipeline.stores.budget import Footprint, shard_bytes
+from patchmill.pipeline.stores.choice import choose_store, open_store, resolve_window
+from patchmill.pipeline.stores.streamed import StreamedStore
 from patchmill.tools.bench.streaming_speed import measure_streaming
 
 SHAPE = {"identities": 4, "views": 2, "confusers": 4}

@@ -5,9 +5,9 @@ import threading
 import torch
 
 from patchmill.ingest.corpus.reading import Corpus, Indices
-from patchmill.pipeline.decoders import fall_back, open_decoder
-from patchmill.pipeline.staging import stage
-from patchmill.pipeline.store import DecoderError, Parcel
+from patchmill.pipeline.decoders.choice import fall_back, open_decoder
+from patchmill.pipeline.decoders.staging import stage
+from patchmill.pipeline.stores.store import DecoderError, Parcel
 
 
 class MappedStore:

@@ -5,8 +5,8 @@ import pytest
 from training import make_corpus
 
 from patchmill.ingest import PatchmillError
-from patchmill.pipeline import chance
-from patchmill.pipeline.sampler import Sampler
+from patchmill.pipeline.sampling import chance
+from patchmill.pipeline.sampling.sampler import Sampler
 
 VIEWS = (1, 1, 2, 3, 4, 5, 9, 40) * 3 + (6,) * 5
 

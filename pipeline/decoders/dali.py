@@ -18,8 +18,8 @@ from torch.utils.dlpack import from_dlpack
 
 from patchmill.ingest.corpus.manifest import Encoding
 from patchmill.ingest.corpus.sample import VALID
-from patchmill.pipeline.staging import Staged
-from patchmill.pipeline.store import DecoderError
+from patchmill.pipeline.decoders.staging import Staged
+from patchmill.pipeline.stores.store import DecoderError
 
 PIXEL_TYPES = {"uint8": types.UINT8, "float16": types.FLOAT16, "float32": types.FLOAT}
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.corpus.reading import Indices
-from patchmill.pipeline.staging import Staged
+from patchmill.pipeline.decoders.staging import Staged
 
 
 class Parcel(Protocol):

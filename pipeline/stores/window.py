@@ -13,8 +13,8 @@ from dataclasses import dataclass
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.corpus.sample import Bytes
-from patchmill.pipeline.dealing import Dealer
-from patchmill.pipeline.shard_reading import ShardReader, new_buffer
+from patchmill.pipeline.sampling.dealing import Dealer
+from patchmill.pipeline.stores.shard_reading import ShardReader, new_buffer
 
 READERS = 2
 """One keeps the disk busy while the other is between requests."""

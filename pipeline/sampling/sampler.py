@@ -12,8 +12,8 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus, Indices
 from patchmill.ingest.sources.source import CONFUSER
-from patchmill.pipeline import chance
-from patchmill.pipeline.dealing import Dealer, RollingDealer, Stock, WholeDealer
+from patchmill.pipeline.sampling import chance
+from patchmill.pipeline.sampling.dealing import Dealer, RollingDealer, Stock, WholeDealer
 
 
 class Draw(NamedTuple):

@@ -4,10 +4,10 @@ import math
 
 import torch
 
-from patchmill.pipeline.dealing import Dealer, WholeDealer
-from patchmill.pipeline.sampler import Sampler
-from patchmill.pipeline.shard_reading import buffer_bytes
-from patchmill.pipeline.streamed_store import FETCHERS
+from patchmill.pipeline.sampling.dealing import Dealer, WholeDealer
+from patchmill.pipeline.sampling.sampler import Sampler
+from patchmill.pipeline.stores.shard_reading import buffer_bytes
+from patchmill.pipeline.stores.streamed import FETCHERS
 
 READ_AHEAD = 2
 """Shards of identities: one for each reading thread."""

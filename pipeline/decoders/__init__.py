@@ -1,0 +1,1 @@
+"""Stored bytes to floats on the device."""

@@ -1,0 +1,1 @@
+"""Which patches make each step's batch."""
