@@ -11,7 +11,7 @@ import torch
 
 from patchmill.ingest import ingest
 from patchmill.tools.cli import main
-from patchmill.train.checkpoint import Checkpoint
+from patchmill.train.run.checkpoint import Checkpoint
 
 TINY = ["--width", 4, "--identities", 6, "--views", 3, "--confusers", 4, "--device", "cpu", "--threads", 1]
 ON_CARD = ["--identities", 4, "--views", 2, "--confusers", 3, "--device", "cuda"]

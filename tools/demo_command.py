@@ -32,11 +32,11 @@ def command(arguments: argparse.Namespace) -> int:
             from patchmill.pipeline.devices import resolve_device
             from patchmill.tools.synth import synthetic_source, write_hdf5
             from patchmill.train.assembly import first_network
-            from patchmill.train.checkpoint import choose
-            from patchmill.train.division import validation_judges
             from patchmill.train.engine import choose_engine
-            from patchmill.train.judging.evaluation import engine_of, evaluate
+            from patchmill.train.evaluate.evaluation import engine_of, evaluate
+            from patchmill.train.evaluate.holdout import validation_judges
             from patchmill.train.loop import train
+            from patchmill.train.run.checkpoint import choose
 
         device = resolve_device(vars(arguments).get("device", "auto"))
         counts, preset = SCALES[device.type]

@@ -25,9 +25,9 @@ from patchmill.pipeline.drivers import has_kernels_for, unusable_card
 from patchmill.pipeline.stores.choice import choose_store, decoder_for
 from patchmill.tools.storage_speed import corpus_speed, folder_speed
 from patchmill.train.assembly import fit, resolve
-from patchmill.train.checkpoint import new_network
 from patchmill.train.engine import choose_engine, start_device
 from patchmill.train.job.watchdog import Watchdog
+from patchmill.train.run.checkpoint import new_network
 from patchmill.train.settings import Placement, Settings, from_values
 
 LIBRARIES = "patchmill", "torch", "triton", "numpy", "pyarrow", "h5py", "nvidia-dali", "fsspec", "onnxruntime"

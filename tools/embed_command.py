@@ -40,9 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def command(arguments: argparse.Namespace) -> None:
-    from patchmill.train.checkpoint import choose
-    from patchmill.train.judging.evaluation import engine_of
-    from patchmill.train.shipping.embedding import embed_corpus, embed_source
+    from patchmill.train.evaluate.evaluation import engine_of
+    from patchmill.train.export.embedding import embed_corpus, embed_source
+    from patchmill.train.run.checkpoint import choose
 
     _, placement = from_values(vars(arguments))
     out, checkpoint = arguments.out, choose(arguments.run, arguments.checkpoint)

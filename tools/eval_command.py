@@ -30,12 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def command(arguments: argparse.Namespace) -> None:
-    from patchmill.train.checkpoint import choose
-    from patchmill.train.division import leak
     from patchmill.train.engine import start_device
-    from patchmill.train.judging.describer import Describer
-    from patchmill.train.judging.evaluation import assess, engine_of, judges_for
-    from patchmill.train.run_folder import RUN, RunFolder
+    from patchmill.train.evaluate.describer import Describer
+    from patchmill.train.evaluate.evaluation import assess, engine_of, judges_for
+    from patchmill.train.evaluate.holdout import leak
+    from patchmill.train.run.checkpoint import choose
+    from patchmill.train.run.folder import RUN, RunFolder
 
     _, placement = from_values(vars(arguments))
     baseline = str(arguments.run) == BASELINE and not (arguments.run / RUN).exists()

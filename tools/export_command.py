@@ -26,12 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def command(arguments: argparse.Namespace) -> None:
-    from patchmill.train.checkpoint import choose
     from patchmill.train.engine import start_device
-    from patchmill.train.judging.threshold import Threshold, find_threshold
+    from patchmill.train.export.threshold import Threshold, find_threshold
+    from patchmill.train.run.checkpoint import choose
 
     try:
-        from patchmill.train.shipping.export import export
+        from patchmill.train.export.onnx_file import export
     except ModuleNotFoundError as error:
         raise PatchmillError(f"export needs {error.name}; `pip install 'patchmill[export]'` brings it") from error
 

@@ -113,8 +113,8 @@ def _chosen(corpus: Corpus, arguments: argparse.Namespace) -> list[Strip]:
 
 def _batch(corpus: Corpus, arguments: argparse.Namespace) -> tuple[Corpus, list[Strip]]:
     """The step's batch, and the corpus as the run knew it, which is as it was before any later append."""
-    from patchmill.train.division import training_sampler
-    from patchmill.train.run_folder import RunFolder
+    from patchmill.train.evaluate.holdout import training_sampler
+    from patchmill.train.run.folder import RunFolder
     from patchmill.train.settings import Settings
 
     if arguments.run:

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 __all__ = ["DescriptorNet", "load_model", "supcon_loss"]
 
 if TYPE_CHECKING:
-    from patchmill.train.checkpoint import load_model
     from patchmill.train.loss import supcon_loss
-    from patchmill.train.network import DescriptorNet
+    from patchmill.train.network.descriptor_net import DescriptorNet
+    from patchmill.train.run.checkpoint import load_model
 else:
-    _HOMES = {"DescriptorNet": "network", "load_model": "checkpoint", "supcon_loss": "loss"}
+    _HOMES = {"DescriptorNet": "network.descriptor_net", "load_model": "run.checkpoint", "supcon_loss": "loss"}
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:

@@ -15,14 +15,14 @@ from patchmill.pipeline.sampling.sampler import Sampler
 from patchmill.pipeline.stores.choice import open_store, resolve_window
 from patchmill.pipeline.stores.resident import ResidentStore
 from patchmill.pipeline.stores.store import Store
-from patchmill.train.checkpoint import new_network
-from patchmill.train.division import leak, training_sampler, validation_judges
 from patchmill.train.engine import DTYPES, Engine, choose_precision, obstacle_to_fast_path
-from patchmill.train.fine_tuning import start_from
+from patchmill.train.evaluate.holdout import leak, training_sampler, validation_judges
+from patchmill.train.evaluate.validation import Examination, chunk_size
 from patchmill.train.job.ranks import ALONE, Ranks
 from patchmill.train.memory import Demand
-from patchmill.train.network import DescriptorNet
-from patchmill.train.scoring import Examination, chunk_size
+from patchmill.train.network.descriptor_net import DescriptorNet
+from patchmill.train.run.checkpoint import new_network
+from patchmill.train.run.fine_tuning import start_from
 from patchmill.train.settings import Placement, Settings
 
 

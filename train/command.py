@@ -45,8 +45,8 @@ def command(arguments: argparse.Namespace) -> int:
         Watchdog(placement.stall_seconds, placement.stall_timeout, f"rank {launch.rank}: " * (launch.size > 1)) as dog,
     ):
         with dog.phase("importing torch"):
-            from patchmill.train.fine_tuning import inherited_design
             from patchmill.train.loop import train
+            from patchmill.train.run.fine_tuning import inherited_design
         if settings.init is not None:
             settings, _ = layered(inherited_design(Path(settings.init), arguments.out), *layers)
         try:

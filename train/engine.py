@@ -17,7 +17,7 @@ from patchmill.train.cpu.forward import cpu_forward, keep_freed_memory
 from patchmill.train.job.launch import Launch
 from patchmill.train.job.ranks import ALONE, Ranks
 from patchmill.train.job.watchdog import Watchdog
-from patchmill.train.network import DescriptorNet
+from patchmill.train.network.descriptor_net import DescriptorNet
 from patchmill.train.settings import Placement
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}

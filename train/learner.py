@@ -11,13 +11,13 @@ from torch.nn.utils import parameters_to_vector
 from patchmill.pipeline import Batch
 from patchmill.pipeline.augment import AUGMENTATIONS
 from patchmill.pipeline.sampling import chance
-from patchmill.train.checkpoint import Checkpoint
 from patchmill.train.engine import Engine
+from patchmill.train.job.normalisation import share_statistics
 from patchmill.train.job.ranks import ALONE, Ranks
 from patchmill.train.loss import supcon_loss
-from patchmill.train.network import unit_length
-from patchmill.train.normalisation import share_statistics
+from patchmill.train.network.descriptor_net import unit_length
 from patchmill.train.optimisers import Optimisers
+from patchmill.train.run.checkpoint import Checkpoint
 from patchmill.train.settings import Settings
 from patchmill.train.tiled_loss import tiled_loss
 

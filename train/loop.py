@@ -22,15 +22,15 @@ from patchmill.train.assembly import (
     ways_to_need_less,
 )
 from patchmill.train.engine import choose_engine, start_device
+from patchmill.train.evaluate.validation import Examination, Scores
 from patchmill.train.job.launch import Launch
 from patchmill.train.job.ranks import joined
 from patchmill.train.job.stopping import Stopper, name_of
 from patchmill.train.job.watchdog import Watchdog
 from patchmill.train.learner import Learner
-from patchmill.train.recorder import Recorder
-from patchmill.train.run_folder import RunFolder, same_run
-from patchmill.train.scoring import Examination, Scores
-from patchmill.train.scribe import Scribe
+from patchmill.train.run.folder import RunFolder, same_run
+from patchmill.train.run.recorder import Recorder
+from patchmill.train.run.writer import Scribe
 from patchmill.train.settings import Placement, Settings
 
 COMPILING_SECONDS = 120

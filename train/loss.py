@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from patchmill.train.network import DESCRIPTOR_LENGTH, unit_length
+from patchmill.train.network.descriptor_net import DESCRIPTOR_LENGTH, unit_length
 from patchmill.train.tiled_loss import TILE, tiled_loss
 
 MOST_LOGITS = 3840 * 5888

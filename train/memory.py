@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.pipeline.decoders.choice import dali_bytes
 from patchmill.train.loss import loss_bytes
-from patchmill.train.network import LAYERS
+from patchmill.train.network.descriptor_net import LAYERS
 from patchmill.train.settings import Settings
 
 GIB = 2**30

@@ -8,9 +8,9 @@ from sklearn.metrics import roc_curve
 from training import TINY, make_corpus, patchmill, write_source
 
 from patchmill.ingest import Corpus, ingest
-from patchmill.train.checkpoint import choose
+from patchmill.train.evaluate import evaluation
 from patchmill.train.job.watchdog import Watchdog
-from patchmill.train.judging import evaluation
+from patchmill.train.run.checkpoint import choose
 from patchmill.train.settings import Placement
 
 CPU = "--device", "cpu"

@@ -20,8 +20,8 @@ from patchmill.ingest import Corpus, ingest
 from patchmill.tools.report.findings import EDGES, Trial, examine
 from patchmill.tools.report.history import History
 from patchmill.train import load_model
-from patchmill.train.checkpoint import choose
-from patchmill.train.run_folder import RunFolder
+from patchmill.train.run.checkpoint import choose
+from patchmill.train.run.folder import RunFolder
 from patchmill.train.settings import Placement
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)

@@ -10,8 +10,8 @@ from PIL import Image
 from patchmill.ingest import Corpus, ingest
 from patchmill.tools.contact_sheet import MAX_PIXELS, PAPER, Layout
 from patchmill.tools.lettering import Lettering
-from patchmill.train.division import training_sampler
-from patchmill.train.run_folder import RunFolder
+from patchmill.train.evaluate.holdout import training_sampler
+from patchmill.train.run.folder import RunFolder
 from patchmill.train.settings import Settings
 
 TRAIN, VAL, CONFUSERS = noise(36, 64), noise(4, 64, seed=1), noise(70, 64, seed=2)

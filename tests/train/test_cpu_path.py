@@ -12,7 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 from patchmill.train import DescriptorNet
 from patchmill.train.cpu.forward import cpu_forward
 from patchmill.train.cpu.fourier import fourier_conv
-from patchmill.train.network import wrapped
+from patchmill.train.network.descriptor_net import wrapped
 
 NETWORKS = [
     {"size": 64},

@@ -4,7 +4,7 @@ import pytest
 from servers import Server, running
 from training import TINY, assert_same_run, make_corpus, patchmill
 
-from patchmill.train.checkpoint import Checkpoint
+from patchmill.train.run.checkpoint import Checkpoint
 
 FLAGS = [*TINY, "--steps", 70, "--validate-every", 35]  # an epoch has 60 steps
 

@@ -15,12 +15,12 @@ from patchmill.ingest import PatchmillError
 from patchmill.pipeline import Batch
 from patchmill.pipeline.devices import free_memory
 from patchmill.train import assembly
-from patchmill.train.checkpoint import new_network
 from patchmill.train.engine import Engine, start_device
+from patchmill.train.evaluate.validation import describe
 from patchmill.train.kernels import norm_relu, pool, stem
 from patchmill.train.learner import Learner
 from patchmill.train.memory import GIB, WORKSPACE, Demand
-from patchmill.train.scoring import describe
+from patchmill.train.run.checkpoint import new_network
 from patchmill.train.settings import PRESETS, Placement, Settings, layered
 
 META, CARD = torch.device("meta"), torch.device("cuda", 0)

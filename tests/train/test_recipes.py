@@ -7,8 +7,8 @@ import torch
 from training import TINY, assert_same_run, make_corpus, metrics, patchmill
 
 from patchmill.train import DescriptorNet, load_model
-from patchmill.train.checkpoint import Checkpoint
 from patchmill.train.muon import Muon, orthogonalised
+from patchmill.train.run.checkpoint import Checkpoint
 
 SHORT = [*TINY, "--steps", 4, "--validate-every", 2]
 

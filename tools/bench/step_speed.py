@@ -16,11 +16,11 @@ from patchmill.tools.bench.start_up import FirstStep, time_first_step
 from patchmill.tools.bench.stock_speed import measure_baseline
 from patchmill.tools.bench.workbench import Workbench, workbench
 from patchmill.train.assembly import demand_of, open_feed
+from patchmill.train.evaluate.validation import chunk_size, describe
+from patchmill.train.export.embedding import inference_engine
 from patchmill.train.learner import tensor_float32
 from patchmill.train.memory import GIB
-from patchmill.train.network import DESCRIPTOR_LENGTH
-from patchmill.train.scoring import chunk_size, describe
-from patchmill.train.shipping.embedding import inference_engine
+from patchmill.train.network.descriptor_net import DESCRIPTOR_LENGTH
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -15,13 +15,13 @@ from patchmill.tools.report.history import History
 from patchmill.tools.report.markup import Markup
 from patchmill.tools.report.mistakes import Mistakes
 from patchmill.tools.wording import Report, holdings
-from patchmill.train.checkpoint import BEST, LAST, PREVIOUS, Checkpoint, choose
-from patchmill.train.division import Judges, leak
+from patchmill.train.evaluate.describer import Describer
+from patchmill.train.evaluate.evaluation import draw_of, engine_of, forewarn, judges_for, scores_of, size_of
+from patchmill.train.evaluate.gallery import ONE
+from patchmill.train.evaluate.holdout import Judges, leak
+from patchmill.train.evaluate.tally import tally
 from patchmill.train.job.watchdog import Watchdog
-from patchmill.train.judging.describer import Describer
-from patchmill.train.judging.evaluation import draw_of, engine_of, forewarn, judges_for, scores_of, size_of
-from patchmill.train.judging.gallery import ONE
-from patchmill.train.judging.tally import tally
+from patchmill.train.run.checkpoint import BEST, LAST, PREVIOUS, Checkpoint, choose
 from patchmill.train.settings import Placement
 
 EDGES = np.linspace(-1, 1, 81)

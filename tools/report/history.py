@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.tools.wording import counted
-from patchmill.train.journal import METRICS
-from patchmill.train.run_folder import RunFolder
+from patchmill.train.run.folder import RunFolder
+from patchmill.train.run.metrics import METRICS
 from patchmill.train.settings import Settings
 
 CURVES = ("loss", "fpr95", "top1")

@@ -14,8 +14,8 @@ from patchmill.pipeline.sampling.sampler import Draw
 from patchmill.tools.contact_sheet import tiles_of
 from patchmill.tools.report.markup import Markup, tag
 from patchmill.tools.wording import written
-from patchmill.train.judging.gallery import NO_PAIR, ONE, Gallery
-from patchmill.train.judging.tally import Tally
+from patchmill.train.evaluate.gallery import NO_PAIR, ONE, Gallery
+from patchmill.train.evaluate.tally import Tally
 
 DISC = 104
 

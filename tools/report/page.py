@@ -13,8 +13,8 @@ from patchmill.tools.report.markup import Content, Markup, table, tag
 from patchmill.tools.report.style import STYLE
 from patchmill.tools.score_names import SCORE_NAMES, figure, interval, worst_first
 from patchmill.tools.wording import LISTED, Report, counted, first_few
-from patchmill.train.judging.evaluation import BOARD_SCORES
-from patchmill.train.judging.verdict import RECALL
+from patchmill.train.evaluate.evaluation import BOARD_SCORES
+from patchmill.train.evaluate.scores import RECALL
 
 # The browser itself refuses any script, and anything from elsewhere.
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"

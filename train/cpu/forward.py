@@ -10,7 +10,7 @@ from torch import Tensor
 
 from patchmill.train.cpu.fourier import fourier_conv
 from patchmill.train.cpu.norm_relu import norm_relu
-from patchmill.train.network import DescriptorNet, Layer, blur_pool, standardise, unit_length, wrapped
+from patchmill.train.network.descriptor_net import DescriptorNet, Layer, blur_pool, standardise, unit_length, wrapped
 
 FIRST_FOURIER_LAYER = 3
 """Before it, the maps are too large and the channels too few for a transform to pay."""

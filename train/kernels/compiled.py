@@ -9,8 +9,8 @@ from torch._dynamo.exc import BackendCompilerFailed
 from patchmill.ingest.base.environment import compiler_cache, kernel_cache
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
+from patchmill.train.job.normalisation import SharedBatchNorm
 from patchmill.train.kernels.caches import keep_builds_in
-from patchmill.train.normalisation import SharedBatchNorm
 
 
 class CompiledNetwork:

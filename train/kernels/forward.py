@@ -10,7 +10,7 @@ from patchmill.train.kernels.folding import FOLDS
 from patchmill.train.kernels.norm_relu import norm_relu
 from patchmill.train.kernels.pool import norm_relu_pool
 from patchmill.train.kernels.stem import stem
-from patchmill.train.network import DescriptorNet, Layer, standardise, unit_length
+from patchmill.train.network.descriptor_net import DescriptorNet, Layer, standardise, unit_length
 
 
 def fast_forward(net: DescriptorNet, patches: Tensor, dtype: torch.dtype, recompute: bool = False) -> Tensor:

@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
+from patchmill.train.job.normalisation import Normalisation
 from patchmill.train.kernels.activation import Activation, collect_halo, empty_activation, fill_halo
 from patchmill.train.kernels.grid import LANES, ROWS, TILE, programs
-from patchmill.train.normalisation import Normalisation
 
 
 @triton.jit

@@ -44,7 +44,11 @@ class SelfCheck:
         self.device, self.dtype, self.channels, self.wrap, self.head = device, dtype, channels, wrap, head
         keep_builds_in(kernel_cache(), "TRITON_CACHE_DIR")
         here = Path(__file__).parent
-        files = [*sorted(here.glob("*.py")), here.parent / "network.py", here.parent / "normalisation.py"]
+        files = [
+            *sorted(here.glob("*.py")),
+            *sorted(here.parent.glob("network/*.py")),
+            here.parent / "job/normalisation.py",
+        ]
         code = b"".join(path.read_bytes() for path in files)
         self.subject = {
             "card": device_name(device),

@@ -15,7 +15,7 @@ from patchmill.train.kernels.agreement import Errors, relative_error, smooth_pat
 from patchmill.train.kernels.forward import fast_forward
 from patchmill.train.kernels.grid import LANES
 from patchmill.train.kernels.pool import SIDE, norm_relu_pool
-from patchmill.train.network import DescriptorNet
+from patchmill.train.network.descriptor_net import DescriptorNet
 
 RATE = 0.25
 

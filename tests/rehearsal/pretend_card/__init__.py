@@ -29,7 +29,7 @@ PATCHES = {
     "triton": ["libraries.patch_triton"],
     "patchmill.pipeline.decoders.dali": ["libraries.patch_dali"],
     "patchmill.train.learner": ["steps.watch_learner"],
-    "patchmill.train.recorder": ["steps.watch_recorder"],
+    "patchmill.train.run.recorder": ["steps.watch_recorder"],
 }
 """What to call with each module, once it has been imported."""
 

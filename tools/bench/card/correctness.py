@@ -11,9 +11,9 @@ import torch
 from patchmill.pipeline.devices import free_memory
 from patchmill.tools.bench.card.runs import train_on
 from patchmill.tools.bench.card.trial import Failure, Findings, Skip, Trial, unless
-from patchmill.train.checkpoint import LAST, Checkpoint
 from patchmill.train.job.isolation import isolated
 from patchmill.train.memory import Demand
+from patchmill.train.run.checkpoint import LAST, Checkpoint
 from patchmill.train.settings import Settings, layered
 
 DESIGNS: dict[str, dict[str, Any]] = {

@@ -10,8 +10,8 @@ from patchmill.tools.bench.workbench import Workbench
 from patchmill.train.job.launch import Launch
 from patchmill.train.job.stopping import Stopper
 from patchmill.train.job.watchdog import Watchdog
-from patchmill.train.journal import METRICS
 from patchmill.train.loop import train
+from patchmill.train.run.metrics import METRICS
 from patchmill.train.settings import layered
 
 ROUNDS = 2

@@ -14,7 +14,7 @@ from patchmill.tools.bench.clock import Clock
 from patchmill.tools.bench.workbench import synthetic_patches
 from patchmill.tools.doctor import versions
 from patchmill.train.engine import choose_precision, obstacle_to_fast_path, start_device
-from patchmill.train.network import DescriptorNet
+from patchmill.train.network.descriptor_net import DescriptorNet
 from patchmill.train.settings import Placement, layered
 
 SLOWEST_RATE = 10**12

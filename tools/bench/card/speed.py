@@ -15,8 +15,8 @@ from patchmill.tools.bench.clock import Clock
 from patchmill.tools.bench.step_speed import time_inference, time_step
 from patchmill.tools.bench.stock_speed import time_baseline
 from patchmill.train.engine import obstacle_to_fast_path
+from patchmill.train.export.embedding import embed_corpus
 from patchmill.train.settings import PRESETS, layered
-from patchmill.train.shipping.embedding import embed_corpus
 
 LEAST_SIMILARITY = 0.98
 """Between a descriptor from `embed` and the float32 network's. bf16 costs about 0.001."""

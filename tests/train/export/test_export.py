@@ -1,0 +1,190 @@
+import itertools
+import json
+import shutil
+import sys
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+from training import TINY, make_corpus, patchmill
+
+from patchmill.train import DescriptorNet, load_model
+from patchmill.train.export import onnx_graph
+from patchmill.train.export.onnx_file import check
+from patchmill.train.network.folding import fold
+from patchmill.train.run.checkpoint import Checkpoint
+
+DESIGNS = [
+    {"wrap": wrap, "blur_pool": blur, "head": head}
+    for wrap, blur, head in itertools.product([False, True], [False, True], ["max", "grid"])
+]
+
+PLAIN_OPERATORS = {
+    *("Add", "Sub", "Mul", "Div", "Sqrt", "Max", "ReduceMean", "ReduceMax", "ReduceL2"),
+    *("Slice", "Concat", "Flatten", "Conv", "Relu", "AveragePool"),
+}
+
+
+def seasoned(**design):
+    """A network whose BatchNorms are far from doing nothing."""
+    torch.manual_seed(0)
+    net = DescriptorNet(width=2, **design)
+    with torch.no_grad():
+        for norm in net.modules():
+            if isinstance(norm, nn.BatchNorm2d):
+                norm.momentum = 1.0
+                norm.weight.uniform_(0.5, 1.5)
+                norm.bias.normal_(0.2, 0.2)
+        net(torch.rand(8, net.channels, *net.size).cumsum(3) / net.size[1])
+    return net.eval()
+
+
+def run_onnx(model, patches):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(model, options).run(None, {"patches": patches.numpy()})[0]
+
+
+def metadata(path):
+    return {entry.key: entry.value for entry in onnx.load(path).metadata_props}
+
+
+def export(run, out, *flags):
+    return patchmill("export", run, "--out", out, "--device", "cpu", *flags)
+
+
+def rewrite(path, **changes):
+    path.write_bytes(replace(Checkpoint.load(path), **changes).to_bytes())
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("export")
+    make_corpus(folder, masked=True, ingest_with={"geometry": "log-polar"})
+    assert patchmill("train", folder / "corpus", "--out", folder / "run", *TINY, "--steps", 6, "--wrap") == 0
+    return folder / "run"
+
+
+@pytest.fixture
+def run(trained, tmp_path):
+    return shutil.copytree(trained, tmp_path / "run")
+
+
+@pytest.mark.parametrize("design", DESIGNS, ids=str)
+def test_a_folded_copy_describes_alike_without_batch_norm(design, device):
+    net, patches = seasoned(size=(20, 18), channels=2, **design).to(device), torch.rand(5, 2, 20, 18, device=device)
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        wanted = net(patches)
+        folded = fold(net.train())
+        assert net.training and torch.equal(net.eval()(patches), wanted)
+        assert not any(isinstance(module, nn.BatchNorm2d) for module in folded.modules())
+        torch.testing.assert_close(folded.train()(patches), wanted, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("design", "size", "trained_with", "channels"),
+    [
+        *((design, (21, 38), *channels) for design in DESIGNS for channels in [(1, 1), (2, 1), (2, 2)]),
+        (DESIGNS[1], 32, 1, 1),
+        (DESIGNS[0], 64, 1, 1),
+        (DESIGNS[7], 65, 2, 2),
+        (DESIGNS[4], 128, 1, 1),
+    ],
+    ids=str,
+)
+def test_the_graph_is_plain_and_equals_the_network(design, size, trained_with, channels):
+    net = seasoned(size=size, channels=trained_with, **design)
+    model = onnx_graph.to_onnx(net, channels)
+    onnx.checker.check_model(model, full_check=True)
+    assert {node.op_type for node in model.graph.node} <= PLAIN_OPERATORS
+    patches = torch.rand(3, trained_with, *net.size)
+    patches[:, 0] *= 255
+    patches[:, channels:] = 1
+    found = run_onnx(model.SerializeToString(), patches[:, :channels].contiguous())
+    np.testing.assert_allclose(found, net(patches).detach(), atol=2e-5)
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+def test_flat_patches_of_any_brightness_share_one_descriptor(channels):
+    net, patches = seasoned(size=33, channels=channels), torch.rand(40, channels, 33, 33)
+    patches[:, 0], patches[:, 1:] = torch.linspace(0, 255, 40)[:, None, None], patches[0, 1:].clone()
+    model = onnx_graph.to_onnx(net, channels).SerializeToString()
+    np.testing.assert_allclose(run_onnx(model, patches), net(patches[:1]).detach().expand(40, -1), atol=2e-5)
+    assert run_onnx(model, patches[:0]).shape == (0, 128)
+    assert 0 < check(model, net, channels) < 2e-5
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+def test_export_writes_one_file_that_describes_itself(run, tmp_path, channels):
+    out = tmp_path / "new/model.onnx"
+    assert export(run, out, "--checkpoint", "last", "--threshold", 0.625, *["--channels", 2] * (channels == 2)) == 0
+    assert list(out.parent.iterdir()) == [out]
+    model, facts = onnx.load(out), metadata(out)
+    assert (model.ir_version, [(o.domain, o.version) for o in model.opset_import]) == (7, [("", 13)])
+    (given,) = model.graph.input
+    assert [d.dim_param or d.dim_value for d in given.type.tensor_type.shape.dim] == ["batch", channels, 16, 16]
+
+    patches = torch.rand(5, 2, 16, 16)
+    patches[:, channels:] = 1
+    found = run_onnx(out.read_bytes(), patches[:, :channels].contiguous())
+    np.testing.assert_allclose(found, load_model(run, "last")(patches).detach(), atol=2e-5)
+
+    assert facts["axes"] == "batch, channel, angle, log-radius"
+    assert facts["axes_column_major"].split(", ") == facts["axes"].split(", ")[::-1]
+    assert (facts["threshold"], facts["step"], facts["channels"]) == ("0.625", "6", str(channels))
+    assert json.loads(facts["settings"])["wrap"] is True
+    assert facts["corpus_fingerprint"] == Checkpoint.load(run / "last.pt").corpus["fingerprint"]
+
+
+def test_the_threshold_is_the_validations_or_else_computed_or_else_left_out(tmp_path, capsys):
+    run, out = tmp_path / "run", tmp_path / "model.onnx"
+    assert patchmill("train", make_corpus(tmp_path).path, "--out", run, *TINY, "--steps", 4) == 0
+    validated = Checkpoint.load(run / "best.pt").scores["threshold"]
+    assert export(run, out) == 0
+    assert float(metadata(out)["threshold"]) == validated and "validation" in metadata(out)["threshold_source"]
+
+    for scores in None, {"fpr95": 0.5, "top1": 0.5}, {"fpr95": 1.0, "top1": 0.0, "threshold": None}:
+        rewrite(run / "best.pt", scores=scores)
+        assert export(run / "best.pt", out) == 0
+        assert float(metadata(out)["threshold"]) == pytest.approx(validated, abs=1e-4)
+        assert "computed on export" in metadata(out)["threshold_source"]
+
+    for change in lambda: shutil.rmtree(tmp_path / "corpus"), lambda: make_corpus(tmp_path, seed=1):
+        change()
+        capsys.readouterr()
+        assert export(run, out) == 0
+        assert "threshold" not in metadata(out) and "no threshold is recorded" in capsys.readouterr().err
+
+    assert export(run, out, "--channels", 2) == 2
+    assert "trained without masks" in capsys.readouterr().err
+
+
+def test_a_wrong_graph_fails_the_check_and_replaces_nothing(run, tmp_path, monkeypatch, capsys):
+    def the_wrong_way_round(g, x, rows):
+        return g("Concat", g.slice(x, 2, 0, rows), x, g.slice(x, 2, -rows), axis=2)
+
+    monkeypatch.setattr(onnx_graph, "_wrapped", the_wrong_way_round)
+    (tmp_path / "model.onnx").write_text("an older model")
+    assert export(run, tmp_path / "model.onnx", "--threshold", 0.5) == 2
+    assert "failed its check" in capsys.readouterr().err
+    assert (tmp_path / "model.onnx").read_text() == "an older model" and len(list(tmp_path.iterdir())) == 2
+
+
+def test_export_refuses_a_diverged_model_and_to_overwrite_a_checkpoint(run, tmp_path, capsys):
+    assert export(run, run / "best.pt") == 2
+    assert "no .onnx file" in capsys.readouterr().err
+    weights = Checkpoint.load(run / "best.pt").model
+    rewrite(run / "best.pt", model=weights | {"project.weight": weights["project.weight"] * torch.nan})
+    assert export(run, tmp_path / "model.onnx", "--threshold", 0.5) == 2
+    assert "diverged" in capsys.readouterr().err and not (tmp_path / "model.onnx").exists()
+
+
+def test_export_names_its_extra(run, tmp_path, monkeypatch, capsys):
+    monkeypatch.delitem(sys.modules, "patchmill.train.export.onnx_file")
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert export(run, tmp_path / "model.onnx") == 2
+    assert "needs onnxruntime; `pip install 'patchmill[export]'`" in capsys.readouterr().err

@@ -1,0 +1,190 @@
+import itertools
+import json
+import os
+import resource
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from training import (
+    TINY,
+    assert_same_run,
+    make_corpus,
+    metrics,
+    patchmill,
+    start_training,
+    wait_for_step,
+    write_source,
+)
+
+from patchmill.ingest import Corpus, PatchmillError, ingest
+from patchmill.ingest.build.workspace import prune
+from patchmill.train import load_model
+from patchmill.train.learner import Learner
+from patchmill.train.run.checkpoint import Checkpoint
+
+SHORT = [*TINY, "--steps", 6, "--checkpoint-every", 2, "--validate-every", 3]
+DATA = Path(__file__).parents[2] / "data"
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    return make_corpus(tmp_path_factory.mktemp("resume")).path
+
+
+@pytest.fixture(scope="module")
+def unbroken(corpus):
+    assert patchmill("train", corpus, "--out", corpus.parent / "unbroken", *SHORT) == 0
+    return corpus.parent / "unbroken"
+
+
+def train_until(step, *arguments):
+    real = Learner.step
+
+    def step_or_die(self, batch):
+        if batch.step == step:
+            raise Killed
+        return real(self, batch)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(Learner, "step", step_or_die)
+        patchmill("train", *arguments)
+
+
+def signal_after(step, number, run, *arguments):
+    """Signal a real process once its journal has reached `step`."""
+    with start_training(*arguments, "--out", run) as process:
+        wait_for_step(run, step, process)
+        process.send_signal(number)
+        process.communicate()
+    return process.returncode
+
+
+def test_after_kill_9_the_same_command_ends_as_an_unbroken_run(corpus, tmp_path):
+    flags = corpus, *TINY, "--steps", 150, "--checkpoint-every", 3, "--validate-every", 10
+    assert patchmill("train", *flags, "--out", tmp_path / "whole") == 0
+    for step in 1, 20, 47:
+        assert signal_after(step, signal.SIGKILL, tmp_path / "broken", *flags) == -signal.SIGKILL
+    assert signal_after(71, signal.SIGTERM, tmp_path / "broken", *flags) == 75
+    assert Checkpoint.load(tmp_path / "broken/last.pt").step == metrics(tmp_path / "broken")[-1]["step"] < 150
+    assert patchmill("train", *flags, "--out", tmp_path / "broken", "--store", "resident") == 0
+    assert_same_run(tmp_path / "broken", tmp_path / "whole")
+
+
+def test_a_death_at_any_rename_loses_nothing(corpus, unbroken, tmp_path):
+    real = os.replace
+    for fatal in itertools.count():
+        renames, run = itertools.count(), tmp_path / str(fatal)
+
+        def replace_or_die(*paths, renames=renames, fatal=fatal):
+            if next(renames) == fatal:
+                raise Killed
+            real(*paths)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(os, "replace", replace_or_die)
+            try:
+                patchmill("train", corpus, "--out", run, *SHORT)
+                break
+            except Killed:
+                pass
+        assert patchmill("train", corpus, "--out", run, *SHORT) == 0
+        assert_same_run(run, unbroken)
+    assert fatal >= 10
+
+
+@pytest.mark.parametrize("damage", ["cut", "flipped", "empty"])
+def test_a_damaged_checkpoint_gives_way_to_the_previous_one(corpus, unbroken, tmp_path, capsys, damage):
+    train_until(5, corpus, "--out", tmp_path, *SHORT)
+    data = bytearray((tmp_path / "last.pt").read_bytes())
+    data[data.index(Checkpoint.load(tmp_path / "last.pt").model["project.weight"].numpy().tobytes())] ^= 1
+    (tmp_path / "last.pt").write_bytes({"cut": data[:5000], "flipped": data, "empty": b""}[damage])
+    with (tmp_path / "metrics.jsonl").open("a") as journal:
+        journal.write('{"step": 5, "lo')
+
+    train_until(4, corpus, "--out", tmp_path, *SHORT)
+    assert "last.pt is damaged" in capsys.readouterr().err
+    assert [Checkpoint.load(tmp_path / name).step for name in ("previous.pt", "last.pt")] == [2, 4]
+    assert patchmill("train", corpus, "--out", tmp_path, *SHORT) == 0
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_another_recipe_or_corpus_is_refused_by_name(corpus, unbroken, tmp_path, capsys):
+    before = {path: path.read_bytes() for path in unbroken.iterdir()}
+    assert patchmill("train", corpus, "--out", unbroken, *SHORT, "--seed", 3, "--dropout", 0) == 2
+    assert "--dropout was 0.1 and is now 0.0; --seed was 0 and is now 3" in capsys.readouterr().err
+    other = make_corpus(tmp_path, seed=1)
+    assert patchmill("train", other.path, "--out", unbroken, *SHORT) == 2
+    assert f"fingerprint {Corpus(corpus).fingerprint}, but {other.path} has" in capsys.readouterr().err
+
+    moved = shutil.copytree(corpus, tmp_path / "moved")
+    assert patchmill("train", moved, "--out", unbroken, *SHORT, "--checkpoint-every", 5) == 0
+    assert "already finished" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in unbroken.iterdir()} == before
+
+
+def test_a_run_keeps_its_corpus_through_an_append(corpus, unbroken, tmp_path, capsys):
+    grown = shutil.copytree(corpus, tmp_path / "corpus")
+    for run in "kept", "pruned":
+        train_until(3, grown, "--out", tmp_path / run, *SHORT)
+    write_source(tmp_path / "more.h5", views=(3,) * 40)
+    ingest(tmp_path / "more.h5", grown, append=True)
+    assert patchmill("train", grown, "--out", tmp_path / "kept", *SHORT) == 0
+    assert_same_run(tmp_path / "kept", unbroken)
+    prune(grown)
+    assert patchmill("train", grown, "--out", tmp_path / "pruned", *SHORT) == 2
+    assert "since been pruned" in capsys.readouterr().err
+
+
+def test_a_checkpoint_cannot_run_code(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "ran",)
+
+    torch.save({"format": "patchmill-checkpoint", "version": 1, "model": Trap()}, tmp_path / "last.pt")
+    with pytest.raises(PatchmillError, match="holds code"):
+        load_model(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_newer_formats_are_refused(corpus, unbroken, tmp_path, capsys):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    torch.save(torch.load(run / "last.pt", weights_only=True) | {"version": 2}, run / "last.pt")
+    assert patchmill("train", corpus, "--out", run, *SHORT) == 2
+    assert "checkpoint format version 2, which is newer" in capsys.readouterr().err
+    (run / "run.json").write_text(json.dumps({"format": "patchmill-run", "version": 2}))
+    assert patchmill("train", corpus, "--out", run, *SHORT) == 2
+    assert "run format version 2, which is newer" in capsys.readouterr().err
+
+
+def test_a_stored_run_of_format_1_opens_and_resumes_with_its_recorded_losses(tmp_path):
+    stored = shutil.copytree(DATA / "run-v1", tmp_path / "stored")
+    expected = json.loads((stored / "expected.json").read_text())
+    patches = torch.from_numpy(Corpus(stored / "corpus")[0].patches[:1, None])
+    np.testing.assert_allclose(load_model(stored / "run")(patches).detach()[0, :8], expected["descriptor"], atol=1e-5)
+
+    flags = "--config", stored / "run/settings.toml", "--device", "cpu"
+    assert patchmill("train", stored / "corpus", "--out", stored / "run", *flags) == 0
+    losses = [line["loss"] for line in metrics(stored / "run") if "loss" in line]
+    assert losses == pytest.approx(expected["losses"], 1e-3)
+
+
+def test_a_full_disk_is_named_and_the_run_resumes_once_there_is_room(corpus, unbroken, tmp_path):
+    train_until(3, corpus, "--out", tmp_path, *SHORT)
+    limit = (tmp_path / "last.pt").stat().st_size - 1
+
+    def shrink_the_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+
+    with start_training(corpus, "--out", tmp_path, *SHORT, preexec_fn=shrink_the_disk) as process:
+        assert process.communicate()[1].endswith(f"error: {tmp_path / 'last.pt'}: File too large\n")
+    assert process.returncode == 2
+    assert patchmill("train", corpus, "--out", tmp_path, *SHORT) == 0
+    assert_same_run(tmp_path, unbroken)

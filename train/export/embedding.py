@@ -1,0 +1,103 @@
+"""Describing every patch of a source or a corpus. Reading, sending, describing and writing all overlap."""
+
+import os
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from patchmill.ingest.base.durable import atomic_write
+from patchmill.ingest.base.progress import Progress, log
+from patchmill.ingest.base.threads import ordered_map
+from patchmill.ingest.corpus.reading import Corpus, Indices
+from patchmill.ingest.sources.source import Source
+from patchmill.train.engine import Engine, compiled
+from patchmill.train.evaluate.validation import chunk_size, describe, notice_masks
+from patchmill.train.export.chunks import Chunk, corpus_chunks, source_chunks
+from patchmill.train.network.descriptor_net import DESCRIPTOR_LENGTH
+from patchmill.train.network.folding import fold
+
+
+def embed_source(engine: Engine, source: Source, out: Path, *, resize: bool, skip_bad: bool) -> int:
+    """Write a .npy with a row for each patch in the source's order, then one for each confuser. Returns the rows."""
+    notice_masks(engine, any(part.masked for part in source.parts))
+    chunks = source_chunks(source, engine.net.size, _chunk(engine), engine.device, resize=resize, skip_bad=skip_bad)
+    return _embed(engine, chunks, sum(part.rows for part in source.parts), out)
+
+
+def embed_corpus(engine: Engine, corpus: Corpus, patches: Indices, out: Path) -> int:
+    """Write a .npy with a row for each of these rows of `patch_index`. Returns the rows."""
+    notice_masks(engine, corpus.channels == 2)
+    return _embed(engine, corpus_chunks(corpus, patches, _chunk(engine), engine.device), len(patches), out)
+
+
+def _chunk(engine: Engine) -> int:
+    # The fast path must be given longer to work than Python takes to launch its kernels.
+    return chunk_size(engine) * (2 if engine.fast else 1)
+
+
+def inference_engine(engine: Engine) -> Engine:
+    """With BatchNorm folded into the convolutions. The fast path fuses its own."""
+    if engine.fast:
+        return engine
+    net = fold(engine.net)
+    return Engine(net, engine.device, engine.dtype, fast=False, compiled=compiled(net) if engine.compiled else None)
+
+
+class _Described(NamedTuple):
+    descriptors: Tensor
+    """On the host, once `arrived`."""
+    arrived: torch.cuda.Event | None
+    chunk: Chunk
+
+
+def _embed(engine: Engine, chunks: Generator[Chunk, None, None], rows: int, out: Path) -> int:
+    engine = inference_engine(engine)
+    with atomic_write(out) as file, Progress("describing", rows) as progress, closing(chunks):
+        output = _Output(file, rows)
+        with closing(ordered_map(output.write, _described(engine, chunks), 1, ahead=1)) as written:
+            for count in written:
+                progress.advance(count)
+    if output.bad:
+        log.warning(f"{output.bad:,} bad patches have descriptors of NaN")
+    return rows
+
+
+def _described(engine: Engine, chunks: Iterable[Chunk]) -> Iterator[_Described]:
+    """This only launches work: nothing here waits for a GPU."""
+    for chunk in chunks:
+        descriptors = describe(engine, chunk.parcel.decode().contiguous())
+        on_host = descriptors.float().to("cpu", non_blocking=True)  # into pinned memory
+        arrived = torch.cuda.current_stream(engine.device).record_event() if descriptors.is_cuda else None
+        yield _Described(on_host, arrived, chunk)
+
+
+class _Output:
+    """A .npy file whose rows may come in any order."""
+
+    def __init__(self, file: BinaryIO, rows: int) -> None:
+        shape = rows, DESCRIPTOR_LENGTH
+        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
+        file.flush()
+        self.file, self.start, self.bad = file, file.tell(), 0
+        # A full disk is an error now, where in the midst of writing to a map it would be a crash.
+        os.posix_fallocate(file.fileno(), self.start, 4 * rows * DESCRIPTOR_LENGTH)
+        self.mapped = np.memmap(file.name, "<f4", "r+", self.start, shape)
+
+    def write(self, described: _Described) -> int:
+        if described.arrived is not None:
+            described.arrived.synchronize()
+        descriptors, (_, rows, bad) = described.descriptors.numpy(), described.chunk
+        descriptors[bad] = np.nan
+        self.bad += int(np.count_nonzero(bad))
+        if (np.diff(rows) == 1).all():  # a plain write suits a network's file system better, and takes no memory
+            self.file.seek(self.start + int(rows[0]) * descriptors[0].nbytes)
+            self.file.write(descriptors.data)
+            self.file.flush()
+        else:
+            self.mapped[rows] = descriptors
+        return len(rows)

@@ -1,0 +1,1 @@
+"""The descriptor network: bodies and heads."""

@@ -1,0 +1,145 @@
+"""A checkpoint: tensors and plain values in torch's zip format, loaded without unpickling code."""
+
+import io
+import os
+import pickle
+import zipfile
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import xxhash
+from torch import Tensor
+
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import log
+from patchmill.ingest.corpus.manifest import is_corpus
+from patchmill.train.network.descriptor_net import DescriptorNet
+from patchmill.train.settings import DESIGN, Settings
+
+FORMAT = "patchmill-checkpoint"
+VERSION = 1
+
+LAST, PREVIOUS, BEST = "last.pt", "previous.pt", "best.pt"
+
+
+class DamagedCheckpointError(PatchmillError):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    """There is no random state to keep: batches, augmentation and dropout are functions of the seed and the step."""
+
+    step: int
+    settings: Settings
+    corpus: dict[str, Any]
+    """Its `fingerprint`, `shape`, `channels` and counts."""
+    model: dict[str, Tensor]
+    optimizer: dict[int, dict[str, Tensor]] = field(default_factory=dict)
+    skipped_in_a_row: int = 0
+    scores: dict[str, float] | None = None
+    """The validation at this step, if there was one."""
+
+    def to_bytes(self) -> bytes:
+        content = _on_cpu({"format": FORMAT, "version": VERSION, **vars(self), "settings": asdict(self.settings)})
+        buffer = io.BytesIO()
+        torch.save(content | {"checksum": _checksum(content)}, buffer)
+        return buffer.getvalue()
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        data = io.BytesIO(path.read_bytes())
+        if path.suffix != ".pt" and not zipfile.is_zipfile(data):
+            raise PatchmillError(f"{path} is not a checkpoint; give a run's folder, or a .pt file from one")
+        try:
+            if not zipfile.is_zipfile(data):
+                raise ValueError("not a whole zip file")
+            data.seek(0)
+            content = torch.load(data, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            raise DamagedCheckpointError(f"{path} is damaged, or holds code, which is never loaded") from error
+        except Exception as error:  # torch has no one type for a file that it cannot read
+            raise DamagedCheckpointError(f"{path} is damaged or cut short") from error
+        if not isinstance(content, dict) or content.get("format") != FORMAT:
+            raise DamagedCheckpointError(f"{path} is not a Patchmill checkpoint")
+        if isinstance(version := content.get("version"), int) and version > VERSION:
+            raise PatchmillError(
+                f"{path} has checkpoint format version {version}, which is newer than the {VERSION} that this "
+                "Patchmill reads; upgrade Patchmill"
+            )
+        if content.pop("checksum", None) != _checksum(content):  # torch itself loads a flipped bit without a word
+            raise DamagedCheckpointError(f"{path} is damaged: it fails its checksum")
+        del content["format"], content["version"]
+        return cls(settings=Settings(**content.pop("settings")), **content)
+
+    def network(self) -> DescriptorNet:
+        with torch.random.fork_rng(devices=[]):
+            net = new_network(self.settings, self.corpus["channels"], self.corpus["shape"])
+        net.load_state_dict(self.model)
+        return net
+
+
+def new_network(settings: Settings, channels: int, shape: tuple[int, int]) -> DescriptorNet:
+    design = {name: getattr(settings, name) for name in DESIGN}
+    return DescriptorNet(channels=channels, size=shape, dropout=settings.dropout, **design)
+
+
+def _on_cpu(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _on_cpu(item) for name, item in value.items()}
+    return value.detach().cpu() if isinstance(value, Tensor) else value
+
+
+def _checksum(value: object) -> str:
+    if isinstance(value, dict):
+        value = [(name, _checksum(item)) for name, item in value.items()]
+    elif isinstance(value, Tensor):
+        value = (tuple(value.shape), xxhash.xxh3_64_hexdigest(value.numpy().tobytes()))
+    return xxhash.xxh3_64_hexdigest(ascii(value).encode())
+
+
+def latest(run: Path) -> Checkpoint | None:
+    """A run's newest whole checkpoint. A kill between two renames leaves only the previous one."""
+    damage = []
+    for path in run / LAST, run / PREVIOUS:
+        try:
+            checkpoint = Checkpoint.load(path)
+        except FileNotFoundError:
+            continue
+        except DamagedCheckpointError as error:
+            damage.append(str(error))
+            continue
+        if damage:
+            log.warning(f"{damage[0]}; using {path}, of step {checkpoint.step:,}")
+        return checkpoint
+    if damage:
+        raise DamagedCheckpointError(f"{', and '.join(damage)}; restore a copy, or train afresh into another folder")
+    return None
+
+
+def choose(run: Path, which: str) -> Checkpoint:
+    if which not in ("best", "last"):
+        raise PatchmillError(f"the checkpoint cannot be {which!r}; choose best or last")
+    if not run.exists():
+        raise PatchmillError(f"{run} does not exist; give the --out folder of a `patchmill train`")
+    if is_corpus(run):
+        raise PatchmillError(f"{run} is a corpus, where a run belongs; the run comes first")
+    if run.is_file():
+        return Checkpoint.load(run)
+    if which == "best" and (run / BEST).exists():
+        return Checkpoint.load(run / BEST)
+    checkpoint = latest(run)
+    if checkpoint is None:
+        raise PatchmillError(f"{run} holds no {which} checkpoint; give the --out folder of a `patchmill train`")
+    if which == "best":
+        log.warning(f"{run} has not been validated, so it has no best checkpoint; using the last")
+    return checkpoint
+
+
+def load_model(
+    run: str | os.PathLike[str], checkpoint: str = "best", *, device: str | torch.device = "cpu"
+) -> DescriptorNet:
+    """The network of a run's "best" or "last" checkpoint, or of a checkpoint file, in evaluation mode."""
+    return choose(Path(run), checkpoint).network().to(device).eval()
