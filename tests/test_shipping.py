@@ -11,8 +11,8 @@ import pytest
 import torch
 from training import TINY, make_corpus, patchmill
 
-from patchmill.tools.blobs import PATTERN, Camera
-from patchmill.tools.unwarp import unwarp
+from patchmill.tools.inspect.unwarp import unwarp
+from patchmill.tools.synth.blobs import PATTERN, Camera
 from patchmill.train import load_model
 
 ROOT = Path(__file__).parent.parent

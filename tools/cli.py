@@ -9,20 +9,20 @@ from patchmill.ingest.base import entry
 
 # Each module has `add_arguments(parser)`, and its docstring's first line is its help. Importing one imports no torch.
 COMMANDS = {
-    "demo": "patchmill.tools.demo_command",
-    "synth": "patchmill.tools.synth_command",
+    "demo": "patchmill.tools.commands.demo",
+    "synth": "patchmill.tools.commands.synth",
     "ingest": "patchmill.ingest.command",
-    "inspect": "patchmill.tools.inspect_command",
-    "verify": "patchmill.tools.verify_command",
-    "prune": "patchmill.tools.prune_command",
-    "show": "patchmill.tools.show_command",
+    "inspect": "patchmill.tools.commands.inspect",
+    "verify": "patchmill.tools.commands.verify",
+    "prune": "patchmill.tools.commands.prune",
+    "show": "patchmill.tools.commands.show",
     "train": "patchmill.train.command",
-    "eval": "patchmill.tools.eval_command",
-    "embed": "patchmill.tools.embed_command",
-    "export": "patchmill.tools.export_command",
-    "report": "patchmill.tools.report_command",
+    "eval": "patchmill.tools.commands.eval",
+    "embed": "patchmill.tools.commands.embed",
+    "export": "patchmill.tools.commands.export",
+    "report": "patchmill.tools.commands.report",
     "bench": "patchmill.tools.bench.command",
-    "doctor": "patchmill.tools.doctor_command",
+    "doctor": "patchmill.tools.commands.doctor",
 }
 
 

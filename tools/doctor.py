@@ -23,7 +23,7 @@ from patchmill.pipeline.decoders.choice import choose_decoder, open_decoder
 from patchmill.pipeline.devices import HOST, device_name, free_memory
 from patchmill.pipeline.drivers import has_kernels_for, unusable_card
 from patchmill.pipeline.stores.choice import choose_store, decoder_for
-from patchmill.tools.storage_speed import corpus_speed, folder_speed
+from patchmill.tools.bench.storage import corpus_speed, folder_speed
 from patchmill.train.assembly import fit, resolve
 from patchmill.train.engine import choose_engine, start_device
 from patchmill.train.job.watchdog import Watchdog

@@ -12,7 +12,7 @@ from corpora import floats, run_ingest, save_blobs, save_npz
 
 from patchmill.ingest import Corpus
 from patchmill.ingest.command import byte_size, patch_size
-from patchmill.tools.bench import ingest_speed
+from patchmill.tools.bench import ingest as ingest_speed
 
 
 def test_it_says_how_it_read_the_source_and_never_imports_torch(tmp_path):

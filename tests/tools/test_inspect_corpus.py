@@ -4,7 +4,7 @@ from looking import corpus_of, log_polar, noise, patchmill, source
 from PIL import Image
 
 from patchmill.ingest import ingest
-from patchmill.tools.hazards import _suspects
+from patchmill.tools.inspect.hazards import _suspects
 
 
 def harms(corpus):

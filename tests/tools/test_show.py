@@ -8,8 +8,8 @@ from looking import corpus_of, noise, patchmill, source
 from PIL import Image
 
 from patchmill.ingest import Corpus, ingest
-from patchmill.tools.contact_sheet import MAX_PIXELS, PAPER, Layout
-from patchmill.tools.lettering import Lettering
+from patchmill.tools.inspect.contact_sheet import MAX_PIXELS, PAPER, Layout
+from patchmill.tools.inspect.lettering import Lettering
 from patchmill.train.evaluate.holdout import training_sampler
 from patchmill.train.run.folder import RunFolder
 from patchmill.train.settings import Settings

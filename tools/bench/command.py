@@ -7,7 +7,7 @@ from importlib import import_module
 from patchmill.ingest.base.entry import at_least
 from patchmill.ingest.base.environment import byte_size
 from patchmill.ingest.remote.url import place_of
-from patchmill.tools.bench import ingest_speed
+from patchmill.tools.bench import ingest as ingest_speed
 from patchmill.tools.bench.card import command as card
 from patchmill.tools.wording import outline
 from patchmill.train.settings import PRESETS, add_flags
@@ -16,17 +16,27 @@ from patchmill.train.settings import PRESETS, add_flags
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     benchmarks = parser.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
 
-    def add(name: str, about: str) -> argparse.ArgumentParser:
+    def add(name: str, module: str, about: str) -> argparse.ArgumentParser:
         benchmark = benchmarks.add_parser(name, help=about, description=about, allow_abbrev=False)
         benchmark.add_argument("--json", action="store_true")
-        benchmark.set_defaults(command=command, module=f"{__package__}.{name}_speed")
+        benchmark.set_defaults(command=command, module=f"{__package__}.{module}")
         return benchmark
 
     card.add_arguments(
-        add("card", "the acceptance run: whether training is right on this card, and how fast; exits 1 if not")
+        add(
+            "card",
+            "card.command",
+            "the acceptance run: whether training is right on this card, and how fast; exits 1 if not",
+        )
     )
-    step = add("step", "a whole step beside PyTorch's: its memory, its kernels, its floor and the time to the first")
-    loader = add("loader", "the wait for data, assembly beside stock readers, and streaming from a cold disk")
+    step = add(
+        "step",
+        "step.speed",
+        "a whole step beside PyTorch's: its memory, its kernels, its floor and the time to the first",
+    )
+    loader = add(
+        "loader", "loader.speed", "the wait for data, assembly beside stock readers, and streaming from a cold disk"
+    )
     for benchmark in step, loader:
         benchmark.add_argument(
             "corpus", nargs="?", type=place_of, metavar="CORPUS", help="(default: a small synthetic one)"
@@ -46,7 +56,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     step.add_argument(
         "--start-up", action=argparse.BooleanOptionalAction, default=True, help="time fresh processes too"
     )
-    ingest_speed.add_arguments(add("ingest", "ingest of a shuffled file from a cold disk, beside the disk's own speed"))
+    ingest_speed.add_arguments(
+        add("ingest", "ingest", "ingest of a shuffled file from a cold disk, beside the disk's own speed")
+    )
 
 
 def command(arguments: argparse.Namespace) -> None:

@@ -18,7 +18,7 @@ from patchmill.pipeline.batches import Feed
 from patchmill.pipeline.devices import device_name
 from patchmill.pipeline.stores.mapped import MappedStore
 from patchmill.tools.bench.clock import Clock
-from patchmill.tools.synth import synthetic_source
+from patchmill.tools.synth.source import synthetic_source
 from patchmill.train.assembly import first_network, fit, resolve
 from patchmill.train.engine import choose_engine, start_device
 from patchmill.train.job.watchdog import Watchdog

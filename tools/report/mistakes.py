@@ -11,7 +11,7 @@ from PIL import Image
 
 from patchmill.ingest.corpus.reading import Corpus, Indices
 from patchmill.pipeline.sampling.sampler import Draw
-from patchmill.tools.contact_sheet import tiles_of
+from patchmill.tools.inspect.contact_sheet import tiles_of
 from patchmill.tools.report.markup import Markup, tag
 from patchmill.tools.wording import written
 from patchmill.train.evaluate.gallery import NO_PAIR, ONE, Gallery

@@ -14,7 +14,7 @@ from patchmill.pipeline.stores import choice as store_choice
 from patchmill.pipeline.stores.budget import Footprint, shard_bytes
 from patchmill.pipeline.stores.choice import choose_store, open_store, resolve_window
 from patchmill.pipeline.stores.streamed import StreamedStore
-from patchmill.tools.bench.streaming_speed import measure_streaming
+from patchmill.tools.bench.loader.streaming import measure_streaming
 
 SHAPE = {"identities": 4, "views": 2, "confusers": 4}
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)

@@ -17,7 +17,7 @@ from patchmill.pipeline.batches import Feed
 from patchmill.pipeline.sampling.sampler import Sampler
 from patchmill.pipeline.stores.shard_reading import ShardReader, new_buffer
 from patchmill.pipeline.stores.streamed import StreamedStore
-from patchmill.tools.bench.streaming_speed import cached_bytes
+from patchmill.tools.bench.loader.streaming import cached_bytes
 
 SHAPE = {"identities": 5, "views": 3, "confusers": 24}
 CPU = torch.device("cpu")

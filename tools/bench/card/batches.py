@@ -15,8 +15,8 @@ from patchmill.pipeline.stores.mapped import MappedStore
 from patchmill.pipeline.stores.resident import ResidentStore
 from patchmill.tools.bench.card.runs import workbench_for
 from patchmill.tools.bench.card.trial import Failure, Findings, Skip, Trial, unless
-from patchmill.tools.bench.loader_corpora import recoded
-from patchmill.tools.bench.loader_speed import sampler_for, time_feed
+from patchmill.tools.bench.loader.corpora import recoded
+from patchmill.tools.bench.loader.speed import sampler_for, time_feed
 from patchmill.tools.bench.workbench import Workbench
 from patchmill.train.settings import Settings
 

@@ -9,7 +9,7 @@ import torch
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.tools.bench.card.runs import train_on, workbench_for
 from patchmill.tools.bench.card.trial import Failure, Findings, Skip, Trial, unless
-from patchmill.tools.bench.step_speed import time_step
+from patchmill.tools.bench.step.speed import time_step
 from patchmill.train.memory import GIB, Demand
 from patchmill.train.settings import layered
 

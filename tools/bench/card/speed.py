@@ -8,12 +8,12 @@ import torch
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.pipeline.stores.mapped import MappedStore
-from patchmill.tools.bench.breakdown import by_kernel, floor
 from patchmill.tools.bench.card.runs import ROUNDS, workbench_for
 from patchmill.tools.bench.card.trial import Failure, Findings, Skip, Trial, unless
 from patchmill.tools.bench.clock import Clock
-from patchmill.tools.bench.step_speed import time_inference, time_step
-from patchmill.tools.bench.stock_speed import time_baseline
+from patchmill.tools.bench.step.baselines import time_baseline
+from patchmill.tools.bench.step.breakdown import by_kernel, floor
+from patchmill.tools.bench.step.speed import time_inference, time_step
 from patchmill.train.engine import obstacle_to_fast_path
 from patchmill.train.export.embedding import embed_corpus
 from patchmill.train.settings import PRESETS, layered

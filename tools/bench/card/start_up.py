@@ -1,7 +1,7 @@
 """`patchmill train`, from the start of its process to the end of its first step."""
 
 from patchmill.tools.bench.card.trial import Findings, Trial
-from patchmill.tools.bench.start_up import time_first_step
+from patchmill.tools.bench.step.start_up import time_first_step
 
 
 def first_step(trial: Trial) -> Findings:

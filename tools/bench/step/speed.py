@@ -11,9 +11,9 @@ import torch
 from patchmill.ingest.base.progress import log
 from patchmill.pipeline import Batch
 from patchmill.pipeline.stores.resident import ResidentStore, resident_bytes
-from patchmill.tools.bench.breakdown import by_kernel, floor
-from patchmill.tools.bench.start_up import FirstStep, time_first_step
-from patchmill.tools.bench.stock_speed import measure_baseline
+from patchmill.tools.bench.step.baselines import measure_baseline
+from patchmill.tools.bench.step.breakdown import by_kernel, floor
+from patchmill.tools.bench.step.start_up import FirstStep, time_first_step
 from patchmill.tools.bench.workbench import Workbench, workbench
 from patchmill.train.assembly import demand_of, open_feed
 from patchmill.train.evaluate.validation import chunk_size, describe

@@ -14,9 +14,9 @@ from patchmill.ingest.base.durable import atomic_write
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.corpus.reading import Corpus, Rows
 from patchmill.ingest.corpus.sample import VALID, dequantise
-from patchmill.tools.lettering import Lettering
-from patchmill.tools.strips import Strip
-from patchmill.tools.unwarp import disc, unwarp
+from patchmill.tools.inspect.lettering import Lettering
+from patchmill.tools.inspect.strips import Strip
+from patchmill.tools.inspect.unwarp import disc, unwarp
 
 MAX_PATCHES = 16_384
 MAX_PIXELS = 50_000_000

@@ -8,7 +8,7 @@ from patchmill.ingest.base.durable import write_atomically
 from patchmill.ingest.base.entry import at_least
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.corpus.reading import Corpus
-from patchmill.tools.unwarp import OCTAVES
+from patchmill.tools.inspect.unwarp import OCTAVES
 from patchmill.tools.wording import counted
 from patchmill.train.settings import add_flags, from_values
 

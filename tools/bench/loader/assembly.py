@@ -13,7 +13,7 @@ import numpy as np
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Rows
 from patchmill.pipeline.sampling.sampler import Sampler
-from patchmill.tools.bench import peer_readers
+from patchmill.tools.bench.loader import peer_readers
 
 PEERS = {"webdataset": peer_readers.read_with_webdataset, "dali_reader": peer_readers.read_with_dali}
 ROUND_BATCHES = 4

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
-from patchmill.tools.model_arguments import add_model_arguments
+from patchmill.tools.commands.model_arguments import add_model_arguments
 from patchmill.train.settings import from_values
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from patchmill.ingest.base.entry import at_least
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus
-from patchmill.tools.model_arguments import add_model_arguments
+from patchmill.tools.commands.model_arguments import add_model_arguments
 from patchmill.tools.score_names import SCORE_NAMES, figure, interval, worst_first
 from patchmill.tools.wording import Report, bounded, counted, holdings, print_report, section, table, written
 from patchmill.train.job.watchdog import Watchdog

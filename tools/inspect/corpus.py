@@ -17,7 +17,7 @@ from patchmill.ingest.build.workspace import unlisted
 from patchmill.ingest.corpus.files import read_file
 from patchmill.ingest.corpus.pairs import pairs_of
 from patchmill.ingest.corpus.reading import Corpus
-from patchmill.tools.hazards import EXAMPLES, find_hazards
+from patchmill.tools.inspect.hazards import EXAMPLES, find_hazards
 from patchmill.tools.wording import Report, bounded, counted, holdings, section, split_table, table, written
 
 HISTOGRAM_BARS = 12

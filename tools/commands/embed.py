@@ -15,7 +15,7 @@ from patchmill.ingest.remote.url import place_of
 from patchmill.ingest.sources import open_source
 from patchmill.ingest.sources.source import ReadOptions, Source
 from patchmill.ingest.sources.survey import survey
-from patchmill.tools.model_arguments import add_model_arguments
+from patchmill.tools.commands.model_arguments import add_model_arguments
 from patchmill.train.job.watchdog import Watchdog
 from patchmill.train.settings import from_values
 

@@ -12,8 +12,8 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.remote.excerpt import excerpt
 from patchmill.ingest.remote.url import place_of
-from patchmill.tools.contact_sheet import write_sheet
-from patchmill.tools.strips import (
+from patchmill.tools.inspect.contact_sheet import write_sheet
+from patchmill.tools.inspect.strips import (
     Strip,
     batch_strips,
     confuser_strips,
@@ -21,7 +21,7 @@ from patchmill.tools.strips import (
     named_identities,
     random_identities,
 )
-from patchmill.tools.unwarp import OCTAVES
+from patchmill.tools.inspect.unwarp import OCTAVES
 from patchmill.tools.wording import counted
 
 IDENTITIES, VIEWS, CONFUSERS = 24, 10, 128

@@ -12,9 +12,9 @@ from patchmill.pipeline.batches import Feed
 from patchmill.pipeline.sampling.sampler import Sampler
 from patchmill.pipeline.stores.choice import open_store
 from patchmill.pipeline.stores.resident import ResidentStore
-from patchmill.tools.bench.assembly_speed import measure_assembly
-from patchmill.tools.bench.loader_corpora import USERS_SHARDS, USERS_VIEWS, noise_corpus, recoded
-from patchmill.tools.bench.streaming_speed import measure_streaming
+from patchmill.tools.bench.loader.assembly import measure_assembly
+from patchmill.tools.bench.loader.corpora import USERS_SHARDS, USERS_VIEWS, noise_corpus, recoded
+from patchmill.tools.bench.loader.streaming import measure_streaming
 from patchmill.tools.bench.workbench import Workbench, workbench
 from patchmill.train.settings import Settings, layered
 

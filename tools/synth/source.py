@@ -13,7 +13,7 @@ from patchmill.ingest.base.durable import atomic_write
 from patchmill.ingest.base.progress import Progress
 from patchmill.ingest.sources.source import BadRows, Block, Labels, Part, Source
 from patchmill.pipeline.sampling import chance
-from patchmill.tools.blobs import PATTERN, SIDE, Camera
+from patchmill.tools.synth.blobs import PATTERN, SIDE, Camera
 
 BLOBS_A_BOARD = 50
 BLOCK_ROWS = 256

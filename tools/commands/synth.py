@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def command(arguments: argparse.Namespace) -> None:
     from patchmill.pipeline.devices import resolve_device
-    from patchmill.tools.synth import synthetic_source, write_hdf5
+    from patchmill.tools.synth.source import synthetic_source, write_hdf5
 
     out, counts = arguments.out, (arguments.identities, arguments.views, arguments.confusers)
     as_file, patches = out.suffix.lower() in (".h5", ".hdf5"), arguments.identities * arguments.views

@@ -30,7 +30,7 @@ def command(arguments: argparse.Namespace) -> int:
     with Watchdog(Placement.stall_seconds) as watchdog:
         with watchdog.phase("importing torch"):
             from patchmill.pipeline.devices import resolve_device
-            from patchmill.tools.synth import synthetic_source, write_hdf5
+            from patchmill.tools.synth.source import synthetic_source, write_hdf5
             from patchmill.train.assembly import first_network
             from patchmill.train.engine import choose_engine
             from patchmill.train.evaluate.evaluation import engine_of, evaluate

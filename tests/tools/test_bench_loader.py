@@ -7,9 +7,9 @@ import pytest
 from training import make_corpus
 
 from patchmill.pipeline.sampling.sampler import Sampler
-from patchmill.tools.bench.assembly_speed import PEERS, measure_assembly
-from patchmill.tools.bench.loader_corpora import noise_corpus, recoded
-from patchmill.tools.bench.peer_readers import assemble
+from patchmill.tools.bench.loader.assembly import PEERS, measure_assembly
+from patchmill.tools.bench.loader.corpora import noise_corpus, recoded
+from patchmill.tools.bench.loader.peer_readers import assemble
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="DALI and CPU affinity are for Linux only")
 

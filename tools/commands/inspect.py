@@ -12,8 +12,8 @@ from patchmill.ingest.corpus.manifest import is_corpus
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.remote.url import place_of
 from patchmill.ingest.sources.source import ReadOptions
-from patchmill.tools.corpus_report import corpus_lines, corpus_report
-from patchmill.tools.source_report import source_lines, source_report
+from patchmill.tools.inspect.corpus import corpus_lines, corpus_report
+from patchmill.tools.inspect.source import source_lines, source_report
 from patchmill.tools.wording import print_report
 
 

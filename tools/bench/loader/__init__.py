@@ -1,0 +1,1 @@
+"""`bench loader`: the stores and decoders, beside stock readers."""

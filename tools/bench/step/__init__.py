@@ -1,0 +1,1 @@
+"""`bench step`: a training step, beside PyTorch's own."""

@@ -1,0 +1,1 @@
+"""Looking inside a source or a corpus, in words and in pictures."""
