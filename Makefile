@@ -30,10 +30,8 @@ lint: .venv/lint types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 
-# The four folders are one package only once installed, so mypy reads a copy laid out that way.
 types: .venv/lint
-	tree=$$(mktemp -d) && trap 'rm -rf "$$tree"' EXIT && mkdir "$$tree/patchmill" && \
-	cp -r ingest pipeline train tools "$$tree/patchmill" && MYPYPATH="$$tree" $(BIN)/mypy -p patchmill
+	MYPYPATH=.venv/source $(BIN)/mypy -p patchmill
 
 # Two CUDAs' libraries overwrite each other, so another torch gets a fresh environment, once pip is known to find it.
 ifneq ($(TORCH),$(CHOSEN))
@@ -55,6 +53,8 @@ ifneq ($(TORCH_INDEX),)
 	$(INSTALL) torch --index-url $(TORCH_INDEX)
 endif
 	$(INSTALL) --editable ".[export]"
+# The four folders are one package only through an import hook, which mypy and editors cannot follow.
+	mkdir -p .venv/source/patchmill && ln -sf $(addprefix ../../../,ingest pipeline train tools) .venv/source/patchmill
 ifeq ($(shell uname -s),Linux)
 	extra=$(CUDA_EXTRA) && $(INSTALL) --editable ".[$$extra]"
 endif
