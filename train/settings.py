@@ -1,7 +1,6 @@
 """A run's settings, from which the flags and the TOML file both derive."""
 
 import argparse
-import codecs
 import difflib
 import json
 import math
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.text import read_text
 
 
 def _setting(default: Any, about: str, *, kind: type | None = None, **limits: Any) -> Any:
@@ -159,11 +159,8 @@ def seconds_in(time: str) -> float:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    data = path.read_bytes()
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        # An old encoding matters in a comment not at all, and in a path only as one that is not found.
-        table = tomllib.loads("\n".join(data.decode(encoding, "replace").splitlines()))
+        table = tomllib.loads("\n".join(read_text(path).splitlines()))
         values = {name.replace("-", "_"): value for name, value in table.items()}
         if len(values) < len(table):
             raise PatchmillError("a setting is given twice, once with - and once with _")

@@ -1,6 +1,5 @@
 """A list of images as text, however a spreadsheet, a script or a person saved it, to columns of cells."""
 
-import codecs
 import csv
 import io
 import re
@@ -11,6 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.text import read_text
 from patchmill.ingest.sources.images.decoding import has_image_suffix
 from patchmill.ingest.sources.images.tree import composed
 from patchmill.ingest.sources.tables.columns import PATCHES, has_telling_name, is_named
@@ -21,13 +21,6 @@ Row = tuple[int, list[str]]
 HEAD_CHARACTERS = 2**16
 
 _DELIMITERS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*(?=[\r\n])', re.IGNORECASE)
 _PADDING = " \t\r\n\xa0\u200b\ufeff\x1a"
 
@@ -40,21 +33,6 @@ class Listing:
     headed: bool
     form: str
     """How the text was understood."""
-
-
-def decoded(data: bytes) -> tuple[str, str]:
-    """The text, and the encoding that it was found to be in."""
-    encoding = next((encoding for mark, encoding in _MARKS.items() if data.startswith(mark)), None)
-    head = data[:256]
-    if encoding is None and head.count(0) > len(head) // 4:
-        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    for attempt in [encoding] if encoding else ["utf-8", "cp1252"]:
-        try:
-            return data.decode(attempt).removeprefix("\ufeff"), attempt
-        except UnicodeDecodeError:
-            continue
-    # Bytes that fit no encoding are spelled out, so that distinct labels stay distinct.
-    return data.decode(encoding or "cp1252", "backslashreplace").removeprefix("\ufeff"), encoding or "cp1252"
 
 
 def first_rows(text: str) -> tuple[str, list[Row]]:
@@ -123,7 +101,7 @@ def _is_comment(cells: Sequence[str]) -> bool:
 
 
 def read_listing(path: Path) -> Listing:
-    text, encoding = decoded(path.read_bytes())
+    text = read_text(path)
     try:
         delimiter, head = first_rows(text)
         header = find_header(head)
@@ -135,7 +113,7 @@ def read_listing(path: Path) -> Listing:
         raise PatchmillError(f"{path}, {error}") from error
     if not lines:
         raise PatchmillError(f"{path} lists no images; write a row for each, with its path and its label")
-    form = f"{encoding} text, cells apart by {_DELIMITERS.get(delimiter, delimiter)}, "
+    form = f"cells apart by {_DELIMITERS.get(delimiter, delimiter)}, "
     form += f"header on line {header[0]}" if header else f"no header, so columns go by number; rows from line {top}"
     return Listing(dict(zip(_keys(names or [], len(columns)), columns, strict=True)), lines, header is not None, form)
 

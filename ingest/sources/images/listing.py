@@ -8,12 +8,12 @@ from itertools import repeat
 from pathlib import Path
 
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.text import decode
 from patchmill.ingest.sources.images.cells import Layout
 from patchmill.ingest.sources.images.decoding import has_image_suffix
 from patchmill.ingest.sources.images.delimited import (
     HEAD_CHARACTERS,
     Listing,
-    decoded,
     find_header,
     first_rows,
     names_image,
@@ -43,7 +43,7 @@ _FORMULA_ERROR = re.compile(r"#(REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!|SPILL!|CALC
 
 def recognises(path: Path) -> bool:
     with path.open("rb") as file:
-        text, _ = decoded(file.read(HEAD_CHARACTERS))
+        text, _ = decode(file.read(HEAD_CHARACTERS))
     if "\0" in text or re.match(r'\s*(\{\s*"|\[\s*["{\[]|<[?!\w])', text):  # binary, JSON or markup
         return False
     _, rows = first_rows(text)

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.text import read_text
 from patchmill.ingest.sources.images.cells import Layout
 from patchmill.ingest.sources.images.decoding import UnreadableError, has_image_suffix, read_header
-from patchmill.ingest.sources.images.delimited import decoded
 from patchmill.ingest.sources.images.sheets import Sheets
 from patchmill.ingest.sources.images.tree import entries, is_folder, some_of
 from patchmill.ingest.sources.source import Labels, Part, ReadOptions, Source
@@ -106,7 +106,7 @@ def _scenes_in(path: Path) -> list[Path]:
 
 
 def _lines(file: Path) -> Iterator[tuple[int, list[str]]]:
-    for number, line in enumerate(decoded(file.read_bytes())[0].splitlines(), 1):
+    for number, line in enumerate(read_text(file).splitlines(), 1):
         if fields := line.split():
             yield number, fields
 
