@@ -10,12 +10,14 @@ import pytest
 import s3fs
 from corpora import everything_in
 from moto.server import create_backend_app
-from servers import Server, running
+from servers import PATIENCE, Server, running
+from torch.utils.data import DataLoader
 from werkzeug.serving import make_server
 
 from patchmill.ingest import Corpus, DamagedCorpusError, PatchmillError
 from patchmill.ingest.corpus.verify import verify
 from patchmill.ingest.remote import protocols
+from patchmill.pipeline import web_dataset
 
 URL = "s3://patches/corpus"
 
@@ -49,6 +51,13 @@ def store(original):
 def test_a_corpus_in_a_bucket(store, original):
     assert everything_in(Corpus(URL)) == everything_in(original)
     assert verify(URL) == []
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*use of fork")
+def test_forked_workers_read_a_bucket_that_their_parent_opened(store, original):
+    loader = DataLoader(web_dataset(URL), None, num_workers=2, multiprocessing_context="fork", timeout=PATIENCE)
+    found = {sample["__key__"]: sample["patches"].numpy().tobytes() for sample in loader}
+    assert found == {sample.key: sample.patches.tobytes() for sample in original}
 
 
 @pytest.mark.parametrize("fault", ["drop", "cut", "stall", "corrupt", 503])
