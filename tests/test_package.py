@@ -42,6 +42,7 @@ def wheel(repository, tmp_path_factory):
 def test_the_wheel_holds_every_module_and_nothing_at_the_top_level(wheel):
     wanted = {f"patchmill/{path.relative_to(ROOT)}" for layer in LAYERS for path in (ROOT / layer).rglob("*.py")}
     wanted |= {f"patchmill/{layer}/py.typed" for layer in LAYERS}
+    wanted |= {f"patchmill/tools/report/{path.name}" for path in (ROOT / "tools/report").glob("*.*")}
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == wanted
 
 

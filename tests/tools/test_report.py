@@ -45,7 +45,7 @@ class Page(HTMLParser):
         self.words.append(data)
 
     def first_card(self, kind):
-        return unescape(re.search(f'class="cards {kind}"><li>(.*?)</li>', self.source)[1])
+        return unescape(re.search(f'class="cards {kind}"><li>(.*?)</li>', self.source, re.DOTALL)[1])
 
 
 @pytest.fixture(scope="module")
@@ -119,6 +119,11 @@ def test_users_text_stays_text_and_nothing_is_fetched(folder):
     assert not {name for name, _ in page.tags} & {"u", "script", "link", "a"}
     assert all(attributes["src"].startswith("data:") for _, attributes in page.tags if "src" in attributes)
     assert not any("id" in attributes for _, attributes in page.tags) and "url(" not in page.source
+
+
+def test_a_name_that_cannot_be_printed_is_escaped(run):
+    page = report(run.parent, run.rename(run.with_name("{{ 6 * 7 }}\n\u202e")))
+    assert page.text.count(r"{{ 6 * 7 }}\n\u202e") > 8 and "\u202e" not in page.source
 
 
 def test_a_run_that_diverged_and_was_killed_mid_line(run):

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
+from markupsafe import Markup
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.tools.report.history import History
-from patchmill.tools.report.markup import Markup
 from patchmill.tools.report.mistakes import Mistakes
 from patchmill.tools.wording import Report, holdings
 from patchmill.train.evaluate.describer import Describer

@@ -34,7 +34,7 @@ class History:
     @classmethod
     def read(cls, path: Path, name: str) -> Self:
         run = RunFolder(path)
-        settings, (values, unreadable) = run.settings(), _journal(path / METRICS)
+        settings, (values, unreadable) = run.settings(), _read_metrics(path / METRICS)
         losses, notes = values["loss"], []
         if (reached := max(losses, default=0)) < (settings.steps or 0):
             notes.append(f"It has recorded {reached:,} of {settings.steps:,} steps: it is still running, or stopped.")
@@ -63,7 +63,7 @@ def histories(paths: Sequence[Path]) -> list[History]:
     return [History.read(p, name if names.count(name) == 1 else str(p)) for p, name in zip(paths, names, strict=True)]
 
 
-def _journal(path: Path) -> tuple[dict[str, dict[int, float]], int]:
+def _read_metrics(path: Path) -> tuple[dict[str, dict[int, float]], int]:
     values: dict[str, dict[int, float]] = defaultdict(dict)
     unreadable = 0
     for line in filter(bytes.strip, path.read_bytes().splitlines() if path.is_file() else ()):

@@ -4,20 +4,21 @@ import base64
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from markupsafe import Markup
 
-from patchmill.ingest.corpus.reading import Corpus, Indices
+from patchmill.ingest.corpus.reading import Corpus, Rows
 from patchmill.pipeline.sampling.sampler import Draw
 from patchmill.tools.inspect.contact_sheet import tiles_of
-from patchmill.tools.report.markup import Markup, tag
+from patchmill.tools.report.templates import render
 from patchmill.tools.wording import written
 from patchmill.train.evaluate.gallery import NO_PAIR, ONE, Gallery
 from patchmill.train.evaluate.tally import Tally
 
-DISC = 104
+UNWARPED_SIZE = 104, 104
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Mistakes:
             if labels[patch] not in seen:
                 _, wrong = self._neighbours(patch)
                 seen |= {labels[patch], labels[wrong]}
-                yield _card(self._figure(patch, "this patch"), self._figure(wrong, "matches", nearest[patch]))
+                yield _card(self._pictured(patch, "this patch"), self._pictured(wrong, "matches", nearest[patch]))
 
     def misses(self) -> Iterator[Markup]:
         """Patches that reach none of their other views or prefer a wrong patch, the least like their own first."""
@@ -48,9 +49,9 @@ class Mistakes:
                 seen.add(labels[patch])
                 own, other = self._neighbours(patch)
                 yield _card(
-                    self._figure(patch, "this patch"),
-                    self._figure(own, "its nearest view", right[patch]),
-                    self._figure(other, "nearest other", wrong[patch]),
+                    self._pictured(patch, "this patch"),
+                    self._pictured(own, "its nearest view", right[patch]),
+                    self._pictured(other, "nearest other", wrong[patch]),
                 )
 
     def _neighbours(self, patch: int) -> tuple[int, int]:
@@ -60,34 +61,27 @@ class Mistakes:
         row[patch], same = NO_PAIR, gallery.labels == gallery.labels[patch]
         return int(np.where(same, row, NO_PAIR).argmax()), int(np.where(same, NO_PAIR, row).argmax())
 
-    def _figure(self, patch: int, role: str, similarity: int | None = None) -> Markup:
+    def _pictured(self, patch: int, role: str, similarity: int | None = None) -> dict[str, Any]:
         corpus, samples, views = self.corpus, self.draw.samples[[patch]], self.draw.views[[patch]]
-        label = corpus.label(samples[0])
-        name = "confuser" if label is None else written(label)
+        label, rows, (height, width) = corpus.label(samples[0]), corpus.gather(samples, views), corpus.shape
         (origin,) = corpus.patch_index.slice(int(corpus.first_patch[samples[0]] + views[0]), 1).to_pylist()
-        within = (f"{part}, " for part in (origin["file"], origin["key"]) if part)
-        place = tag("small", within, tag("span", f"row {origin['row']}", class_="row"))
-        return tag(
-            "figure",
-            tag("span", role, "" if similarity is None else tag("b", f" {similarity / ONE:.3f}"), class_="role"),
-            tag("div", self._pictures(samples, views, name)),
-            tag("figcaption", tag("b", name, class_="confuser" if label is None else "label"), place),
-        )
-
-    def _pictures(self, samples: Indices, views: Indices, name: str) -> Iterator[Markup]:
-        rows, (height, width) = self.corpus.gather(samples, views), self.corpus.shape
         shrink = max(1, max(height, width) // 128)
-        yield self._image(next(tiles_of(rows, (-(-width // shrink), -(-height // shrink)), None)), "patch", name)
-        if self.corpus.log_polar:
-            yield self._image(next(tiles_of(rows, (DISC, DISC), self.octaves)), "disc", f"{name}, unwarped")
+        return {
+            **origin,
+            "role": role,
+            "similarity": None if similarity is None else similarity / ONE,
+            "name": "confuser" if label is None else written(label),
+            "is_confuser": label is None,
+            "png": _base64_png(rows, (-(-width // shrink), -(-height // shrink)), None),
+            "unwarped_png": _base64_png(rows, UNWARPED_SIZE, self.octaves) if corpus.log_polar else None,
+        }
 
-    def _image(self, image: Image.Image, kind: str, name: str) -> Markup:
-        png = io.BytesIO()
-        (image if self.corpus.channels == 2 else image.convert("L")).save(png, "PNG")
-        return tag(
-            "img", src=f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}", alt=name, class_=kind
-        )
+
+def _base64_png(rows: Rows, size: tuple[int, int], octaves: float | None) -> str:
+    (tile,), png = tiles_of(rows, size, octaves), io.BytesIO()
+    (tile.convert("L") if rows.mask is None else tile).save(png, "PNG")
+    return base64.b64encode(png.getvalue()).decode()
 
 
-def _card(*figures: Markup) -> Markup:
-    return tag("li", figures)
+def _card(*patches: dict[str, Any]) -> Markup:
+    return render("mistake.html", patches=patches)
