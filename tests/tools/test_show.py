@@ -9,7 +9,7 @@ from PIL import Image
 
 from patchmill.ingest import Corpus, ingest
 from patchmill.tools.inspect.contact_sheet import MAX_PIXELS, PAPER, Layout
-from patchmill.tools.inspect.lettering import Lettering
+from patchmill.tools.inspect.captions import Lettering
 from patchmill.train.evaluate.holdout import training_sampler
 from patchmill.train.run.folder import RunFolder
 from patchmill.train.settings import Settings

@@ -14,7 +14,7 @@ from patchmill.ingest.base.durable import atomic_write
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.corpus.reading import Corpus, Rows
 from patchmill.ingest.corpus.sample import VALID, dequantise
-from patchmill.tools.inspect.lettering import Lettering
+from patchmill.tools.inspect.captions import Lettering
 from patchmill.tools.inspect.strips import Strip
 from patchmill.tools.inspect.unwarp import disc, unwarp
 
