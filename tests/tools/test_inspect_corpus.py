@@ -4,7 +4,7 @@ from looking import corpus_of, log_polar, noise, patchmill, source
 from PIL import Image
 
 from patchmill.ingest import ingest
-from patchmill.tools.inspect.hazards import _suspects
+from patchmill.tools.inspect.hazards import _duplicate_candidates
 
 
 def harms(corpus):
@@ -86,7 +86,7 @@ def test_every_copy_is_counted_but_few_are_named(tmp_path):
 
 def test_digests_that_differ_only_in_their_low_bits_do_not_part_equal_ones():
     digests = np.array([2**40 + 1, 2**40, 2**50, 2**40 + 1], np.uint64)
-    assert _suspects(digests).tolist() == [1, 0, 3]
+    assert _duplicate_candidates(digests).tolist() == [1, 0, 3]
 
 
 def test_only_the_transposed_source_is_named(tmp_path):

@@ -1,4 +1,5 @@
 import math
+import shutil
 import unicodedata
 from pathlib import Path
 
@@ -8,8 +9,8 @@ from looking import corpus_of, noise, patchmill, source
 from PIL import Image
 
 from patchmill.ingest import Corpus, ingest
-from patchmill.tools.inspect.contact_sheet import MAX_PIXELS, PAPER, Layout
-from patchmill.tools.inspect.captions import Lettering
+from patchmill.tools.inspect.captions import font, legible, shortened, text_width
+from patchmill.tools.inspect.contact_sheet import BACKGROUND, MAX_PIXELS, SheetLayout
 from patchmill.train.evaluate.holdout import training_sampler
 from patchmill.train.run.folder import RunFolder
 from patchmill.train.settings import Settings
@@ -42,7 +43,7 @@ def show(corpus, *flags):
 
 def corners(sheet, side=64):
     """Where squares of gray or tinted pixels start, found without the help of the layout."""
-    drawn = np.pad((sheet != PAPER).any(2), (1, side))
+    drawn = np.pad((sheet != BACKGROUND).any(2), (1, side))
     starts = drawn[1:, 1:] & ~drawn[:-1, 1:] & ~drawn[1:, :-1]
     return [(y, x) for y, x in np.argwhere(starts) if drawn[y + 1 : y + 1 + side, x + 1 : x + 1 + side].all()]
 
@@ -121,7 +122,7 @@ def test_unwarping_gives_back_the_scene(tmp_path, octaves, flags):
     patch = scene(radius * np.cos(angle), radius * np.sin(angle))
     sheet, _ = show(corpus_of(source(tmp_path / "a.npz", patch[None], [1]), geometry="log-polar"), "--unwarp", *flags)
 
-    left, top = Layout(1, 1, (128, 128), 0).corner(0)
+    left, top = SheetLayout(1, 1, (128, 128), 0).corner(0)
     y, x = (np.mgrid[:128, :128] + 0.5) / 64 - 1
     error = sheet[top : top + 128, left : left + 128, 0] / 255 - (scene(x, y) - patch.min()) / np.ptp(patch)
     assert np.abs(error[(np.hypot(x, y) > 2.0**-octaves) & (np.hypot(x, y) < 1)]).max() < 0.02
@@ -156,13 +157,20 @@ def test_too_many_patches_are_refused(tmp_path):
 
 @pytest.mark.parametrize(("side", "shrinks"), [(64, False), (128, True), (1024, True)])
 def test_the_recipes_batch_fits_on_a_sheet(side, shrinks):
-    layout = Layout(384 + 205, 10, (side, side), 400).shrunk_to_fit()
+    layout = SheetLayout(384 + 205, 10, (side, side), 400).shrunk_to_fit()
     assert math.prod(layout.size) <= MAX_PIXELS
     assert (layout.tile[0] < side, layout.tile[0] >= 64) == (shrinks, True)
 
 
-def test_without_system_fonts_no_letter_is_a_box():
-    lettering = Lettering(fonts=())
-    assert lettering.legible("Zoë 猫") in ("Zoë \\u732b", "Zoe \\u732b")
-    fitted = lettering.fitted("board" + "-" * 4000 + "17", 120)
-    assert (fitted[:5], fitted[-2:], lettering.width(fitted) <= 120) == ("board", "17", True)
+def test_without_system_fonts_no_letter_is_a_box(monkeypatch, request):
+    monkeypatch.setattr("patchmill.tools.inspect.captions.FONTS", ())
+    font.cache_clear()
+    request.addfinalizer(font.cache_clear)
+    assert legible("Zoë ± 猫") == "Zo\\xeb ± \\u732b"
+    short = shortened("board" + "-" * 4000 + "17", 120)
+    assert (short[:5], short[-2:], text_width(short) <= 120) == ("board", "17", True)
+
+
+def test_a_folders_name_that_cannot_be_printed_is_drawn_as_its_escapes(corpus, tmp_path):
+    odd, escaped = (shutil.copytree(corpus, tmp_path / name) for name in ("a\u2029\nb", r"a\u2029\nb"))
+    assert np.array_equal(show(odd)[0], show(escaped)[0])

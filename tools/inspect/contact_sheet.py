@@ -14,9 +14,10 @@ from patchmill.ingest.base.durable import atomic_write
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.corpus.reading import Corpus, Rows
 from patchmill.ingest.corpus.sample import VALID, dequantise
-from patchmill.tools.inspect.captions import Lettering
+from patchmill.tools.inspect.captions import font, legible, shortened, text_width
 from patchmill.tools.inspect.strips import Strip
 from patchmill.tools.inspect.unwarp import disc, unwarp
+from patchmill.tools.wording import written
 
 MAX_PATCHES = 16_384
 MAX_PIXELS = 50_000_000
@@ -27,11 +28,11 @@ FEWEST_TILES_A_LINE, MOST_TILES_A_LINE = 4, 16
 GAP, MARGIN, CAPTION = 2, 12, 22
 NARROWEST_LINE, WIDEST_CAPTION = 100, 400
 
-PAPER, INK, FAINT_INK, INVALID = (246, 243, 234), (0, 0, 0), (110, 110, 110), (230, 30, 30)
+BACKGROUND, TEXT, FAINT_TEXT, INVALID = (246, 243, 234), (0, 0, 0), (110, 110, 110), (230, 30, 30)
 
 
 @dataclass(frozen=True)
-class Layout:
+class SheetLayout:
     """Lines of tiles, each under its caption, run down one column and then down the next."""
 
     lines: int
@@ -59,7 +60,7 @@ class Layout:
         column, row = divmod(line, self.lines_a_column)
         return MARGIN + column * self.cell[0] + tile * (self.tile[0] + GAP), MARGIN + 2 * CAPTION + row * self.cell[1]
 
-    def shrunk_to_fit(self) -> "Layout":
+    def shrunk_to_fit(self) -> "SheetLayout":
         layout = self
         while math.prod(layout.size) > MAX_PIXELS:
             width, height = (max(1, side * 7 // 8) for side in layout.tile)
@@ -75,24 +76,24 @@ def _check_fits(patches: int) -> None:
         )
 
 
-def write_sheet(out: Path, corpus: Corpus, strips: Sequence[Strip], title: str, octaves: float | None) -> Layout:
+def write_sheet(out: Path, corpus: Corpus, strips: Sequence[Strip], title: str, octaves: float | None) -> SheetLayout:
     """Draw `strips` into a PNG, unwarped over `octaves` if that is given. The file's description has the captions."""
     _check_fits(sum(map(len, strips)))
-    lettering, lines = Lettering(), list(_lines(strips))
-    captions = [f"{line.name}  {line.note}" for line in lines]
-    layout = Layout(
+    lines = list(_lines(strips))
+    captions = [written(f"{line.name}  {line.note}") for line in lines]
+    layout = SheetLayout(
         lines=len(lines),
         tiles_a_line=max(map(len, lines)),
         tile=_natural_tile(corpus.shape) if octaves is None else (UNWARPED_TILE, UNWARPED_TILE),
-        caption_width=min(max(NARROWEST_LINE, *map(lettering.width, captions)), WIDEST_CAPTION),
+        caption_width=min(max(NARROWEST_LINE, *map(text_width, captions)), WIDEST_CAPTION),
     ).shrunk_to_fit()
 
     width, height = layout.size
-    sheet = Image.new("RGB", (max(width, min(lettering.width(title), 2 * WIDEST_CAPTION) + 2 * MARGIN), height), PAPER)
-    pen = ImageDraw.Draw(sheet)
-    pen.text((MARGIN, MARGIN), lettering.fitted(title, sheet.width - 2 * MARGIN), INK, lettering.font)
+    sheet = Image.new("RGB", (max(width, min(text_width(title), 2 * WIDEST_CAPTION) + 2 * MARGIN), height), BACKGROUND)
+    draw = ImageDraw.Draw(sheet)
+    draw.text((MARGIN, MARGIN), shortened(title, sheet.width - 2 * MARGIN), TEXT, font())
     for number, line in enumerate(lines):
-        _caption(pen, lettering, line, layout.corner(number), layout.cell[0] - MARGIN)
+        _draw_caption(draw, line, layout.corner(number), layout.cell[0] - MARGIN)
         for place, tile in enumerate(tiles_of(corpus.gather(line.samples, line.views), layout.tile, octaves)):
             sheet.paste(tile, layout.corner(number, place))
 
@@ -120,12 +121,12 @@ def _natural_tile(shape: tuple[int, int]) -> tuple[int, int]:
     return shape[1] * zoom, shape[0] * zoom
 
 
-def _caption(pen: ImageDraw.ImageDraw, lettering: Lettering, line: Strip, corner: tuple[int, int], width: int) -> None:
+def _draw_caption(draw: ImageDraw.ImageDraw, line: Strip, corner: tuple[int, int], width: int) -> None:
     x, y = corner[0], corner[1] - CAPTION + 5
-    name = lettering.fitted(line.name, width)
-    pen.text((x, y), name, INK, lettering.font)
-    if lettering.width(f"{name}  {line.note}") <= width:
-        pen.text((x + lettering.width(f"{name}  "), y), lettering.legible(line.note), FAINT_INK, lettering.font)
+    name = shortened(line.name, width)
+    draw.text((x, y), name, TEXT, font())
+    if text_width(f"{name}  {line.note}") <= width:
+        draw.text((x + text_width(f"{name}  "), y), legible(line.note), FAINT_TEXT, font())
 
 
 def tiles_of(rows: Rows, size: tuple[int, int], octaves: float | None) -> Iterator[Image.Image]:
@@ -138,7 +139,7 @@ def tiles_of(rows: Rows, size: tuple[int, int], octaves: float | None) -> Iterat
     tint = 0.6 * (1 - validity[..., None])
     colours = np.rint(grays[..., None] * (1 - tint) + tint * np.array(INVALID, np.float32)).astype(np.uint8)
     if octaves is not None:
-        colours[:, ~disc(size[0])] = PAPER
+        colours[:, ~disc(size[0])] = BACKGROUND
     enlarging = size[0] >= colours.shape[2]
     for tile in colours:
         yield Image.fromarray(tile).resize(size, Image.Resampling.NEAREST if enlarging else Image.Resampling.LANCZOS)

@@ -16,12 +16,12 @@ from patchmill.ingest.sources.source import CONFUSER, Label
 
 EXAMPLES = 5
 
-GLIMPSED_VIEWS = 4
-"""Patches are glimpsed in runs of this many, since touching a sample means checksumming all of it."""
+PROBED_VIEWS = 4
+"""Patches are probed in runs of this many, since touching a sample means checksumming all of it."""
 
 
 @dataclass(frozen=True)
-class Whereabouts:
+class PatchLocation:
     """A patch's place in the corpus, and where it came from."""
 
     identity: Label | None
@@ -35,33 +35,33 @@ class Whereabouts:
 class Hazard:
     kind: str
     count: int
-    examples: list[list[Whereabouts]]
+    examples: list[list[PatchLocation]]
     """Each example is one patch, or the patches that clash."""
 
 
 def find_hazards(corpus: Corpus) -> list[Hazard]:
     """Every kind of hazard, with a count of 0 where there is none."""
-    names, splits = _names(corpus), _codes(corpus.index["split"])
+    labels, splits = _label_codes(corpus), _codes(corpus.index["split"])
     flat = corpus.patch_index["flat"].to_numpy()
     flat_patches = np.flatnonzero(flat)
-    loners = np.flatnonzero((corpus.views == 1) & (names != CONFUSER))
+    single_views = np.flatnonzero((corpus.views == 1) & (labels != CONFUSER))
     return [
-        _leaks(corpus, names),
-        *_copies(corpus, names, splits, flat),
+        _leaks(corpus, labels),
+        *_copies(corpus, labels, splits, flat),
         _hazard(corpus, "flat_patches", len(flat_patches), flat_patches[:, None]),
-        _hazard(corpus, "single_view_identities", len(loners), corpus.first_patch[loners, None]),
+        _hazard(corpus, "single_view_identities", len(single_views), corpus.first_patch[single_views, None]),
         _transposed(corpus, splits),
     ]
 
 
-def whereabouts(corpus: Corpus, patch: int) -> Whereabouts:
+def _location(corpus: Corpus, patch: int) -> PatchLocation:
     sample = int(corpus.locate(np.array([patch]))[0][0])
     file, key, row = (corpus.patch_index[column][int(patch)].as_py() for column in ("file", "key", "row"))
-    return Whereabouts(corpus.label(sample), corpus.index["split"][sample].as_py(), file, key, row)
+    return PatchLocation(corpus.label(sample), corpus.index["split"][sample].as_py(), file, key, row)
 
 
 def _hazard(corpus: Corpus, kind: str, count: int, examples: Indices | list[Indices]) -> Hazard:
-    return Hazard(kind, count, [[whereabouts(corpus, patch) for patch in patches] for patches in examples[:EXAMPLES]])
+    return Hazard(kind, count, [[_location(corpus, patch) for patch in patches] for patches in examples[:EXAMPLES]])
 
 
 def _codes(column: pa.ChunkedArray) -> Indices:
@@ -70,31 +70,31 @@ def _codes(column: pa.ChunkedArray) -> Indices:
     return codes
 
 
-def _names(corpus: Corpus) -> Indices:
+def _label_codes(corpus: Corpus) -> Indices:
     """A number for each sample that is equal for equal label and scope, whatever the split."""
-    names = _codes(corpus.index["scope"]) * len(corpus) + _codes(corpus.index["label"])
-    names[corpus.confuser_blocks()] = CONFUSER
-    return names
+    labels = _codes(corpus.index["scope"]) * len(corpus) + _codes(corpus.index["label"])
+    labels[corpus.confuser_blocks()] = CONFUSER
+    return labels
 
 
-def _leaks(corpus: Corpus, names: Indices) -> Hazard:
+def _leaks(corpus: Corpus, labels: Indices) -> Hazard:
     identities = corpus.identities()
     trained = corpus.identities("train") if "train" in corpus.splits else identities[:0]
-    leaked = np.intersect1d(names[trained], names[np.setdiff1d(identities, trained)])
-    examples = [corpus.first_patch[names == name] for name in leaked[:EXAMPLES]]
+    leaked = np.intersect1d(labels[trained], labels[np.setdiff1d(identities, trained)])
+    examples = [corpus.first_patch[labels == label] for label in leaked[:EXAMPLES]]
     return _hazard(corpus, "leaked_identities", len(leaked), examples)
 
 
-def _copies(corpus: Corpus, names: Indices, splits: Indices, flat: NDArray[np.bool_]) -> Iterator[Hazard]:
+def _copies(corpus: Corpus, labels: Indices, splits: Indices, flat: NDArray[np.bool_]) -> Iterator[Hazard]:
     digests = corpus.patch_index["digest"].to_numpy()
-    patches = _suspects(digests)
+    patches = _duplicate_candidates(digests)
     patches = patches[~flat[patches]]
     digests = digests[patches]
     samples = np.repeat(np.arange(len(corpus), dtype=np.int32), corpus.views)[patches]
-    names, everywhere = names[samples], slice(None)
-    confuser = names == CONFUSER
+    labels, everywhere = labels[samples], slice(None)
+    confuser = labels == CONFUSER
     for kind, among, owners in (
-        ("copies_under_different_identities", ~confuser, names),
+        ("copies_under_different_identities", ~confuser, labels),
         ("copies_of_views_among_confusers", everywhere, confuser),
         ("copies_among_confusers", confuser, patches),
         ("copies_across_splits", everywhere, splits[samples]),
@@ -102,7 +102,7 @@ def _copies(corpus: Corpus, names: Indices, splits: Indices, flat: NDArray[np.bo
         yield _hazard(corpus, kind, *_clashes(patches[among], digests[among], owners[among]))
 
 
-def _suspects(digests: NDArray[np.uint64]) -> Indices:
+def _duplicate_candidates(digests: NDArray[np.uint64]) -> Indices:
     """The patches whose digest may recur, in the order of their digests.
 
     Sorting values is several times faster than `argsort`, so each patch's number rides in its digest's low bits.
@@ -116,10 +116,10 @@ def _suspects(digests: NDArray[np.uint64]) -> Indices:
 
 def _clashes(patches: Indices, digests: NDArray[np.uint64], owners: NDArray[Any]) -> tuple[int, Indices]:
     """How many of the sorted digests have several owners, and for each a pair of patches that shows it."""
-    seams = np.flatnonzero((digests[1:] == digests[:-1]) & (owners[1:] != owners[:-1]))
-    first = np.ones(len(seams), bool)
-    first[1:] = digests[seams[1:]] != digests[seams[:-1]]
-    shown = seams[first][:EXAMPLES]
+    boundaries = np.flatnonzero((digests[1:] == digests[:-1]) & (owners[1:] != owners[:-1]))
+    first = np.ones(len(boundaries), bool)
+    first[1:] = digests[boundaries[1:]] != digests[boundaries[:-1]]
+    shown = boundaries[first][:EXAMPLES]
     return int(first.sum()), np.column_stack([patches[shown], patches[shown + 1]])
 
 
@@ -139,7 +139,7 @@ def _transposed(corpus: Corpus, splits: Indices) -> Hazard:
 
 def _look_transposed(corpus: Corpus, patches: Indices, runs: int) -> bool:
     starts = np.arange(runs) * len(patches) // runs
-    glimpsed = np.unique((starts[:, None] + np.arange(GLIMPSED_VIEWS)) % len(patches))
-    samples, views = corpus.locate(patches[glimpsed])
+    probed = np.unique((starts[:, None] + np.arange(PROBED_VIEWS)) % len(patches))
+    samples, views = corpus.locate(patches[probed])
     rows = excerpt(corpus, samples).gather(samples, views)
     return look_of(dequantise(rows.pixels, rows.range)) == "transposed"

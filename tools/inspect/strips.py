@@ -27,23 +27,23 @@ class Strip:
 def random_identities(corpus: Corpus, split: str | None, count: int, rng: np.random.Generator) -> list[int]:
     identities = corpus.identities(split)
     if not len(identities):
-        raise PatchmillError(f"{_place(corpus, split)} holds only confusers; show them with --confusers")
+        raise PatchmillError(f"{_split_name(corpus, split)} holds only confusers; show them with --confusers")
     return sorted(rng.permutation(identities)[:count].tolist())
 
 
 def named_identities(corpus: Corpus, split: str | None, names: Sequence[str]) -> list[int]:
     """Every identity that bears one of the names: a label may recur in several splits or sources."""
-    bearers = defaultdict(list)
+    by_label = defaultdict(list)
     identities = corpus.identities(split)
     for sample in identities.tolist():
-        bearers[_composed(_name(corpus, sample))].append(sample)
-    wanted = list(dict.fromkeys(map(_composed, names)))
+        by_label[_nfc(_name(corpus, sample))].append(sample)
+    wanted = list(dict.fromkeys(map(_nfc, names)))
     for name in wanted:
-        if name not in bearers:
-            near = difflib.get_close_matches(name, bearers, 5, cutoff=0.5)
+        if name not in by_label:
+            near = difflib.get_close_matches(name, by_label, 5, cutoff=0.5)
             hint = f"the nearest labels are {', '.join(near)}" if near else "`patchmill show` alone draws some"
-            raise PatchmillError(f"{_place(corpus, split)} has no identity {name}; {hint}")
-    return [sample for name in wanted for sample in bearers[name]]
+            raise PatchmillError(f"{_split_name(corpus, split)} has no identity {name}; {hint}")
+    return [sample for name in wanted for sample in by_label[name]]
 
 
 def identity_strip(corpus: Corpus, sample: int, most: int, rng: np.random.Generator) -> Strip:
@@ -62,7 +62,7 @@ def confuser_strips(corpus: Corpus, split: str | None, count: int, rng: np.rando
     """`count` confusers drawn evenly, in a strip for each split."""
     blocks = corpus.confuser_blocks(split)
     if not len(blocks):
-        raise PatchmillError(f"{_place(corpus, split)} has no confusers; leave --confusers out")
+        raise PatchmillError(f"{_split_name(corpus, split)} has no confusers; leave --confusers out")
     stops = np.cumsum(corpus.views[blocks])
     drawn = np.sort(rng.choice(stops[-1], min(count, stops[-1]), replace=False))
     block = np.searchsorted(stops, drawn, "right")
@@ -85,10 +85,10 @@ def _name(corpus: Corpus, sample: int) -> str:
     return "confusers" if label is None else written(label)
 
 
-def _composed(name: str) -> str:
+def _nfc(name: str) -> str:
     """macOS names folders with decomposed accents, and keyboards type composed ones."""
     return unicodedata.normalize("NFC", name)
 
 
-def _place(corpus: Corpus, split: str | None) -> str:
+def _split_name(corpus: Corpus, split: str | None) -> str:
     return str(corpus.path) if split is None else f"the {split} split of {corpus.path}"
