@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.base.durable import atomic_write
 from patchmill.ingest.corpus.reading import Corpus, Indices
-from patchmill.ingest.sources.images.tree import natural_order
+from patchmill.ingest.sources.folders import natural_order
 
 
 def source_order(corpus: Corpus, split: str | None = None) -> Indices:

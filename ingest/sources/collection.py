@@ -8,8 +8,8 @@ from pathlib import Path
 
 from patchmill.ingest.base.errors import NoPatchesError, PatchmillError
 from patchmill.ingest.sources import find_reader
+from patchmill.ingest.sources.folders import natural_order, printable, some_of, walk
 from patchmill.ingest.sources.images import listing as image_list
-from patchmill.ingest.sources.images.tree import natural_order, printable, some_of, walk
 from patchmill.ingest.sources.source import Label, Part, ReadOptions, Source
 
 # A file with one of these suffixes that no reader recognises is a damaged source, and not a bystander.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from patchmill.ingest.base.errors import NoPatchesError, PatchmillError
 from patchmill.ingest.sources.arrays.axes import MAX_CHANNELS
-from patchmill.ingest.sources.arrays.labels import label_counts
+from patchmill.ingest.sources.arrays.columns import label_counts
 from patchmill.ingest.sources.arrays.names import Role, parsed, role_of, split_of
 from patchmill.ingest.sources.arrays.tree import (
     Array,

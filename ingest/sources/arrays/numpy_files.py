@@ -16,7 +16,7 @@ from numpy.lib import format as npy
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES, MAX_NESTING
-from patchmill.ingest.sources.arrays.choices import Container, source_of
+from patchmill.ingest.sources.arrays.container import Container, source_of
 from patchmill.ingest.sources.arrays.flat import Bytes, FileBytes, Flat, MemberBytes
 from patchmill.ingest.sources.arrays.keys import NO_CONFUSERS, Keys, is_stack
 from patchmill.ingest.sources.arrays.tree import (
@@ -27,7 +27,7 @@ from patchmill.ingest.sources.arrays.tree import (
     outline_of,
     split_fields,
 )
-from patchmill.ingest.sources.images.tree import is_litter
+from patchmill.ingest.sources.folders import is_litter
 from patchmill.ingest.sources.source import ReadOptions, Source
 
 _DEFLATE_RATIO = 1_100

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from patchmill.ingest.sources.arrays.choices import Container, source_of
+from patchmill.ingest.sources.arrays.container import Container, source_of
 from patchmill.ingest.sources.arrays.keys import Keys
 from patchmill.ingest.sources.arrays.tree import Group, outline_of, walk
 from patchmill.ingest.sources.hdf5.tracks import has_tracks, tracks_source

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import replace
 
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.sources.arrays.choices import Container, source_of
+from patchmill.ingest.sources.arrays.container import Container, source_of
 from patchmill.ingest.sources.arrays.keys import NO_CONFUSERS, Keys, Pick
 from patchmill.ingest.sources.arrays.tree import Group, Node, Unreadable
 from patchmill.ingest.sources.source import Label, Part, ReadOptions, Source

@@ -19,6 +19,7 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import MAX_NESTING, MAX_ROWS
 from patchmill.ingest.sources.arrays.axes import MAX_CHANNELS
 from patchmill.ingest.sources.arrays.tree import Array, Group, Held, Node, ReadError, Storage, Unreadable, split_fields
+from patchmill.ingest.sources.folders import natural_order
 from patchmill.ingest.sources.hdf5.objects import (
     Cell,
     Dataset,
@@ -42,7 +43,6 @@ from patchmill.ingest.sources.hdf5.routes import (
     follow,
     length_of,
 )
-from patchmill.ingest.sources.images.tree import natural_order
 
 # A Dict with more text keys than this is taken for a map from labels, and not for named parts.
 _MAX_NAMED_ENTRIES = 256

@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.sources.folders import Folder, composed, natural_order, printable, some_of, walk
 from patchmill.ingest.sources.images.cells import Layout, Survey
 from patchmill.ingest.sources.images.files import ImageFiles, spread
-from patchmill.ingest.sources.images.tree import Folder, composed, natural_order, printable, some_of, walk
+from patchmill.ingest.sources.labels.values import CONFUSER_NAMES
 from patchmill.ingest.sources.source import Label, Labels, Part, ReadOptions, Source
 from patchmill.ingest.sources.splits import hints_held_back, split_named
 from patchmill.ingest.sources.tables.columns import unused_flags
-from patchmill.ingest.sources.tables.row_labels import CONFUSER_NAMES
 
 Steps = tuple[str, ...]
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES
+from patchmill.ingest.sources.folders import composed, entries, is_folder, printable, some_of
 from patchmill.ingest.sources.images.cells import Layout
 from patchmill.ingest.sources.images.decoding import UnreadableError, has_image_suffix, read_header
 from patchmill.ingest.sources.images.sheets import Sheets
-from patchmill.ingest.sources.images.tree import composed, entries, is_folder, printable, some_of
 from patchmill.ingest.sources.source import Labels, Part, ReadOptions, Source
 from patchmill.ingest.sources.tables.columns import unused_flags
 

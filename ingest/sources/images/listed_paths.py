@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.sources.folders import composed
 from patchmill.ingest.sources.images.files import spread
-from patchmill.ingest.sources.images.tree import composed
 from patchmill.ingest.sources.source import BadRows
 
 _ANCHOR = re.compile(r"[A-Za-z]:/|//?")

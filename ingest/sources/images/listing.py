@@ -9,6 +9,7 @@ from pathlib import Path
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.text import decode
+from patchmill.ingest.sources.folders import some_of
 from patchmill.ingest.sources.images.cells import Layout
 from patchmill.ingest.sources.images.decoding import has_image_suffix
 from patchmill.ingest.sources.images.delimited import (
@@ -21,7 +22,7 @@ from patchmill.ingest.sources.images.delimited import (
 )
 from patchmill.ingest.sources.images.files import ImageFiles, spread
 from patchmill.ingest.sources.images.listed_paths import Finder, localised, portable
-from patchmill.ingest.sources.images.tree import some_of
+from patchmill.ingest.sources.labels.values import CONFUSER_NAMES, RowLabels, label_rows
 from patchmill.ingest.sources.source import BadRows, Block, Part, ReadOptions, Source
 from patchmill.ingest.sources.splits import split_named
 from patchmill.ingest.sources.tables.columns import (
@@ -33,7 +34,6 @@ from patchmill.ingest.sources.tables.columns import (
     is_named,
     unused_flags,
 )
-from patchmill.ingest.sources.tables.row_labels import CONFUSER_NAMES, RowLabels, label_rows
 
 _INTEGER = re.compile(r"(0|-?[1-9][0-9]{0,19})(\.0)?")
 _ROUNDED = re.compile(r"[0-9]([.,][0-9]+)?E\+[0-9]{2}")

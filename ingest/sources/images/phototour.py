@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.text import read_text
+from patchmill.ingest.sources.folders import entries, is_folder, some_of
 from patchmill.ingest.sources.images.cells import Layout
 from patchmill.ingest.sources.images.decoding import UnreadableError, has_image_suffix, read_header
 from patchmill.ingest.sources.images.sheets import Sheets
-from patchmill.ingest.sources.images.tree import entries, is_folder, some_of
 from patchmill.ingest.sources.source import Labels, Part, ReadOptions, Source
 from patchmill.ingest.sources.tables.columns import unused_flags
 

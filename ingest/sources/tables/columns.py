@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.sources.images.tree import composed, some_of
+from patchmill.ingest.sources.folders import composed, some_of
 from patchmill.ingest.sources.source import ReadOptions
 
 KEY_FLAGS = ("--patches-key", "--labels-key", "--confusers-key")

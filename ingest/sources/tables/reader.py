@@ -11,9 +11,10 @@ import pyarrow as pa
 
 from patchmill.ingest.base.errors import NoPatchesError, PatchmillError
 from patchmill.ingest.base.limits import MAX_SIDE
+from patchmill.ingest.sources.folders import some_of
 from patchmill.ingest.sources.images.cells import Cell, Layout, Survey, masked, merged
 from patchmill.ingest.sources.images.decoding import UnreadableError
-from patchmill.ingest.sources.images.tree import some_of
+from patchmill.ingest.sources.labels.values import RowLabels, hashable, label_rows
 from patchmill.ingest.sources.source import BLOCK_BYTES, BadRows, Block, Part, ReadOptions, Source
 from patchmill.ingest.sources.tables.arrow_cells import cells_of, declared_values, holds_arrays, holds_bytes, stacked
 from patchmill.ingest.sources.tables.arrow_files import ArrowFile, Key, format_of, refusing_damage
@@ -26,7 +27,6 @@ from patchmill.ingest.sources.tables.columns import (
     is_named,
     unused_flags,
 )
-from patchmill.ingest.sources.tables.row_labels import RowLabels, hashable, label_rows
 
 _NULL = BadRows("it is null; store the patch itself in the table, or delete the row")
 _SURVEY_STEP = 8

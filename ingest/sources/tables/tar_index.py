@@ -15,10 +15,10 @@ from pathlib import Path
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES, MAX_NESTING
+from patchmill.ingest.sources.folders import is_litter, printable
 from patchmill.ingest.sources.images.cells import NPY_SIGNATURE, load_npy
 from patchmill.ingest.sources.images.decoding import SIGNATURE_BYTES, has_image_suffix, is_image
-from patchmill.ingest.sources.images.tree import is_litter, printable
-from patchmill.ingest.sources.tables.row_labels import hashable
+from patchmill.ingest.sources.labels.values import hashable
 
 PICKLES = ("pyd", "pkl", "pickle", "pth", "pt")
 DAMAGE = (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile)

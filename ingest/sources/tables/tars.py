@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.sources.folders import some_of
 from patchmill.ingest.sources.images.cells import Cell, Layout, Survey, merged
-from patchmill.ingest.sources.images.tree import some_of
+from patchmill.ingest.sources.labels.values import RowLabels, label_rows
 from patchmill.ingest.sources.source import BadRows, Block, Part, ReadOptions, Source
 from patchmill.ingest.sources.tables.columns import (
     KEY_FLAGS,
@@ -25,7 +26,6 @@ from patchmill.ingest.sources.tables.columns import (
     lies_in,
     unused_flags,
 )
-from patchmill.ingest.sources.tables.row_labels import RowLabels, label_rows
 from patchmill.ingest.sources.tables.tar_index import (
     DAMAGE,
     PICKLES,

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import MAX_LABEL_CHARACTERS
-from patchmill.ingest.sources.images.tree import composed, some_of
+from patchmill.ingest.sources.folders import composed, some_of
 from patchmill.ingest.sources.source import BadRows, Block, Label, Labels
 from patchmill.ingest.sources.splits import checked_split, split_named
 from patchmill.ingest.sources.tables.columns import Roles

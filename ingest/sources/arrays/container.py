@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from patchmill.ingest.base.errors import NoPatchesError, PatchmillError
 from patchmill.ingest.sources.arrays.axes import LEGEND, Axes, axes_like, found_axes, given_axes, usual_axes
 from patchmill.ingest.sources.arrays.blocks import Stack, read_blocks
-from patchmill.ingest.sources.arrays.keys import NO_CONFUSERS, Pick, is_stack
-from patchmill.ingest.sources.arrays.labels import (
+from patchmill.ingest.sources.arrays.columns import (
     Rows,
     label_counts,
     positional_labels,
@@ -20,6 +19,7 @@ from patchmill.ingest.sources.arrays.labels import (
     read_labels,
     without,
 )
+from patchmill.ingest.sources.arrays.keys import NO_CONFUSERS, Pick, is_stack
 from patchmill.ingest.sources.arrays.tree import (
     Array,
     Group,
@@ -28,7 +28,7 @@ from patchmill.ingest.sources.arrays.tree import (
     listed,
     type_name,
 )
-from patchmill.ingest.sources.images.tree import some_of
+from patchmill.ingest.sources.folders import some_of
 from patchmill.ingest.sources.source import Labels, Part, ReadOptions, Source
 
 _CHANNELS = {1: "one, gray", 2: "two, pixels and validity mask", 3: "three, colour", 4: "four, colour (alpha ignored)"}
