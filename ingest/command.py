@@ -10,7 +10,7 @@ from patchmill.ingest.base.progress import format_bytes
 from patchmill.ingest.build.passes import ingest
 from patchmill.ingest.build.request import CHOICES, Request
 from patchmill.ingest.corpus.reading import Corpus
-from patchmill.ingest.sources.source import ReadOptions
+from patchmill.ingest.sources.source import NEGATIVE_LABELS, ReadOptions
 
 
 def patch_size(text: str) -> tuple[int, int]:
@@ -33,6 +33,11 @@ def add_read_arguments(parser: argparse.ArgumentParser) -> None:
     add("--confusers-key", metavar="K", help="where the confusers are, or what marks them")
     add("--axes", help="the stored array's axes, from n, c, h (angle) and w (radius), such as nwh")
     add("--track-ids", choices=["global", "per-sequence"], help="whether a .tracks file's ids hold across sequences")
+    add(
+        "--negative-labels",
+        choices=NEGATIVE_LABELS,
+        help="what labels below -1 are (default: confusers in arrays, identities in tables)",
+    )
 
 
 def read_options(arguments: argparse.Namespace) -> ReadOptions:
@@ -42,6 +47,7 @@ def read_options(arguments: argparse.Namespace) -> ReadOptions:
         confusers_key=arguments.confusers_key,
         axes=arguments.axes,
         track_ids=arguments.track_ids,
+        negative_labels=arguments.negative_labels,
     )
 
 

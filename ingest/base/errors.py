@@ -9,5 +9,13 @@ class NoPatchesError(PatchmillError):
     """A sound file that holds no patches. A folder passes over it."""
 
 
+class AmbiguousSourceError(PatchmillError):
+    """A sound source that can be read in several ways. The message names the flag that chooses."""
+
+
+class DamagedSourceError(PatchmillError):
+    """A source, or a part of it that is needed, cannot be read whatever the flags."""
+
+
 class DamagedCorpusError(PatchmillError):
     """Stored bytes differ from what the manifest or the index recorded."""

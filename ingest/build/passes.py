@@ -51,6 +51,7 @@ def ingest(
     confusers_key: str | None = None,
     axes: str | None = None,
     track_ids: Literal["global", "per-sequence"] | None = None,
+    negative_labels: Literal["confusers", "identities"] | None = None,
     equal_labels: str = "same",
     skip_bad: bool = False,
     append: bool = False,
@@ -68,6 +69,7 @@ def ingest(
         confusers_key=confusers_key,
         axes=axes,
         track_ids=track_ids,
+        negative_labels=negative_labels,
     )
     request = Request(
         options=options,
@@ -215,12 +217,15 @@ def _announce(plan: Plan, sources: Sequence[Source], request: Request) -> None:
 
 
 def _source_entry(found: Survey, request: Request) -> SourceEntry:
+    options = asdict(request.options)
+    if options["negative_labels"] is None:  # earlier releases can then compare the corpus with its sources too
+        del options["negative_labels"]
     return SourceEntry(
         name=found.source.name_of(found.source.path),
         format=found.source.format,
         rows=sum(part.rows for part in found.source.parts),
         signature=found.signature,
-        options=asdict(request.options),
+        options=options,
         resized=request.size is not None,
     )
 

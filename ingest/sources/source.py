@@ -9,10 +9,13 @@ from typing import Any, Literal, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from patchmill.ingest.base.errors import PatchmillError
+
 Label = int | str | tuple[int | str, ...]
 """A source's own name for an identity. The first field of a composite label is its board."""
 
 CONFUSER = -1
+NEGATIVE_LABELS = ("confusers", "identities")
 
 BLOCK_BYTES = 4 * 2**20
 """About how much a reader should yield at once: small enough to stay in the processor's cache."""
@@ -35,6 +38,12 @@ class ReadOptions:
     axes: str | None = None
     """The stored array's axes as `inspect` lists them, in the letters n, c, h (angle) and w (radius): `nwh`."""
     track_ids: Literal["global", "per-sequence"] | None = None
+    negative_labels: Literal["confusers", "identities"] | None = None
+    """What labels below -1 are."""
+
+    def __post_init__(self) -> None:
+        if self.negative_labels not in (None, *NEGATIVE_LABELS):
+            raise PatchmillError(f"negative_labels cannot be {self.negative_labels!r}; choose confusers or identities")
 
 
 @dataclass(frozen=True)
@@ -75,6 +84,9 @@ class Block:
     def __len__(self) -> int:
         return len(self.pixels)
 
+    def __getitem__(self, rows: slice) -> "Block":
+        return Block(self.pixels[rows], None if self.mask is None else self.mask[rows])
+
 
 @dataclass(frozen=True)
 class BadRows:
@@ -110,6 +122,8 @@ class Part:
     """Each row's own name, where it has one: a path inside the folder `file`, or a member or entry of that file."""
     other_files: Callable[[], Iterable[Path]] = tuple
     """The files besides `file` that pixels or masks are read from."""
+    notices: Sequence[str] = ()
+    """Choices about its labels that a user may have meant otherwise, each with its flag."""
 
     def locate(self, row: int) -> str:
         """Where a row is, for a message."""

@@ -36,33 +36,16 @@ class Stack:
         return axes.arrange(values)
 
 
-def read_blocks(
-    pixels: Stack, mask: Stack | None, unlabelled: NDArray[np.intp], start: int
-) -> Iterator[Block | BadRows]:
-    """Every row from `start` on. The sorted rows `unlabelled` are reported as bad."""
-    row = start - start % pixels.axes["v"]
-    for block in _blocks(pixels, mask, start // pixels.axes["v"]):
-        end = row + len(block)
-        first = max(row, start)
-        among = unlabelled[np.searchsorted(unlabelled, first) : np.searchsorted(unlabelled, end)]
-        for bad in among.tolist() if isinstance(block, Block) else ():
-            yield from _pieces(block, first - row, bad - row)
-            yield BadRows("its label is missing")
-            first = bad + 1
-        yield from _pieces(block, first - row, end - row)
-        row = end
-
-
-def _pieces(block: Block | BadRows, start: int, stop: int) -> Iterator[Block | BadRows]:
-    """Some rows of a block, in pieces of about BLOCK_BYTES."""
-    if isinstance(block, BadRows):
-        if start < stop:
-            yield replace(block, rows=stop - start)
-        return
-    step = max(1, BLOCK_BYTES // block.pixels[0].nbytes)
-    for first in range(start, stop, step):
-        rows = slice(first, min(first + step, stop))
-        yield Block(block.pixels[rows], None if block.mask is None else block.mask[rows])
+def read_blocks(pixels: Stack, mask: Stack | None, start: int) -> Iterator[Block | BadRows]:
+    """Every row from `start` on, in pieces of about BLOCK_BYTES."""
+    entry, skipped = divmod(start, pixels.axes["v"])
+    for block in _blocks(pixels, mask, entry):
+        if isinstance(block, BadRows):
+            yield replace(block, rows=len(block) - skipped)
+        else:
+            step = max(1, BLOCK_BYTES // block.pixels[0].nbytes)
+            yield from (block[first : first + step] for first in range(skipped, len(block), step))
+        skipped = 0
 
 
 def _blocks(pixels: Stack, mask: Stack | None, entry: int) -> Iterator[Block | BadRows]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,15 +10,8 @@ from numpy.typing import NDArray
 from patchmill.ingest.base.errors import NoPatchesError, PatchmillError
 from patchmill.ingest.sources.arrays.axes import LEGEND, Axes, axes_like, found_axes, given_axes, usual_axes
 from patchmill.ingest.sources.arrays.blocks import Stack, read_blocks
-from patchmill.ingest.sources.arrays.columns import (
-    Rows,
-    label_counts,
-    positional_labels,
-    read_flags,
-    read_labels,
-    without,
-)
-from patchmill.ingest.sources.arrays.keys import NO_CONFUSERS, Pick, is_stack
+from patchmill.ingest.sources.arrays.columns import Rows, columns_of, label_counts
+from patchmill.ingest.sources.arrays.keys import Pick, is_stack
 from patchmill.ingest.sources.arrays.tree import (
     Array,
     Group,
@@ -29,7 +21,8 @@ from patchmill.ingest.sources.arrays.tree import (
     type_name,
 )
 from patchmill.ingest.sources.folders import some_of
-from patchmill.ingest.sources.source import Labels, Part, ReadOptions, Source
+from patchmill.ingest.sources.labels.values import NO_CONFUSERS, Column, RowLabels, label_rows
+from patchmill.ingest.sources.source import Part, ReadOptions, Source
 
 _CHANNELS = {1: "one, gray", 2: "two, pixels and validity mask", 3: "three, colour", 4: "four, colour (alpha ignored)"}
 
@@ -100,45 +93,50 @@ def _is_positional(pick: Pick, axes: Axes) -> bool:
 
 
 def _part(container: Container, pick: Pick, axes: Axes, options: ReadOptions) -> Part:
-    labels, unlabelled = _labels(container, pick, axes, options)
+    rows = _labels(container, pick, axes, options)
     mask = None if pick.mask is None else _mask(pick.mask, pick.pixels, axes)
     companions = [array.file for array in (pick.pixels, pick.mask) if array and array.file != container.path]
     # A .npy file's own array has no key, and one from a file beside it goes by that file's name.
     key = pick.pixels.file.name if pick.pixels.file in companions else "" if pick.pixels.alias else pick.pixels.key
+    passed_over = f"{some_of(pick.rivals)} could also label {pick.pixels.key}; --labels-key chooses"
     return Part(
         file=container.path,
         key=key,
         rows=axes.rows,
-        labels=labels,
+        labels=rows.labels,
         shape=axes.size,
         masked=mask is not None or axes["c"] == 2,
-        read=partial(read_blocks, Stack(pick.pixels, axes), mask, unlabelled),
-        split=pick.split,
+        read=lambda start: rows.checked(read_blocks(Stack(pick.pixels, axes), mask, start), start),
+        split=rows.split or pick.split,
         other_files=lambda: companions,
+        notices=[*rows.notices, *[passed_over] * bool(pick.rivals)],
     )
 
 
-def _labels(
-    container: Container, pick: Pick, axes: Axes, options: ReadOptions
-) -> tuple[Labels | None, NDArray[np.intp]]:
-    """Each row's label, and the rows whose label is missing."""
-    rows, none = Rows(pick.pixels.key, axes.rows, _runs(pick, axes)), np.empty(0, np.intp)
+def _labels(container: Container, pick: Pick, axes: Axes, options: ReadOptions) -> RowLabels:
+    rows = Rows(pick.pixels.key, axes.rows, _runs(pick, axes))
+
+    def columns(*arrays: Array) -> list[Column]:
+        return [column for array in arrays for column in columns_of(array, rows)]
+
+    def constant(value: str | bool) -> Column:
+        return Column("", [value], np.zeros(rows.count, np.int32))
+
+    def locate(row: int) -> str:
+        return f"{container.path}, {pick.pixels.key}, row {row}"
+
+    labels, flags = columns(*pick.labels), columns(*pick.flags)
     if pick.confusers:
-        return Labels.confusers(rows.count), none
-    if pick.identity is not None:
-        return Labels([pick.identity], np.zeros(rows.count, np.int32)), none
-    flagged = None if pick.flags is None else read_flags(pick.flags, rows)
-    if pick.labels:
-        return read_labels(pick.labels, rows, flagged, negatives=options.confusers_key != NO_CONFUSERS)
-    if rows.runs is None:
-        return None, none
-    labels = positional_labels(rows.runs, first=int(container.julia))
-    # Positions begin again in each array, so those of two splits must not meet.
-    if pick.split is not None:
-        labels = Labels(
-            [(pick.split, position) for position in labels.values if isinstance(position, int)], labels.codes
-        )
-    return labels if flagged is None else without(labels, flagged), none
+        flags = [constant(True)]
+    elif pick.identity is not None:
+        labels = [constant(pick.identity)]
+    elif not labels and rows.runs is not None:
+        first, codes = int(container.julia), np.repeat(np.arange(len(rows.runs), dtype=np.int32), rows.runs)
+        # Positions begin again in each array, so those of two splits must not meet.
+        labels = [constant(pick.split)] if pick.split else []
+        labels.append(Column("", range(first, first + len(rows.runs)), codes))
+    split = None if pick.splits is None else columns(pick.splits)[0]
+    return label_rows(rows.count, labels, flags, split, options=options, locate=locate, from_arrays=True)
 
 
 def _mask(mask: Array, pixels: Array, axes: Axes) -> Stack:
@@ -159,6 +157,8 @@ def _account(container: Container, picks: list[Pick], axes: list[Axes], parts: l
     yield from _confusers_account(picks, parts)
     if splits := sorted({pick.split for pick in picks if pick.split}):
         yield f"splits: {', '.join(splits)}, by the names of the keys (--split)"
+    if columns := [pick.splits.key for pick in picks if pick.splits is not None]:
+        yield f"splits: from {some_of(columns)} (--split)"
     origin = "Julia's order, so each patch is transposed; " if container.julia and "wh" in axes[0].order else ""
     yield f"axes as stored: {_distinct(order.order for order in axes)} ({origin}{LEGEND}) (--axes)"
     colour = ", turned to gray by luma 601" * any(order["c"] > 2 for order in axes)
@@ -188,10 +188,10 @@ def _labels_account(picks: list[Pick], axes: list[Axes], parts: list[Part]) -> I
 def _confusers_account(picks: list[Pick], parts: list[Part]) -> Iterator[str]:
     ways = [some_of([pick.pixels.key for pick in picks if pick.confusers])]
     for pick, part in zip(picks, parts, strict=True):
-        if pick.flags is not None:
-            ways.append(f"rows flagged in {pick.flags.key} or with a negative label")
+        if pick.flags:
+            ways.append(f"rows flagged in {some_of([flags.key for flags in pick.flags])} or marked by their label")
         elif pick.labels and part.labels is not None and part.labels.confuser_count:
-            ways.append(f"any row with a negative label, unless --confusers-key is {NO_CONFUSERS}")
+            ways.append(f"rows marked by their label, such as -1, unless --confusers-key is {NO_CONFUSERS}")
     yield f"confusers: {_distinct(filter(None, ways)) or 'none'} (--confusers-key)"
 
 

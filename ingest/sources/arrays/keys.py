@@ -1,13 +1,14 @@
 """Choosing the patches, labels, masks and confusers among a container's arrays: by the user's keys, or by name."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from patchmill.ingest.base.errors import NoPatchesError, PatchmillError
+from patchmill.ingest.base.errors import AmbiguousSourceError, DamagedSourceError, NoPatchesError, PatchmillError
 from patchmill.ingest.sources.arrays.axes import MAX_CHANNELS
 from patchmill.ingest.sources.arrays.columns import label_counts
-from patchmill.ingest.sources.arrays.names import Role, parsed, role_of, split_of
+from patchmill.ingest.sources.arrays.names import Pixels, array_role, parsed, split_of
 from patchmill.ingest.sources.arrays.tree import (
     Array,
     Group,
@@ -18,12 +19,12 @@ from patchmill.ingest.sources.arrays.tree import (
     listed,
     walk,
 )
+from patchmill.ingest.sources.labels.names import Choice, Role, choose_labels, unclear_labels
+from patchmill.ingest.sources.labels.values import NO_CONFUSERS
 from patchmill.ingest.sources.source import ReadOptions
 
-NO_CONFUSERS = "none"
-"""As --confusers-key: take no array, flag or negative label for confusers."""
-
-_MASKS = (Role.MASKS, Role.CONFUSER_MASKS)
+_MASKS = (Pixels.MASKS, Pixels.CONFUSER_MASKS)
+_NEVER_LONE = (Role.CLASS, Role.POINT, Role.VAGUE)
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,13 @@ class Pick:
     labels: tuple[Array, ...] = ()
     identity: str | None = None
     """Set where the array holds one identity's views and is named after it."""
-    flags: Array | None = None
+    flags: tuple[Array, ...] = ()
+    splits: Array | None = None
+    """A split for each patch, which outranks the one that names give to the whole array."""
     mask: Array | None = None
     split: str | None = None
+    rivals: tuple[str, ...] = ()
+    """The keys of arrays that were passed over as labels."""
 
 
 def is_stack(node: Node) -> bool:
@@ -70,15 +75,22 @@ class Keys:
 
     def pick(self, node: Node, alone: bool = True) -> Pick:
         pixels = self._stack(node)
-        labels = self._keyed_labels(pixels) if self.options.labels_key else self._found_labels(pixels, alone)
-        mask = self._only(self._beside(pixels, Role.MASKS), "masks")
-        flags = self._flags(pixels)
-        return Pick(pixels, labels=labels, flags=flags, mask=mask, split=split_of(pixels.names))
+        choice = Choice() if self.options.labels_key else self._found_labels(pixels, alone)
+        found = self._columns([self.by_key[key] for key in choice.keys])
+        return Pick(
+            pixels,
+            labels=self._keyed_labels(pixels) or found,
+            mask=self._only(self._beside(pixels, Pixels.MASKS), "masks"),
+            flags=self._flags(pixels),
+            splits=self._splits(pixels),
+            split=split_of(pixels.names),
+            rivals=choice.rivals,
+        )
 
     def pick_of_confusers(self, node: Node) -> Pick:
         pixels = self._stack(node)
-        in_own_group = role_of(pixels.name) is Role.PATCHES
-        masks = self._beside(pixels, Role.MASKS if in_own_group else Role.CONFUSER_MASKS)
+        in_own_group = array_role(pixels.name) is Pixels.PATCHES
+        masks = self._beside(pixels, Pixels.MASKS if in_own_group else Pixels.CONFUSER_MASKS)
         return Pick(pixels, confusers=True, mask=self._only(masks, "masks"), split=split_of(pixels.names))
 
     def _patches(self, scope: Node, confusers: list[Node]) -> list[Node]:
@@ -86,10 +98,10 @@ class Keys:
             return [scope]
         taken = {node.names for node in confusers}
         outside = [node for node in leaves(scope) if node.names not in taken and not _among_confusers(node, scope)]
-        named = [node for node in outside if role_of(node.name) is Role.PATCHES and _may_be_patches(node)]
+        named = [node for node in outside if array_role(node.name) is Pixels.PATCHES and _may_be_patches(node)]
         # A group that cannot be read may hide a split, or the patches themselves.
-        hidden = [node for node in outside if isinstance(node, Unreadable) and parsed(node.name)[0] is None]
-        found = named or [node for node in outside if is_stack(node) and role_of(node.name) not in _MASKS]
+        hidden = [node for node in outside if isinstance(node, Unreadable) and array_role(node.name) is None]
+        found = named or [node for node in outside if is_stack(node) and array_role(node.name) not in _MASKS]
         return found + [node for node in hidden if parsed(node.name)[1]]
 
     def confusers(self, scope: Node) -> list[Node]:
@@ -100,7 +112,7 @@ class Keys:
             found = [node for name, node in self.by_key.items() if f"/{name}".endswith(f"/{key.strip('/')}")]
             found = [self.by_key[key]] if key in self.by_key else found or [self._keyed(key, "--confusers-key", scope)]
             return [leaf for node in found for leaf in _confusers_in(node)]
-        named = [node for node in walk(self.root) if role_of(node.name) is Role.CONFUSERS and node is not scope]
+        named = [node for node in walk(self.root) if array_role(node.name) is Role.CONFUSER and node is not scope]
         named = [node for node in named if _belongs_with(node, scope)]
         return list({leaf.names: leaf for node in named for leaf in _confusers_in(node)}.values())
 
@@ -113,7 +125,7 @@ class Keys:
         home = self._parent(stacks[0])
         if len(homes) == 1 and (chosen or home.kind == "Dict") and not self.pick(stacks[0], alone=False).labels:
             return [Pick(self._stack(node), identity=node.name, split=split_of(home.names)) for node in stacks]
-        raise PatchmillError(
+        raise AmbiguousSourceError(
             f"{self.path}: several arrays could be the patches: {listed(stacks)}. Choose one with --patches-key KEY, "
             "and name confusers with --confusers-key KEY. To take them all, give the key of the group that holds "
             "them (/ for the whole file)"
@@ -129,28 +141,31 @@ class Keys:
                 )
         return self._columns(nodes)
 
-    def _found_labels(self, pixels: Array, alone: bool) -> tuple[Array, ...]:
+    def _found_labels(self, pixels: Array, alone: bool) -> Choice:
         for group in self._homes(pixels, alone):
-            if choices := _named_labels(group, pixels):
-                break
-        else:
-            choices = [[node] for node in _siblings(self._parent(pixels), pixels) if _may_label(node, pixels)]
-        if len(choices) > 1:
-            raise PatchmillError(
-                f"{self.path}: several arrays could label {pixels.key}: {listed([n for c in choices for n in c])}. "
-                "Choose with --labels-key KEY, or --labels-key KEY,KEY where an identity is a pair"
-            )
-        return self._columns(choices[0]) if choices else ()
+            if group.kind == "Dict" and list(group.members) == ["keys", "values"]:
+                return Choice((group.members["keys"].key,))
+            names = {node.key: parsed(node.name)[0] for node in _siblings(group, pixels) if _may_be_column(node)}
+            if (choice := choose_labels(self.path, pixels.key, names)).keys:
+                return choice
+        unnamed = [node for node in _siblings(self._parent(pixels), pixels) if _may_label(node, pixels)]
+        if len(unnamed) > 1:
+            raise unclear_labels(self.path, pixels.key, [listed([node]) for node in unnamed])
+        return Choice(tuple(node.key for node in unnamed))
 
-    def _flags(self, pixels: Array) -> Array | None:
+    def _flags(self, pixels: Array) -> tuple[Array, ...]:
         key = self.options.confusers_key
         if key == NO_CONFUSERS and key not in self.by_key:
-            return None
-        if key is not None:
-            found = [self._near(key, self._parent(pixels))]
-        else:
-            found = [*self._beside(pixels, Role.CONFUSER_FLAGS), *self._beside(pixels, Role.CONFUSERS)]
-        return next((self._array(node) for node in found if node is not None and _may_be_flags(node)), None)
+            return ()
+        found = self._beside(pixels, Role.CONFUSER) if key is None else [self._near(key, self._parent(pixels))]
+        return tuple(self._array(node) for node in found if node is not None and _may_be_flags(node))
+
+    def _splits(self, pixels: Array) -> Array | None:
+        """An array of this name may hold the splits' sizes or rows instead."""
+        found = [node for node in self._beside(pixels, Role.SPLIT) if _may_be_splits(node, pixels)]
+        if len(found) > 1:
+            raise PatchmillError(f"{self.path}: {listed(found)} could each hold the split; rename all but one")
+        return self._array(found[0]) if found else None
 
     def _homes(self, pixels: Array, alone: bool) -> Iterator[Group]:
         """The groups in which an array's labels may lie, from its own outwards until one has other patches."""
@@ -158,12 +173,12 @@ class Keys:
         yield group
         while alone and group.names:
             group = self._parent(group)
-            if any(is_stack(node) and role_of(node.name) is not Role.CONFUSERS for node in group.members.values()):
+            if any(is_stack(node) and array_role(node.name) is not Role.CONFUSER for node in group.members.values()):
                 return
             yield group
 
-    def _beside(self, pixels: Array, role: Role) -> list[Node]:
-        return [node for node in _siblings(self._parent(pixels), pixels) if role_of(node.name) is role]
+    def _beside(self, pixels: Array, role: Pixels | Role) -> list[Node]:
+        return [node for node in _siblings(self._parent(pixels), pixels) if array_role(node.name) is role]
 
     def _only(self, nodes: list[Node], what: str) -> Array | None:
         nodes = [node for node in nodes if not isinstance(node, Array) or len(node.shape) > 2]
@@ -199,7 +214,9 @@ class Keys:
         if isinstance(node, Array):
             return node
         reason = node.reason if isinstance(node, Unreadable) else "it is not an array"
-        raise PatchmillError(f"{self.path}, {node.key} cannot be read: {reason}. Save it again, or choose other keys")
+        raise DamagedSourceError(
+            f"{self.path}, {node.key} cannot be read: {reason}. Save it again, or choose other keys"
+        )
 
     def _stack(self, node: Node) -> Array:
         array = self._array(node)
@@ -226,30 +243,17 @@ def _siblings(group: Group, pixels: Array) -> list[Node]:
     return [node for node in group.members.values() if node is not pixels and parsed(node.name)[1] == split]
 
 
-def _named_labels(group: Group, pixels: Array) -> list[list[Node]]:
-    """The choices of columns that are most plainly named as labels."""
-    if group.kind == "Dict" and list(group.members) == ["keys", "values"]:
-        return [[group.members["keys"]]]
-    columns = [node for node in _siblings(group, pixels) if not any(map(is_stack, walk(node)))]
-    boards, blobs, labels, maybe = (
-        [node for node in columns if role_of(node.name) is role]
-        for role in (Role.BOARDS, Role.BLOBS, Role.LABELS, Role.MAYBE_LABELS)
-    )
-    maybe = [node for node in maybe if not isinstance(node, Array) or node.shape]
-    if any(node.name.lower() == "x" for node in columns):  # then y is a coordinate
-        maybe = [node for node in maybe if node.name.lower() != "y"]
-    boards = [node for node in boards if node.name.startswith("board_uid")] or boards
-    pairs = [[board, blob] for board in boards for blob in blobs]
-    if pairs and boards[0].name.startswith("board_uid"):
-        return pairs
-    return pairs + [[node] for node in labels] or [[node] for node in blobs + maybe]
+def _may_be_column(node: Node) -> bool:
+    """One value for the whole file is a label only if it is plainly named as one."""
+    lone = isinstance(node, Array) and not node.shape
+    return not any(map(is_stack, walk(node))) and not (lone and array_role(node.name) in _NEVER_LONE)
 
 
 def _may_label(node: Node, pixels: Array) -> bool:
     """Whether an array with an untelling name has one whole number or text for each patch."""
     if isinstance(node, Group):
         return node.kind != "group" and all(_may_label(leaf, pixels) for leaf in leaves(node)) and bool(node.members)
-    if not isinstance(node, Array) or len(node.shape) != 1 or node.dtype.kind not in "uiOSU" or role_of(node.name):
+    if not isinstance(node, Array) or len(node.shape) != 1 or node.dtype.kind not in "uiOSU" or array_role(node.name):
         return False
     return pixels.runs is None and bool(label_counts([node]) & set(pixels.shape))
 
@@ -262,16 +266,27 @@ def _may_be_flags(node: Node) -> bool:
     return isinstance(node, Unreadable) or (isinstance(node, Array) and len(node.shape) == 1 and node.size > 0)
 
 
+def _may_be_splits(node: Node, pixels: Array) -> bool:
+    if not isinstance(node, Array):
+        return isinstance(node, Unreadable)
+    counts = {*pixels.shape, math.prod(pixels.shape[:2]), *([] if pixels.runs is None else [len(pixels.runs)])}
+    return (
+        node.dtype.kind in "OSU"
+        if not node.shape
+        else node.dtype.kind != "f" and node.size == max(node.shape) in counts
+    )
+
+
 def _confusers_in(node: Node) -> list[Node]:
     if not isinstance(node, Group):
         return [node] if _may_be_patches(node) else []
-    inside = [leaf for leaf in leaves(node) if role_of(leaf.name) not in _MASKS]
-    named = [leaf for leaf in inside if role_of(leaf.name) is Role.PATCHES]
+    inside = [leaf for leaf in leaves(node) if array_role(leaf.name) not in _MASKS]
+    named = [leaf for leaf in inside if array_role(leaf.name) is Pixels.PATCHES]
     return named or [leaf for leaf in inside if is_stack(leaf) or isinstance(leaf, Unreadable)]
 
 
 def _among_confusers(node: Node, scope: Node) -> bool:
-    return any(role_of(name) is Role.CONFUSERS for name in node.names[len(scope.names) :])
+    return any(array_role(name) is Role.CONFUSER for name in node.names[len(scope.names) :])
 
 
 def _belongs_with(confusers: Node, scope: Node) -> bool:

@@ -14,11 +14,11 @@ from typing import IO
 
 from numpy.lib import format as npy
 
-from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.errors import AmbiguousSourceError, DamagedSourceError, PatchmillError
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES, MAX_NESTING
 from patchmill.ingest.sources.arrays.container import Container, source_of
 from patchmill.ingest.sources.arrays.flat import Bytes, FileBytes, Flat, MemberBytes
-from patchmill.ingest.sources.arrays.keys import NO_CONFUSERS, Keys, is_stack
+from patchmill.ingest.sources.arrays.keys import Keys, is_stack
 from patchmill.ingest.sources.arrays.tree import (
     Array,
     Group,
@@ -28,6 +28,7 @@ from patchmill.ingest.sources.arrays.tree import (
     split_fields,
 )
 from patchmill.ingest.sources.folders import is_litter
+from patchmill.ingest.sources.labels.values import NO_CONFUSERS
 from patchmill.ingest.sources.source import ReadOptions, Source
 
 _DEFLATE_RATIO = 1_100
@@ -80,7 +81,7 @@ def _archive(path: Path) -> Group:
                 if member.filename.endswith(".npy") and not any(map(is_litter, names)):
                     _insert(root, _member(path, archive, member, names))
     except _ZIP_DAMAGE as error:
-        raise PatchmillError(f"{path} is truncated or damaged ({error}); copy or save it again") from error
+        raise DamagedSourceError(f"{path} is truncated or damaged ({error}); copy or save it again") from error
     return root
 
 
@@ -138,7 +139,7 @@ def _with_companions(path: Path, options: ReadOptions) -> Group:
     role = _role_of_file(path)
     own = _file(path, role, path.name)
     if isinstance(own, Unreadable):
-        raise PatchmillError(f"{path} cannot be read: {own.reason}. Save it again")
+        raise DamagedSourceError(f"{path} cannot be read: {own.reason}. Save it again")
     if isinstance(own, Group):
         return _records(own)
     if isinstance(own, Array) and len(own.shape) < 3:
@@ -181,7 +182,9 @@ def _companion(path: Path, role: str) -> Path | None:
     named = list({file.stat().st_ino: file for file in reversed(named)}.values())
     if len(named) > 1:
         flag = f"choose with --{role}-key FILE" if "masks" not in role else "keep one"
-        raise PatchmillError(f"{path}: several files could be its {role}: {', '.join(f.name for f in named)}; {flag}")
+        raise AmbiguousSourceError(
+            f"{path}: several files could be its {role}: {', '.join(f.name for f in named)}; {flag}"
+        )
     plain = path.with_name(role + path.suffix)
     return named[0] if named else plain if plain.is_file() and _is_only_stack(path) else None
 

@@ -6,10 +6,11 @@ Under /sequences/NAME, `tracks` has `patches`, `masks` and `track_id`, and `untr
 from collections import Counter
 from dataclasses import replace
 
-from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.errors import AmbiguousSourceError
 from patchmill.ingest.sources.arrays.container import Container, source_of
-from patchmill.ingest.sources.arrays.keys import NO_CONFUSERS, Keys, Pick
+from patchmill.ingest.sources.arrays.keys import Keys, Pick
 from patchmill.ingest.sources.arrays.tree import Group, Node, Unreadable
+from patchmill.ingest.sources.labels.values import NO_CONFUSERS
 from patchmill.ingest.sources.source import Label, Part, ReadOptions, Source
 
 
@@ -39,7 +40,7 @@ def tracks_source(container: Container, options: ReadOptions) -> Source:
             "identity is (sequence, track_id)"
         )
         return _noted(_apart(source), note)
-    raise PatchmillError(
+    raise AmbiguousSourceError(
         f"{container.path}: {len(recurring):,} track ids, such as {recurring[0]}, occur in more than one sequence. "
         "Say --track-ids global if an equal id is the same blob, or --track-ids per-sequence if it is not"
     )

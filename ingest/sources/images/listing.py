@@ -4,7 +4,6 @@ import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import repeat
 from pathlib import Path
 
 from patchmill.ingest.base.errors import PatchmillError
@@ -22,7 +21,8 @@ from patchmill.ingest.sources.images.delimited import (
 )
 from patchmill.ingest.sources.images.files import ImageFiles, spread
 from patchmill.ingest.sources.images.listed_paths import Finder, localised, portable
-from patchmill.ingest.sources.labels.values import CONFUSER_NAMES, RowLabels, label_rows
+from patchmill.ingest.sources.labels.names import unclear_labels
+from patchmill.ingest.sources.labels.values import CONFUSER_NAMES, Column, RowLabels
 from patchmill.ingest.sources.source import BadRows, Block, Part, ReadOptions, Source
 from patchmill.ingest.sources.splits import split_named
 from patchmill.ingest.sources.tables.columns import (
@@ -82,8 +82,11 @@ def open_source(path: Path, options: ReadOptions) -> Source:
     survey.require_patches(f"{locate(0)} ({names[0]})")
 
     roles = _roles(path, listing, key, shaped, options)
-    values = [_labels(path, listing, key) if key in roles.labels else columns[key] for key in roles.keys]
-    rows = label_rows(roles, zip(*values, strict=True) if values else repeat((), len(names)), locate)
+
+    def column(key: str) -> Column:
+        return Column.of(key, _labels(path, listing, key) if key in roles.labels else columns[key])
+
+    rows = roles.read(len(names), column, options, locate)
     read = partial(_read, images, rows, listing.lines)
     return Source(
         path=path,
@@ -98,6 +101,7 @@ def open_source(path: Path, options: ReadOptions) -> Source:
                 split=rows.split,
                 names=portable(names, path.parent),
                 other_files=images.files,
+                notices=rows.notices,
             )
         ],
         reading=[
@@ -124,10 +128,7 @@ def _roles(path: Path, listing: Listing, patches: str, shaped: Sequence[str], op
     if roles.labels or not left:
         return roles
     if len(left) > 1:
-        raise PatchmillError(
-            f"{path}: columns {some_of(left, 20)} could each hold the labels; choose with --labels-key {left[-1]}, "
-            f"or --labels-key {','.join(left[:2])} for a label of several fields"
-        )
+        raise unclear_labels(path, "the patches", left)
     return replace(roles, labels=(left[0],), unused=tuple(key for key in roles.unused if key not in left))
 
 
@@ -147,7 +148,7 @@ def _labels(path: Path, listing: Listing, key: str) -> list[Hashable]:
     confusers = {text for text in texts if text.lower().removesuffix(".0") in CONFUSER_NAMES}
     texts -= confusers
     numbers = {text: int(match[1]) for text in texts if (match := _INTEGER.fullmatch(text))}
-    labels: dict[str, Hashable] = dict.fromkeys(confusers, -1)
+    labels: dict[str, Hashable] = {text: -1 if text.startswith("-") else text for text in confusers}
     labels.update(numbers if len(set(numbers.values())) == len(texts) else {text: text for text in texts})
     return [labels.get(cell) for cell in cells]
 

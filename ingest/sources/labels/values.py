@@ -1,23 +1,65 @@
-"""Labels, confusers and splits from the values that stand beside each patch."""
+"""Each row's label and split from the values beside its patch. Python meets each distinct value once, and no row."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
+from typing import Any, Self, TypeVar
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import MAX_LABEL_CHARACTERS
 from patchmill.ingest.sources.folders import composed, some_of
-from patchmill.ingest.sources.source import BadRows, Block, Label, Labels
+from patchmill.ingest.sources.source import CONFUSER, BadRows, Block, Labels, ReadOptions
 from patchmill.ingest.sources.splits import checked_split, split_named
-from patchmill.ingest.sources.tables.columns import Roles
 
+NO_CONFUSERS = "none"
+"""As --confusers-key: take no array, flag or label for a confuser."""
 CONFUSER_NAMES = ("-1", "confuser", "confusers")
 
 _YES = {"1", "1.0", "true", "t", "yes", "y", "x", "confuser"}
 _NO = {"0", "0.0", "false", "f", "no", "n", "", "none", "nan"}
+_NEGATIVE_NOTICES = {
+    True: "labels below -1 are taken as confusers; --negative-labels identities keeps them, and "
+    f"--confusers-key {NO_CONFUSERS} keeps -1 too",
+    False: "labels below -1 are taken as identities; --negative-labels confusers makes confusers of them",
+}
+
+Fields = tuple[int | str | None, ...]
+"""A label's fields. None is one that is missing."""
+Meaning = TypeVar("Meaning")
+
+
+@dataclass(frozen=True)
+class Column:
+    key: str
+    values: Sequence[Hashable]
+    codes: NDArray[np.int32]
+    """For each row, a position in `values`."""
+
+    @classmethod
+    def of(cls, key: str, cells: Iterable[Hashable]) -> Self:
+        seen: dict[Hashable, int] = {}
+        codes = np.fromiter((seen.setdefault(cell, len(seen)) for cell in cells), np.int32)
+        return cls(key, list(seen), codes)
+
+    def meanings(self, read: Callable[[Hashable], Meaning], locate: Callable[[int], str]) -> list[Meaning]:
+        found: list[Meaning] = []
+        try:
+            for value in self.values:
+                found.append(read(value))
+        except PatchmillError as error:
+            row, value = int(np.argmax(self.codes == len(found))), self.values[len(found)]
+            raise PatchmillError(f"{locate(row)}: {self.key} holds {value!r:.60}: {error}") from None
+        return found
+
+    def where(self, of_values: Iterable[bool]) -> NDArray[np.bool_]:
+        """An answer for each row from one for each value."""
+        return np.fromiter(of_values, bool)[self.codes]
 
 
 @dataclass(frozen=True)
@@ -26,27 +68,94 @@ class RowLabels:
 
     labels: Labels | None
     split: Sequence[str] | None
+    faults: dict[int, str]
+    """By row, in order."""
     reading: Sequence[str]
-    faults: Sequence[str | None]
-    kinds: NDArray[np.int32]
-    """For each row, a position in `faults`."""
+    notices: Sequence[str]
 
     def checked(self, blocks: Iterable[Block | BadRows], start: int) -> Iterator[Block | BadRows]:
         """The blocks of the rows from `start` on, with BadRows in place of each row that has a fault."""
-        faulty = np.array([fault is not None for fault in self.faults])
         for block in blocks:
-            kinds = self.kinds[start : start + len(block)]
-            start += len(block)
-            if isinstance(block, BadRows):
+            first, start, done = start, start + len(block), 0
+            if isinstance(block, BadRows) or not self.faults:
                 yield block
                 continue
-            done = 0
-            for row in [*np.flatnonzero(faulty[kinds]).tolist(), len(block)]:
+            for row in [*(row - first for row in range(first, start) if row in self.faults), len(block)]:
                 if row > done:
-                    yield Block(block.pixels[done:row], None if block.mask is None else block.mask[done:row])
+                    yield block[done:row]
                 if row < len(block):
-                    yield BadRows(str(self.faults[kinds[row]]))
+                    yield BadRows(self.faults[first + row])
                 done = row + 1
+
+
+def label_rows(
+    rows: int,
+    labels: Sequence[Column],
+    flags: Sequence[Column],
+    split: Column | None,
+    *,
+    options: ReadOptions,
+    locate: Callable[[int], str],
+    from_arrays: bool = False,
+) -> RowLabels:
+    """A flag that is also among `labels` says that an empty label marks a confuser."""
+    fields = [column.meanings(_fields, locate) for column in labels]
+    empty, confuser = np.zeros((2, rows), bool)
+    for column, values in zip(labels, fields, strict=True):
+        empty |= column.where(None in value for value in values)
+    marks, notices, keys = [], [], [column.key for column in labels]
+    for flag in flags:
+        confuser |= empty if flag.key in keys else flag.where(flag.meanings(_is_set, locate))
+        marks.append("an empty label" if flag.key in keys else f"a true {flag.key}")
+    if labels and options.confusers_key != NO_CONFUSERS:
+        last = [value[-1] for value in fields[-1]]
+        confuser |= labels[-1].where(str(field).lower() in CONFUSER_NAMES for field in last)
+        below = labels[-1].where(bool(re.fullmatch(r"-[1-9][0-9]*", str(field))) for field in last) & ~confuser
+        # Arrays and tables have always differed here, and each keeps its default.
+        default = from_arrays and not any(isinstance(field, str) for field in last)
+        taken = default if options.negative_labels is None else options.negative_labels == "confusers"
+        confuser |= below & taken
+        marks.append("a negative label" if taken else "a label of -1")
+        if options.negative_labels is None and below.any():
+            notices.append(_NEGATIVE_NOTICES[taken])
+
+    remedy = f"fill it in, or if empty labels mark confusers, say --confusers-key {''.join(keys[-1:])}"
+    faults = dict.fromkeys(np.flatnonzero(empty & ~confuser).tolist(), f"its label is empty; {remedy}")
+    splits = None
+    if split is not None:
+        names = split.meanings(_split, locate)
+        lacking = np.flatnonzero(split.where(name is None for name in names)).tolist()
+        faults |= dict.fromkeys(lacking, f"its {split.key} is empty; write train, val or test there")
+        splits = np.array([name or "train" for name in names], object)[split.codes].tolist()
+
+    if not labels and not confuser.all():
+        return RowLabels(None, splits, dict(sorted(faults.items())), [], notices)
+    confuser[list(faults)] = True
+    found = _identities(labels, fields, confuser, len(faults))
+    reading = [f"confusers: {found.confuser_count:,}, marked by {' or '.join(marks) or 'nothing'} (--confusers-key)"]
+    if split is not None:
+        reading.append(f"splits: {some_of(sorted(set(splits or ())))}, from {split.key} (--split)")
+    if faults:
+        row = min(faults)
+        reading.append(f"rows that cannot be taken: {len(faults):,}, the first being {locate(row)}: {faults[row]}")
+    return RowLabels(found, splits, dict(sorted(faults.items())), reading, notices)
+
+
+def _identities(
+    columns: Sequence[Column], fields: list[list[Fields]], unnamed: NDArray[np.bool_], missing: int
+) -> Labels:
+    """A label for each distinct combination of the columns' values, in order of first appearance."""
+    rows = np.flatnonzero(~unnamed)
+    kinds, codes = np.zeros(len(rows), np.int32), np.full(len(unnamed), CONFUSER, np.int32)
+    for column in columns:
+        pairs = kinds.astype(np.int64) * len(column.values) + column.codes[rows]
+        kinds = pa.array(pairs).dictionary_encode().indices.to_numpy()
+    firsts = rows[np.flatnonzero(np.diff(np.maximum.accumulate(kinds), prepend=-1))]
+    parts = ([own[code] for code in column.codes[firsts].tolist()] for column, own in zip(columns, fields, strict=True))
+    joined: Iterator[Any] = (tuple(chain(*values)) for values in zip(*parts, strict=True))
+    of_kind = Labels.of(label if len(label) > 1 else label[0] for label in joined)  # two spellings may be one label
+    codes[rows] = of_kind.codes[kinds]
+    return Labels(of_kind.values, codes, missing)
 
 
 def hashable(value: object) -> Hashable:
@@ -55,102 +164,43 @@ def hashable(value: object) -> Hashable:
     return tuple(map(hashable, value)) if isinstance(value, list) else value
 
 
-def label_rows(roles: Roles, rows: Iterable[tuple[Hashable, ...]], locate: Callable[[int], str]) -> RowLabels:
-    """Each of `rows` holds the values of `roles.keys`. Rows that are alike are interpreted once."""
-    distinct: dict[tuple[Hashable, ...], int] = {}
-    kinds = np.fromiter((distinct.setdefault(row, len(distinct)) for row in rows), np.int32)
-    meanings = []
-    for kind, values in enumerate(distinct):
-        try:
-            meanings.append(_meaning(roles, dict(zip(roles.keys, values, strict=True))))
-        except PatchmillError as error:
-            raise PatchmillError(f"{locate(int(np.argmax(kinds == kind)))}: {error}") from None
-    of_kind = Labels.of(meaning.label for meaning in meanings)
-    labelled = roles.labels or all(meaning.confuser for meaning in meanings)
-    splits = np.array([meaning.split for meaning in meanings], object)
-    faults = [meaning.fault for meaning in meanings]
-    faulty = np.flatnonzero(np.array([fault is not None for fault in faults], bool)[kinds])
-    labels = Labels(of_kind.values, of_kind.codes[kinds], len(faulty)) if labelled else None
-    reading = _reading(roles, labels, sorted(set(splits)))
-    if len(faulty):
-        first = f"{locate(int(faulty[0]))}: {faults[kinds[faulty[0]]]}"
-        reading.append(f"rows that cannot be taken: {len(faulty):,}, the first being {first}")
-    return RowLabels(labels, splits[kinds].tolist() if roles.split else None, reading, faults, kinds)
-
-
-@dataclass(frozen=True, slots=True)
-class _Meaning:
-    label: Label | None
-    confuser: bool
-    split: str
-    fault: str | None
-
-
-def _meaning(roles: Roles, values: Mapping[str, Hashable]) -> _Meaning:
-    fields = [field for key in roles.labels for field in _fields(key, values[key])]
-    present = [field for field in fields if field is not None]
-    if roles.confuser in roles.labels:
-        confuser = len(present) < len(fields)
-    else:
-        confuser = roles.confuser is not None and _is_set(roles.confuser, values[roles.confuser])
-    confuser |= bool(fields) and str(fields[-1]).lower() in CONFUSER_NAMES
-    split = "train" if roles.split is None else _split(values[roles.split])
-    if split is None:
-        return _Meaning(None, confuser, "train", f"its {roles.split} is empty; write train, val or test there")
-    if confuser or not fields:
-        return _Meaning(None, confuser, split, None)
-    if len(present) < len(fields):
-        remedy = f"fill it in, or if empty labels mark confusers, say --confusers-key {roles.labels[-1]}"
-        return _Meaning(None, False, split, f"its label is empty; {remedy}")
-    return _Meaning(present[0] if len(present) == 1 else tuple(present), False, split, None)
-
-
-def _fields(key: str, value: Hashable) -> list[int | str | None]:
+def _fields(value: Hashable) -> Fields:
     match value:
         case None | "" | ():
-            return [None]
-        case tuple():
-            return [field for item in value for field in _fields(key, item)]
-        case bytes():
-            return _fields(key, value.decode(errors="backslashreplace"))
-        case str() if len(value) <= MAX_LABEL_CHARACTERS:
-            return [composed(value).encode(errors="backslashreplace").decode()]  # JSON allows lone surrogates
+            return (None,)
         case int():
-            return [int(value)]
+            return (int(value),)
+        case tuple():
+            return tuple(field for item in value for field in _fields(item))
+        case bytes():
+            return _fields(_text(value))
+        case str() if len(value) <= MAX_LABEL_CHARACTERS:
+            return (composed(value).encode(errors="backslashreplace").decode(),)  # JSON allows lone surrogates
         case float() if math.isnan(value):
-            return [None]
+            return (None,)
         case float() if value.is_integer():  # pandas stores integers so once one is missing
-            return [int(value)]
+            return (int(value),)
     raise PatchmillError(
-        f"{key} holds {value!r:.60}, and a label is a whole number or up to {MAX_LABEL_CHARACTERS} characters; "
+        f"a label is a whole number or up to {MAX_LABEL_CHARACTERS} characters; "
         "correct it, or choose other labels with --labels-key"
     )
 
 
-def _is_set(key: str, value: Hashable) -> bool:
-    word = str(value).strip().lower()
+def _text(value: Hashable) -> str:
+    """Every container that stores text as bytes declares it to be UTF-8."""
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+
+
+def _is_set(value: Hashable) -> bool:
+    word = _text(value).strip().lower()
     if word not in _YES and word not in _NO:
         raise PatchmillError(
-            f"{key} holds {value!r:.60}, which does not say whether this is a confuser; "
-            "write 1 or 0 (or true or false), or choose another flag with --confusers-key"
+            "it is neither true nor false; write 1 or 0, choose another flag with --confusers-key, "
+            f"or say --confusers-key {NO_CONFUSERS}"
         )
     return word in _YES
 
 
 def _split(value: Hashable) -> str | None:
-    name = "" if value is None else (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).strip()
+    name = "" if value is None or value != value else _text(value).strip()
     return (split_named(name) or checked_split(name)) if name else None
-
-
-def _reading(roles: Roles, labels: Labels | None, splits: Sequence[str]) -> list[str]:
-    unused = f"; not used: {some_of(roles.unused, 8)}" if roles.unused else ""
-    if labels is None:
-        return [f"no labels were found; --labels-key K[,K] chooses them{unused}"]
-    marks = ["a label of -1"]
-    if roles.confuser is not None:
-        marks.append("an empty label" if roles.confuser in roles.labels else f"a true {roles.confuser}")
-    lines = [
-        f"labels: {', '.join(roles.labels) or 'none'} (--labels-key K[,K] chooses others){unused}",
-        f"confusers: {labels.confuser_count:,}, marked by {' or '.join(marks)} (--confusers-key chooses a flag)",
-    ]
-    return lines if roles.split is None else [*lines, f"splits: {some_of(splits)}, from {roles.split}"]

@@ -1,44 +1,42 @@
 """Which of a table's columns, or a sample's members, hold the patches, the labels and the rest. Names decide."""
 
 import re
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.errors import AmbiguousSourceError, PatchmillError
 from patchmill.ingest.sources.folders import composed, some_of
+from patchmill.ingest.sources.labels.names import Role, choose_labels, folded, role_of, unclear_labels
+from patchmill.ingest.sources.labels.values import NO_CONFUSERS, Column, RowLabels, label_rows
 from patchmill.ingest.sources.source import ReadOptions
 
-KEY_FLAGS = ("--patches-key", "--labels-key", "--confusers-key")
+KEY_FLAGS = ("--patches-key", "--labels-key", "--confusers-key", "--negative-labels")
 
 PATCHES = re.compile(r"(patch(es)?|images?|img|pixels)?(file)?(path|name)?(?<=.)|png|jpe?g|tiff?|bmp|pgm|npy")
 MASK = re.compile(r"(valid(ity)?)?masks?(file|path)?|valid(ity)?")
 
-_LABEL = re.compile(r"(labels?|identity|identities|class|cls)(id|name)?")
-_POINT = re.compile(r"(blob|point|track)(ids?)?")
-_VAGUE = re.compile(r"ids?|target|txt")
-_BOARD = re.compile(r"board(u?ids?)?")
-_CONFUSER = re.compile(r"(is)?(confuser|distractor)s?")
-_SPLIT = re.compile(r"split|subset|partition")
-_VALUES = (_LABEL, _POINT, _VAGUE, _BOARD, _CONFUSER, _SPLIT)
+
+def _name(key: str) -> str:
+    """`json/blob_id` and `blob_id.txt` are both named `blob_id`."""
+    return key.rpartition("/")[2].partition(".")[0]
 
 
 def is_named(key: str, names: re.Pattern[str]) -> bool:
-    """`Blob ID`, `json/blob_id` and `blob_id.txt` are all named `blobid`."""
-    return bool(names.fullmatch(re.sub(r"[\W_]", "", key.rpartition("/")[2].partition(".")[0].casefold())))
+    return bool(names.fullmatch(folded(_name(key))))
 
 
 def has_telling_name(key: str) -> bool:
     """Whether the key, or a struct that holds it, is named like a label, a confuser flag or a split."""
-    return any(is_named(step, names) for step in key.split("/") for names in _VALUES)
+    return any(role_of(_name(step)) for step in key.split("/"))
 
 
-def _folded(key: str) -> str:
+def _comparable(key: str) -> str:
     return composed(key).strip().strip("/").casefold()
 
 
 def lies_in(key: str, wanted: str) -> bool:
-    return f"{_folded(key)}/".startswith(f"{_folded(wanted)}/")
+    return f"{_comparable(key)}/".startswith(f"{_comparable(wanted)}/")
 
 
 def find_keys(path: Path, keys: Collection[str], flag: str, wanted: str) -> list[str]:
@@ -52,7 +50,7 @@ def find_keys(path: Path, keys: Collection[str], flag: str, wanted: str) -> list
 
 def _at_most_one(path: Path, found: Sequence[str], what: str, remedy: str) -> str | None:
     if len(found) > 1:
-        raise PatchmillError(f"{path}: {some_of(found, 20)} could each hold the {what}; {remedy}")
+        raise AmbiguousSourceError(f"{path}: {some_of(found, 20)} could each hold the {what}; {remedy}")
     return found[0] if found else None
 
 
@@ -76,48 +74,55 @@ class Roles:
     """The keys that say what a row is."""
 
     labels: tuple[str, ...]
-    confuser: str | None
+    flags: tuple[str, ...]
     split: str | None
     unused: tuple[str, ...]
 
     @property
     def keys(self) -> list[str]:
-        return list(dict.fromkeys(key for key in (*self.labels, self.confuser, self.split) if key is not None))
+        return list(dict.fromkeys(key for key in (*self.labels, *self.flags, self.split) if key is not None))
+
+    def read(
+        self, rows: int, column: Callable[[str], Column], options: ReadOptions, locate: Callable[[int], str]
+    ) -> RowLabels:
+        labels, flags = list(map(column, self.labels)), list(map(column, self.flags))
+        split = None if self.split is None else column(self.split)
+        found = label_rows(rows, labels, flags, split, options=options, locate=locate)
+        unused = f"; not used: {some_of(self.unused, 8)}" if self.unused else ""
+        line = f"labels: {', '.join(self.labels) or 'none'} (--labels-key K[,K] chooses others){unused}"
+        return replace(found, reading=[line, *found.reading])
 
 
 def choose_roles(path: Path, keys: Sequence[str], options: ReadOptions) -> Roles:
     """`keys` hold one plain value a row."""
-    if options.labels_key:
-        labels = [key for wanted in options.labels_key for key in find_keys(path, keys, "--labels-key", wanted)]
+    given = [key for wanted in options.labels_key for key in find_keys(path, keys, "--labels-key", wanted)]
+    labels = tuple(given or _labels_by_name(path, keys))
+    rest = {key: role_of(_name(key)) for key in keys if key not in labels}
+    if options.confusers_key is None:
+        flags = [key for key, role in rest.items() if role is Role.CONFUSER]
+    elif options.confusers_key == NO_CONFUSERS and NO_CONFUSERS not in keys:
+        flags = []
     else:
-        labels = _labels_by_name(path, keys)
-    rest = [key for key in keys if key not in labels]
-    if options.confusers_key is not None:
         flags = find_keys(path, keys, "--confusers-key", options.confusers_key)
-    else:
-        flags = [key for key in rest if is_named(key, _CONFUSER)]
-    confuser = _at_most_one(path, flags, "confuser flag", "choose one with --confusers-key")
-    split = _at_most_one(path, [key for key in rest if is_named(key, _SPLIT)], "split", "rename all but one")
-    return Roles(tuple(labels), confuser, split, tuple(key for key in rest if key not in (confuser, split)))
+    split = _at_most_one(path, [key for key, role in rest.items() if role is Role.SPLIT], "split", "rename all but one")
+    return Roles(labels, tuple(flags), split, tuple(key for key in rest if key not in (*flags, split)))
 
 
 def _labels_by_name(path: Path, keys: Sequence[str]) -> list[str]:
-    remedy = "choose with --labels-key K, or --labels-key K,K for a label of several fields"
-    fields = {key: _label_struct(key) or key for key in keys}
-    named = [key for key in dict.fromkeys(fields.values()) if is_named(key, _LABEL) or is_named(key, _POINT)]
-    label = _at_most_one(path, named or [key for key in keys if is_named(key, _VAGUE)], "labels", remedy)
-    if label is None:
-        return []
-    if is_named(label, _LABEL):
-        return sorted((key for key in keys if fields[key] == label), key=lambda key: not is_named(key, _BOARD))
-    # A blob's number is its own only within its board.
-    board = _at_most_one(path, [key for key in keys if is_named(key, _BOARD)], "board", remedy)
-    return [label] if board is None else [board, label]
+    """A struct that is named as the label gives all its fields, the board first."""
+    fields: dict[str, list[str]] = {}
+    for key in sorted(keys, key=lambda key: role_of(_name(key)) not in (Role.BOARD, Role.BOARD_UID)):
+        fields.setdefault(_label_struct(key) or key, []).append(key)
+    choice = choose_labels(path, "the patches", {key: _name(key) for key in fields})
+    if choice.rivals:
+        raise unclear_labels(path, "the patches", [",".join(choice.keys), *choice.rivals])
+    return [field for key in choice.keys for field in fields[key]]
 
 
 def _label_struct(key: str) -> str | None:
     steps = key.split("/")
-    return next(("/".join(steps[: n + 1]) for n, step in enumerate(steps) if is_named(step, _LABEL)), None)
+    named = (n for n, step in enumerate(steps, 1) if role_of(_name(step)) in (Role.LABEL, Role.CLASS))
+    return next(("/".join(steps[:n]) for n in named), None)
 
 
 def unused_flags(options: ReadOptions, *applied: str) -> list[str]:
@@ -126,6 +131,7 @@ def unused_flags(options: ReadOptions, *applied: str) -> list[str]:
         "--patches-key": options.patches_key,
         "--labels-key": options.labels_key,
         "--confusers-key": options.confusers_key,
+        "--negative-labels": options.negative_labels,
         "--track-ids": options.track_ids,
     }
     return [f"{flag} does not apply to this source" for flag, value in given.items() if value and flag not in applied]

@@ -3,18 +3,17 @@
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import repeat
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from patchmill.ingest.base.errors import NoPatchesError, PatchmillError
+from patchmill.ingest.base.errors import DamagedSourceError, NoPatchesError, PatchmillError
 from patchmill.ingest.base.limits import MAX_SIDE
 from patchmill.ingest.sources.folders import some_of
 from patchmill.ingest.sources.images.cells import Cell, Layout, Survey, masked, merged
 from patchmill.ingest.sources.images.decoding import UnreadableError
-from patchmill.ingest.sources.labels.values import RowLabels, hashable, label_rows
+from patchmill.ingest.sources.labels.values import Column, RowLabels, hashable
 from patchmill.ingest.sources.source import BLOCK_BYTES, BadRows, Block, Part, ReadOptions, Source
 from patchmill.ingest.sources.tables.arrow_cells import cells_of, declared_values, holds_arrays, holds_bytes, stacked
 from patchmill.ingest.sources.tables.arrow_files import ArrowFile, Key, format_of, refusing_damage
@@ -72,7 +71,9 @@ def open_source(path: Path, options: ReadOptions) -> Source:
 
     roles = choose_roles(path, [key for key in keys if key != name and key not in shaped], options)
     with refusing_damage(path):
-        rows = label_rows(roles, _values(table, [keys[key] for key in roles.keys]), lambda row: f"{path}, row {row}")
+        rows = roles.read(
+            table.rows, lambda key: Column.of(key, _values(table, keys[key])), options, lambda row: f"{path}, row {row}"
+        )
     step = max(1, min(1024, BLOCK_BYTES // (4 * max(height * width for height, width in survey.shapes))))
     patches = _Patches(table, [keys[name], keys[mask]] if mask else [keys[name]], layout, step, rows)
     part = Part(
@@ -84,6 +85,7 @@ def open_source(path: Path, options: ReadOptions) -> Source:
         masked=survey.masked or mask is not None,
         read=patches.read,
         split=rows.split,
+        notices=rows.notices,
     )
     return Source(
         path=path,
@@ -118,16 +120,13 @@ def _survey(table: ArrowFile, key: Key, layout: Layout) -> Survey:
     return Survey.of(cells(), layout)
 
 
-def _values(table: ArrowFile, keys: Sequence[Key]) -> Iterator[tuple[Hashable, ...]]:
-    if not keys:
-        yield from repeat((), table.rows)
-        return
+def _values(table: ArrowFile, key: Key) -> Iterator[Hashable]:
     row = 0
-    for arrays in table.columns(keys, 0, _LABELS_STEP):
+    for arrays in table.columns([key], 0, _LABELS_STEP):
         if isinstance(arrays, BadRows):
-            raise PatchmillError(f"{table.path}, row {row}: the labels cannot be read, as {arrays.reason}")
+            raise DamagedSourceError(f"{table.path}, row {row}: the labels cannot be read, as {arrays.reason}")
         row += len(arrays[0])
-        yield from zip(*map(_plain, arrays), strict=True)
+        yield from _plain(arrays[0])
 
 
 def _plain(array: Any) -> list[Hashable]:

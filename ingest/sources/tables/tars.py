@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.sources.folders import some_of
 from patchmill.ingest.sources.images.cells import Cell, Layout, Survey, merged
-from patchmill.ingest.sources.labels.values import RowLabels, label_rows
+from patchmill.ingest.sources.labels.values import Column, RowLabels
 from patchmill.ingest.sources.source import BadRows, Block, Part, ReadOptions, Source
 from patchmill.ingest.sources.tables.columns import (
     KEY_FLAGS,
@@ -41,7 +41,7 @@ _ABSENT = 0
 
 
 @dataclass(frozen=True)
-class _Column:
+class _Members:
     """One member of each sample. Kinds that never meet in a sample, such as png and jpg, make one column."""
 
     kinds: list[str]
@@ -94,9 +94,10 @@ def open_source(path: Path, options: ReadOptions) -> Source:
     survey = _survey(path, patches, layout) if layout.axes else surveys[kind]
     survey.require_patches(f"{path}, {names[0]}")
 
-    keys = roles.keys
-    values = (tuple(map(dict(index.values[sample]).get, keys)) for sample in samples)
-    rows = label_rows(roles, values, lambda row: f"{path}, row {row} ({names[row]})")
+    def column(key: str) -> Column:
+        return Column.of(key, (dict(index.values[sample]).get(key) for sample in samples))
+
+    rows = roles.read(len(names), column, options, lambda row: f"{path}, row {row} ({names[row]})")
     part = Part(
         file=path,
         rows=len(names),
@@ -106,6 +107,7 @@ def open_source(path: Path, options: ReadOptions) -> Source:
         read=_Patches(path, spans, columns[mask].spans[taken] if mask else None, layout, rows).read,
         split=rows.split,
         names=names,
+        notices=rows.notices,
     )
     strays = index.unnamed + [index.keys[sample] for sample in np.flatnonzero(~taken)]
     return Source(
@@ -141,22 +143,22 @@ def _index(path: Path, options: ReadOptions) -> TarIndex:
     return index
 
 
-def _columns(index: TarIndex, apart: Sequence[str]) -> dict[str, _Column]:
+def _columns(index: TarIndex, apart: Sequence[str]) -> dict[str, _Members]:
     """By their first kinds. A kind in `apart` is joined with no other."""
-    columns: dict[str, _Column] = {}
+    columns: dict[str, _Members] = {}
     for kind, found in index.pixels.items():
         members = np.frombuffer(found, np.int64).reshape(-1, 3)
         samples = members[:, 0]
         alike = (name for name in columns if name.rpartition(".")[0] == kind.rpartition(".")[0])
         free = (name for name in alike if {name, kind}.isdisjoint(apart) and not columns[name].present[samples].any())
         name = next(free, kind)
-        column = columns.setdefault(name, _Column([], np.full((len(index.keys), 3), _ABSENT, np.int64)))
+        column = columns.setdefault(name, _Members([], np.full((len(index.keys), 3), _ABSENT, np.int64)))
         column.spans[samples, :2], column.spans[samples, 2] = members[:, 1:], len(column.kinds)
         column.kinds.append(kind)
     return columns
 
 
-def _samples_taken(path: Path, index: TarIndex, patches: _Column, roles: Roles) -> NDArray[np.bool_]:
+def _samples_taken(path: Path, index: TarIndex, patches: _Members, roles: Roles) -> NDArray[np.bool_]:
     """Those with a patch, and those with a label whose patch is missing, which are bad rows."""
     taken = patches.present
     if not taken.all():
@@ -183,7 +185,7 @@ def _cell(stream: BufferedIOBase, span: Sequence[int]) -> Cell:
         return BadRows(f"the tar is cut short or damaged ({error}); copy it again")
 
 
-def _survey(path: Path, column: _Column, layout: Layout) -> Survey:
+def _survey(path: Path, column: _Members, layout: Layout) -> Survey:
     with unpacked(path) as stream:
         return Survey.of((_cell(stream, span.tolist()) for span in column.spans[column.present]), layout)
 

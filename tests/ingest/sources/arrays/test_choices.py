@@ -31,7 +31,7 @@ def test_several_candidates_are_refused_with_the_flags(saved):
     path = saved(left=PATCHES, right=PATCHES + 1, who=IDS, frame=range(6))
     with pytest.raises(PatchmillError, match=r"several arrays could be the patches: left .*, right .*--patches-key"):
         read(path)
-    with pytest.raises(PatchmillError, match=r"could label right: who .*, frame .*--labels-key"):
+    with pytest.raises(PatchmillError, match=r"who .*, frame .* could each label right.*--labels-key"):
         read(path, patches_key="right")
     rows = read(path, patches_key="right", labels_key=("frame", "who"))
     assert rows.labels == list(enumerate(IDS))
@@ -146,9 +146,9 @@ def test_negative_labels_can_be_kept(saved):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"labels": [1, 1, 2.5, 3, 3, 3]}, "labels, row 2: '2.5' is not a label"),
+        ({"labels": [1, 1, 2.5, 3, 3, 3]}, "row 2: labels holds 2.5: a label is"),
         ({"labels": ["a"] * 5 + ["x" * 5000]}, "row 5"),
-        ({"labels": IDS, "confusers": [3, 4, 5, 0, 0, 0]}, "neither patches nor a true or false"),
+        ({"labels": IDS, "confusers": [3, 4, 5, 0, 0, 0]}, "confusers holds 3: it is neither true nor false"),
         ({"labels": IDS, "is_confuser": [True]}, "6 patches, but is_confuser is 1"),
     ],
 )

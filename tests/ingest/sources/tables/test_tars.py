@@ -9,7 +9,7 @@ import webdataset
 from image_sources import assert_pixels, bad_rows, encoded, labels_of, noise, npy, rows_of
 
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.sources import open_source, outline
+from patchmill.ingest.sources import FILE_READERS, FOLDER_READERS, open_source, outline
 from patchmill.ingest.sources.source import ReadOptions
 
 PIXELS = noise(4, 8, 10)
@@ -136,6 +136,6 @@ def test_a_damaged_header_is_not_taken_for_the_end(tmp_path):
 
 
 def test_no_reader_imports_torch():
-    readers = "hpatches, image_folder, image_list, phototour, tables, tars"
-    script = f"import sys; from patchmill.ingest.sources import {readers}; assert 'torch' not in sys.modules"
+    modules = ", ".join(f"patchmill.ingest.sources.{name}" for name in FILE_READERS + FOLDER_READERS)
+    script = f"import sys, {modules}; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)
