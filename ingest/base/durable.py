@@ -1,15 +1,19 @@
 """Files that survive a kill or a power cut whole or not at all, and folders with one writer."""
 
 import errno
-import fcntl
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import filelock
+
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
+
+NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+"""What `flock` answers on a file system that has none."""
 
 
 @contextmanager
@@ -48,12 +52,6 @@ def write_buffers(descriptor: int, offset: int, buffers: Sequence[Any]) -> None:
         offset = stop
 
 
-def start_writing_back(file: BinaryIO, start: int, stop: int) -> None:
-    """Set the disk to work on bytes just written, without waiting, so that the closing sync has little left to do."""
-    if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(file.fileno(), start, stop - start, os.POSIX_FADV_DONTNEED)  # dirty pages stay cached
-
-
 def write_atomically(path: Path, data: bytes) -> None:
     with atomic_write(path) as file:
         file.write(data)
@@ -65,23 +63,19 @@ def sole_writer(folder: Path, rival: str, has_fallback: bool = False) -> Iterato
     if folder.exists() and not folder.is_dir():
         raise PatchmillError(f"{folder} is a file; give a folder to write into")
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / ".lock"
-    with path.open("wb") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # The last holder may have removed the file between our opening and locking it.
-            held = os.path.samestat(os.fstat(lock.fileno()), path.stat())
-        except (BlockingIOError, FileNotFoundError):
-            held = False
-        except OSError as error:
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                raise
-            if not has_fallback:
-                log.warning(f"the file system of {folder} has no locks: see to it that no other {rival} writes there")
-            held = True
-        if not held:
-            raise PatchmillError(f"another {rival} is writing to {folder}; wait for it, or choose another folder")
-        try:
-            yield
-        finally:
-            path.unlink(missing_ok=True)
+    # A soft lock, which is a mere file, would outlive a job that was killed on another node.
+    lock = filelock.FileLock(path := folder / ".lock", blocking=False, fallback_to_soft=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise PatchmillError(f"another {rival} is writing to {folder}; wait for it, or choose another folder") from None
+    except OSError as error:
+        if error.errno not in NO_LOCKS:
+            raise
+        if not has_fallback:
+            log.warning(f"the file system of {folder} has no locks: see to it that no other {rival} writes there")
+    try:
+        yield
+    finally:
+        path.unlink(missing_ok=True)  # while it is held, so that a rival who has opened it sees that it is gone
+        lock.release()

@@ -11,7 +11,8 @@ from typing import Any, BinaryIO, Self
 
 import numpy as np
 
-from patchmill.ingest.base.durable import atomic_write, start_writing_back, write_atomically, write_buffers
+from patchmill.ingest.base.durable import atomic_write, write_atomically, write_buffers
+from patchmill.ingest.base.page_cache import evict
 from patchmill.ingest.build.plan import Plan, ShardPlan
 from patchmill.ingest.build.quantise import Records, precision_of
 from patchmill.ingest.build.spill import Spill
@@ -92,7 +93,7 @@ def _write_tar(tar: BinaryIO, samples: Iterable[Sample], codec: str | None) -> l
         views.append(len(sample))
         if offset - sent >= WRITE_BEHIND_BYTES:
             write_buffers(tar.fileno(), sent, held)
-            start_writing_back(tar, sent, offset)
+            evict(tar, sent, offset - sent)  # starts their writing, so the closing sync has little left to do
             held, sent = [], offset
     write_buffers(tar.fileno(), sent, [*held, END_OF_TAR])
     return views

@@ -2,9 +2,11 @@
 
 All agreement is by `flock` on the files themselves, so a killed process leaves nothing locked. A downloader holds
 `NAME.partial` exclusively, readers share `NAME`, and eviction takes only what it can hold exclusively.
+
+No library does this job: fsspec's caches have no cap on their size and no checksums, and filelock can neither share
+the lock of a data file among its readers nor turn a writer's lock into a reader's.
 """
 
-import errno
 import fcntl
 import os
 import re
@@ -14,6 +16,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from patchmill.ingest.base.durable import NO_LOCKS
 from patchmill.ingest.base.environment import cache_folder, cache_size, stall_seconds
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import format_bytes, log
@@ -142,7 +145,7 @@ def _locked(path: Path, flags: int, lock: int) -> BinaryIO | None:
         pass
     except OSError as error:
         file.close()
-        if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+        if error.errno in NO_LOCKS:
             raise OSError(error.errno, "its file system has no locks") from error
         raise
     file.close()

@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import cast
 
-from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
 from patchmill.ingest.remote.url import Url, place_of
 from patchmill.ingest.sources.source import Reader, ReadOptions, Source
 
@@ -49,10 +49,10 @@ def _reader_of(path: Path) -> Iterator[Reader]:
         if not (path.is_file() or path.is_dir()):
             raise PatchmillError(f"{path} is a pipe or a device; save the data to a file first")
         if path.is_file() and path.stat().st_size == 0:
-            raise PatchmillError(f"{path} is empty (0 bytes); copy or save it again")
+            raise DamagedSourceError(f"{path} is empty (0 bytes); copy or save it again")
         reader = find_reader(path)
         if reader is None:
             raise PatchmillError(f"{path} holds no patches in a format that Patchmill reads: {FORMATS}")
         yield reader
     except OSError as error:
-        raise PatchmillError(f"{path} cannot be read: {error}") from error
+        raise DamagedSourceError(f"{path} cannot be read: {error}") from error

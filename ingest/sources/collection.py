@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from patchmill.ingest.base.errors import NoPatchesError, PatchmillError
+from patchmill.ingest.base.errors import DamagedSourceError, NoPatchesError, PatchmillError
 from patchmill.ingest.sources import find_reader
 from patchmill.ingest.sources.folders import natural_order, printable, some_of, walk
 from patchmill.ingest.sources.images import listing as image_list
@@ -68,7 +68,7 @@ def open_source(path: Path, options: ReadOptions) -> Source:
     _refuse_corpus(path)
     contents = _contents(path)
     sources: dict[str, Source] = {}
-    without_patches, bad_files = [], []
+    without_patches, errors = [], {}
     for name in contents.files:
         try:
             if source := _open(path / name, options):
@@ -76,10 +76,12 @@ def open_source(path: Path, options: ReadOptions) -> Source:
         except NoPatchesError:
             without_patches.append(name)
         except (PatchmillError, OSError) as error:
-            bad_files.append((path / name, str(error)))
+            errors[path / name] = error
     if not sources:
-        reason = bad_files[0][1] if bad_files else f"{some_of(without_patches)} hold none; check the path"
-        raise PatchmillError(f"no file in {path} gives any patches: {reason}")
+        first = next(iter(errors.values()), PatchmillError(f"{some_of(without_patches)} hold none; check the path"))
+        kind = type(first) if isinstance(first, PatchmillError) else DamagedSourceError
+        raise kind(f"no file in {path} gives any patches: {first}")
+    bad_files = [(file, str(error)) for file, error in errors.items()]
     return _joined(path, sources, without_patches, bad_files, contents)
 
 
@@ -174,9 +176,9 @@ def _open(file: Path, options: ReadOptions) -> Source | None:
     if not _has_data_suffix(file):
         return None
     if not file.is_file():
-        raise PatchmillError(f"{file} is a broken link, or not a regular file; restore or remove it")
+        raise DamagedSourceError(f"{file} is a broken link, or not a regular file; restore or remove it")
     state = "is damaged, or is not what its name says" if file.stat().st_size else "is empty (0 bytes)"
-    raise PatchmillError(f"{file} {state}; copy or save it again")
+    raise DamagedSourceError(f"{file} {state}; copy or save it again")
 
 
 def _is_list(file: Path) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from patchmill.ingest.base.page_cache import evict_file
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.corpus.sample import Bytes
 from patchmill.ingest.remote.cache import Cache
@@ -58,8 +59,8 @@ class ShardReader:
         return at == size
 
     def _evict(self, shard: int) -> None:
-        with suppress(AttributeError, OSError), self._path(shard).open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        with suppress(OSError):
+            evict_file(self._path(shard))
 
     def _path(self, shard: int) -> Path:
         folder, name = self.corpus.path, self.corpus.manifest.shards[shard].tar

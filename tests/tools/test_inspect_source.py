@@ -85,3 +85,12 @@ def test_a_damaged_file_is_an_error_alone_and_is_listed_in_a_folder(tmp_path, ke
     report = patchmill("inspect", tmp_path, "--json").json
     assert (report["patches"], [bad["file"] for bad in report["bad_files"]]) == (2, [str(path)])
     assert "--skip-bad" in patchmill("inspect", tmp_path).out
+
+
+@pytest.mark.parametrize("name", ["plain", "damaged", "is empty", "--axes"])
+@pytest.mark.parametrize("flags", [[], ["--axes=nhw"]])
+def test_the_exit_status_does_not_depend_on_names(tmp_path, name, flags):
+    np.savez(tmp_path / "a.npz", **{name: noise(6), "other": noise(6, seed=1)})
+    for given in tmp_path / "a.npz", tmp_path:
+        status, text, _ = patchmill("inspect", given, *flags)
+        assert (status, "several arrays could be the patches" in text) == (0, True)

@@ -20,6 +20,7 @@ import psutil
 from patchmill.ingest.base.allocation import usable_cores
 from patchmill.ingest.base.entry import at_least
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.page_cache import CAN_EVICT, evict, evict_file, read_ahead
 from patchmill.ingest.base.progress import format_bytes, log
 from patchmill.ingest.corpus.manifest import Manifest
 
@@ -55,14 +56,14 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
         source_bytes = source.stat().st_size
 
         log.info("ingesting it")
-        _evict(source)
+        evict_file(source, dirty_too=True)
         ingest = _run("patchmill.ingest", source, "--out", corpus)
         output_bytes = sum(entry.size for entry in Manifest.of_corpus(corpus).files.values())
         inspect = _run("patchmill.tools", "inspect", corpus)
 
         log.info("timing the floor")
         for file in corpus.iterdir():
-            _evict(file)
+            evict_file(file, dirty_too=True)
         # Ingest drops what it has read from the page cache. Where that is faster, the floor does so too.
         read_seconds = min(_time_reading(source, dropping) for dropping in (False, True))
         write_seconds = _time_writing(Path(scratch, "floor"), output_bytes)
@@ -107,7 +108,7 @@ def write_source(path: Path, rows: int, views: int) -> int:
 
 
 def _check(size: float, views: int, folder: Path) -> None:
-    if not hasattr(os, "posix_fadvise"):
+    if not CAN_EVICT:
         raise PatchmillError("this benchmark evicts files from the page cache, which needs Linux")
     if not size >= views * PATCH_BYTES:
         raise PatchmillError(f"--gigabytes must be at least {views * PATCH_BYTES / 1e9:g}, to hold one identity")
@@ -118,21 +119,14 @@ def _check(size: float, views: int, folder: Path) -> None:
         )
 
 
-def _evict(path: Path) -> None:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())  # dirty pages cannot be dropped
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 def _time_reading(path: Path, dropping: bool) -> float:
-    _evict(path)
+    evict_file(path, dirty_too=True)
     buffer, began = bytearray(CHUNK_BYTES), time.perf_counter()
     with path.open("rb", buffering=0) as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
+        read_ahead(file)
         while file.readinto(buffer):
             if dropping:
-                start = max(0, file.tell() - 2 * CHUNK_BYTES)
-                os.posix_fadvise(file.fileno(), start, 2 * CHUNK_BYTES, os.POSIX_FADV_DONTNEED)
+                evict(file, max(0, file.tell() - 2 * CHUNK_BYTES), 2 * CHUNK_BYTES)
     return time.perf_counter() - began
 
 

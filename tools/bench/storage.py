@@ -3,9 +3,9 @@
 import os
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 
+from patchmill.ingest.base.page_cache import evict
 from patchmill.ingest.base.progress import format_bytes
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.pipeline.stores.shard_reading import ShardReader, new_buffer
@@ -32,8 +32,7 @@ def folder_speed(folder: Path) -> dict[str, str]:
             size = sum(file.write(piece) for _ in range(PIECES))
             os.fsync(file.fileno())
             speeds["writing"] = _rate(size, began)
-            with suppress(AttributeError):
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            evict(file)
             file.seek(0)
             began = time.perf_counter()
             speeds["reading"] = _rate(sum(file.readinto(piece) or 0 for _ in range(PIECES)), began)

@@ -1,16 +1,15 @@
 """What `inspect` says of a source: what is in it, what ingest would take, and how to change that."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.errors import AmbiguousSourceError, DamagedSourceError, PatchmillError
 from patchmill.ingest.sources import open_source, outline
 from patchmill.ingest.sources.source import CONFUSER, Labels, Part, ReadOptions, Source, label_text
 from patchmill.ingest.sources.splits import checked_split, split_of_part
@@ -24,8 +23,6 @@ FLAGS = {
     "--axes ORDER": "the array's axes as listed, from n, c, h (angle) and w (radius), such as nwh",
     "--split NAME": "the split, for `patchmill ingest`",
 }
-
-_DAMAGE = re.compile(r"damaged|truncated|cut short|cannot be read|is empty")
 
 
 @dataclass
@@ -53,14 +50,14 @@ def source_report(path: Path, options: ReadOptions) -> Report:
     try:
         return report | _intake(open_source(path, options)) | {"refusal": None, "ok": True}
     except PatchmillError as refusal:
-        return report | {"refusal": str(refusal), "ok": _is_a_question(str(refusal).replace(str(path), ""), options)}
+        return report | {"refusal": str(refusal), "ok": _is_a_question(refusal, options)}
 
 
-def _is_a_question(refusal: str, options: ReadOptions) -> bool:
+def _is_a_question(refusal: PatchmillError, options: ReadOptions) -> bool:
     """Whether the reader merely needs telling, as opposed to having met damage or a wrong flag."""
-    given = {f"--{name.replace('_', '-')}" for name, value in asdict(options).items() if value}
-    named = set(re.findall(r"--[a-z-]+", refusal))
-    return not _DAMAGE.search(refusal) and not (given & named if named else given)
+    if isinstance(refusal, AmbiguousSourceError | DamagedSourceError):
+        return isinstance(refusal, AmbiguousSourceError)
+    return options == ReadOptions()
 
 
 def _intake(source: Source) -> Report:

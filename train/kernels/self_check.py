@@ -113,8 +113,8 @@ class SelfCheck:
             if self.device.type == "cuda":
                 torch.cuda.set_device(self.device)
             torch.zeros(1, device=self.device)
-        except RuntimeError as error:
-            if "busy or unavailable" in str(error):  # CUDA's own words for cudaErrorDevicesUnavailable
+        except torch.AcceleratorError as error:
+            if getattr(error, "error_code", None) == 46:  # cudaErrorDevicesUnavailable
                 return None
             raise
         return list(self.compare())

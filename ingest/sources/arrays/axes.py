@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.errors import AmbiguousSourceError, PatchmillError
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES, MAX_ROWS, MAX_SIDE
 from patchmill.ingest.sources.arrays.tree import Array, summary
 
@@ -90,7 +90,7 @@ def found_axes(array: Array, julia: bool, counts: Collection[int], companion: Ar
         del fitting[1:]
     if len(fitting) > 1:
         choices = " or ".join(f"--axes {axes.order} ({axes.rows:,} of {axes['h']}×{axes['w']})" for axes in fitting)
-        raise PatchmillError(f"{_named(array)}: cannot tell which axis runs over the patches; choose {choices}")
+        raise AmbiguousSourceError(f"{_named(array)}: cannot tell which axis runs over the patches; choose {choices}")
     return _within_limits(array, (fitting or sorted(orders, key=_square, reverse=True))[0])
 
 

@@ -18,6 +18,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.page_cache import evict, read_ahead
 from patchmill.ingest.sources.arrays.tree import CutOffError, ReadError, Slicer, StreamError, entries_within
 from patchmill.ingest.sources.source import BLOCK_BYTES
 
@@ -45,8 +46,7 @@ class FileBytes:
     @contextmanager
     def open(self) -> Iterator[Fill]:
         with self.path.open("rb", buffering=0) as file:
-            if hasattr(os, "posix_fadvise"):
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
+            read_ahead(file)
             yield partial(_fill_once, file, self.offset)
 
 
@@ -177,9 +177,9 @@ def _fill_at(file: Stream, base: int, offset: int, buffer: NDArray[np.uint8]) ->
 def _fill_once(file: Stream, base: int, offset: int, buffer: NDArray[np.uint8]) -> None:
     """A large source would push ingest's spills out of the page cache, so what has been read is let go."""
     _fill_at(file, base, offset, buffer)
-    if offset >= CACHED_BYTES and len(buffer) >= BLOCK_BYTES // 2 and hasattr(os, "posix_fadvise"):
+    if offset >= CACHED_BYTES and len(buffer) >= BLOCK_BYTES // 2:
         # The previous read is included, since only whole runs of pages are dropped.
-        os.posix_fadvise(file.fileno(), base + max(0, offset - len(buffer)), 2 * len(buffer), os.POSIX_FADV_DONTNEED)
+        evict(file, base + max(0, offset - len(buffer)), 2 * len(buffer))
 
 
 @contextmanager

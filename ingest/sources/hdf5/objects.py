@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -72,9 +72,9 @@ def opened(path: Path) -> Iterator["OpenFile"]:
 def _open_unlocked(path: Path) -> Any:
     try:
         return h5py.File(path, "r", locking=False)
-    except OSError as error:
-        # The caller's own program has the file open already, and HDF5 wants the two openings to agree.
-        if "locking" in str(error) and "match" in str(error):
+    except OSError:
+        # The caller's own program may have the file open already, and HDF5 wants the two openings to agree.
+        with suppress(OSError):
             return h5py.File(path, "r")
         raise
 

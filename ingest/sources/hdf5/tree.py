@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
 from patchmill.ingest.base.limits import MAX_NESTING, MAX_ROWS
 from patchmill.ingest.sources.arrays.axes import MAX_CHANNELS
 from patchmill.ingest.sources.arrays.tree import Array, Group, Held, Node, ReadError, Storage, Unreadable, split_fields
@@ -56,7 +56,7 @@ def read_tree(path: Path) -> Group:
         with opened(path) as file, hdf5_errors():
             return _Unfolding(file).folder(file.root, _Place())
     except ReadError as error:
-        raise PatchmillError(f"{path} cannot be read: {error}; copy or save it again") from error
+        raise DamagedSourceError(f"{path} cannot be read: {error}; copy or save it again") from error
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
 from patchmill.ingest.sources.images import decoding as images
 from patchmill.ingest.sources.images.decoding import UnreadableError
 from patchmill.ingest.sources.source import BLOCK_BYTES, BadRows, Block
@@ -230,7 +230,7 @@ class Survey:
 
     def require_patches(self, first_row: str) -> None:
         if not self.shapes:
-            raise PatchmillError(f"{first_row}: {self.fault}. No other patch that was tried can be read either")
+            raise DamagedSourceError(f"{first_row}: {self.fault}. No other patch that was tried can be read either")
 
     def __str__(self) -> str:
         if not self.shapes:

@@ -1,9 +1,14 @@
-"""Encoded images to gray arrays, at the depth that they were saved in."""
+"""Encoded images to gray arrays, at the depth that they were saved in.
+
+Pillow decodes them, but alone it keeps only 8 bits of 16-bit colour, and refuses or misreads signed and 64-bit TIFFs,
+which go to tifffile. imagecodecs reads them all, but installs 80 MB and cannot give a size without decoding.
+"""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from io import BytesIO
 from pathlib import Path
 from typing import IO, Any
@@ -244,9 +249,9 @@ def _tifffile_pixels(stream: IO[bytes]) -> NDArray[Any]:
         try:
             pixels: NDArray[Any] = page.asarray(maxworkers=1)
         except (ValueError, ImportError) as error:
-            if "imagecodecs" not in str(error):
+            if page.compression == 1 or find_spec("imagecodecs"):
                 raise
-            raise UnreadableError("this kind of compressed TIFF needs `pip install 'patchmill[tiff]'`") from error
+            raise UnreadableError(f"{error}; this kind of TIFF may need `pip install 'patchmill[tiff]'`") from error
         if "S" in page.axes:
             pixels = np.moveaxis(pixels, page.axes.index("S"), -1)
             pixels = luma(pixels) if pixels.shape[-1] > 2 else pixels[..., 0]

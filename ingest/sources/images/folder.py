@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.errors import AmbiguousSourceError, PatchmillError
 from patchmill.ingest.sources.folders import Folder, composed, natural_order, printable, some_of, walk
 from patchmill.ingest.sources.images.cells import Layout, Survey
 from patchmill.ingest.sources.images.files import ImageFiles, spread
@@ -149,7 +149,7 @@ def _label_levels(path: Path, places: Sequence[_Placed], keys: Sequence[str]) ->
         raise PatchmillError(f"{path} has no folders to take labels from; leave out --labels-key")
     if deeper := next((place for place in named if len(place.fields) > depth), None):
         shallow = next(place for place in named if len(place.fields) == depth)
-        raise PatchmillError(
+        raise AmbiguousSourceError(
             f"{path}: images lie at different depths, in {'/'.join(shallow.folder.steps)} and in "
             f"{'/'.join(deeper.folder.steps)}; move them, or say which levels of folders name the identity, "
             "such as --labels-key 1"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES
 from patchmill.ingest.sources.folders import composed, entries, is_folder, printable, some_of
 from patchmill.ingest.sources.images.cells import Layout
@@ -94,7 +94,9 @@ def _sequences(path: Path) -> dict[Path, dict[str, Path]]:
 def _sheets(strips: dict[str, Path], layout: Layout) -> Sheets:
     shapes = _shapes(strips)
     if not shapes:
-        raise PatchmillError(f"{next(iter(strips.values()))} cannot be read, nor any strip beside it; copy them again")
+        raise DamagedSourceError(
+            f"{next(iter(strips.values()))} cannot be read, nor any strip beside it; copy them again"
+        )
     first, (length, _) = next(iter(shapes.items()))
     for file, (height, width) in shapes.items():
         if width != SIDE or height % SIDE:

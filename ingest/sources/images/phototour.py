@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
 from patchmill.ingest.base.text import read_text
 from patchmill.ingest.sources.folders import entries, is_folder, some_of
 from patchmill.ingest.sources.images.cells import Layout
@@ -126,7 +126,7 @@ def _table(file: Path, columns: int) -> NDArray[np.int64]:
 
     table = np.fromiter(numbers(), np.int64).reshape(-1, columns + 1)
     if not len(table):
-        raise PatchmillError(f"{file} is empty; copy it again")
+        raise DamagedSourceError(f"{file} is empty; copy it again")
     return table
 
 

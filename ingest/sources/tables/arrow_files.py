@@ -11,7 +11,7 @@ from typing import Any, Self
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES, MAX_NESTING, MAX_ROWS
 from patchmill.ingest.sources.source import BadRows
 
@@ -39,7 +39,9 @@ def refusing_damage(path: Path) -> Iterator[None]:
     try:
         yield
     except _DAMAGE as error:
-        raise PatchmillError(f"{path} is cut short or damaged ({str(error).strip()}); copy or save it again") from error
+        raise DamagedSourceError(
+            f"{path} is cut short or damaged ({str(error).strip()}); copy or save it again"
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -163,7 +165,7 @@ def _check_stream_ends(path: Path) -> None:
     with path.open("rb") as file:
         file.seek(-len(_END_OF_STREAM), os.SEEK_END)
         if file.read() != _END_OF_STREAM:
-            raise PatchmillError(f"{path} is cut short, or its writer was never closed; copy or save it again")
+            raise DamagedSourceError(f"{path} is cut short, or its writer was never closed; copy or save it again")
 
 
 def is_text(kind: Any) -> bool:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from io import BufferedIOBase
 from pathlib import Path
 
-from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES, MAX_NESTING
 from patchmill.ingest.sources.folders import is_litter, printable
 from patchmill.ingest.sources.images.cells import NPY_SIGNATURE, load_npy
@@ -94,7 +94,7 @@ def index_tar(path: Path, wanted: Callable[[str], bool]) -> TarIndex:
         except DAMAGE as error:
             raise _damaged(path, member.name, error) from error
         except (ValueError, RecursionError, PatchmillError) as error:
-            raise PatchmillError(f"{path}: {name} cannot be read ({error}); write that sample again") from error
+            raise DamagedSourceError(f"{path}: {name} cannot be read ({error}); write that sample again") from error
         index.values[-1] = shared.setdefault(values, values)
     return index
 
@@ -187,6 +187,6 @@ def _check_end(stream: BufferedIOBase) -> None:
         raise EOFError("its end-of-archive mark is missing")
 
 
-def _damaged(path: Path, member: str | None, error: Exception) -> PatchmillError:
+def _damaged(path: Path, member: str | None, error: Exception) -> DamagedSourceError:
     where = "at its start" if member is None else f"at or after {printable(member)}"
-    return PatchmillError(f"{path} is cut short or damaged {where} ({error}); copy or write it again")
+    return DamagedSourceError(f"{path} is cut short or damaged {where} ({error}); copy or write it again")

@@ -127,7 +127,9 @@ def test_kernels_fast_does_not_fall_back(train_with_triton_that, capsys):
 @pytest.mark.gpu
 def test_a_card_in_exclusive_mode_is_checked_in_the_jobs_own_process(monkeypatch, notices):
     def refuse(_device):
-        raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
+        error = torch.AcceleratorError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
+        error.error_code = 46
+        raise error
 
     monkeypatch.setattr(torch.cuda, "set_device", refuse)
     monkeypatch.setattr(self_check, "isolated", lambda function, seconds: [function()])

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.page_cache import CAN_EVICT, evict_file
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.pipeline.batches import Feed
@@ -48,7 +49,7 @@ def measure_streaming(
     "gathered" is the part that a GPU's host would do: reading, checksums, drawing and gathering.
     """
     corpus, place = Corpus(corpus_path), resolve_device(device)
-    if corpus.remote or not hasattr(os, "posix_fadvise"):
+    if corpus.remote or not CAN_EVICT:
         raise PatchmillError("this benchmark evicts shards from the page cache, which needs Linux and a local corpus")
     shape = {"identities": identities, "views": views, "confusers": confusers, "seed": 0}
     sampler = Sampler(corpus, identities=identities, views=views, confusers=confusers, seed=0)
@@ -105,9 +106,7 @@ def _bytes_a_step(sampler: Sampler) -> float:
 
 def _evict(tars: list[Path]) -> None:
     for tar in tars:
-        with tar.open("rb") as file:
-            os.fsync(file.fileno())  # dirty pages cannot be dropped
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        evict_file(tar, dirty_too=True)
 
 
 _WAYS_TO_READ = (True, 1), (False, 1), (False, 2)
