@@ -10,7 +10,7 @@ from itertools import count
 
 from patchmill.ingest import PatchmillError, ingest
 from patchmill.ingest.build import spill
-from patchmill.ingest.sources.arrays import flat as flat_arrays
+from patchmill.ingest.sources.arrays import flat
 
 KILLED = -signal.SIGKILL
 OUT_OF_SPACE = 28
@@ -67,6 +67,6 @@ def _before(calls, action):
 
 def _ingest_in_small_pieces(*arguments, **settings):
     """So that a tiny source has many blocks to be cut off between."""
-    flat_arrays.BLOCK_BYTES, spill.FLUSH_BYTES = 2048, 1024
+    flat.BLOCK_BYTES, spill.FLUSH_BYTES = 2048, 1024
     sys.stderr = io.StringIO()  # pytest's capture file is subject to the limit on size too
     ingest(*arguments, **settings)

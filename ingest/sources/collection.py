@@ -9,7 +9,7 @@ from pathlib import Path
 from patchmill.ingest.base.errors import DamagedSourceError, NoPatchesError, PatchmillError
 from patchmill.ingest.sources import find_reader
 from patchmill.ingest.sources.folders import natural_order, printable, some_of, walk
-from patchmill.ingest.sources.images import listing as image_list
+from patchmill.ingest.sources.images import listing
 from patchmill.ingest.sources.source import Label, Part, ReadOptions, Source
 
 # A file with one of these suffixes that no reader recognises is a damaged source, and not a bystander.
@@ -182,7 +182,7 @@ def _open(file: Path, options: ReadOptions) -> Source | None:
 
 
 def _is_list(file: Path) -> bool:
-    return _is_source(file) and find_reader(file) is image_list
+    return _is_source(file) and find_reader(file) is listing
 
 
 def _labelled_rows(file: Path) -> int | None:

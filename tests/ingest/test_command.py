@@ -12,7 +12,7 @@ from corpora import floats, run_ingest, save_blobs, save_npz
 
 from patchmill.ingest import Corpus
 from patchmill.ingest.command import byte_size, patch_size
-from patchmill.tools.bench import ingest as ingest_speed
+from patchmill.tools.bench.ingest import add_arguments, measure
 
 
 def test_it_says_how_it_read_the_source_and_never_imports_torch(tmp_path):
@@ -49,8 +49,8 @@ def test_sizes():
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs posix_fadvise and /proc")
 def test_the_benchmark_reports_plain_values_and_leaves_nothing_behind(tmp_path):
     parser = argparse.ArgumentParser()
-    ingest_speed.add_arguments(parser)
-    result = ingest_speed.measure(parser.parse_args(["--gigabytes", "0.02", "--folder", str(tmp_path)]))
+    add_arguments(parser)
+    result = measure(parser.parse_args(["--gigabytes", "0.02", "--folder", str(tmp_path)]))
     assert json.loads(json.dumps(result)) == result
     assert 0.25 < result["output_over_source"] < 0.3
     assert 0 < result["peak_private_bytes"] < 2e9

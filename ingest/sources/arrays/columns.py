@@ -18,7 +18,7 @@ MAX_FIELDS = 8
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowCount:
     """The patches that a column has to label."""
 
     key: str
@@ -35,7 +35,7 @@ def label_counts(arrays: Sequence[Array]) -> set[int]:
     return {shape[0] * shape[1], *(length for length, fields in (shape, shape[::-1]) if fields <= MAX_FIELDS)}
 
 
-def columns_of(array: Array, rows: Rows) -> Iterator[Column]:
+def columns_of(array: Array, rows: RowCount) -> Iterator[Column]:
     """An array's columns, each with one entry a row."""
     fields = _as_fields(array, rows)
     try:
@@ -50,7 +50,7 @@ def columns_of(array: Array, rows: Rows) -> Iterator[Column]:
         yield replace(column, codes=codes)
 
 
-def _as_fields(array: Array, rows: Rows) -> Callable[[NDArray[np.int32]], NDArray[np.int32]]:
+def _as_fields(array: Array, rows: RowCount) -> Callable[[NDArray[np.int32]], NDArray[np.int32]]:
     """How to lay an array's entries out as (fields, rows or groups). A wrong count is refused before any reading."""
     lengths = {rows.count} if rows.runs is None else {rows.count, len(rows.runs)}
     match array.shape:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from patchmill.ingest.base.errors import NoPatchesError, PatchmillError
 from patchmill.ingest.sources.arrays.axes import LEGEND, Axes, axes_like, found_axes, given_axes, usual_axes
 from patchmill.ingest.sources.arrays.blocks import Stack, read_blocks
-from patchmill.ingest.sources.arrays.columns import Rows, columns_of, label_counts
+from patchmill.ingest.sources.arrays.columns import RowCount, columns_of, label_counts
 from patchmill.ingest.sources.arrays.keys import Pick, is_stack
 from patchmill.ingest.sources.arrays.tree import (
     Array,
@@ -114,7 +114,7 @@ def _part(container: Container, pick: Pick, axes: Axes, options: ReadOptions) ->
 
 
 def _labels(container: Container, pick: Pick, axes: Axes, options: ReadOptions) -> RowLabels:
-    rows = Rows(pick.pixels.key, axes.rows, _runs(pick, axes))
+    rows = RowCount(pick.pixels.key, axes.rows, _runs(pick, axes))
 
     def columns(*arrays: Array) -> list[Column]:
         return [column for array in arrays for column in columns_of(array, rows)]

@@ -34,7 +34,7 @@ Fill = Callable[[int, NDArray[np.uint8]], None]
 Stream = RawIOBase | BufferedIOBase
 
 
-class Bytes(Protocol):
+class ByteSource(Protocol):
     def open(self) -> AbstractContextManager[Fill]: ...
 
 
@@ -104,7 +104,7 @@ class MemberBytes:
 class Flat:
     """Storage for an array whose values follow one another."""
 
-    source: Bytes
+    source: ByteSource
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     fortran: bool = False

@@ -17,7 +17,7 @@ from numpy.lib import format as npy
 from patchmill.ingest.base.errors import AmbiguousSourceError, DamagedSourceError, PatchmillError
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES, MAX_NESTING
 from patchmill.ingest.sources.arrays.container import Container, source_of
-from patchmill.ingest.sources.arrays.flat import Bytes, FileBytes, Flat, MemberBytes
+from patchmill.ingest.sources.arrays.flat import ByteSource, FileBytes, Flat, MemberBytes
 from patchmill.ingest.sources.arrays.keys import Keys, is_stack
 from patchmill.ingest.sources.arrays.tree import (
     Array,
@@ -111,7 +111,7 @@ def _file(path: Path, name: str, alias: str) -> Node:
 
 
 def _array(
-    path: Path, names: tuple[str, ...], opener: Callable[[], IO[bytes]], held: int, source: Callable[[int], Bytes]
+    path: Path, names: tuple[str, ...], opener: Callable[[], IO[bytes]], held: int, source: Callable[[int], ByteSource]
 ) -> Node:
     """The array in a stream of `held` bytes."""
     try:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES, MAX_NESTING
 from patchmill.ingest.sources.arrays.flat import FileBytes, Flat
 from patchmill.ingest.sources.arrays.tree import CutOffError, ReadError
-from patchmill.ingest.sources.hdf5 import chunks as hdf5_chunks
+from patchmill.ingest.sources.hdf5 import chunks
 from patchmill.ingest.sources.hdf5.heaps import Heaps
 
 # h5py maps HDF5's error codes onto all of these.
@@ -24,7 +24,7 @@ _CELLS_AT_ONCE = 256
 _SMALL_STRUCT_BYTES = 2**16
 
 
-class Folder(NamedTuple):
+class OpenGroup(NamedTuple):
     """An HDF5 group."""
 
     id: Any
@@ -39,7 +39,7 @@ class Dataset(NamedTuple):
     flat: Flat | None = None
 
 
-class Cell(NamedTuple):
+class Scalar(NamedTuple):
     """One number, string or struct, or None for Julia's `nothing` and `missing`, with the place it was read from."""
 
     value: Any
@@ -48,7 +48,7 @@ class Cell(NamedTuple):
     fields: tuple[str, ...] = ()
 
 
-Value = Folder | Dataset | Cell
+Value = OpenGroup | Dataset | Scalar
 
 
 @contextmanager
@@ -88,11 +88,11 @@ def _holds(dtype: np.dtype[Any], test: Callable[[np.dtype[Any]], object]) -> boo
 
 
 def fields_of(value: Value) -> tuple[str, ...]:
-    return (value.value.dtype.names or ()) if isinstance(value, Cell) and isinstance(value.value, np.void) else ()
+    return (value.value.dtype.names or ()) if isinstance(value, Scalar) and isinstance(value.value, np.void) else ()
 
 
 def is_nothing(value: Value) -> bool:
-    return isinstance(value, Cell) and value.value is None
+    return isinstance(value, Scalar) and value.value is None
 
 
 class OpenFile:
@@ -101,18 +101,18 @@ class OpenFile:
         self.id = file.id
         self.base: int = file.userblock_size
         self.heaps = Heaps(raw, self.base)
-        self.root = Folder(h5g.open(file.id, b"/"))
+        self.root = OpenGroup(h5g.open(file.id, b"/"))
         # One hop lets a soft link work, but not one that goes on through an external link.
         self._one_hop = h5p.create(h5p.LINK_ACCESS)
         self._one_hop.set_nlinks(1)
 
     def member(self, parent: Value, name: str) -> Value:
         """A group's link, a struct's field, or a Dict's entry."""
-        if isinstance(parent, Folder):
+        if isinstance(parent, OpenGroup):
             return self._linked(parent, name.encode(errors="surrogateescape"))
         fields = fields_of(parent)
-        if isinstance(parent, Cell) and name in fields:
-            return self._resolved(Cell(parent.value[name], parent.holder, parent.position, (*parent.fields, name)))
+        if isinstance(parent, Scalar) and name in fields:
+            return self._resolved(Scalar(parent.value[name], parent.holder, parent.position, (*parent.fields, name)))
         if fields == ("kvvec",):
             for pair in self.elements(self.member(parent, "kvvec")):
                 if self.member(pair, "first")[0] == name.encode(errors="surrogateescape"):
@@ -129,7 +129,7 @@ class OpenFile:
         for first in range(start, vector.shape[0], _CELLS_AT_ONCE):
             cells = self.read(vector, first, min(first + _CELLS_AT_ONCE, vector.shape[0]))
             for position, value in enumerate(cells, first):
-                yield self._resolved(Cell(value, vector.id, position))
+                yield self._resolved(Scalar(value, vector.id, position))
 
     def read(self, dataset: Dataset, start: int, stop: int) -> NDArray[Any]:
         """Entries along the first axis."""
@@ -169,7 +169,7 @@ class OpenFile:
         offset, size = dataset.get_offset() or 0, dataset.get_storage_size()
         if offset <= self.base:
             address = self.base + h5o.get_info(dataset).addr
-            self.heaps.check_struct(hdf5_chunks.compact_value(self.heaps.file, address))
+            self.heaps.check_struct(chunks.compact_value(self.heaps.file, address))
         elif not dtype.names:
             self.heaps.check_strings(offset, size)
         elif size <= _SMALL_STRUCT_BYTES:
@@ -182,51 +182,51 @@ class OpenFile:
         if (written := dataset.id.get_num_chunks()) < expected:
             raise ReadError(f"only {written:,} of its {expected:,} chunks were ever written to the file")
         filters = [settings.get_filter(index)[0] for index in range(settings.get_nfilters())]
-        if chunk == dataset.shape and hdf5_chunks.can_stream(filters) and not dataset.dtype.hasobject:
-            if flat := hdf5_chunks.single_chunk_at(self.path, self.base, h5o.get_info(dataset.id).addr):
+        if chunk == dataset.shape and chunks.can_stream(filters) and not dataset.dtype.hasobject:
+            if flat := chunks.single_chunk_at(self.path, self.base, h5o.get_info(dataset.id).addr):
                 return flat
             info = dataset.id.get_chunk_info(0)
             applied = [number for bit, number in enumerate(filters) if not info.filter_mask >> bit & 1]
-            return hdf5_chunks.streamed_chunk(self.path, info.byte_offset, info.size, applied, chunk, dataset.dtype)
+            return chunks.streamed_chunk(self.path, info.byte_offset, info.size, applied, chunk, dataset.dtype)
         if not all(h5z.filter_avail(number) for number in filters):
-            raise hdf5_chunks.unknown_filter(filters)
+            raise chunks.unknown_filter(filters)
         if filters:
             _check_size(chunk, dataset.dtype)
         return None
 
-    def _linked(self, folder: Folder, name: bytes) -> Value:
-        link = folder.id.links.get_info(name)
+    def _linked(self, group: OpenGroup, name: bytes) -> Value:
+        link = group.id.links.get_info(name)
         if link.type not in (h5l.TYPE_HARD, h5l.TYPE_SOFT):
             raise ReadError("it is a link to another file, which is not followed; ingest that file")
         try:
-            return self._resolved(self._value_of(h5o.open(folder.id, name, lapl=self._one_hop)))
+            return self._resolved(self._value_of(h5o.open(group.id, name, lapl=self._one_hop)))
         except H5PY_ERRORS:
             if link.type == h5l.TYPE_HARD and (dataset := self._compressed(link.u)):
                 return dataset
             raise
 
     def _resolved(self, value: Value) -> Value:
-        """What a cell refers to, if it is a reference."""
+        """What a scalar refers to, if it is a reference."""
         for _ in range(MAX_NESTING):
-            if not isinstance(value, Cell) or not isinstance(value.value, h5py.Reference):
+            if not isinstance(value, Scalar) or not isinstance(value.value, h5py.Reference):
                 return value
             if not value.value:
-                return Cell(None)
-            cell = value
+                return Scalar(None)
+            scalar = value
             try:
-                value = self._value_of(h5r.dereference(cell.value, self.id))
+                value = self._value_of(h5r.dereference(scalar.value, self.id))
             except H5PY_ERRORS:
-                if dataset := self._compressed(_address_in(cell)):
+                if dataset := self._compressed(_address_in(scalar)):
                     return dataset
                 raise
         raise ReadError("its references run in a cycle")
 
     def _value_of(self, found: Any) -> Value:
         if isinstance(found, h5g.GroupID):
-            return Folder(found)
+            return OpenGroup(found)
         shape = found.shape if isinstance(found, h5d.DatasetID) else None
         if shape is None:
-            return Cell(None)
+            return Scalar(None)
         dtype = found.dtype
         if shape:
             return Dataset(found, shape, dtype)
@@ -236,10 +236,10 @@ class OpenFile:
         self.check_text(found, dtype)
         scalar = np.empty((), dtype)
         found.read(h5s.ALL, h5s.ALL, scalar, h5t.py_create(dtype))
-        return Cell(scalar[()], found)
+        return Scalar(scalar[()], found)
 
     def _compressed(self, address: int) -> Dataset | None:
-        flat = hdf5_chunks.single_chunk_at(self.path, self.base, address)
+        flat = chunks.single_chunk_at(self.path, self.base, address)
         return None if flat is None else Dataset(None, flat.shape, flat.dtype, flat)
 
 
@@ -254,17 +254,17 @@ def read_slice(dataset: Dataset, axis: int, start: int, stop: int) -> NDArray[An
     return values
 
 
-def _address_in(cell: Cell) -> int:
-    """h5py hides where a reference points, so read the cell again as a bare address."""
+def _address_in(scalar: Scalar) -> int:
+    """h5py hides where a reference points, so read the scalar again as a bare address."""
     kind = h5t.STD_REF_OBJ
-    for name in reversed(cell.fields):
+    for name in reversed(scalar.fields):
         outer = h5t.create(h5t.COMPOUND, 8)
         outer.insert(name.encode(), 0, kind)
         kind = outer
-    stored, address = cell.holder.get_space(), np.zeros((), np.uint64)
+    stored, address = scalar.holder.get_space(), np.zeros((), np.uint64)
     if stored.shape:
-        stored.select_hyperslab((cell.position,), (1,))
-    cell.holder.read(h5s.create(h5s.SCALAR), stored, address, kind)
+        stored.select_hyperslab((scalar.position,), (1,))
+    scalar.holder.read(h5s.create(h5s.SCALAR), stored, address, kind)
     return int(address)
 
 

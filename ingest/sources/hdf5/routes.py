@@ -15,9 +15,9 @@ from patchmill.ingest.base.limits import MAX_DECODED_BYTES
 from patchmill.ingest.sources.arrays.flat import GATHER_BYTES
 from patchmill.ingest.sources.arrays.tree import ReadError, Slicer, Storage, entries_within
 from patchmill.ingest.sources.hdf5.objects import (
-    Cell,
     Dataset,
     OpenFile,
+    Scalar,
     Value,
     hdf5_errors,
     is_nothing,
@@ -191,7 +191,7 @@ def length_of(value: Value) -> int:
 
 
 def _scalar(value: Value) -> Any:
-    if not isinstance(value, Cell):
+    if not isinstance(value, Scalar):
         raise ReadError("an element is an array, where the others are single values")
     return value.value.item() if isinstance(value.value, np.generic) else value.value
 

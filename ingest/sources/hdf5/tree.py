@@ -21,10 +21,10 @@ from patchmill.ingest.sources.arrays.axes import MAX_CHANNELS
 from patchmill.ingest.sources.arrays.tree import Array, Group, Held, Node, ReadError, Storage, Unreadable, split_fields
 from patchmill.ingest.sources.folders import natural_order
 from patchmill.ingest.sources.hdf5.objects import (
-    Cell,
     Dataset,
-    Folder,
     OpenFile,
+    OpenGroup,
+    Scalar,
     Value,
     fields_of,
     hdf5_errors,
@@ -54,7 +54,7 @@ _MAX_REVISITS = 2_000
 def read_tree(path: Path) -> Group:
     try:
         with opened(path) as file, hdf5_errors():
-            return _Unfolding(file).folder(file.root, _Place())
+            return _Unfolding(file).group(file.root, _Place())
     except ReadError as error:
         raise DamagedSourceError(f"{path} cannot be read: {error}; copy or save it again") from error
 
@@ -80,11 +80,11 @@ class _Unfolding:
         self.seen: set[Hashable] = set()
         self.revisits = 0
 
-    def folder(self, folder: Folder, place: _Place) -> Group:
-        names = [name.decode(errors="surrogateescape") for name in folder.id]
+    def group(self, group: OpenGroup, place: _Place) -> Group:
+        names = [name.decode(errors="surrogateescape") for name in group.id]
         # JLD2 keeps its type definitions in `_types`.
         names = sorted((name for name in names if place.route or name != "_types"), key=natural_order)
-        return self._named("group", folder, names, self._enter(place, hash(folder.id)))
+        return self._named("group", group, names, self._enter(place, hash(group.id)))
 
     def _named(self, kind: str, parent: Value, names: list[str], place: _Place) -> Group:
         members = {name: self._node(place.down(name, name), partial(self.file.member, parent, name)) for name in names}
@@ -100,11 +100,11 @@ class _Unfolding:
     def _example(self, route: Route) -> Value:
         """The first value along a route that shows what the others are like."""
         values = follow(self.file, route, self.starts)
-        return next((value for value in values if not is_nothing(value)), Cell(None))
+        return next((value for value in values if not is_nothing(value)), Scalar(None))
 
     def _unfold(self, value: Value, place: _Place) -> Node:
-        if isinstance(value, Folder):
-            return self.folder(value, place)
+        if isinstance(value, OpenGroup):
+            return self.group(value, place)
         if isinstance(value, Dataset):
             if value.shape[0] > MAX_ROWS:
                 raise ReadError(f"it declares {value.shape[0]:,} rows, past the limit of {MAX_ROWS:,}")
@@ -153,7 +153,7 @@ class _Unfolding:
             return False  # the damaged element is reported with its row when it is read
         return len({len(value.shape) if isinstance(value, Dataset) else 0 for value in values}) > 1
 
-    def _dict(self, struct: Cell, place: _Place) -> Group:
+    def _dict(self, struct: Scalar, place: _Place) -> Group:
         pairs = self.file.member(struct, "kvvec")
         sample = islice(self.file.elements(pairs), _MAX_NAMED_ENTRIES + 1)
         keys = [self.file.member(pair, "first")[0] for pair in sample]
@@ -170,7 +170,7 @@ class _Unfolding:
         }
         return Group(names=place.names, kind="Dict", members=members)
 
-    def _bits(self, struct: Cell, place: _Place) -> Node:
+    def _bits(self, struct: Scalar, place: _Place) -> Node:
         words = self._node(place.down(None, "chunks"))
         # A BitVector leaves `dims` uninitialised.
         dims = struct.value["dims"].item()
@@ -189,12 +189,12 @@ class _Unfolding:
             names=place.names, file=self.file.path, shape=shape + dtype.shape, dtype=dtype.base, storage=storage
         )
 
-    def _scalar(self, cell: Cell, place: _Place) -> Array:
-        if cell.value is None:
+    def _scalar(self, scalar: Scalar, place: _Place) -> Array:
+        if scalar.value is None:
             return Array(
                 names=place.names, file=self.file.path, shape=(0,), dtype=np.dtype("f4"), storage=Held(np.empty(0))
             )
-        value = np.asarray(cell.value)
+        value = np.asarray(scalar.value)
         if place.in_vector and not value.shape:
             return self._gathered(place, (), value.dtype)
         if place.in_vector:

@@ -13,8 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
-from patchmill.ingest.sources.images import decoding as images
-from patchmill.ingest.sources.images.decoding import UnreadableError
+from patchmill.ingest.sources.images.decoding import (
+    Header,
+    UnreadableError,
+    check_patch_size,
+    luma,
+    read_header,
+    read_image,
+)
 from patchmill.ingest.sources.source import BLOCK_BYTES, BadRows, Block
 
 Cell = Path | bytes | NDArray[Any] | BadRows
@@ -38,8 +44,8 @@ def load_npy(data: bytes) -> NDArray[Any]:
     """The array in a .npy's bytes, as a view: the size that the header claims is never allocated."""
     stream, npy = BytesIO(data), np.lib.format
     try:
-        read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-        shape, fortran, dtype = read_header(stream)
+        read_npy_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+        shape, fortran, dtype = read_npy_header(stream)
         if not dtype.hasobject:
             values = np.frombuffer(data, dtype, math.prod(shape), stream.tell())
             return values.reshape(shape, order="F" if fortran else "C")
@@ -94,7 +100,7 @@ class Layout:
         planes = stack.transpose(0, *(axes.index(letter) + 1 for letter in "chw"))
         if planes.shape[1] not in _CHANNELS:
             raise UnreadableError(f"it has {planes.shape[1]} channels, and a patch has 1 to 4; check --axes")
-        images.check_patch_size(*planes.shape[2:])
+        check_patch_size(*planes.shape[2:])
         return planes.astype(planes.dtype.newbyteorder("="), copy=False)
 
     def block(self, stack: NDArray[Any]) -> Block:
@@ -102,7 +108,7 @@ class Layout:
         if planes.dtype == bool:
             planes = planes * np.uint8(255)
         if planes.shape[1] > 2:
-            return Block(images.luma(np.moveaxis(planes, 1, -1)))
+            return Block(luma(np.moveaxis(planes, 1, -1)))
         return Block(planes[:, 0], _validity(planes[:, 1]) if planes.shape[1] == 2 else None)
 
     def mask(self, stack: NDArray[Any]) -> NDArray[Any]:
@@ -130,7 +136,7 @@ class Layout:
         stored = _loaded(cell)
         if isinstance(stored, np.ndarray):
             return self.block(stored[None])
-        pixels = images.read_image(stored)
+        pixels = read_image(stored)
         return Block((pixels.T if self.transposed else pixels)[None])
 
 
@@ -184,12 +190,12 @@ def _joined(run: list[Block]) -> Block:
 
 
 @dataclass
-class Survey:
+class Preview:
     """What a sample of a source's patches looks like."""
 
     layout: Layout
     shapes: Counter[tuple[int, int]] = field(default_factory=Counter)
-    headers: list[images.Header] = field(default_factory=list)
+    headers: list[Header] = field(default_factory=list)
     arrays: dict[str, None] = field(default_factory=dict)
     masked: bool = False
     fault: str = "it holds no patch"
@@ -197,20 +203,20 @@ class Survey:
 
     @classmethod
     def of(cls, cells: Iterable[Cell], layout: Layout) -> Self:
-        survey = cls(layout)
+        preview = cls(layout)
         for position, cell in enumerate(islice(cells, _PATIENCE)):
             try:
-                survey.shapes[survey._look_at(_loaded(cell))] += 1
+                preview.shapes[preview._look_at(_loaded(cell))] += 1
             except UnreadableError as error:
-                survey.fault = survey.fault if position else str(error)
-            if survey.shapes.total() == SAMPLE:
+                preview.fault = preview.fault if position else str(error)
+            if preview.shapes.total() == SAMPLE:
                 break
-        return survey
+        return preview
 
     def _look_at(self, stored: Path | bytes | NDArray[Any]) -> tuple[int, int]:
         if not isinstance(stored, np.ndarray):
-            header = images.read_header(stored)
-            images.check_patch_size(*header.shape)
+            header = read_header(stored)
+            check_patch_size(*header.shape)
             self.headers.append(header)
             return header.shape[::-1] if self.layout.transposed else header.shape
         _, channels, height, width = self.layout.planes(stored[None]).shape

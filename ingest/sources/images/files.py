@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from patchmill.ingest.sources.images.cells import SAMPLE, Layout, Survey, merged
+from patchmill.ingest.sources.images.cells import SAMPLE, Layout, Preview, merged
 from patchmill.ingest.sources.source import BadRows, Block
 
 
@@ -19,8 +19,8 @@ class ImageFiles:
     find: Callable[[str], Path | BadRows]
     layout: Layout
 
-    def survey(self) -> Survey:
-        return Survey.of((self.find(self.names[row]) for row in spread(len(self.names))), self.layout)
+    def preview(self) -> Preview:
+        return Preview.of((self.find(self.names[row]) for row in spread(len(self.names))), self.layout)
 
     def files(self) -> Iterator[Path]:
         return (file for file in map(self.find, self.names) if isinstance(file, Path))

@@ -10,7 +10,7 @@ import numpy as np
 
 from patchmill.ingest.base.errors import AmbiguousSourceError, PatchmillError
 from patchmill.ingest.sources.folders import Folder, composed, natural_order, printable, some_of, walk
-from patchmill.ingest.sources.images.cells import Layout, Survey
+from patchmill.ingest.sources.images.cells import Layout, Preview
 from patchmill.ingest.sources.images.files import ImageFiles, spread
 from patchmill.ingest.sources.labels.values import CONFUSER_NAMES
 from patchmill.ingest.sources.source import Label, Labels, Part, ReadOptions, Source
@@ -49,10 +49,10 @@ def outline(path: Path) -> list[str]:
             tops[folder.steps[:1]].append(folder)
     lines = []
     for top, folders in list(tops.items())[:_OUTLINED]:
-        survey = Survey.of((path / folders[0].path_of(name) for name in folders[0].images[:4]), Layout())
+        preview = Preview.of((path / folders[0].path_of(name) for name in folders[0].images[:4]), Layout())
         inside = f" in {len(folders):,} folders" if folders[-1].steps != top else ""
         count = sum(len(folder.images) for folder in folders)
-        lines.append(f"{printable(''.join(top)) or '.'}/  {count:,} images{inside}: {survey}")
+        lines.append(f"{printable(''.join(top)) or '.'}/  {count:,} images{inside}: {preview}")
     return lines + [f"and {len(tops) - _OUTLINED:,} more folders"] * (len(tops) > _OUTLINED)
 
 
@@ -72,16 +72,16 @@ def open_source(path: Path, options: ReadOptions) -> Source:
     for place in places:
         runs[place.part, place.labelled].append(place)
     files = [_files(path, run, layout) for run in runs.values()]
-    survey = _survey(files, layout)
-    survey.require_patches(str(files[0].find(files[0].names[0])))
+    preview = _preview(files, layout)
+    preview.require_patches(str(files[0].find(files[0].names[0])))
     others = [folder.path_of(name) for folder in folders for name in folder.others]
     return Source(
         path=path,
         format="image folder",
-        parts=[_part(path, run, images, levels, survey) for run, images in zip(runs.values(), files, strict=True)],
+        parts=[_part(path, run, images, levels, preview) for run, images in zip(runs.values(), files, strict=True)],
         reading=[
             *_reading(places, levels),
-            *survey.reading(),
+            *preview.reading(),
             *unused_flags(options, "--labels-key", "--confusers-key"),
         ],
         left_out=[f"{some_of(strays)} (in no identity's folder)"] * bool(strays)
@@ -170,15 +170,15 @@ def _files(path: Path, run: Sequence[_Placed], layout: Layout) -> ImageFiles:
     return ImageFiles(names, path.joinpath(*run[0].part).joinpath, layout)
 
 
-def _survey(files: Sequence[ImageFiles], layout: Layout) -> Survey:
+def _preview(files: Sequence[ImageFiles], layout: Layout) -> Preview:
     ends = np.cumsum([len(images.names) for images in files])
     rows = spread(int(ends[-1]))
     owners = np.searchsorted(ends, rows, side="right")
     sample = (files[n].find(files[n].names[row - ends[n]]) for row, n in zip(rows, owners, strict=True))
-    return Survey.of(sample, layout)
+    return Preview.of(sample, layout)
 
 
-def _part(path: Path, run: Sequence[_Placed], images: ImageFiles, levels: Sequence[int], overall: Survey) -> Part:
+def _part(path: Path, run: Sequence[_Placed], images: ImageFiles, levels: Sequence[int], overall: Preview) -> Part:
     labels = None
     if run[0].labelled:
         of_folder = Labels.of(_label(place, levels) for place in run)

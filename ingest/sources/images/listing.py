@@ -55,7 +55,7 @@ def recognises(path: Path) -> bool:
     if listed or not any(is_named(name, PATCHES) for name in names):
         return listed > 0
     # Either there is only a header, or the files have no suffixes, or this table is about something else.
-    return not body or bool(ImageFiles(body[0], Finder(path.parent), Layout()).survey().shapes)
+    return not body or bool(ImageFiles(body[0], Finder(path.parent), Layout()).preview().shapes)
 
 
 def outline(path: Path) -> list[str]:
@@ -78,8 +78,8 @@ def open_source(path: Path, options: ReadOptions) -> Source:
     finder = Finder(path.parent)
     names, roots = localised(path, columns[key], finder)
     images = ImageFiles(names, finder, Layout.given(path, options.axes))
-    survey = images.survey()
-    survey.require_patches(f"{locate(0)} ({names[0]})")
+    preview = images.preview()
+    preview.require_patches(f"{locate(0)} ({names[0]})")
 
     roles = _roles(path, listing, key, shaped, options)
 
@@ -96,7 +96,7 @@ def open_source(path: Path, options: ReadOptions) -> Source:
                 file=path,
                 rows=len(names),
                 labels=rows.labels,
-                shape=survey.shape,
+                shape=preview.shape,
                 read=read,
                 split=rows.split,
                 names=portable(names, path.parent),
@@ -109,7 +109,7 @@ def open_source(path: Path, options: ReadOptions) -> Source:
             f"patches: the files in column {key}, relative to the list's folder (--patches-key chooses another)",
             *roots,
             *rows.reading,
-            *survey.reading(),
+            *preview.reading(),
             *unused_flags(options, *KEY_FLAGS),
         ],
         left_out=[f"the images in column {other}" for other in shaped if other != key and other not in roles.keys],

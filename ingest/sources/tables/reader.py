@@ -11,7 +11,7 @@ import pyarrow as pa
 from patchmill.ingest.base.errors import DamagedSourceError, NoPatchesError, PatchmillError
 from patchmill.ingest.base.limits import MAX_SIDE
 from patchmill.ingest.sources.folders import some_of
-from patchmill.ingest.sources.images.cells import Cell, Layout, Survey, masked, merged
+from patchmill.ingest.sources.images.cells import Cell, Layout, Preview, masked, merged
 from patchmill.ingest.sources.images.decoding import UnreadableError
 from patchmill.ingest.sources.labels.values import Column, RowLabels, hashable
 from patchmill.ingest.sources.source import BLOCK_BYTES, BadRows, Block, Part, ReadOptions, Source
@@ -28,7 +28,7 @@ from patchmill.ingest.sources.tables.columns import (
 )
 
 _NULL = BadRows("it is null; store the patch itself in the table, or delete the row")
-_SURVEY_STEP = 8
+_PREVIEW_STEP = 8
 _LABELS_STEP = 2**16
 _OUTLINED = 40
 
@@ -42,8 +42,8 @@ def outline(path: Path) -> list[str]:
     leaves = table.leaves()
     lines = [f"{table.format}, {table.rows:,} rows"]
     for key, kind in list(leaves.items())[:_OUTLINED]:
-        survey = _survey(table, key, Layout()) if _may_hold_pixels(kind) and table.rows else None
-        lines.append(f"{'/'.join(key)}  {kind}" + (f": {survey}" if survey and survey.patch_shaped else ""))
+        preview = _preview(table, key, Layout()) if _may_hold_pixels(kind) and table.rows else None
+        lines.append(f"{'/'.join(key)}  {kind}" + (f": {preview}" if preview and preview.patch_shaped else ""))
     return lines + [f"and {len(leaves) - _OUTLINED:,} more columns"] * (len(leaves) > _OUTLINED)
 
 
@@ -54,19 +54,19 @@ def open_source(path: Path, options: ReadOptions) -> Source:
     leaves = table.leaves()
     keys = {"/".join(key): key for key in leaves}
     # Judged without --axes, which speaks of the patches only.
-    surveys = {name: _survey(table, key, Layout()) for name, key in keys.items() if _may_hold_pixels(leaves[key])}
-    shaped = [name for name, survey in surveys.items() if survey.patch_shaped]
+    previews = {name: _preview(table, key, Layout()) for name, key in keys.items() if _may_hold_pixels(leaves[key])}
+    shaped = [name for name, preview in previews.items() if preview.patch_shaped]
     name = choose_patches(
-        path, surveys, [name for name in surveys if name in shaped or is_named(name, PATCHES)], options
+        path, previews, [name for name in previews if name in shaped or is_named(name, PATCHES)], options
     )
     if name is None:
-        faults = "".join(f" In {name}, {survey.fault}." for name, survey in surveys.items() if not survey.shapes)
+        faults = "".join(f" In {name}, {preview.fault}." for name, preview in previews.items() if not preview.shapes)
         raise (PatchmillError if faults else NoPatchesError)(
             f"{path}: none of its columns ({some_of(list(keys), 20)}) holds patches as arrays or encoded images."
             f"{faults} Name one with --patches-key, or if the table holds paths, save it as a CSV"
         )
-    survey = _survey(table, keys[name], layout) if layout.axes else surveys[name]
-    survey.require_patches(f"{path}, {name}, row 0")
+    preview = _preview(table, keys[name], layout) if layout.axes else previews[name]
+    preview.require_patches(f"{path}, {name}, row 0")
     mask = choose_mask(path, shaped, name)
 
     roles = choose_roles(path, [key for key in keys if key != name and key not in shaped], options)
@@ -74,15 +74,15 @@ def open_source(path: Path, options: ReadOptions) -> Source:
         rows = roles.read(
             table.rows, lambda key: Column.of(key, _values(table, keys[key])), options, lambda row: f"{path}, row {row}"
         )
-    step = max(1, min(1024, BLOCK_BYTES // (4 * max(height * width for height, width in survey.shapes))))
+    step = max(1, min(1024, BLOCK_BYTES // (4 * max(height * width for height, width in preview.shapes))))
     patches = _Patches(table, [keys[name], keys[mask]] if mask else [keys[name]], layout, step, rows)
     part = Part(
         file=path,
         key=name,
         rows=table.rows,
         labels=rows.labels,
-        shape=survey.shape,
-        masked=survey.masked or mask is not None,
+        shape=preview.shape,
+        masked=preview.masked or mask is not None,
         read=patches.read,
         split=rows.split,
         notices=rows.notices,
@@ -95,10 +95,10 @@ def open_source(path: Path, options: ReadOptions) -> Source:
             f"patches: column {name} (--patches-key chooses another)",
             *[f"validity mask: column {mask}; where it is null, every pixel is valid"] * (mask is not None),
             *rows.reading,
-            *survey.reading(),
+            *preview.reading(),
             *unused_flags(options, *KEY_FLAGS),
         ],
-        left_out=[f"column {other} ({surveys[other]})" for other in shaped if other not in (name, mask)],
+        left_out=[f"column {other} ({previews[other]})" for other in shaped if other not in (name, mask)],
     )
 
 
@@ -106,18 +106,18 @@ def _may_hold_pixels(kind: Any) -> bool:
     return holds_bytes(kind) or holds_arrays(kind)
 
 
-def _survey(table: ArrowFile, key: Key, layout: Layout) -> Survey:
+def _preview(table: ArrowFile, key: Key, layout: Layout) -> Preview:
     if (values := declared_values(table.leaves()[key])) > 4 * MAX_SIDE**2:
-        return Survey(layout, fault=f"a cell has {values:,} values, and a patch's side is up to {MAX_SIDE}; shrink it")
+        return Preview(layout, fault=f"a cell has {values:,} values, and a patch's side is up to {MAX_SIDE}; shrink it")
 
     def cells() -> Iterator[Cell]:
-        for arrays in table.columns([key], 0, _SURVEY_STEP):
+        for arrays in table.columns([key], 0, _PREVIEW_STEP):
             if isinstance(arrays, BadRows):
                 yield arrays
             else:
                 yield from (_NULL if cell is None else cell for cell in cells_of(arrays[0]))
 
-    return Survey.of(cells(), layout)
+    return Preview.of(cells(), layout)
 
 
 def _values(table: ArrowFile, key: Key) -> Iterator[Hashable]:

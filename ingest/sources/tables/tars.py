@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.sources.folders import some_of
-from patchmill.ingest.sources.images.cells import Cell, Layout, Survey, merged
+from patchmill.ingest.sources.images.cells import Cell, Layout, Preview, merged
 from patchmill.ingest.sources.labels.values import Column, RowLabels
 from patchmill.ingest.sources.source import BadRows, Block, Part, ReadOptions, Source
 from patchmill.ingest.sources.tables.columns import (
@@ -63,7 +63,7 @@ def outline(path: Path) -> list[str]:
     lines = [f"{len(index.keys):,} samples, such as {some_of(index.keys[:2])}"]
     for kind, count in index.kinds.most_common(20):
         fields = [key for key in index.fields if key.startswith(f"{kind}/")]
-        content = _survey(path, columns[kind], Layout()) if kind in columns else some_of(fields, 20)
+        content = _preview(path, columns[kind], Layout()) if kind in columns else some_of(fields, 20)
         lines.append(f"{kind}  {count:,} members" + (f": {content}" if content else ""))
     return lines
 
@@ -72,8 +72,8 @@ def open_source(path: Path, options: ReadOptions) -> Source:
     layout = Layout.given(path, options.axes)
     index = _index(path, options)
     columns = _columns(index, apart=[(options.patches_key or "").lower()])
-    surveys = {kind: _survey(path, column, Layout()) for kind, column in columns.items()}
-    shaped = [kind for kind, survey in surveys.items() if survey.patch_shaped]
+    previews = {kind: _preview(path, column, Layout()) for kind, column in columns.items()}
+    shaped = [kind for kind, preview in previews.items() if preview.patch_shaped]
     pickles = [kind for kind in index.kinds if kind.rpartition(".")[2] in PICKLES]
     kind = choose_patches(
         path, columns, [kind for kind in columns if kind in shaped or is_named(kind, PATCHES)], options
@@ -91,8 +91,8 @@ def open_source(path: Path, options: ReadOptions) -> Source:
     names = [
         f"{index.keys[sample]}.{patches.kinds[n]}" for sample, n in zip(samples, spans[:, 2].tolist(), strict=True)
     ]
-    survey = _survey(path, patches, layout) if layout.axes else surveys[kind]
-    survey.require_patches(f"{path}, {names[0]}")
+    preview = _preview(path, patches, layout) if layout.axes else previews[kind]
+    preview.require_patches(f"{path}, {names[0]}")
 
     def column(key: str) -> Column:
         return Column.of(key, (dict(index.values[sample]).get(key) for sample in samples))
@@ -102,8 +102,8 @@ def open_source(path: Path, options: ReadOptions) -> Source:
         file=path,
         rows=len(names),
         labels=rows.labels,
-        shape=survey.shape,
-        masked=survey.masked or mask is not None,
+        shape=preview.shape,
+        masked=preview.masked or mask is not None,
         read=_Patches(path, spans, columns[mask].spans[taken] if mask else None, layout, rows).read,
         split=rows.split,
         names=names,
@@ -118,10 +118,10 @@ def open_source(path: Path, options: ReadOptions) -> Source:
             f"patches: each sample's {' or '.join(patches.kinds)} member (--patches-key chooses another)",
             *[f"validity mask: the {mask} member; without one, every pixel is valid"] * (mask is not None),
             *rows.reading,
-            *survey.reading(),
+            *preview.reading(),
             *unused_flags(options, *KEY_FLAGS),
         ],
-        left_out=[f"the {other} members ({surveys[other]})" for other in shaped if other not in (kind, mask)]
+        left_out=[f"the {other} members ({previews[other]})" for other in shaped if other not in (kind, mask)]
         + [f"the {pickle} members (pickles are never loaded)" for pickle in pickles]
         + [f"{some_of(strays)} (neither a patch nor a label)"] * bool(strays),
     )
@@ -185,9 +185,9 @@ def _cell(stream: BufferedIOBase, span: Sequence[int]) -> Cell:
         return BadRows(f"the tar is cut short or damaged ({error}); copy it again")
 
 
-def _survey(path: Path, column: _Members, layout: Layout) -> Survey:
+def _preview(path: Path, column: _Members, layout: Layout) -> Preview:
     with unpacked(path) as stream:
-        return Survey.of((_cell(stream, span.tolist()) for span in column.spans[column.present]), layout)
+        return Preview.of((_cell(stream, span.tolist()) for span in column.spans[column.present]), layout)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from image_sources import noise, npy, save
 from patchmill.ingest import Corpus, PatchmillError, ingest
 from patchmill.ingest.build import plan
 from patchmill.ingest.sources import open_source
-from patchmill.ingest.sources.arrays import flat as flat_arrays
+from patchmill.ingest.sources.arrays import flat
 from patchmill.ingest.sources.survey import survey
 
 
@@ -128,7 +128,7 @@ def damaged_hdf5(path, patches):
 
 @pytest.mark.parametrize(("name", "write"), [("b.npz", damaged_npz), ("b.h5", damaged_hdf5)])
 def test_a_stream_that_fails_at_its_end_gives_none_of_its_rows(tmp_path, out, monkeypatch, name, write):
-    monkeypatch.setattr(flat_arrays, "BLOCK_BYTES", 20_000)
+    monkeypatch.setattr(flat, "BLOCK_BYTES", 20_000)
     save_npz(tmp_path / "in/a.npz", sound := floats(4, 64, 64))
     write(tmp_path / "in" / name, noise(70, 64, 64))
     with pytest.raises(PatchmillError, match=re.escape(name)):

@@ -5,7 +5,7 @@ from numpy.testing import assert_array_equal
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.sources import outline
-from patchmill.ingest.sources.arrays import flat as flat_arrays
+from patchmill.ingest.sources.arrays import flat
 
 PATCHES = patches(6, 8, 12)
 IDS = [5, 5, 9, 9, 9, 2]
@@ -14,8 +14,8 @@ IDS = [5, 5, 9, 9, 9, 2]
 @pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed])
 @pytest.mark.parametrize("stored", [PATCHES, np.asfortranarray(PATCHES), PATCHES.astype(">f4")])
 def test_every_way_of_saving_streams_in_slices(tmp_path, monkeypatch, save, stored):
-    monkeypatch.setattr(flat_arrays, "BLOCK_BYTES", 1000)
-    monkeypatch.setattr(flat_arrays, "GATHER_BYTES", 1600)
+    monkeypatch.setattr(flat, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(flat, "GATHER_BYTES", 1600)
     with (tmp_path / "no suffix").open("wb") as file:
         save(file, stored)
     rows = read(tmp_path / "no suffix")

@@ -7,7 +7,7 @@ from image_sources import assert_pixels, bad_rows, labels_of, noise, rows_of, sa
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.sources import open_source, outline
-from patchmill.ingest.sources.images import folder as image_folder
+from patchmill.ingest.sources.images.folder import recognises
 from patchmill.ingest.sources.source import ReadOptions
 from patchmill.ingest.sources.splits import split_by_path
 
@@ -141,7 +141,7 @@ def test_opening_looks_at_a_sample_only(tmp_path):
 
 
 def test_refusals(tmp_path):
-    assert not image_folder.recognises(tmp_path)
+    assert not recognises(tmp_path)
     save(tmp_path / "a/photo.png", noise(2, 2000))
     with pytest.raises(PatchmillError, match=r"photo\.png.*2×2000"):
         open_source(tmp_path)

@@ -5,7 +5,7 @@ from image_sources import assert_pixels, bad_rows, labels_of, noise, said, save
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.sources import open_source, outline
-from patchmill.ingest.sources.images import listing as image_list
+from patchmill.ingest.sources.images import listing
 from patchmill.ingest.sources.source import ReadOptions
 
 PIXELS = noise(3, 8, 10)
@@ -81,7 +81,7 @@ def test_images_without_suffixes_are_known_by_content(listed, tmp_path):
     save(tmp_path / "img/bare", PIXELS[0])
     assert_pixels(listed("file,label\nimg/bare,1\n").parts[0], PIXELS[:1])
     (tmp_path / "boards.csv").write_text("name,size\nimg,2\n")
-    assert not image_list.recognises(tmp_path / "boards.csv")
+    assert not listing.recognises(tmp_path / "boards.csv")
 
 
 def test_a_foreign_path_that_fits_two_files_is_refused(listed, tmp_path):
@@ -180,4 +180,4 @@ def test_refusals_name_the_place(listed, text, options, message):
 )
 def test_other_files_are_not_lists(tmp_path, data):
     (tmp_path / "a.txt").write_bytes(data)
-    assert not image_list.recognises(tmp_path / "a.txt")
+    assert not listing.recognises(tmp_path / "a.txt")
