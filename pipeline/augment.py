@@ -68,7 +68,7 @@ class Augmentation:
 
         grains = _grains(plane).index_select(0, (grain.flatten() * NOISE_PATCHES).long())
         valid = pixels if mask is None else torch.lerp(torch.full_like(pixels, 0.5), pixels, mask)
-        pixels.addcmul_(grains, self.noise * noise**2 * valid.std((2, 3), correction=0, keepdim=True))
+        pixels.addcmul_(grains, self.noise * noise**2 * _deviation(valid))
         if mask is not None:
             untouched.lerp_(pixels, mask)
             # A mask knows of some occlusions, as of an image's border, and not of others.
@@ -109,6 +109,14 @@ def _to_unit_range(pixels: Tensor, mask: Tensor | None) -> Tensor:
     low, high = valid.amin((2, 3), keepdim=True), valid.amax((2, 3), keepdim=True)
     gain = torch.where(high - low > 1e-5 * high.abs(), 1 / (high - low), 0)
     return pixels.sub_(low).mul_(gain)
+
+
+def _deviation(pixels: Tensor) -> Tensor:
+    """Of each patch. A CPU takes `std` one value at a time."""
+    if not pixels.is_cpu:
+        return pixels.std((2, 3), correction=0, keepdim=True)
+    centred = pixels - pixels.mean((2, 3), keepdim=True)
+    return centred.square_().mean((2, 3), keepdim=True).sqrt_()
 
 
 @cache

@@ -4,19 +4,19 @@ import itertools
 import os
 from collections.abc import Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 import torch
 from torch import Tensor
 
-from patchmill.ingest.base.threads import default_workers, ordered_map
+from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.corpus.reading import Corpus, Indices
+from patchmill.pipeline.augment import AUGMENTATIONS
 from patchmill.pipeline.devices import resolve_device, upload
 from patchmill.pipeline.sampling.sampler import Sampler
 from patchmill.pipeline.stores.choice import open_store, resolve_window
 from patchmill.pipeline.stores.store import Parcel, Store
-from patchmill.pipeline.stores.streamed import StreamedStore
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,11 +37,7 @@ class Feed:
 
     def stream(self, start: int, stop: int | None) -> Generator[Batch, None, None]:
         steps = itertools.count(start) if stop is None else range(start, stop)
-        if isinstance(self.store, StreamedStore):
-            fetched = self.store.roll(self._fetch, steps)
-        else:
-            fetched = ordered_map(self._fetch, steps, default_workers())
-        with closing(fetched):
+        with closing(self.store.stream(self._fetch, steps)) as fetched:
             for step, labels, parcel in fetched:
                 patches = parcel.decode()
                 yield Batch(patches=patches, labels=upload(labels, patches.device), step=step)
@@ -54,10 +50,11 @@ class Feed:
 class Batches:
     """The batches of steps `start` to `steps` − 1, or without end, on `device`. `batches[step]` is any one of them.
 
-    A batch depends on the corpus, the batch's shape, `split`, `exclude`, `window`, `seed` and its step, and on nothing
-    else. `exclude` lists identities, by their numbers in `batch.labels`, that are never drawn. `store` is "resident",
+    A batch depends on the corpus, the batch's shape, `split`, `exclude`, `window`, `augment`, `seed` and its step
+    alone. `exclude` lists identities, by their numbers in `batch.labels`, that are never drawn. `store` is "resident",
     "mapped", "streamed", or "auto" to choose by free memory. `memory` is the budget for streaming, in bytes or like
     "4GB". `window` is how many shards are drawn from at a time: None for all, or "auto" for as many as fit.
+    `augment` is "log-polar" or "cartesian" for the random other views that training with that setting sees.
     A corpus too small for the batch gets a smaller one, and a notice.
     """
 
@@ -78,7 +75,10 @@ class Batches:
         decoder: str = "auto",
         window: int | Literal["auto"] | None = "auto",
         memory: int | str | None = None,
+        augment: str = "none",
     ) -> None:
+        if augment != "none" and augment not in AUGMENTATIONS:
+            raise PatchmillError(f"augment cannot be {augment!r}; choose from none, {', '.join(AUGMENTATIONS)}")
         self.corpus = corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
         sampler = Sampler(
             corpus, identities=identities, views=views, confusers=confusers, seed=seed, split=split, exclude=exclude
@@ -89,16 +89,23 @@ class Batches:
             window = resolve_window(sampler, self.device, store, memory=memory, decoder=decoder)
         self.window, sampler = window, sampler.with_window(window)
         self._feed = Feed(sampler, open_store(sampler, self.device, store, decoder=decoder, memory=memory))
-        self._steps = start, steps
+        self._steps, self._seed, self._augmentation = (start, steps), seed, AUGMENTATIONS.get(augment)
 
     def __iter__(self) -> Generator[Batch, None, None]:
-        return self._feed.stream(*self._steps)
+        return self._stream(*self._steps)
 
     def __getitem__(self, step: int) -> Batch:
         if step < 0:
             raise IndexError("steps count from 0")
-        (batch,) = self._feed.stream(step, step + 1)
+        (batch,) = self._stream(step, step + 1)
         return batch
+
+    def _stream(self, start: int, stop: int | None) -> Generator[Batch, None, None]:
+        with closing(self._feed.stream(start, stop)) as batches:
+            for batch in batches:
+                if self._augmentation is not None:
+                    batch = replace(batch, patches=self._augmentation(batch.patches, self._seed, batch.step))
+                yield batch
 
     def close(self) -> None:
         """Stop loading, and give back the memory."""

@@ -11,7 +11,10 @@ import torch
 
 from patchmill.ingest import ingest
 from patchmill.tools.cli import main
+from patchmill.train.loop import Trainer
+from patchmill.train.plan import Plan
 from patchmill.train.run.checkpoint import Checkpoint
+from patchmill.train.settings import Placement
 
 TINY = ["--width", 4, "--identities", 6, "--views", 3, "--confusers", 4, "--device", "cpu", "--threads", 1]
 ON_CARD = ["--identities", 4, "--views", 2, "--confusers", 3, "--device", "cuda"]
@@ -80,3 +83,8 @@ def assert_same_run(a, b):
         assert (ours.step, ours.scores) == (theirs.step, theirs.scores)
         assert same_tensors(ours.model, theirs.model)
         assert all(same_tensors(ours.optimizer[n], theirs.optimizer[n]) for n in theirs.optimizer)
+
+
+def trainer_for(engine, settings):
+    """Past the plan's own choices, which need the device and the time."""
+    return Trainer(Plan(settings=settings, placement=Placement(), engine=engine, memory=None))

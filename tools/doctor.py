@@ -1,4 +1,4 @@
-"""What a run would find here. The trainer's own functions make the choices, so they cannot differ from a run's."""
+"""What a run would find here. It prints the trainer's own plan, so its choices cannot differ from a run's."""
 
 import os
 import platform
@@ -13,7 +13,6 @@ import torch
 
 from patchmill.ingest.base.allocation import cgroup_headroom, core_limits
 from patchmill.ingest.base.environment import cache_folder, cache_size, compiler_cache, kernel_cache
-from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import format_bytes
 from patchmill.ingest.base.threads import default_workers
 from patchmill.ingest.corpus.manifest import Encoding
@@ -24,10 +23,11 @@ from patchmill.pipeline.devices import HOST, device_name, free_memory
 from patchmill.pipeline.drivers import has_kernels_for, unusable_card
 from patchmill.pipeline.stores.choice import choose_store, decoder_for
 from patchmill.tools.bench.storage import corpus_speed, folder_speed
-from patchmill.train.assembly import fit, resolve
-from patchmill.train.engine import choose_engine, start_device
+from patchmill.train.engine import start_device
 from patchmill.train.job.watchdog import Watchdog
-from patchmill.train.run.checkpoint import new_network
+from patchmill.train.loss import loss_named
+from patchmill.train.network.making import new_network
+from patchmill.train.plan import make_plan, resolve
 from patchmill.train.settings import Placement, Settings, from_values
 
 LIBRARIES = "patchmill", "torch", "triton", "numpy", "pyarrow", "h5py", "nvidia-dali", "fsspec", "onnxruntime"
@@ -85,18 +85,18 @@ def _cache(folder: Path) -> str:
 
 def _plan(corpus: Corpus | None, device: torch.device, settings: Settings, placement: Placement) -> dict[str, str]:
     """As far as a run would get. Without a corpus, patches are taken to be 64×64, and not compressed."""
-    plan, reserve = {"device": f"{device} ({device_name(device)})"}, 0
-    net = new_network(settings, *((1, (64, 64)) if corpus is None else (corpus.channels, corpus.shape)))
-    with Watchdog(placement.stall_seconds) as watchdog:
-        engine = choose_engine(net, device, placement, watchdog)
-    plan["kernels"] = engine.description
+    shape = (1, (64, 64)) if corpus is None else (corpus.channels, corpus.shape)
     if corpus is not None:
         settings, sampler = resolve(settings, corpus)
-    try:
-        engine, reserve = fit(engine, settings, placement)
-        plan["batch"] = f"{settings.batch_size:,} patches fit" + ", by recomputing activations" * engine.recompute
-    except PatchmillError as error:
-        plan["batch"] = f"REFUSED: {error}"
+    with Watchdog(placement.stall_seconds):
+        net = new_network(settings, *shape, settings.network)
+        made = make_plan(net, loss_named(settings.loss), settings, placement, device)
+    fits, reserve = (
+        f"{settings.batch_size:,} patches fit" + ", by recomputing activations" * made.engine.recompute,
+        made.reserve,
+    )
+    plan = {"device": f"{device} ({device_name(device)})", "kernels": made.engine.description}
+    plan["batch"] = f"REFUSED: {made.refusal}" if made.refusal else fits
 
     if corpus is None:
         room, host = max(0, free_memory(device) - reserve), free_memory(HOST) - reserve * (device == HOST)

@@ -10,7 +10,7 @@ from pathlib import Path
 from patchmill.ingest.base.progress import log
 from patchmill.train.job.launch import Launch
 from patchmill.train.job.stopping import RunError, Status, Stopper
-from patchmill.train.job.watchdog import Watchdog
+from patchmill.train.job.watchdog import Watchdog, phase
 from patchmill.train.settings import PRESETS, Placement, Settings, add_flags, layered, read_config, seconds_in
 
 
@@ -42,15 +42,14 @@ def command(arguments: argparse.Namespace) -> int:
         log.setLevel(logging.ERROR)  # rank 0 speaks for all
     with (
         Stopper(None if placement.time_limit is None else seconds_in(placement.time_limit)) as stopper,
-        Watchdog(placement.stall_seconds, placement.stall_timeout, f"rank {launch.rank}: " * (launch.size > 1)) as dog,
+        Watchdog(placement.stall_seconds, placement.stall_timeout, f"rank {launch.rank}: " * (launch.size > 1)),
     ):
-        with dog.phase("importing torch"):
-            from patchmill.train.loop import train
-            from patchmill.train.run.fine_tuning import inherited_design
-        if settings.init is not None:
-            settings, _ = layered(inherited_design(Path(settings.init), arguments.out), *layers)
+        with phase("importing torch"):
+            from patchmill.train.run.fine_tuning import inheriting
+            from patchmill.train.start import run_training
+        settings = inheriting(layers, arguments.out)
         try:
-            ending = train(arguments.corpus, arguments.out, settings, placement, dog, stopper, launch)
+            ending = run_training(arguments.corpus, arguments.out, settings, placement, stopper, launch)
         except RunError as error:
             print(f"error: {error}", file=sys.stderr)
             return error.status

@@ -1,9 +1,10 @@
-"""How a network is run: on the fast path, on the CPU's, compiled or as the plain reference, and in which precision."""
+"""How a network is run: on the fast path, compiled or as the plain reference, and in which precision."""
 
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
+from typing import cast
 
 import pyarrow
 import torch
@@ -13,10 +14,12 @@ from patchmill.ingest.base.allocation import usable_cores
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
 from patchmill.pipeline.devices import resolve_device
-from patchmill.train.cpu.forward import cpu_forward, keep_freed_memory
+from patchmill.train.job.allocators import grow_segments, keep_freed_memory
 from patchmill.train.job.launch import Launch
 from patchmill.train.job.ranks import ALONE, Ranks
-from patchmill.train.job.watchdog import Watchdog
+from patchmill.train.job.watchdog import phase, waiting_for
+from patchmill.train.kernels.recognition import unrecognised
+from patchmill.train.network.base import Network
 from patchmill.train.network.descriptor_net import DescriptorNet
 from patchmill.train.settings import Placement
 
@@ -25,25 +28,31 @@ DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
 
 @dataclass(frozen=True)
 class Engine:
-    net: DescriptorNet
+    net: Network
     device: torch.device
     dtype: torch.dtype
     fast: bool
     recompute: bool = False
-    cpu_path: bool = False
     compiled: Callable[[Tensor], Tensor] | None = None
     description: str = ""
+
+    @property
+    def chunk(self) -> int:
+        return chunk_size(self.device, self.net.size)
 
     def __call__(self, patches: Tensor) -> Tensor:
         if self.fast:
             from patchmill.train.kernels.forward import fast_forward  # imports Triton
 
-            return fast_forward(self.net, patches, self.dtype, self.recompute)
-        if self.cpu_path:
-            return cpu_forward(self.net, patches)
+            return fast_forward(cast(DescriptorNet, self.net), patches, self.dtype, self.recompute)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            descriptors: Tensor = (self.compiled or self.net)(patches.to(self.net.project.weight.dtype))
+            descriptors: Tensor = (self.compiled or self.net)(patches.to(next(self.net.parameters()).dtype))
         return descriptors
+
+
+def chunk_size(device: torch.device, shape: tuple[int, int]) -> int:
+    """How many patches to describe at once: enough to fill a GPU, or few enough to stay in a CPU's cache."""
+    return max(1, (2048 if device.type == "cuda" else 32) * 4096 // (shape[0] * shape[1]))
 
 
 def start_device(placement: Placement, launch: Launch | None = None) -> torch.device:
@@ -59,22 +68,13 @@ def start_device(placement: Placement, launch: Launch | None = None) -> torch.de
     device = resolve_device(placement.device, launch.local_rank if launch and launch.size > 1 else None)
     if device.type == "cuda":
         torch.cuda.set_device(device)  # Triton launches on the current device
-        _grow_segments()
+        grow_segments()
     else:
         keep_freed_memory()
     return device
 
 
-def _grow_segments() -> None:
-    """Have the allocator map pages as it needs them, so that it strands none between a step's large tensors.
-
-    Whoever has set the allocator up knows better.
-    """
-    if not (os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF")):
-        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
-
-
-def compiled(net: DescriptorNet) -> Callable[[Tensor], Tensor]:
+def compiled(net: Network) -> Callable[[Tensor], Tensor]:
     from patchmill.train.kernels.compiled import CompiledNetwork  # imports the compiler
 
     return CompiledNetwork(net)
@@ -87,25 +87,22 @@ def choose_precision(device: torch.device, choice: str) -> str:
     return choice if choice != "auto" else "bf16" if has_bf16 else "fp32"
 
 
-def choose_engine(
-    net: DescriptorNet, device: torch.device, placement: Placement, watchdog: Watchdog, ranks: Ranks = ALONE
-) -> Engine:
+def choose_engine(net: Network, device: torch.device, placement: Placement, ranks: Ranks = ALONE) -> Engine:
     precision = choose_precision(device, placement.precision)
     obstacle = obstacle_to_fast_path(net, device, precision, placement.kernels)
-    failure = None if obstacle else _self_check(net, device, watchdog)
+    failure = None if obstacle else _self_check(cast(DescriptorNet, net), device)
     # The two paths exchange different sums, so where one rank falls back, all do.
-    with watchdog.waiting_for("the other ranks to choose their kernels"):
+    with waiting_for("the other ranks to choose their kernels"):
         obstacle, failure = next(filter(any, ranks.everyones((obstacle, failure))), (None, None))
     if placement.kernels == "fast" and (obstacle or failure):
         raise PatchmillError(f"--kernels fast cannot be had: {obstacle or failure}; leave the flag out to fall back")
     fast = not (obstacle or failure)
-    cpu_path = device.type == "cpu" and precision == "fp32" and placement.kernels == "auto" and ranks.size == 1
     if fast:
         description = "the fast path in bf16 (folded convolutions, Triton kernels): it passed its check on this card"
     elif placement.kernels == "compiled":
         description = f"the network under torch.compile in {precision}: {obstacle}"
     else:
-        description = f"the {'CPU path' if cpu_path else 'reference network'} in {precision}: {obstacle or failure}"
+        description = f"the reference network in {precision}: {obstacle or failure}"
     if failure:
         log.warning(f"FALLING BACK to the reference network, which is several times slower: {failure}")
     else:
@@ -116,22 +113,18 @@ def choose_engine(
     torch.backends.cudnn.allow_tf32 = precision != "fp32"
     net.to(device, torch.promote_types(DTYPES[precision], torch.float32))
     forward = compiled(net) if placement.kernels == "compiled" else None
-    return Engine(net, device, DTYPES[precision], fast, cpu_path=cpu_path, compiled=forward, description=description)
+    return Engine(net, device, DTYPES[precision], fast, compiled=forward, description=description)
 
 
-def obstacle_to_fast_path(net: DescriptorNet, device: torch.device, precision: str, kernels: str) -> str | None:
+def obstacle_to_fast_path(net: Network, device: torch.device, precision: str, kernels: str) -> str | None:
     if kernels in ("reference", "compiled"):
         return f"--kernels {kernels} asks for it"
     if device.type != "cuda":
         return "the fast path needs a GPU"
-    if (net.width, net.size, net.blur_pool) != (32, (64, 64), False):
-        return "the fast path is for --width 32 on 64×64 patches, without --blur-pool"
-    if precision != "bf16":
-        return "the fast path computes in bf16"
-    return None
+    return unrecognised(net) or ("the fast path computes in bf16" if precision != "bf16" else None)
 
 
-def _self_check(net: DescriptorNet, device: torch.device, watchdog: Watchdog) -> str | None:
+def _self_check(net: DescriptorNet, device: torch.device) -> str | None:
     if find_spec("triton") is None:
         return "Triton is not installed"
     try:
@@ -140,7 +133,7 @@ def _self_check(net: DescriptorNet, device: torch.device, watchdog: Watchdog) ->
         check = SelfCheck(device, torch.bfloat16, net.channels, net.wrap, net.head)
         if check.has_passed():
             return None
-        with watchdog.phase("checking the fast path against the reference, once for this card and software"):
+        with phase("checking the fast path against the reference, once for this card and software"):
             return check.run()
     except Exception as error:  # a card that we have never seen may fail in any way, and the reference may still run
         return f"the fast path's check raised {type(error).__name__}: {error}"

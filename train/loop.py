@@ -1,162 +1,96 @@
-"""A run, from its start or its last checkpoint to its end. Every rank runs all of this."""
+"""The training loop. Every rank runs all of it, and a step never waits for the GPU."""
 
-import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 
-from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.pipeline import Batch
-from patchmill.train.assembly import (
-    first_network,
-    fit,
-    open_examination,
-    open_feed,
-    resolve,
-    settle_window,
-    ways_to_need_less,
-)
-from patchmill.train.engine import choose_engine, start_device
-from patchmill.train.evaluate.validation import Examination, Scores
-from patchmill.train.job.launch import Launch
-from patchmill.train.job.ranks import joined
-from patchmill.train.job.stopping import Stopper, name_of
-from patchmill.train.job.watchdog import Watchdog
-from patchmill.train.learner import Learner
-from patchmill.train.run.folder import RunFolder, same_run
+from patchmill.pipeline.augment import AUGMENTATIONS
+from patchmill.pipeline.sampling import chance
+from patchmill.train.evaluate.validation import Validation
+from patchmill.train.guard import Guard, Outcome
+from patchmill.train.job.normalisation import share_statistics
+from patchmill.train.job.pacing import Pacer
+from patchmill.train.job.watchdog import seconds_spent
+from patchmill.train.network.operations import with_channels
+from patchmill.train.optimisers import Optimisers
+from patchmill.train.plan import Plan
+from patchmill.train.run.checkpoint import Checkpoint
 from patchmill.train.run.recorder import Recorder
-from patchmill.train.run.writer import Scribe
-from patchmill.train.settings import Placement, Settings
-
-COMPILING_SECONDS = 120
-"""What `torch.compile` may well take. It says so itself, so the watchdog need not."""
 
 
-@dataclass(frozen=True)
-class Ending:
-    step: int
-    best: Scores | None
-    stopped_by: str | None = None
+class Trainer:
+    def __init__(self, plan: Plan, last: Checkpoint | None = None) -> None:
+        self.plan, self.net = plan, plan.engine.net
+        share_statistics(self.net, plan.ranks, plan.settings.batch_size)
+        self.optimisers, self.guard = Optimisers(self.net, plan.settings), Guard(self.net)
+        if last is not None:
+            last.fill(self.net)  # now in the engine's precision
+            self.optimisers.load(last.optimizer)
 
-    def __str__(self) -> str:
-        if self.stopped_by:
-            return f"stopped by {self.stopped_by} after step {self.step:,}; the same command resumes"
-        return f"{self.step:,} steps" + (f"; best validation {self.best}" if self.best else "")
-
-
-def train(
-    location: str | os.PathLike[str],
-    out: Path,
-    settings: Settings,
-    placement: Placement,
-    watchdog: Watchdog,
-    stopper: Stopper,
-    launch: Launch,
-) -> Ending:
-    with ExitStack() as stack:
-        with watchdog.phase("starting the device"):
-            device = start_device(placement, launch)
-        ranks = stack.enter_context(joined(launch, device, watchdog))
-        with watchdog.phase("opening the corpus"):
-            run = RunFolder(out)
-            corpus = run.open_corpus(location)
-            ranks.insist_on_same("corpus", corpus.fingerprint)
-            ranks.insist_on_same("settings", settings)
-            settings, sampler = resolve(settings, corpus)
-        with watchdog.phase("looking for a checkpoint"):
-            last, best = ranks.leaders(stack.enter_context(run.held()) if ranks.leads else (None, None))
-            settings = same_run(run, last or best, settings, corpus)
-        if last is not None and last.step == settings.steps:
-            log.info(f"{out} has already finished")
-            return Ending(last.step, Scores(**best.scores) if best and best.scores else None)
-
-        net = last.network() if last else ranks.leaders(first_network(settings, corpus))
-        engine, reserve = fit(choose_engine(net, device, placement, watchdog, ranks), settings, placement, ranks)
-        feed = None
-        stack.enter_context(_advising(lambda: ways_to_need_less(engine, placement, feed.store if feed else None)))
-        with watchdog.phase("preparing the data"):
-            if (last or best) is None:
-                settings = settle_window(sampler, device, settings, placement, reserve, ranks)
-            feed = open_feed(sampler, device, settings, placement, reserve, ranks)
-            stack.callback(feed.store.close)
-            examination = open_examination(corpus, engine, settings, ranks)
-        with watchdog.phase("preparing the optimiser"):
-            learner = Learner(engine, settings, ranks, last)
-            scribe = None
-            if ranks.leads:
-                run.begin(settings, corpus)
-                scribe = stack.enter_context(closing(Scribe(run, last.step if last else 0, watchdog.seconds)))
-            recorder = Recorder(scribe, corpus, learner, last, best)
-
-        start = f"resuming from step {last.step:,} of" if last else "training for"
-        log.info(f"{start} {settings.steps:,} steps of {sampler}")
-        batches = stack.enter_context(closing(feed.stream(recorder.step, settings.steps)))
-        reason = _steps(batches, learner, examination, recorder, placement.checkpoint_every, watchdog, stopper)
-        if scribe is not None:
-            with watchdog.waiting_for("the last checkpoint, to the run's disk", "checkpoints"):
-                scribe.wait()
-        return Ending(recorder.step, recorder.best, name_of(reason) if reason else None)
-
-
-@contextmanager
-def _advising(ways: Callable[[], list[str]]) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        flags = f"It would need less with {' or '.join(ways())}; or start" if ways() else "Otherwise start"
-        raise PatchmillError(
-            f"the GPU ran out of memory; is another process using it? {flags} a new run with a smaller batch"
-        ) from error
-
-
-def _steps(
-    batches: Iterator[Batch],
-    learner: Learner,
-    examination: Examination | None,
-    recorder: Recorder,
-    checkpoint_every: int,
-    watchdog: Watchdog,
-    stopper: Stopper,
-) -> int:
-    """Returns why the run stopped early, or 0."""
-    settings, first = learner.settings, recorder.step + 1
-    assert settings.steps is not None
-    began, longest = time.monotonic(), 0.0
-    with Progress("training", settings.steps, "steps", recorder.step) as progress:
-        for step in range(first, settings.steps + 1):
-            asked = time.monotonic()
-            with watchdog.waiting_for(f"the batch of step {step:,}, from the corpus's storage", "waiting for data"):
-                batch = next(batches)
-            if step == first:
-                stopper.arm()
-                with watchdog.phase("the first step", COMPILING_SECONDS if learner.engine.compiled else 0):
-                    recorder.follow(learner.step(batch))
-                    recorder.catch_up()
-            else:
-                with watchdog.waiting_for(f"step {step:,}, on {learner.engine.device}", "steps", longest):
-                    recorder.follow(learner.step(batch))
-
-            if examination is not None and (step % settings.validate_every == 0 or step == settings.steps):
-                with watchdog.waiting_for(f"step {step:,}, on {learner.engine.device}", "steps", longest):
-                    recorder.catch_up()
-                with watchdog.waiting_for(f"the validation of step {step:,}", "validation", longest):
-                    recorder.validate(examination)
-            # The first step, which builds the kernels, is a guide only until there has been a second.
-            longest = max(time.monotonic() - asked, longest if step > first + 1 else 0)
-            with watchdog.waiting_for(f"the other ranks to finish step {step:,}", "steps", longest):
-                reason = stopper.reason(longest + recorder.saving_seconds)
-                stop = learner.ranks.highest(reason) if step < settings.steps else 0
-            if step % checkpoint_every == 0 or step == settings.steps or stop:
-                with watchdog.waiting_for(f"step {step:,}'s checkpoint, to the run's disk", "checkpoints", longest):
+    def run(self, batches: Iterator[Batch], validation: Validation | None, recorder: Recorder, pacer: Pacer) -> int:
+        """Train to the last step. Returns why the run stopped before it, or 0."""
+        settings, placement, began = self.plan.settings, self.plan.placement, time.monotonic()
+        with Progress("training", settings.last_step, "steps", recorder.step) as progress:
+            for step, batch in pacer.turns(batches, recorder.step + 1, settings.last_step):
+                with pacer.stepping(recorder.catch_up):
+                    recorder.follow(self.step(batch))
+                if validation and (step % settings.validate_every == 0 or step == settings.last_step):
+                    recorder.validate(validation)
+                stop = pacer.reason_to_stop(recorder.saving_seconds)
+                if step % placement.checkpoint_every == 0 or step == settings.last_step or stop:
                     recorder.checkpoint()
-            progress.advance(note=recorder.note)
-            if stop:
-                return stop
-    seconds = time.monotonic() - began
-    log.info(f"trained for {seconds:.1f} s, {watchdog.seconds['validation'] / seconds:.1%} of it in validation")
-    return 0
+                progress.advance(note=recorder.note)
+                if stop:
+                    return stop
+        seconds, validating = time.monotonic() - began, seconds_spent().get("validation", 0)
+        log.info(f"trained for {seconds:.1f} s, {validating / seconds:.1%} of it in validation")
+        return 0
+
+    def step(self, batch: Batch) -> Outcome:
+        settings, ranks = self.plan.settings, self.plan.ranks
+        self.guard.remember()
+
+        descriptors = self.forward(batch)
+        with self.tensor_cores():
+            loss = self.loss(descriptors, batch)
+            torch.autograd.backward(loss)
+
+        gradients = [parameter.grad for parameter in self.net.parameters() if parameter.grad is not None]
+        ranks.sum_each(gradients)
+        gradient_norm = torch.nn.utils.get_total_norm(gradients)
+        skip = self.guard.undo_unless_finite(loss + gradient_norm)
+
+        learning_rate = settings.learning_rate * (1 - batch.step / settings.last_step)
+        self.optimisers.step(learning_rate, skip)
+        return Outcome.send(batch.step + 1, learning_rate, loss, gradient_norm, skip)
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The whole batch's descriptors, of which this rank computes its share."""
+        settings, ranks, rows = self.plan.settings, self.plan.ranks, len(batch.labels)
+        patches, first_row = with_channels(batch.patches, self.net.channels), ranks.share(rows).start
+        if settings.augment != "none":
+            patches = AUGMENTATIONS[settings.augment](patches, settings.seed, batch.step, first_row)
+        torch.manual_seed(chance.key(settings.seed, "dropout", batch.step) ^ first_row)
+        self.net.train()
+        return ranks.gather(self.plan.engine(patches), rows)
+
+    def loss(self, descriptors: Tensor, batch: Batch) -> Tensor:
+        """Seeded, so that a loss which draws lots draws the same on every rank, and after resuming."""
+        torch.manual_seed(chance.key(self.plan.settings.seed, "loss", batch.step))
+        return self.plan.loss(descriptors, batch, self.plan.settings)
+
+    @contextmanager
+    def tensor_cores(self) -> Iterator[None]:
+        """Let the loss's products use them, where the descriptors come from bf16, which is coarser still."""
+        engine, products = self.plan.engine, torch.backends.cuda.matmul
+        usual = products.allow_tf32
+        products.allow_tf32 = engine.device.type == "cuda" and engine.dtype == torch.bfloat16
+        try:
+            yield
+        finally:
+            products.allow_tf32 = usual

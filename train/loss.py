@@ -1,19 +1,28 @@
-"""The supervised contrastive loss of Khosla et al. (2020), with the sum over positives outside the logarithm."""
+"""The losses. To add one, write it here and give it an entry in `LOSSES`."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from patchmill.train.network.descriptor_net import DESCRIPTOR_LENGTH, unit_length
-from patchmill.train.tiled_loss import TILE, tiled_loss
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.pipeline import Batch
+from patchmill.train.network.operations import unit_length
+from patchmill.train.settings import Settings
+from patchmill.train.tiling import anchors_at_once, mean_over_anchors
+from patchmill.train.user_code import Function, blamed, load, name_of
 
-MOST_LOGITS = 3840 * 5888
-"""The default batch's anchors × rows. A larger matrix is never made, but swept in tiles."""
+Loss = Callable[[Tensor, Batch, Settings], Tensor]
+"""From the whole batch's unit descriptors to a scalar. Every rank calls it with the same ones."""
 
 
 def supcon_loss(
     embeddings: Tensor, labels: Tensor, temperature: float = 0.07, *, labelled: int | None = None
 ) -> Tensor:
-    """The mean, over the anchors i that have a positive, of
+    """The supervised contrastive loss (Khosla et al. 2020): the mean, over the anchors i that have a positive, of
 
         log Σ_{a ≠ i} exp(s_ia)  −  mean_{p ∈ positives(i)} s_ip,        s = cosine similarity / temperature.
 
@@ -29,31 +38,60 @@ def supcon_loss(
         )
     if not temperature > 0:
         raise ValueError(f"the temperature must be above 0, not {temperature}")
-
     with torch.autocast(embeddings.device.type, enabled=False):
         z = unit_length(embeddings.to(torch.promote_types(embeddings.dtype, torch.float32)))
         labels = labels[:labelled].to(z.device)
-        if len(labels) * len(z) > MOST_LOGITS:
-            return tiled_loss(z, labels, temperature)
-        anchors = z[:labelled] / temperature
-
-        positive = (labels[:, None] == labels) & (labels >= 0)
-        positive.diagonal().fill_(False)
-        positives = positive.sum(1)
-        attraction = (anchors * (positive.to(z.dtype) @ z[:labelled])).sum(1) / positives.clamp(min=1)
-
-        logits = anchors @ z.T
-        with torch.no_grad():  # exp makes these zero, so their gradient is zero without autograd copying the matrix
-            logits.diagonal().fill_(torch.finfo(z.dtype).min)
-        repulsion = logits.logsumexp(1)
-
-        counted = positives > 0
-        return ((repulsion - attraction) * counted).sum() / counted.sum().clamp(min=1)
+        return mean_over_anchors(partial(_supcon_terms, labels, temperature), z, len(labels))
 
 
-def loss_bytes(anchors: int, rows: int) -> int:
-    """The most memory that the loss of so many float32 descriptors takes, forward and backward."""
-    vectors = 5 * 4 * rows * DESCRIPTOR_LENGTH
-    if anchors * rows > MOST_LOGITS:
-        return vectors + min(TILE, anchors) * (4 * rows + anchors)  # a tile's logits, and which of its labels match
-    return vectors + anchors * (4 * 4 * rows + 5 * anchors)  # the logits, three steps of their gradient, the positives
+def _supcon_terms(labels: Tensor, temperature: float, z: Tensor, tile: slice) -> tuple[Tensor, Tensor]:
+    anchors = z[tile] / temperature
+
+    positive = ((labels[tile, None] == labels) & (labels >= 0)).to(z.dtype)
+    positive.diagonal(tile.start).zero_()
+    positives = positive.sum(1)
+    attraction = (anchors * (positive @ z[: len(labels)])).sum(1) / positives.clamp(min=1)
+
+    logits = anchors @ z.T
+    with torch.no_grad():  # exp makes these zero, so their gradient is zero without autograd copying the matrix
+        logits.diagonal(tile.start).fill_(torch.finfo(z.dtype).min)
+    return logits.logsumexp(1) - attraction, positives > 0
+
+
+def loss_bytes(anchors: int, rows: int, length: int) -> int:
+    """The most memory that our loss of so many float32 descriptors takes, forward and backward."""
+    # The descriptors; then the logits, three steps of their gradient, and the positives.
+    return 5 * 4 * rows * length + anchors_at_once(anchors, rows) * (4 * 4 * rows + 5 * anchors)
+
+
+LOSSES: dict[str, Loss] = {
+    "supcon": lambda z, batch, settings: supcon_loss(z, batch.labels, settings.temperature, labelled=settings.labelled),
+}
+
+
+def loss_named(given: str | Function) -> Loss:
+    """One of ours, or a user's own `(descriptors, labels) → loss`."""
+    if isinstance(given, str) and ":" not in given:
+        if given not in LOSSES:
+            raise PatchmillError(f"--loss cannot be {given!r}; choose {', '.join(LOSSES)}, or your own as FILE.py:NAME")
+        return LOSSES[given]
+    own: Any = load("--loss", given)
+    name = f"--loss {name_of(given)}"
+    with blamed(name):
+        own = own() if inspect.isclass(own) else own
+    if isinstance(own, nn.Module) and own.state_dict():
+        raise PatchmillError(
+            f"{name} has weights or a memory of its own, which would be neither trained nor saved; use a loss that "
+            "depends on the batch alone"
+        )
+
+    def loss(descriptors: Tensor, batch: Batch, _: Settings) -> Tensor:
+        # Each confuser has a negative label to itself, or a loss that knows nothing of them would pull them together.
+        rows = torch.arange(len(descriptors), device=descriptors.device)
+        with blamed(name):
+            value = own(descriptors, torch.where(batch.labels < 0, -1 - rows, batch.labels))
+        if not isinstance(value, Tensor) or value.numel() != 1 or not value.requires_grad:
+            raise PatchmillError(f"{name} must give one number, as a tensor that depends on the descriptors")
+        return value.reshape(())
+
+    return loss

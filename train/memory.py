@@ -1,12 +1,18 @@
 """How much memory a step takes, so that a batch that cannot fit is refused before it starts."""
 
 import math
+from collections import Counter
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from typing import Self
 
-from patchmill.ingest.base.errors import PatchmillError
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
 from patchmill.pipeline.decoders.choice import dali_bytes
 from patchmill.train.loss import loss_bytes
-from patchmill.train.network.descriptor_net import LAYERS
+from patchmill.train.network.base import Network, evaluating
 from patchmill.train.settings import Settings
 
 GIB = 2**30
@@ -17,42 +23,76 @@ SLACK = 1 / 7
 
 
 @dataclass(frozen=True)
-class Demand:
-    """Of one rank, for patches of `shape` and activations of `itemsize` bytes."""
+class Footprint:
+    """What any network holds for each patch, in numbers of values, as a trial of it shows."""
 
-    shape: tuple[int, int]
+    shape: tuple[int, int, int]
+    kept: int
+    """All that the backward pass needs."""
+    largest: int
+    maps: tuple[int, ...]
+    """Each convolution's output."""
+    weights: int
+    descriptor_length: int
+
+    @classmethod
+    def of(cls, net: Network) -> Self:
+        def trial(rows: int) -> tuple[list[int], list[int]]:
+            saved: dict[int, Tensor] = {}
+            maps: list[int] = []
+
+            def keep(tensor: Tensor) -> Tensor:
+                return saved.setdefault(tensor.untyped_storage().data_ptr(), tensor.detach())
+
+            with ExitStack() as stack:
+                for conv in (module for module in net.modules() if isinstance(module, nn.Conv2d)):
+                    stack.enter_context(conv.register_forward_hook(lambda _, __, y: maps.append(y.numel() // rows)))
+                with saved_tensors_hooks(keep, lambda tensor: tensor):
+                    net(like.new_zeros(rows, *shape).requires_grad_())
+            return [tensor.untyped_storage().nbytes() // like.itemsize for tensor in saved.values()], maps
+
+        shape, like = (net.channels, *net.size), next(net.parameters())
+        with evaluating(net), torch.enable_grad():
+            (one, _), (two, maps) = trial(1), trial(2)  # the weights are saved too, once for any batch
+        grown = Counter(two) - Counter(one)
+        weights = sum(parameter.numel() for parameter in net.parameters())
+        return cls(shape, sum(two) - sum(one), max(grown, default=0) // 2, tuple(maps), weights, net.descriptor_length)
+
+    def narrowed(self, share: float) -> Self:
+        return replace(self, kept=int(self.kept * share), largest=int(self.largest * share))
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """Of one rank, for activations of `itemsize` bytes."""
+
+    footprint: Footprint
     itemsize: int
     fast: bool
     recompute: bool = False
     ranks: int = 1
-    channels: int = 1
     dali: bool = False
     """Whether DALI runs on the same GPU."""
 
     def of(self, settings: Settings) -> int:
-        (height, width), outputs, weights, inputs = self.shape, [], 0, 1
-        for multiple, stride in LAYERS:
-            unstrided = height * width
-            height, width, channels = math.ceil(height / stride), math.ceil(width / stride), multiple * settings.width
-            outputs.append(channels * (unstrided if settings.blur_pool else height * width) * self.itemsize)
-            weights, inputs = weights + inputs * channels * 25, channels
-        if self.recompute:  # the convolutions' outputs, and one activation made again from them
-            patch = sum(outputs[1:]) + outputs[3]
-        elif self.fast:  # also each activation, but for the last, and that layer's gradients
-            patch = 2 * sum(outputs) - outputs[0] + outputs[-1]
-        else:  # each layer's values before and after the BatchNorm, a wrapped copy, and the largest two gradients
-            patch = (2 + settings.wrap) * sum(outputs) + (2 + 2 * (self.ranks > 1)) * max(outputs)
-        pixels, rows = math.prod(self.shape), math.ceil(settings.batch_size / self.ranks)
-        patch += patch // 16 * settings.wrap + 4 * (2 + 2 * self.channels) * pixels
-        loss = loss_bytes(settings.identities * settings.views, settings.batch_size)
-        step = rows * patch + loss + 5 * 4 * weights + WORKSPACE
-        return step + int(step * SLACK) * self.fast + dali_bytes(rows, self.channels, self.shape) * self.dali
+        net, (channels, height, width) = self.footprint, self.footprint.shape
+        if not self.fast:  # what is kept, and the largest two gradients
+            values = net.kept + (2 + 2 * (self.ranks > 1)) * net.largest
+        elif self.recompute:  # the body's outputs but the first, and one activation made again from them
+            values = sum(net.maps[1:6]) + net.maps[3]
+        else:  # also each activation, but for the last, and that layer's gradients
+            values = net.maps[0] + 2 * sum(net.maps[1:6]) + net.maps[5]
+        patch = values * self.itemsize
+        patch += patch // 16 * settings.wrap + 4 * (2 + 2 * channels) * height * width
+        rows = math.ceil(settings.batch_size / self.ranks)
+        loss = loss_bytes(settings.labelled, settings.batch_size, net.descriptor_length)
+        step = rows * patch + loss + 5 * 4 * net.weights + WORKSPACE
+        return step + int(step * SLACK) * self.fast + dali_bytes(rows, channels, (height, width)) * self.dali
 
-    def check(self, settings: Settings, free: int, where: str) -> int:
-        """The bytes that a step needs, or a refusal with settings that would fit."""
-        needed = self.of(settings)
-        if needed <= free:
-            return needed
+    def refusal(self, settings: Settings, free: int, where: str) -> str | None:
+        """Why a step does not fit, with settings that would."""
+        if (needed := self.of(settings)) <= free:
+            return None
         remedies, room = [], 0.9 * free  # free memory drifts
         if self.dali and replace(self, dali=False).of(settings) <= free:
             remedies.append("--decoder torch")
@@ -63,11 +103,12 @@ class Demand:
             if self.of(replace(settings, identities=identities, views=views, confusers=confusers)) <= room:
                 remedies.append(f"--identities {identities} --views {views} --confusers {confusers}")
                 break
-        reference = replace(self, fast=False, recompute=False)
-        narrower = (width for width in (64, 32, 16, 8, 4) if reference.of(replace(settings, width=width)) <= room)
-        if width := next(narrower, None):
-            remedies.append(f"--width {width}")
-        raise PatchmillError(
+        for width in (64, 32, 16, 8, 4) if settings.network is None else ():
+            narrower = self.footprint.narrowed(width / settings.width)
+            if replace(self, footprint=narrower, fast=False, recompute=False).of(settings) <= room:
+                remedies.append(f"--width {width}")
+                break
+        return (
             f"a batch of {settings.batch_size:,} patches needs about {needed / GIB:.1f} GiB of memory, but {where} has "
             f"{free / GIB:.1f} GiB free. "
             + (f"This would fit: {', or '.join(remedies)}" if remedies else "Free some memory")

@@ -43,7 +43,9 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         (group,), skip = self.param_groups, self.found_inf > 0
-        kernels = group["params"]
+        kernels = [kernel for kernel in group["params"] if kernel.grad is not None]
+        if not kernels:
+            return
         gradients, momenta = [k.grad for k in kernels], [self.state[k]["momentum_buffer"] for k in kernels]
         for momentum, new in zip(momenta, torch._foreach_lerp(momenta, gradients, 1 - MOMENTUM), strict=True):
             torch.where(skip, momentum, new, out=momentum)

@@ -16,18 +16,18 @@ State = dict[int, dict[str, Tensor]]
 
 class Optimisers:
     def __init__(self, net: nn.Module, settings: Settings) -> None:
-        self._parameters = parameters = list(net.parameters())
+        self._parameters = parameters = [p for p in net.parameters() if p.requires_grad]
         shared: dict[str, Any] = {"lr": settings.learning_rate, "weight_decay": settings.weight_decay}
         self._paces: dict[torch.optim.Optimizer, float] = {}
-        if settings.optimizer == "muon":
-            self._paces[Muon([p for p in parameters if p.ndim > 1], **shared)] = MUON_PACE
-            parameters = [p for p in parameters if p.ndim == 1]
+        if settings.optimizer == "muon" and (kernels := [p for p in parameters if p.ndim > 1]):
+            self._paces[Muon(kernels, **shared)] = MUON_PACE
+            parameters = [p for p in parameters if p.ndim <= 1]
         if settings.optimizer == "sgd":
             sgd = torch.optim.SGD(parameters, momentum=0.9, fused=True, **shared)
             for parameter in parameters:  # fused SGD would leave these uninitialised if the first step is skipped
                 sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
             self._paces[sgd] = 1
-        else:
+        elif parameters:
             self._paces[torch.optim.AdamW(parameters, fused=True, **shared)] = 1
 
     def step(self, learning_rate: float, skip: Tensor) -> None:

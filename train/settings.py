@@ -58,11 +58,16 @@ class Settings(_Checked):
     window: int | None = _setting(None, "draw from this many shards at a time (default: by memory)", kind=int, least=1)
     augment: str = _setting("none", "random other views of each patch", choices=("none", "log-polar", "cartesian"))
     init: str | None = _setting(None, "fine-tune this run's best model, or this checkpoint", kind=str, metavar="RUN")
+    masks: str = _setting("use", "ignore trains a model that needs none", choices=("use", "ignore"))
+    network: str | None = _setting(None, "your own: (channels, size) → nn.Module", kind=str, metavar="FILE.py:NAME")
+    body: str = _setting("recipe", "the list of layers: recipe, light or deep")
     width: int = _setting(32, "the first layer's channels", least=1)
     wrap: bool = _setting(False, "pad around the angle axis, in place of zeros")
     blur_pool: bool = _setting(False, "blur-pooling in place of strides")
-    head: str = _setting("max", "max over the angle, or a 4×4 grid for Cartesian patches", choices=("max", "grid"))
+    head: str = _setting("max", "max, fourier or harmonic over the angle; or grid, 4×4, for Cartesian patches")
+    descriptor_length: int = _setting(128, "values in a descriptor", least=1)
     dropout: float = _setting(0.1, "dropout before the head", least=0, below=1)
+    loss: str = _setting("supcon", "supcon, or your own: (descriptors, labels) → loss", metavar="NAME|FILE.py:NAME")
     temperature: float = _setting(0.07, "the loss's temperature", above=0)
     optimizer: str = _setting("adamw", "sgd has momentum 0.9", choices=("adamw", "sgd", "muon"))
     learning_rate: float = _setting(1e-3, "at the first step; it falls linearly to 0", above=0)
@@ -73,8 +78,17 @@ class Settings(_Checked):
     seed: int = _setting(0, "decides the first weights, the batches and all randomness", least=0, below=2**63)
 
     @property
+    def last_step(self) -> int:
+        assert self.steps is not None, "a plan's settings have their length in steps"
+        return self.steps
+
+    @property
+    def labelled(self) -> int:
+        return self.identities * self.views
+
+    @property
     def batch_size(self) -> int:
-        return self.identities * self.views + self.confusers
+        return self.labelled + self.confusers
 
     def to_toml(self) -> str:
         given = {name: value for name, value in asdict(self).items() if value is not None}
@@ -106,8 +120,8 @@ class Placement(_Checked):
     time_limit: str | None = _setting(None, "save and exit within this, like 4h or 3:50:00", kind=str, metavar="TIME")
 
 
-DESIGN = "width", "wrap", "blur_pool", "head"
-"""The settings that shape the network."""
+DESIGN = "body", "width", "wrap", "blur_pool", "head", "descriptor_length"
+"""The settings that shape our network."""
 
 PRESETS: dict[str, dict[str, Any]] = {
     "recipe": {},
@@ -158,17 +172,27 @@ def seconds_in(time: str) -> float:
     return sum(count * unit for count, unit in zip(counts, (86400, 3600, 60, 1), strict=True))
 
 
+def preset_named(name: str) -> dict[str, Any]:
+    if name not in PRESETS:
+        raise PatchmillError(f"there is no preset {name!r}; choose from {', '.join(PRESETS)}")
+    return PRESETS[name]
+
+
+def check_names(values: Mapping[str, Any]) -> None:
+    for name in sorted(values.keys() - _FIELDS.keys()):
+        near = difflib.get_close_matches(name.lower(), _FIELDS, 1)
+        hint = f"did you mean {near[0]}?" if near else "the keys are the flags of `patchmill train`, with no tables"
+        hint = "give --preset on the command line" if name == "preset" else hint
+        raise PatchmillError(f"there is no setting {name!r}; {hint}")
+
+
 def read_config(path: Path) -> dict[str, Any]:
     try:
         table = tomllib.loads("\n".join(read_text(path).splitlines()))
         values = {name.replace("-", "_"): value for name, value in table.items()}
         if len(values) < len(table):
             raise PatchmillError("a setting is given twice, once with - and once with _")
-        for name in sorted(values.keys() - _FIELDS.keys()):
-            near = difflib.get_close_matches(name.lower(), _FIELDS, 1)
-            hint = f"did you mean {near[0]}?" if near else "the keys are the flags of `patchmill train`, with no tables"
-            hint = "give --preset on the command line" if name == "preset" else hint
-            raise PatchmillError(f"there is no setting {name!r}; {hint}")
+        check_names(values)
         from_values(values)
     except tomllib.TOMLDecodeError as error:
         raise PatchmillError(f"{path} is not valid TOML: {error}") from error

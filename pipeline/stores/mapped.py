@@ -7,10 +7,10 @@ import torch
 from patchmill.ingest.corpus.reading import Corpus, Indices
 from patchmill.pipeline.decoders.choice import fall_back, open_decoder
 from patchmill.pipeline.decoders.staging import stage
-from patchmill.pipeline.stores.store import DecoderError, Parcel
+from patchmill.pipeline.stores.store import DecoderError, Parcel, Store
 
 
-class MappedStore:
+class MappedStore(Store):
     """`decoder` is "torch" or "dali". If that is `optional`, torch takes over when it fails."""
 
     def __init__(self, corpus: Corpus, device: torch.device, decoder: str = "torch", optional: bool = False) -> None:

@@ -17,7 +17,7 @@ from patchmill.pipeline.decoders.plain import TorchDecoder
 from patchmill.pipeline.decoders.staging import empty_rows, stage
 from patchmill.pipeline.devices import upload
 from patchmill.pipeline.sampling.sampler import patches_of
-from patchmill.pipeline.stores.store import Parcel
+from patchmill.pipeline.stores.store import Parcel, Store
 
 CHUNK_BYTES = 16 * 2**20
 
@@ -26,7 +26,7 @@ def resident_bytes(corpus: Corpus, samples: Indices) -> int:
     return int(corpus.views[samples].sum()) * sum(tensor.nbytes for tensor in empty_rows(corpus.manifest.encoding, 1))
 
 
-class ResidentStore:
+class ResidentStore(Store):
     def __init__(self, corpus: Corpus, device: torch.device, samples: Indices) -> None:
         self.corpus, self.device, self.decoder = corpus, device, TorchDecoder(device)
         self._samples, views = samples, corpus.views[samples]

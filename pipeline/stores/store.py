@@ -1,12 +1,16 @@
 """What a store is, which gathers stored bytes, and what a decoder is, which makes them floats on the device."""
 
-from typing import Protocol
+from collections.abc import Callable, Generator, Iterable
+from typing import Protocol, TypeVar
 
 from torch import Tensor
 
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.threads import default_workers, ordered_map
 from patchmill.ingest.corpus.reading import Indices
 from patchmill.pipeline.decoders.staging import Staged
+
+Result = TypeVar("Result")
 
 
 class Parcel(Protocol):
@@ -17,11 +21,14 @@ class Parcel(Protocol):
 
 
 class Store(Protocol):
-    @property
-    def decoder(self) -> "Decoder": ...
+    decoder: "Decoder"
 
     def fetch(self, samples: Indices, views: Indices) -> Parcel:
         """Start bringing these patches. Threads may call this at once."""
+
+    def stream(self, work: Callable[[int], Result], steps: Iterable[int]) -> Generator[Result, None, None]:
+        """The `work` of each step, which fetches its patches: in order, and done on threads a few steps ahead."""
+        return ordered_map(work, steps, default_workers())
 
     def close(self) -> None: ...
 

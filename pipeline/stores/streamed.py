@@ -4,7 +4,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,16 +13,14 @@ from patchmill.pipeline.decoders.staging import Staged
 from patchmill.pipeline.sampling.sampler import Sampler
 from patchmill.pipeline.stores.mapped import MappedStore
 from patchmill.pipeline.stores.shard_reading import ShardReader
-from patchmill.pipeline.stores.store import Decoder, Parcel
+from patchmill.pipeline.stores.store import Decoder, Parcel, Result, Store
 from patchmill.pipeline.stores.window import Booking, Window
 
 FETCHERS = 2
 """The same on every machine, so that a window that fitted its budget on one fits it on the next."""
 
-Result = TypeVar("Result")
 
-
-class StreamedStore:
+class StreamedStore(Store):
     """`capacities` are the window's, and `shared` says that other ranks on this node read the same shards.
 
     `decoder` and `optional` are as for the mapped store.
@@ -45,11 +42,11 @@ class StreamedStore:
         weakref.finalize(self, self.window.stop)  # or the threads of a store that is never closed would keep its memory
 
     @property
-    def decoder(self) -> Decoder:
+    def decoder(self) -> Decoder:  # type: ignore[override]
         return self._inside.decoder
 
     def fetch(self, samples: Indices, views: Indices) -> Parcel:
-        """Under `roll` a step's patches are in the window. Any others are read at random from the files."""
+        """Under `stream` a step's patches are in the window. Any others are read at random from the files."""
         with self.window.hold_if_in(np.unique(self.corpus.shard_of[samples]).tolist()) as held:
             store = self._inside if held else self._outside
             if self.device.type == "cuda":  # torch recycles pinned buffers
@@ -58,8 +55,8 @@ class StreamedStore:
             rows = store.corpus.gather(samples, views)
         return store.decoder.send(Staged([torch.from_numpy(array) for array in rows if array is not None]))
 
-    def roll(self, work: Callable[[int], Result], steps: Iterable[int]) -> Generator[Result, None, None]:
-        """Like `ordered_map`, with each step's shards in the window while `work` is on that step."""
+    def stream(self, work: Callable[[int], Result], steps: Iterable[int]) -> Generator[Result, None, None]:
+        """Each step's shards are in the window while `work` is on that step."""
 
         def held(booking: Booking) -> Result:
             with self.window.hold(booking):

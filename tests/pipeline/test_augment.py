@@ -6,7 +6,7 @@ import torch
 
 from patchmill.pipeline.augment import AUGMENTATIONS
 from patchmill.pipeline.plane import plane_of
-from patchmill.train.network.descriptor_net import standardise
+from patchmill.train.network.operations import standardise
 
 CPU = torch.device("cpu")
 NOTHING = dict.fromkeys(["turn", "zoom", "tilt", "shift", "blur", "gamma", "noise", "occlusion"], 0.0)

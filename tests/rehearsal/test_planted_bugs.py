@@ -63,10 +63,10 @@ def labels_uploaded_with_a_wait(patch):
 
 
 def each_step_read_at_once(patch):
-    from patchmill.train.learner import Learner
+    from patchmill.train.loop import Trainer
 
-    step = Learner.step
-    patch(Learner, "step", lambda *arguments: [outcome := step(*arguments), outcome.read()][0])
+    step = Trainer.step
+    patch(Trainer, "step", lambda *arguments: [outcome := step(*arguments), outcome.read()][0])
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,6 @@ from training import TINY, make_corpus, patchmill, write_source
 
 from patchmill.ingest import Corpus, ingest
 from patchmill.train.evaluate import evaluation
-from patchmill.train.job.watchdog import Watchdog
 from patchmill.train.run.checkpoint import choose
 from patchmill.train.settings import Placement
 
@@ -56,8 +55,8 @@ def test_the_whole_split_is_scored_unless_a_sample_is_asked_for(folder, scores):
 
 def test_the_threshold_alone_is_the_same(folder, scores):
     checkpoint, corpus = choose(folder / "run", "best"), Corpus(folder / "corpus")
-    engine = evaluation.engine_of(checkpoint, Placement(device="cpu"), Watchdog(60))
-    threshold = evaluation.threshold_of(engine, corpus, evaluation.judges_for(checkpoint, corpus, "train"))
+    engine = evaluation.engine_of(checkpoint, Placement(device="cpu"))
+    threshold = evaluation.threshold_of(engine, corpus, evaluation.eval_set_for(checkpoint, corpus, "train"))
     assert threshold == pytest.approx(scores(folder / "run", corpus.path, "--split", "train")["threshold"], abs=1e-6)
 
 

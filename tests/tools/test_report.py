@@ -17,8 +17,8 @@ from sklearn.metrics.pairwise import cosine_similarity
 from training import TINY, make_corpus, patchmill
 
 from patchmill.ingest import Corpus, ingest
-from patchmill.tools.report.findings import EDGES, Trial, examine
 from patchmill.tools.report.history import History
+from patchmill.tools.report.results import EDGES, Options, results_of
 from patchmill.train import load_model
 from patchmill.train.run.checkpoint import choose
 from patchmill.train.run.folder import RunFolder
@@ -89,7 +89,7 @@ def test_the_page_compares_the_runs_and_agrees_with_eval(folder, capsys):
 
 def test_the_histograms_and_the_roc_curve_are_of_all_pairs(folder):
     flags = {"corpus": None, "split": None, "checkpoint": "best", "patches": 99, "mistakes": 1, "octaves": 5.0}
-    found = examine(History.read(folder / "plain", "plain"), Trial(placement=Placement(device="cpu"), **flags))
+    found = results_of(History.read(folder / "plain", "plain"), Options(placement=Placement(device="cpu"), **flags))
     corpus, (a, b) = Corpus(folder / "corpus"), np.triu_indices(60, 1)
     patches = np.concatenate([corpus[sample].patches for sample in corpus.identities("val")])
     descriptors = load_model(folder / "plain")(torch.from_numpy(patches)[:, None]).detach().double()

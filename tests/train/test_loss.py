@@ -13,9 +13,8 @@ from patchmill.train.loss import loss_bytes
 
 
 def force_tiles(monkeypatch, tile):
-    monkeypatch.setattr("patchmill.train.loss.MOST_LOGITS", -1)
-    monkeypatch.setattr("patchmill.train.loss.TILE", tile)
-    monkeypatch.setattr("patchmill.train.tiled_loss.TILE", tile)
+    monkeypatch.setattr("patchmill.train.tiling.MOST_LOGITS", -1)
+    monkeypatch.setattr("patchmill.train.tiling.TILE", tile)
 
 
 @pytest.fixture(params=["plain", "tiled"])
@@ -136,10 +135,9 @@ def test_tiles_refuse_a_second_derivative(monkeypatch):
 
 def test_the_gradient_in_tiles_at_most_triples_the_arithmetic(monkeypatch):
     force_tiles(monkeypatch, 16)
-    in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * math.prod(a) * b[1]}
     with FlopCounterMode(display=False) as forward:
         supcon_loss(*batch(20, 200), labelled=20)
-    with FlopCounterMode(display=False, custom_mapping=in_place) as both:
+    with FlopCounterMode(display=False) as both:
         value_and_gradient(supcon_loss, *batch(20, 200), labelled=20)
     assert 2 < both.get_total_flops() / forward.get_total_flops() <= 3
 
@@ -159,10 +157,10 @@ def test_the_estimate_of_its_memory_is_a_close_bound(monkeypatch, anchors, rows,
     if tile:
         force_tiles(monkeypatch, tile)
     _, peak = largest_and_peak_bytes(anchors, rows)
-    assert peak <= loss_bytes(anchors, rows) <= 1.6 * peak
+    assert peak <= loss_bytes(anchors, rows, 128) <= 1.6 * peak
 
 
 def test_just_beyond_the_default_batch_nothing_is_larger_than_a_tile():
     largest, peak = largest_and_peak_bytes(3840, 5889)
-    assert largest == 4 * 512 * 5889 and peak < 4 * 3840 * 5889 / 2
-    assert loss_bytes(38_400, 58_880) <= 10 * loss_bytes(3840, 5889) < 10 * loss_bytes(3840, 5888)
+    assert largest == 4 * 256 * 5889 and peak < 4 * 3840 * 5889 / 2
+    assert loss_bytes(38_400, 58_880, 128) <= 10 * loss_bytes(3840, 5889, 128) < 10 * loss_bytes(3840, 5888, 128)

@@ -7,23 +7,27 @@ from contextlib import nullcontext
 import pytest
 import torch
 from allocator import Trace
-from training import ON_CARD, make_corpus, patchmill
+from training import ON_CARD, make_corpus, patchmill, trainer_for
 
 pytest.importorskip("triton")
 
 from patchmill.ingest import PatchmillError
 from patchmill.pipeline import Batch
 from patchmill.pipeline.devices import free_memory
-from patchmill.train import assembly
+from patchmill.train import loop, plan
 from patchmill.train.engine import Engine, start_device
 from patchmill.train.evaluate.validation import describe
 from patchmill.train.kernels import norm_relu, pool, stem
-from patchmill.train.learner import Learner
-from patchmill.train.memory import GIB, WORKSPACE, Demand
-from patchmill.train.run.checkpoint import new_network
+from patchmill.train.loop import Trainer
+from patchmill.train.memory import GIB, WORKSPACE, Footprint, MemoryEstimate
+from patchmill.train.network.making import new_network
 from patchmill.train.settings import PRESETS, Placement, Settings, layered
 
 META, CARD = torch.device("meta"), torch.device("cuda", 0)
+
+
+def estimate_of(settings, channels, fast, recompute):
+    return MemoryEstimate(Footprint.of(new_network(settings, channels, (64, 64))), 2, fast, recompute).of(settings)
 
 
 @pytest.fixture
@@ -33,18 +37,20 @@ def trace_of(monkeypatch):
             monkeypatch.setattr(kernel, "run", lambda *_, **__: None)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
 
+    monkeypatch.setattr(loop, "Guard", lambda _: None)  # it reads values
+
     def steps_and_a_validation(settings, channels, fast, recompute):
         with Trace() as trace:
             net = new_network(settings, channels, (64, 64)).to(META, torch.float32 if fast else torch.bfloat16)
-            learner = Learner(Engine(net, META, torch.bfloat16, fast, recompute), settings)
-            _optimisers_state = [torch.empty_like(parameter) for parameter in 2 * learner.parameters]
+            trainer = trainer_for(Engine(net, META, torch.bfloat16, fast, recompute), settings)
+            _optimisers_state = [torch.empty_like(parameter) for parameter in 2 * list(net.parameters())]
             for step in range(3):
                 patches = torch.empty(settings.batch_size, channels, 64, 64, device=META)
                 batch = Batch(patches=patches, labels=patches.new_empty(len(patches), dtype=torch.int64), step=step)
-                learner.loss(learner.describe(batch), batch.labels).backward()
+                trainer.loss(trainer.forward(batch), batch).backward()
                 net.zero_grad()
                 if step == 1:
-                    describe(learner.engine, patches[:2048])
+                    describe(trainer.plan.engine, patches[:2048])
         return trace
 
     return steps_and_a_validation
@@ -56,18 +62,25 @@ def trace_of(monkeypatch):
 def test_the_fast_path_fits_in_its_estimate_with_the_allocators_slack(trace_of, preset, channels, recompute, most):
     settings, _ = layered(PRESETS[preset])
     trace = trace_of(settings, channels, True, recompute)
-    estimate = Demand((64, 64), 2, True, recompute, channels=channels).of(settings)
+    estimate = estimate_of(settings, channels, True, recompute)
     assert 0.6 * estimate < trace.peak() < most
     assert all(trace.fits(estimate - WORKSPACE + spare) for spare in range(0, GIB, GIB // 8))
     assert estimate < 7 * GIB or not recompute
 
 
 @pytest.mark.parametrize(
-    "flags", [{}, PRESETS["best"] | {"blur_pool": True}, {"width": 16, "identities": 300, "head": "grid"}], ids=str
+    "flags",
+    [
+        {},
+        PRESETS["best"] | {"blur_pool": True},
+        {"width": 16, "identities": 300, "head": "grid"},
+        {"body": "deep", "head": "harmonic", "wrap": True},
+    ],
+    ids=str,
 )
 def test_the_reference_fits_in_its_estimate_too(trace_of, flags):
     settings, _ = layered(flags)
-    trace, estimate = trace_of(settings, 1, False, False), Demand((64, 64), 2, False).of(settings)
+    trace, estimate = trace_of(settings, 1, False, False), estimate_of(settings, 1, False, False)
     assert trace.fits(estimate - WORKSPACE) and trace.peak() > 0.7 * estimate
 
 
@@ -79,12 +92,13 @@ def test_the_model_allocator_strands_memory_between_live_tensors():
 
 @pytest.fixture
 def fit_on(monkeypatch):
-    monkeypatch.setattr(assembly, "device_name", lambda _: "the card")
+    monkeypatch.setattr(plan, "device_name", lambda _: "the card")
 
     def fit(gib, **placement):
-        monkeypatch.setattr(assembly, "free_memory", lambda _: int(gib * GIB))
-        engine = Engine(new_network(Settings(), 1, (64, 64)), CARD, torch.bfloat16, True)
-        return assembly.fit(engine, Settings(), Placement(**placement))[0]
+        monkeypatch.setattr(plan, "free_memory", lambda _: int(gib * GIB))
+        monkeypatch.setattr(plan, "choose_engine", lambda net, *_: Engine(net, CARD, torch.bfloat16, True))
+        net = new_network(Settings(), 1, (64, 64))
+        return plan.make_plan(net, None, Settings(), Placement(**placement), CARD).accepted().engine
 
     return fit
 
@@ -136,7 +150,7 @@ def test_the_advice_on_running_out_names_only_what_is_not_in_force(tmp_path, mon
     def take_a_terabyte(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(Learner, "step", take_a_terabyte)
+    monkeypatch.setattr(Trainer, "step", take_a_terabyte)
     assert patchmill("train", make_corpus(tmp_path, side=64).path, "--out", tmp_path / "run", *ON_CARD, *flags) == 2
     message = capsys.readouterr().err.splitlines()[-1]
     assert "ran out of memory" in message and "a smaller batch" in message

@@ -19,10 +19,12 @@ from patchmill.pipeline.devices import device_name
 from patchmill.pipeline.stores.mapped import MappedStore
 from patchmill.tools.bench.clock import Clock
 from patchmill.tools.synth.source import synthetic_source
-from patchmill.train.assembly import first_network, fit, resolve
-from patchmill.train.engine import choose_engine, start_device
+from patchmill.train.engine import start_device
+from patchmill.train.guard import Outcome
 from patchmill.train.job.watchdog import Watchdog
-from patchmill.train.learner import Learner, Outcome
+from patchmill.train.loop import Trainer
+from patchmill.train.loss import loss_named
+from patchmill.train.plan import first_network, make_plan, resolve
 from patchmill.train.settings import PRESETS, Settings, from_values, layered
 
 
@@ -41,10 +43,10 @@ class Workbench:
         else:
             self.corpus = Corpus(flags["corpus"])
         self.settings, self.sampler = resolve(settings, self.corpus)
-        with Watchdog(self.placement.stall_seconds) as watchdog:
-            engine = choose_engine(first_network(self.settings, self.corpus), self.device, self.placement, watchdog)
-        self.engine, self.reserve = fit(engine, self.settings, self.placement)
-        self.learner = Learner(self.engine, self.settings)
+        with Watchdog(self.placement.stall_seconds):
+            net, loss = first_network(self.settings, self.corpus, settings.network), loss_named(settings.loss)
+            self.plan = make_plan(net, loss, self.settings, self.placement, self.device).accepted()
+        self.engine, self.trainer = self.plan.engine, Trainer(self.plan)
         self._pending: Outcome | None = None
 
     def describe(self) -> dict[str, Any]:
@@ -55,13 +57,7 @@ class Workbench:
             "corpus_patches": int(self.corpus.views.sum()),
             "batch": str(self.sampler),
             "width": self.settings.width,
-            "path": "fast"
-            if engine.fast
-            else "CPU"
-            if engine.cpu_path
-            else "compiled"
-            if engine.compiled
-            else "reference",
+            "path": "fast" if engine.fast else "compiled" if engine.compiled else "reference",
         }
 
     def first_batch(self) -> Batch:
@@ -70,7 +66,7 @@ class Workbench:
 
     def step(self, batch: Batch) -> None:
         """As in training, the host reads each step's loss one step late."""
-        outcome = self.learner.step(batch)
+        outcome = self.trainer.step(batch)
         self.finish()
         self._pending = outcome
 

@@ -9,7 +9,7 @@ from patchmill.ingest.corpus.manifest import MANIFEST
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.train.job.launch import Launch
 from patchmill.train.job.stopping import Status, Stopper
-from patchmill.train.job.watchdog import Watchdog
+from patchmill.train.job.watchdog import Watchdog, phase
 from patchmill.train.settings import PRESETS, Placement, add_flags, layered
 
 # The identities, views and confusers to render, and the settings to train with.
@@ -27,16 +27,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def command(arguments: argparse.Namespace) -> int:
-    with Watchdog(Placement.stall_seconds) as watchdog:
-        with watchdog.phase("importing torch"):
+    with Watchdog(Placement.stall_seconds):
+        with phase("importing torch"):
             from patchmill.pipeline.devices import resolve_device
             from patchmill.tools.synth.source import synthetic_source, write_hdf5
-            from patchmill.train.assembly import first_network
             from patchmill.train.engine import choose_engine
             from patchmill.train.evaluate.evaluation import engine_of, evaluate
-            from patchmill.train.evaluate.holdout import validation_judges
-            from patchmill.train.loop import train
+            from patchmill.train.evaluate.holdout import validation_set
+            from patchmill.train.plan import first_network
             from patchmill.train.run.checkpoint import choose
+            from patchmill.train.start import run_training
 
         device = resolve_device(vars(arguments).get("device", "auto"))
         counts, preset = SCALES[device.type]
@@ -44,21 +44,21 @@ def command(arguments: argparse.Namespace) -> int:
         source, folder, run = (arguments.out / name for name in ("blobs.h5", "corpus", "run"))
         if not source.exists():
             arguments.out.mkdir(parents=True, exist_ok=True)
-            with watchdog.phase(f"rendering {source}"):
+            with phase(f"rendering {source}"):
                 write_hdf5(synthetic_source(*counts, seed=0, device=device), source)
         corpus = Corpus(folder) if (folder / MANIFEST).exists() else ingest(source, folder)
         print(summary(corpus), flush=True)
 
-        judges = validation_judges(corpus)
-        assert judges is not None
-        untrained = choose_engine(first_network(settings, corpus), device, placement, watchdog)
-        print(f"before training: {evaluate(untrained, corpus, judges, SCORED_PATCHES)[0]}", flush=True)
+        eval_set = validation_set(corpus)
+        assert eval_set is not None
+        untrained = choose_engine(first_network(settings, corpus), device, placement)
+        print(f"before training: {evaluate(untrained, corpus, eval_set, SCORED_PATCHES)[0]}", flush=True)
         with Stopper() as stopper:
-            ending = train(folder, run, settings, placement, watchdog, stopper, Launch())
+            ending = run_training(folder, run, settings, placement, stopper, Launch())
         if ending.stopped_by:
             print(f"{run}: {ending}")
             return Status.STOPPED
-        trained = engine_of(choose(run, "best"), placement, watchdog)
-        print(f"after training:  {evaluate(trained, corpus, judges, SCORED_PATCHES)[0]}")
+        trained = engine_of(choose(run, "best"), placement)
+        print(f"after training:  {evaluate(trained, corpus, eval_set, SCORED_PATCHES)[0]}")
     print(f"The model is in {run}. Next: patchmill show {folder} --out sheet.png, or tensorboard --logdir {run}")
     return 0

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = "the corpus to plan a run on, and whose storage to time (default: time the current folder's)"
     parser.add_argument("corpus", nargs="?", type=place_of, metavar="CORPUS", help=about)
     parser.add_argument("--json", action="store_true")
-    add_flags(parser, ["identities", "views", "confusers", "window", *DESIGN])
+    add_flags(parser, ["identities", "views", "confusers", "window", "masks", "network", *DESIGN])
     add_flags(parser, ["device", "precision", "kernels", "store", "memory", "decoder", "threads"])
     parser.set_defaults(command=command)
 

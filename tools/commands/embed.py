@@ -16,7 +16,6 @@ from patchmill.ingest.sources import open_source
 from patchmill.ingest.sources.source import ReadOptions, Source
 from patchmill.ingest.sources.survey import survey
 from patchmill.tools.commands.model_arguments import add_model_arguments
-from patchmill.train.job.watchdog import Watchdog
 from patchmill.train.settings import from_values
 
 
@@ -28,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SOURCE|CORPUS",
         help="anything that ingest reads, with or without labels; or a corpus's folder or URL",
     )
-    add("--out", type=Path, required=True, metavar="D.npy", help="float32 (rows, 128)")
+    add("--out", type=Path, required=True, metavar="D.npy", help="float32 (rows, the descriptor's length)")
     add = parser.add_argument_group("for a corpus").add_argument
     add("--split", metavar="NAME", help="(default: all of them)")
     add("--labels", type=Path, metavar="L.csv", help="also write each row's label, split and origin")
@@ -46,7 +45,9 @@ def command(arguments: argparse.Namespace) -> None:
 
     _, placement = from_values(vars(arguments))
     out, checkpoint = arguments.out, choose(arguments.run, arguments.checkpoint)
-    _spare(out, rb"\x93NUMPY.{4}\{'descr': '<f4', 'fortran_order': False, 'shape': \(\d+, 128\)", "descriptors")
+    engine = engine_of(checkpoint, placement, arguments.network)
+    header = rb"\x93NUMPY.{4}\{'descr': '<f4', 'fortran_order': False, 'shape': \(\d+, %d\)"
+    _spare(out, header % engine.net.descriptor_length, "descriptors")
     if arguments.labels is not None:
         _spare(arguments.labels, rb'"label","split","file","key","row"\n', "the labels of descriptors")
     shape = tuple(checkpoint.corpus["shape"])
@@ -55,8 +56,6 @@ def command(arguments: argparse.Namespace) -> None:
     if (log_polar := patches.log_polar) is not None and log_polar != checkpoint.corpus["log_polar"]:
         kinds = ("log-polar", "Cartesian") if log_polar else ("Cartesian", "log-polar")
         log.warning("these patches seem to be {}, but the model was trained on {} ones".format(*kinds))
-    with Watchdog(placement.stall_seconds) as watchdog:
-        engine = engine_of(checkpoint, placement, watchdog)
     out.parent.mkdir(parents=True, exist_ok=True)
     if isinstance(patches, Source):
         rows = embed_source(engine, patches, out, resize=arguments.size is not None, skip_bad=arguments.skip_bad)

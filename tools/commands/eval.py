@@ -12,7 +12,6 @@ from patchmill.ingest.corpus.reading import Corpus
 from patchmill.tools.commands.model_arguments import add_model_arguments
 from patchmill.tools.score_names import SCORE_NAMES, figure, interval, worst_first
 from patchmill.tools.wording import Report, bounded, counted, holdings, print_report, section, table, written
-from patchmill.train.job.watchdog import Watchdog
 from patchmill.train.settings import from_values
 
 BASELINE = "pixels"
@@ -32,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def command(arguments: argparse.Namespace) -> None:
     from patchmill.train.engine import start_device
     from patchmill.train.evaluate.describer import Describer
-    from patchmill.train.evaluate.evaluation import assess, engine_of, judges_for
+    from patchmill.train.evaluate.evaluation import assess, engine_of, eval_set_for
     from patchmill.train.evaluate.holdout import leak
     from patchmill.train.run.checkpoint import choose
     from patchmill.train.run.folder import RUN, RunFolder
@@ -43,22 +42,21 @@ def command(arguments: argparse.Namespace) -> None:
     corpus = Corpus(arguments.corpus)
     if arguments.split not in corpus.splits:  # held-out identities are those of the corpus as the run knew it
         corpus = run.open_corpus(arguments.corpus)
-    judges = judges_for(checkpoint, corpus, arguments.split)
-    if checkpoint is not None and (warning := leak(corpus, judges)):
-        log.warning(f"{judges.description}: {warning}")
+    eval_set = eval_set_for(checkpoint, corpus, arguments.split)
+    if checkpoint is not None and (warning := leak(corpus, eval_set)):
+        log.warning(f"{eval_set.description}: {warning}")
     if checkpoint is None:
         describer = Describer.pixels(corpus, start_device(placement))
     else:
-        with Watchdog(placement.stall_seconds) as watchdog:
-            describer = Describer.network(engine_of(checkpoint, placement, watchdog), corpus)
-    about = {"step": checkpoint.step if checkpoint else None, "split": arguments.split, "held_out": judges.held_out}
-    result = assess(describer, judges, arguments.patches, not arguments.no_benchmarks) | about
-    print_report(result, lambda result: _lines(result, judges.description), as_json=arguments.json)
+        describer = Describer.network(engine_of(checkpoint, placement, arguments.network), corpus)
+    about = {"step": checkpoint.step if checkpoint else None, "split": arguments.split, "held_out": eval_set.held_out}
+    result = assess(describer, eval_set, arguments.patches, not arguments.no_benchmarks) | about
+    print_report(result, lambda result: _lines(result, eval_set.description), as_json=arguments.json)
 
 
-def _lines(result: Report, judges: str) -> Iterator[str]:
+def _lines(result: Report, scored: str) -> Iterator[str]:
     model = "Raw pixels" if result["step"] is None else f"The model of step {result['step']:,}"
-    yield f"{model}, on {holdings(result)}: {'a sample' if result['sampled'] else 'all'} of {judges}"
+    yield f"{model}, on {holdings(result)}: {'a sample' if result['sampled'] else 'all'} of {scored}"
     rows = [[SCORE_NAMES[name], figure(result, name), interval(result, name)] for name in result["intervals"]]
     yield from ["", *table([["", "score", "95% interval"], *rows])]
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
 from patchmill.tools.commands.model_arguments import add_model_arguments
+from patchmill.train.export.extra import needing_the_extra
 from patchmill.train.settings import from_values
 
 
@@ -30,26 +31,24 @@ def command(arguments: argparse.Namespace) -> None:
     from patchmill.train.export.threshold import Threshold, find_threshold
     from patchmill.train.run.checkpoint import choose
 
-    try:
+    with needing_the_extra():
         from patchmill.train.export.onnx_file import export
-    except ModuleNotFoundError as error:
-        raise PatchmillError(f"export needs {error.name}; `pip install 'patchmill[export]'` brings it") from error
 
     _, placement = from_values(vars(arguments))
     start_device(replace(placement, device="cpu"))  # for the check; only computing a threshold takes a GPU
     out, channels, checkpoint = arguments.out, arguments.channels, choose(arguments.run, arguments.checkpoint)
-    if out.is_dir() or (out.exists() and out.suffix != ".onnx"):
-        raise PatchmillError(f"{out} exists, and is no .onnx file; name a new one")
-    if channels > checkpoint.corpus["channels"]:
+    net = checkpoint.network(arguments.network)
+    if channels > net.channels:
         raise PatchmillError("the model was trained without masks, so it takes one channel; leave out --channels 2")
-    if channels < checkpoint.corpus["channels"]:
+    if channels < net.channels:
         log.info("the model was trained with masks: every pixel will be taken as valid (--channels 2 takes a mask)")
 
     if arguments.threshold is None:
-        threshold = find_threshold(arguments.run, checkpoint, placement)
+        threshold = find_threshold(arguments.run, checkpoint, placement, arguments.network)
     else:
         threshold = Threshold(arguments.threshold, "given with --threshold")
-    difference = export(checkpoint, out, channels, threshold)
+    with needing_the_extra():
+        difference = export(net, out, channels, threshold, checkpoint)
     shape = ", ".join(map(str, (channels, *checkpoint.corpus["shape"])))
     print(f"{out}: the model of step {checkpoint.step:,}, for (batch, {shape}), within {difference:.1g} of PyTorch")
     if threshold.value is not None:

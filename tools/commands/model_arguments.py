@@ -9,4 +9,6 @@ from patchmill.train.settings import add_flags
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or a checkpoint file")
     parser.add_argument("--checkpoint", choices=["best", "last"], default="best", help="(default: best)")
+    about = "the network that the run was trained with, if it is your own: a checkpoint never runs code"
+    parser.add_argument("--network", metavar="FILE.py:NAME", help=about)
     add_flags(parser, ["device", "precision", "kernels", "threads"])

@@ -8,8 +8,8 @@ import numpy as np
 from markupsafe import Markup
 
 from patchmill.tools.report.charts import COLOURS, Axis, Line, chart, line_style
-from patchmill.tools.report.findings import EDGES, Findings
 from patchmill.tools.report.history import History
+from patchmill.tools.report.results import EDGES, Results
 from patchmill.tools.report.templates import render
 from patchmill.tools.score_names import SCORE_NAMES, figure, interval, worst_first
 from patchmill.tools.wording import LISTED, first_few
@@ -23,7 +23,7 @@ PAIR_COLOURS = {"matching": 2, "non-matching": 1, "with a confuser": COLOURS + 7
 class Run:
     colour: int
     history: History
-    findings: Findings | None
+    results: Results | None
 
 
 def page(runs: Sequence[Run]) -> str:
@@ -34,7 +34,7 @@ def page(runs: Sequence[Run]) -> str:
         title=first_few([run.history.name for run in runs[:4]], len(runs)),
         version=version("patchmill"),
         runs=runs,
-        scored=[run for run in runs if run.findings is not None],
+        scored=[run for run in runs if run.results is not None],
         training_charts=_training_charts(runs),
         matching_charts=_matching_charts(runs),
         differing_settings={name: values for name, values in settings.items() if len(set(values)) > 1},
@@ -62,14 +62,14 @@ def _training_charts(runs: Sequence[Run]) -> Iterator[Markup]:
 
 
 def _matching_charts(runs: Sequence[Run]) -> Iterator[Markup]:
-    scored = [(run, run.findings) for run in runs if run.findings is not None]
+    scored = [(run, run.results) for run in runs if run.results is not None]
     lines = [Line(run.history.name, run.colour, found.false_rates, found.recalls) for run, found in scored]
     recall = Axis(percent=True, includes=(0, 1), marks=((RECALL, "95%"),))
     yield chart("ROC curve: recall", lines, Axis("false positive rate", percent=True, log=True), recall)
     yield from (_histograms(run.history.name, found) for run, found in scored)
 
 
-def _histograms(name: str, found: Findings) -> Markup:
+def _histograms(name: str, found: Results) -> Markup:
     used = np.flatnonzero(sum(found.histograms.values()))
     bins = np.arange(used[0], used[-1] + 1)
     corners = np.column_stack([EDGES[bins], EDGES[bins + 1]]).ravel()

@@ -1,6 +1,5 @@
 """The field's benchmarks, by their own protocols: PhotoTour's pair lists and HPatches' matching task."""
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, Self
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.corpus.pairs import pairs_of
 from patchmill.ingest.corpus.reading import Corpus, Indices, groups
-from patchmill.train.evaluate.gallery import NO_PAIR, ONE, Gallery, pieces
+from patchmill.train.evaluate.gallery import NO_PAIR, ONE, Gallery, pieces, rank_of
 from patchmill.train.evaluate.scores import RECALL
 
 NOISES = {"e": "easy", "h": "hard", "t": "tough"}
@@ -80,7 +79,7 @@ def _verification(left: Gallery, right: Gallery) -> dict[str, float | None]:
     same = left.labels == right.labels
     if same.all() or not same.any():
         return {"pairs": len(same), "fpr95": None, "threshold": None}
-    threshold = np.sort(similarity[same])[-math.ceil(RECALL * same.sum())]
+    threshold = np.sort(similarity[same])[-int(rank_of(RECALL, same.sum()))]
     fpr95 = np.mean(similarity[~same] >= threshold)
     return {"pairs": len(same), "fpr95": float(fpr95), "threshold": min(1.0, float(threshold / ONE))}
 

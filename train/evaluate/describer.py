@@ -1,10 +1,10 @@
-"""What gives a corpus's patches their descriptors: a network, or the raw pixels as a baseline."""
+"""What gives a corpus's patches their descriptors: a network, a user's function, or the raw pixels as a baseline."""
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -15,10 +15,11 @@ from patchmill.ingest.base.progress import Progress
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.pipeline.sampling.sampler import Draw
 from patchmill.pipeline.stores.mapped import MappedStore
-from patchmill.train.engine import Engine
+from patchmill.train.engine import Engine, chunk_size
 from patchmill.train.evaluate.gallery import Gallery, keep, pieces
-from patchmill.train.evaluate.validation import chunk_size, describe, notice_masks
-from patchmill.train.network.descriptor_net import DESCRIPTOR_LENGTH, standardise
+from patchmill.train.evaluate.validation import describe, notice_masks
+from patchmill.train.network.operations import standardise, with_channels
+from patchmill.train.user_code import blamed
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,22 @@ class Describer:
     @classmethod
     def network(cls, engine: Engine, corpus: Corpus) -> Self:
         notice_masks(engine, corpus.channels == 2)
-        return cls(corpus, partial(describe, engine), DESCRIPTOR_LENGTH, chunk_size(engine), engine.device)
+        return cls(corpus, partial(describe, engine), engine.net.descriptor_length, engine.chunk, engine.device)
+
+    @classmethod
+    def function(cls, describe: Callable[[Tensor], Any], corpus: Corpus, device: torch.device, channels: int) -> Self:
+        """A user's own, of patches with so many channels."""
+
+        def checked(patches: Tensor) -> Tensor:
+            patches = with_channels(patches, channels).contiguous()
+            with blamed(f"the model, given patches of shape {tuple(patches.shape)},"), torch.no_grad():
+                found = torch.as_tensor(describe(patches), device=device)
+            if found.ndim < 2 or len(found) != len(patches):
+                raise PatchmillError(f"the model must give a row for each of {len(patches)} patches, not {found.shape}")
+            return found.flatten(1).float()
+
+        length = checked(torch.zeros(2, channels, *corpus.shape, device=device)).shape[1]
+        return cls(corpus, checked, length, chunk_size(device, corpus.shape), device)
 
     @classmethod
     def pixels(cls, corpus: Corpus, device: torch.device) -> Self:

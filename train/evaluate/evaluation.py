@@ -16,10 +16,10 @@ from patchmill.train.engine import Engine, choose_engine, start_device
 from patchmill.train.evaluate.benchmarks import Benchmarks
 from patchmill.train.evaluate.describer import Describer
 from patchmill.train.evaluate.gallery import ONE, Gallery
-from patchmill.train.evaluate.holdout import Judges, judges_of_split, validation_judges
-from patchmill.train.evaluate.scores import RECALL, Verdict, judge
+from patchmill.train.evaluate.holdout import EvalSet, split_set, validation_set
+from patchmill.train.evaluate.scores import RECALL, Estimates, estimate_scores
 from patchmill.train.evaluate.tally import tally
-from patchmill.train.evaluate.validation import Examination, Scores, chunk_size, notice_masks
+from patchmill.train.evaluate.validation import Scores, Validation, notice_masks
 from patchmill.train.job.watchdog import Watchdog
 from patchmill.train.run.checkpoint import Checkpoint
 from patchmill.train.settings import Placement
@@ -32,11 +32,13 @@ FEW_PATCHES = 4096
 """No forecast is made for so few: it would take about as long as the work."""
 
 
-def engine_of(checkpoint: Checkpoint, placement: Placement, watchdog: Watchdog) -> Engine:
-    return choose_engine(checkpoint.network(), start_device(placement), placement, watchdog)
+def engine_of(checkpoint: Checkpoint, placement: Placement, network: str | None = None) -> Engine:
+    """For inference. `network` is the user's own, if the run trained one."""
+    with Watchdog(placement.stall_seconds):
+        return choose_engine(checkpoint.network(network), start_device(placement), placement)
 
 
-def judges_for(checkpoint: Checkpoint | None, corpus: Corpus, split: str) -> Judges:
+def eval_set_for(checkpoint: Checkpoint | None, corpus: Corpus, split: str) -> EvalSet:
     """A split; for "val", whatever the run validated on, or with no checkpoint whatever a run would."""
     own = True
     if checkpoint is not None:
@@ -44,47 +46,47 @@ def judges_for(checkpoint: Checkpoint | None, corpus: Corpus, split: str) -> Jud
             sides = "x".join(map(str, checkpoint.corpus["shape"]))
             raise PatchmillError(f"the model takes {sides} patches, unlike {corpus.path}'s; ingest with --size {sides}")
         own = bool(checkpoint.settings.validate_every) and corpus.fingerprint == checkpoint.corpus["fingerprint"]
-    if split == "val" and own and "train" in corpus.splits and (judges := validation_judges(corpus)) is not None:
-        return judges
+    if split == "val" and own and "train" in corpus.splits and (eval_set := validation_set(corpus)) is not None:
+        return eval_set
     if split not in corpus.splits:
         raise PatchmillError(
             f"{corpus.path} has no split {split!r}; choose with --split from {', '.join(corpus.splits)}"
         )
-    return judges_of_split(corpus, split)
+    return split_set(corpus, split)
 
 
-def evaluate(engine: Engine, corpus: Corpus, judges: Judges, patches: int) -> tuple[Scores, dict[str, int]]:
+def evaluate(engine: Engine, corpus: Corpus, eval_set: EvalSet, patches: int) -> tuple[Scores, dict[str, int]]:
     """The trainer's quick scores on a fixed sample of at most `patches`, and that sample's counts."""
     notice_masks(engine, corpus.channels == 2)
-    draw = judges.sample(corpus, patches)
+    draw = eval_set.sample(corpus, patches)
     with Progress("describing", len(draw.labels)) as progress:
-        scores = Examination(corpus, draw, engine, chunk_size(engine)).scores(progress)
+        scores = Validation(corpus, draw, engine, engine.chunk).scores(progress)
     return scores, _counts(draw.labels)
 
 
-def threshold_of(engine: Engine, corpus: Corpus, judges: Judges, patches: int | None = None) -> float:
+def threshold_of(engine: Engine, corpus: Corpus, eval_set: EvalSet, patches: int | None = None) -> float:
     """The threshold of 95% recall that `eval` gives. Only matching pairs are compared, so it is quick."""
-    draw = draw_of(corpus, judges, patches)
+    draw = draw_of(corpus, eval_set, patches)
     gallery = Describer.network(engine, corpus).gallery(_rows(draw, draw.labels != CONFUSER))
     return min(1.0, int(gallery.thresholds([RECALL])[0]) / ONE)
 
 
-def draw_of(corpus: Corpus, judges: Judges, patches: int | None) -> Draw:
-    """All the judges' patches, or a fixed sample if they are more than `patches`; in the shards' order."""
-    identities = _identities(corpus, judges)
-    if patches is None or size_of(corpus, judges) <= patches:
-        labelled, confusers = (np.arange(corpus.views[samples].sum()) for samples in (identities, judges.blocks))
-        return join(patches_of(corpus, identities, labelled), patches_of(corpus, judges.blocks, confusers))
-    draw = judges.sample(corpus, patches)
+def draw_of(corpus: Corpus, eval_set: EvalSet, patches: int | None) -> Draw:
+    """All the set's patches, or a fixed sample if they are more than `patches`; in the shards' order."""
+    identities = _identities(corpus, eval_set)
+    if patches is None or size_of(corpus, eval_set) <= patches:
+        labelled, confusers = (np.arange(corpus.views[samples].sum()) for samples in (identities, eval_set.blocks))
+        return join(patches_of(corpus, identities, labelled), patches_of(corpus, eval_set.blocks, confusers))
+    draw = eval_set.sample(corpus, patches)
     return _rows(draw, np.lexsort((draw.views, draw.samples, draw.labels == CONFUSER)))
 
 
-def assess(describer: Describer, judges: Judges, patches: int | None, benchmarks: bool = True) -> dict[str, Any]:
+def assess(describer: Describer, eval_set: EvalSet, patches: int | None, benchmarks: bool = True) -> dict[str, Any]:
     """Everything that `eval` prints. Benchmarks are scored whole even when the rest is a sample."""
     corpus = describer.corpus
-    draw = draw_of(corpus, judges, patches)
-    sampled = len(draw.labels) < size_of(corpus, judges)
-    tasks = Benchmarks.within(corpus, _identities(corpus, judges)) if benchmarks else Benchmarks({}, [])
+    draw = draw_of(corpus, eval_set, patches)
+    sampled = len(draw.labels) < size_of(corpus, eval_set)
+    tasks = Benchmarks.within(corpus, _identities(corpus, eval_set)) if benchmarks else Benchmarks({}, [])
     extra = tasks.patches if sampled else np.empty(0, np.int64)
     forewarn(describer, draw, len(extra))
 
@@ -98,7 +100,7 @@ def assess(describer: Describer, judges: Judges, patches: int | None, benchmarks
 
 def scores_of(corpus: Corpus, gallery: Gallery) -> dict[str, Any]:
     boards = _boards(corpus, gallery)
-    whole, by_board = judge(gallery, boards)
+    whole, by_board = estimate_scores(gallery, boards)
     each = {name: _flat(by_board[name], BOARD_SCORES) | _counts(gallery.labels[rows]) for name, rows in boards.items()}
     return _flat(whole, SCORES) | _counts(gallery.labels) | {"boards": each}
 
@@ -129,15 +131,15 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def _identities(corpus: Corpus, judges: Judges) -> Indices:
+def _identities(corpus: Corpus, eval_set: EvalSet) -> Indices:
     """A split's identities with one view cannot be looked for, but they can be found by mistake."""
-    if judges.held_out:
-        return judges.identities
-    return corpus.identities(corpus.index["split"][int(judges.identities[0])].as_py())
+    if eval_set.held_out:
+        return eval_set.identities
+    return corpus.identities(corpus.index["split"][int(eval_set.identities[0])].as_py())
 
 
-def size_of(corpus: Corpus, judges: Judges) -> int:
-    return int(corpus.views[_identities(corpus, judges)].sum() + corpus.views[judges.blocks].sum())
+def size_of(corpus: Corpus, eval_set: EvalSet) -> int:
+    return int(corpus.views[_identities(corpus, eval_set)].sum() + corpus.views[eval_set.blocks].sum())
 
 
 def _rows(draw: Draw, which: Any) -> Draw:
@@ -155,6 +157,8 @@ def _counts(labels: Indices) -> dict[str, int]:
     return {"patches": len(known), "identities": len(np.unique(known)), "confusers": len(labels) - len(known)}
 
 
-def _flat(verdict: Verdict, names: tuple[str, ...]) -> dict[str, Any]:
-    values = {name: verdict[name].value if name in verdict else None for name in names}
-    return values | {"intervals": {name: [verdict[name].low, verdict[name].high] for name in names if name in verdict}}
+def _flat(estimates: Estimates, names: tuple[str, ...]) -> dict[str, Any]:
+    values = {name: estimates[name].value if name in estimates else None for name in names}
+    return values | {
+        "intervals": {name: [estimates[name].low, estimates[name].high] for name in names if name in estimates}
+    }

@@ -1,4 +1,4 @@
-"""Descriptors under judgement, and their cosine similarities, a tile at a time.
+"""Descriptors to be scored, and their cosine similarities, a tile at a time.
 
 Similarities are whole numbers, `ONE` standing for 1. They are exact, so a pair has the same one in any tile and on
 any device, and rounding never breaks a tie.
@@ -12,13 +12,14 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import format_bytes, log
 from patchmill.ingest.corpus.reading import Indices
 from patchmill.pipeline.devices import free_memory
-from patchmill.train.network.descriptor_net import unit_length
+from patchmill.train.network.operations import unit_length
 
 ONE = 2**24
 NO_PAIR = -2 * ONE
@@ -54,6 +55,12 @@ def keep(chunks: Iterable[Tensor], count: int, length: int, device: torch.device
             file.write(chunk.cpu().numpy().tobytes())
         file.flush()
         return torch.from_numpy(np.memmap(file, np.float32, "r+", shape=(count, length)))
+
+
+def rank_of(recall: ArrayLike, pairs: ArrayLike) -> NDArray[np.float64]:
+    """The threshold for a recall is the similarity of the matching pair of this rank, counting from the most alike."""
+    ranks: NDArray[np.float64] = np.ceil(np.multiply(recall, pairs)).clip(1, np.maximum(pairs, 1))
+    return ranks
 
 
 def pieces(start: int, stop: int, length: int) -> Iterator[slice]:
@@ -142,7 +149,7 @@ class Gallery:
                 yield (ONE + _DIGIT - own[own != NO_PAIR]).long()
 
         pairs, digits = self.matching_pairs, 2 * ONE // _DIGIT + 3
-        ranks = 2 * np.ceil(np.array(list(recalls)) * pairs).clip(1, pairs)  # a pair is met from both its ends
+        ranks = 2 * rank_of(np.array(list(recalls)), pairs)  # a pair is met from both its ends
         coarse = _histogram((values // _DIGIT for values in shortfalls()), digits)
         high = np.searchsorted(coarse.cumsum(), ranks)
         wanted, slots = np.unique(high, return_inverse=True)

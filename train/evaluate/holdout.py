@@ -1,4 +1,4 @@
-"""Which identities train, and which judge the training. It depends on the corpus alone, so seeds compare."""
+"""Which identities train, and which score the training. It depends on the corpus alone, so seeds compare."""
 
 import math
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ SAMPLE_VIEWS = 4
 
 
 @dataclass(frozen=True)
-class Judges:
+class EvalSet:
     """Identities and blocks of confusers to score a model on."""
 
     identities: Indices
@@ -40,17 +40,17 @@ class Judges:
         return join((identities.repeat(counts), distinct), patches_of(corpus, self.blocks, confusers))
 
 
-def judges_of_split(corpus: Corpus, split: str) -> Judges:
+def split_set(corpus: Corpus, split: str) -> EvalSet:
     identities = drawable(corpus, split)
     if len(identities) < 2:
         raise PatchmillError(f"the {split} split of {corpus.path} needs two identities with two views to be scored")
-    return Judges(identities, corpus.confuser_blocks(split), False, f"the {split} split")
+    return EvalSet(identities, corpus.confuser_blocks(split), False, f"the {split} split")
 
 
-def validation_judges(corpus: Corpus) -> Judges | None:
+def validation_set(corpus: Corpus) -> EvalSet | None:
     """The val split; failing that, identities held out of train; None where even those are too few."""
     if "val" in corpus.splits and len(drawable(corpus, "val")) >= 2:
-        return judges_of_split(corpus, "val")
+        return split_set(corpus, "val")
     identities = drawable(corpus, "train")
     if len(identities) < 4:
         return None
@@ -62,7 +62,7 @@ def validation_judges(corpus: Corpus) -> Judges | None:
         held = identities[chance.permutation(chance.key("holdout"), len(identities))[:wanted]]
         how = "chosen singly, for want of enough boards"
     description = f"{len(held):,} of the {len(identities):,} identities in train ({how})"
-    return Judges(np.sort(held), np.empty(0, np.int64), True, description)
+    return EvalSet(np.sort(held), np.empty(0, np.int64), True, description)
 
 
 def _whole_boards(corpus: Corpus, identities: Indices, wanted: int) -> list[Indices]:
@@ -83,27 +83,27 @@ def _whole_boards(corpus: Corpus, identities: Indices, wanted: int) -> list[Indi
 def training_sampler(corpus: Corpus, settings: Settings) -> Sampler:
     if "train" not in corpus.splits:
         raise PatchmillError(f"{corpus.path} has no train split, only {', '.join(corpus.splits)}; see `ingest --split`")
-    judges = validation_judges(corpus) if settings.validate_every else None
+    eval_set = validation_set(corpus) if settings.validate_every else None
     sampler = Sampler(
         corpus,
         identities=settings.identities,
         views=settings.views,
         confusers=settings.confusers,
         seed=settings.seed,
-        exclude=judges.identities if judges is not None and judges.held_out else (),
+        exclude=eval_set.identities if eval_set is not None and eval_set.held_out else (),
     )
     if sampler.identities == 1 and sampler.confusers == 0:
         raise PatchmillError("a batch of one identity and no confusers has no negatives to learn from; it needs more")
     return sampler
 
 
-def leak(corpus: Corpus, judges: Judges) -> str | None:
+def leak(corpus: Corpus, eval_set: EvalSet) -> str | None:
     """A warning, if some of another split's identities have a namesake in train."""
 
     def names(samples: Indices) -> set[tuple[object, ...]]:
         return set(zip(*(corpus.index[name].take(samples).to_pylist() for name in ("label", "scope")), strict=True))
 
-    if "train" not in corpus.splits or judges.identities[0] in (trained := corpus.identities("train")):
+    if "train" not in corpus.splits or eval_set.identities[0] in (trained := corpus.identities("train")):
         return None
-    shared = len(names(judges.identities) & names(trained))
+    shared = len(names(eval_set.identities) & names(trained))
     return f"{shared:,} of its identities are in train too, which flatters a model trained there" if shared else None

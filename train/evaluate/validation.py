@@ -1,23 +1,23 @@
-"""FPR95 and top-1, by cosine similarity."""
+"""The scores of a fixed sample during training. They are `eval`'s own, without the intervals."""
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from patchmill.ingest.base.progress import Progress, log
-from patchmill.ingest.corpus.reading import Corpus
+from patchmill.ingest.corpus.reading import Corpus, Indices
 from patchmill.ingest.remote.excerpt import excerpt
 from patchmill.pipeline.sampling.sampler import Draw
 from patchmill.pipeline.stores.mapped import MappedStore
 from patchmill.train.engine import Engine
+from patchmill.train.evaluate.gallery import Gallery, keep
+from patchmill.train.evaluate.holdout import leak, validation_set
+from patchmill.train.evaluate.scores import quick_scores
 from patchmill.train.job.ranks import ALONE, Ranks
-from patchmill.train.network.descriptor_net import DESCRIPTOR_LENGTH
-
-SIMILARITIES = 2**25
-"""How many are held at once."""
+from patchmill.train.network.operations import with_channels
+from patchmill.train.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -36,41 +36,19 @@ class Scores:
         return (self.fpr95, -self.top1) <= (other.fpr95, -other.top1)
 
 
-def score(descriptors: Tensor, labels: Tensor) -> Scores:
-    """Unit descriptors, labelled ones first; each label occurs twice or more. Pairs are of labelled patches only."""
+def scores_from(descriptors: Tensor, labels: Indices) -> Scores:
+    """An identity's views are adjacent, and confusers come last."""
     if not descriptors.isfinite().all():
         return Scores(1.0, 0.0)
-    count = int((labels >= 0).sum())
-
-    def strips() -> Iterator[tuple[Tensor, Tensor]]:
-        """Some labelled patches' similarities to all, their own put out of reach, and which labels are the same."""
-        rows = max(1, SIMILARITIES // len(labels))
-        for start in range(0, count, rows):
-            some = slice(start, min(start + rows, count))
-            similarity = descriptors[some] @ descriptors.T
-            similarity.diagonal(start).fill_(-math.inf)
-            yield similarity, labels[some, None] == labels
-
-    matching, hits = [], 0
-    for similarity, same in strips():
-        matching.append(similarity[same])
-        # A tie is a miss, or a network that maps everything to one point would score by the rows' order.
-        hits += int(
-            (similarity.where(same, -math.inf).amax(1) > similarity.masked_fill_(same, -math.inf).amax(1)).sum()
-        )
-    ranked = torch.cat(matching).sort(descending=True).values[:-count]
-    threshold = ranked[math.ceil(0.95 * len(ranked)) - 1]
-    false = sum(int(((similarity >= threshold) & ~same)[:, :count].count_nonzero()) for similarity, same in strips())
-    return Scores(false / (count * (count - 1) - len(ranked)), hits / count, float(threshold))
+    kept = keep([descriptors], len(descriptors), descriptors.shape[1], descriptors.device)
+    found = quick_scores(Gallery(kept, np.arange(len(labels)), labels, descriptors.device))
+    return Scores(found["fpr95"].value, found["top1"].value, found["threshold"].value)
 
 
 @torch.no_grad()
 def describe(engine: Engine, patches: Tensor) -> Tensor:
-    """A network with a mask takes patches without one as wholly valid; a network without a mask ignores theirs."""
     engine.net.eval()
-    if patches.shape[1] < engine.net.channels:
-        patches = torch.cat([patches, torch.ones_like(patches)], 1)
-    return engine(patches[:, : engine.net.channels])
+    return engine(with_channels(patches, engine.net.channels))
 
 
 def notice_masks(engine: Engine, masked: bool) -> None:
@@ -78,25 +56,38 @@ def notice_masks(engine: Engine, masked: bool) -> None:
         log.warning("the model was trained without masks, so these patches' masks are ignored")
 
 
-def chunk_size(engine: Engine) -> int:
-    """How many patches to describe at once: enough to fill a GPU, or few enough to stay in a CPU's cache."""
-    return max(1, (2048 if engine.device.type == "cuda" else 32) * 4096 // math.prod(engine.net.size))
-
-
-class Examination:
+class Validation:
     """A fixed sample of a corpus, kept on the device as stored, on which an engine is scored. Ranks share it out."""
 
     def __init__(self, corpus: Corpus, draw: Draw, engine: Engine, chunk: int, ranks: Ranks = ALONE) -> None:
-        self.engine, self.ranks, self.labels = engine, ranks, torch.from_numpy(draw.labels).to(engine.device)
+        self.engine, self.ranks, self.labels = engine, ranks, draw.labels
         own = ranks.share(len(draw.labels))
         samples, views = draw.samples[own], draw.views[own]
         store = MappedStore(excerpt(corpus, samples), engine.device)
         self._parcels = [store.fetch(samples[n : n + chunk], views[n : n + chunk]) for n in range(0, len(views), chunk)]
 
     def scores(self, progress: Progress | None = None) -> Scores:
-        descriptors = [self.engine.net.norm.weight.new_empty(0, DESCRIPTOR_LENGTH)]
+        descriptors = [torch.empty(0, self.engine.net.descriptor_length, device=self.engine.device)]
         for parcel in self._parcels:
-            descriptors.append(describe(self.engine, parcel.decode()))
+            descriptors.append(describe(self.engine, parcel.decode()).float())
             if progress is not None:
                 progress.advance(len(descriptors[-1]))
-        return score(self.ranks.gather(torch.cat(descriptors), len(self.labels)), self.labels)
+        return scores_from(self.ranks.gather(torch.cat(descriptors), len(self.labels)), self.labels)
+
+
+def open_validation(corpus: Corpus, engine: Engine, settings: Settings, ranks: Ranks) -> Validation | None:
+    if not settings.validate_every:
+        return None
+    if (eval_set := validation_set(corpus)) is None:
+        log.warning("there is no validation split, and too few identities to hold any out: training without validation")
+        return None
+    if eval_set.held_out:
+        reason = "the val split has too few identities" if "val" in corpus.splits else "there is no validation split"
+        log.warning(f"{reason}, so training holds out {eval_set.description}")
+    if warning := leak(corpus, eval_set):
+        log.warning(f"{eval_set.description}: {warning}")
+    # A forward pass is a third of a step, so three batches' worth cost one step in every fifty.
+    draw = eval_set.sample(corpus, min(8192, max(64, 3 * settings.batch_size)))
+    log.info(f"validating every {settings.validate_every} steps on a fixed sample of {len(draw.labels):,} patches")
+    engine = replace(engine, compiled=None)  # so little work would never repay compiling it
+    return Validation(corpus, draw, engine, min(engine.chunk, settings.batch_size // ranks.size), ranks)

@@ -16,9 +16,8 @@ from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.corpus.reading import Corpus, Indices
 from patchmill.ingest.sources.source import Source
 from patchmill.train.engine import Engine, compiled
-from patchmill.train.evaluate.validation import chunk_size, describe, notice_masks
+from patchmill.train.evaluate.validation import describe, notice_masks
 from patchmill.train.export.chunks import Chunk, corpus_chunks, source_chunks
-from patchmill.train.network.descriptor_net import DESCRIPTOR_LENGTH
 from patchmill.train.network.folding import fold
 
 
@@ -37,14 +36,14 @@ def embed_corpus(engine: Engine, corpus: Corpus, patches: Indices, out: Path) ->
 
 def _chunk(engine: Engine) -> int:
     # The fast path must be given longer to work than Python takes to launch its kernels.
-    return chunk_size(engine) * (2 if engine.fast else 1)
+    return engine.chunk * (2 if engine.fast else 1)
 
 
 def inference_engine(engine: Engine) -> Engine:
     """With BatchNorm folded into the convolutions. The fast path fuses its own."""
     if engine.fast:
         return engine
-    net = fold(engine.net)
+    net = fold(engine.net).to(engine.device)
     return Engine(net, engine.device, engine.dtype, fast=False, compiled=compiled(net) if engine.compiled else None)
 
 
@@ -58,7 +57,7 @@ class _Described(NamedTuple):
 def _embed(engine: Engine, chunks: Generator[Chunk, None, None], rows: int, out: Path) -> int:
     engine = inference_engine(engine)
     with atomic_write(out) as file, Progress("describing", rows) as progress, closing(chunks):
-        output = _Output(file, rows)
+        output = _Output(file, rows, engine.net.descriptor_length)
         with closing(ordered_map(output.write, _described(engine, chunks), 1, ahead=1)) as written:
             for count in written:
                 progress.advance(count)
@@ -79,13 +78,13 @@ def _described(engine: Engine, chunks: Iterable[Chunk]) -> Iterator[_Described]:
 class _Output:
     """A .npy file whose rows may come in any order."""
 
-    def __init__(self, file: BinaryIO, rows: int) -> None:
-        shape = rows, DESCRIPTOR_LENGTH
+    def __init__(self, file: BinaryIO, rows: int, length: int) -> None:
+        shape = rows, length
         np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
         file.flush()
         self.file, self.start, self.bad = file, file.tell(), 0
         # A full disk is an error now, where in the midst of writing to a map it would be a crash.
-        os.posix_fallocate(file.fileno(), self.start, 4 * rows * DESCRIPTOR_LENGTH)
+        os.posix_fallocate(file.fileno(), self.start, 4 * rows * length)
         self.mapped = np.memmap(file.name, "<f4", "r+", self.start, shape)
 
     def write(self, described: _Described) -> int:

@@ -1,112 +1,184 @@
-"""`DescriptorNet` as an ONNX graph, written out node by node.
+"""A network's ONNX graph, written down operator by operator as one batch passes through it.
 
-torch's exporters change with its releases, aim at recent opsets, and leave shape arithmetic behind. This graph is the
-same under every torch, and `export` checks it against the network each time.
+torch's exporter changes with its releases, aims at recent opsets, and leaves shape arithmetic behind. This graph is
+the same under every torch, and has only operators that ONNX Runtime runs on a GPU.
 """
 
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Any
 
-import numpy as np
 import onnx
+import torch
 from onnx import helper, numpy_helper
-from torch import nn
-
-from patchmill.train.network.descriptor_net import DESCRIPTOR_LENGTH, DescriptorNet, Layer
-from patchmill.train.network.folding import fold
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 OPSET, IR_VERSION = 13, 7
 """ONNX Runtime has read these since 1.6, which is older than ONNXRunTime.jl."""
 
 INPUT, OUTPUT = "patches", "descriptors"
 
-PLANE = (2, 3)
+BATCH = 11
+"""A prime, so that a reshape shows which of its sides holds the batch."""
+
+Operand = str | Tensor | float
+"""A value by its name, a tensor that was seen in the pass, or a constant."""
 
 
-class _Graph:
-    """Values are known by their names."""
+class UnknownOperatorError(Exception):
+    pass
 
-    def __init__(self) -> None:
+
+class _Graph(TorchDispatchMode):
+    """A tensor that does not depend on the patches becomes a constant."""
+
+    def __init__(self, patches: Tensor) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
+        self.names = {patches: INPUT}
 
-    def __call__(self, operator: str, *inputs: str, **attributes: Any) -> str:
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, operator.overloadpacket.__name__
+        result = operator(*args, **kwargs)
+        if any(isinstance(leaf, Tensor) and leaf in self.names for leaf in tree_leaves(args)):
+            try:
+                found = _RULES[name](self, result, *args, **kwargs)
+            except (KeyError, TypeError) as error:  # no rule, or none for these arguments
+                raise UnknownOperatorError(name) from error
+            self.names.update(zip(tree_leaves(result), map(self.name, tree_leaves(found)), strict=True))
+        return result
+
+    def __call__(self, operator: str, *inputs: Operand, **attributes: Any) -> str:
         name = f"{operator.lower()}_{len(self.nodes)}"
-        self.nodes.append(helper.make_node(operator, inputs, [name], name, **attributes))
+        self.nodes.append(helper.make_node(operator, list(map(self.name, inputs)), [name], name, **attributes))
         return name
 
-    def constant(self, value: Any, dtype: type = np.float32) -> str:
+    def name(self, value: Operand, dtype: torch.dtype = torch.float32) -> str:
+        if isinstance(value, str):
+            return value
+        if isinstance(value, Tensor) and value in self.names:
+            return self.names[value]
         name = f"constant_{len(self.constants)}"
-        self.constants.append(numpy_helper.from_array(np.asarray(value, dtype), name))
+        self.constants.append(numpy_helper.from_array(torch.as_tensor(value, dtype=dtype).numpy(), name))
         return name
 
-    def slice(self, x: str, axis: int, start: int, stop: int = 2**31 - 1) -> str:
-        return self("Slice", x, *(self.constant([n], np.int64) for n in (start, stop, axis)))
+    def integers(self, *values: int) -> str:
+        return self.name(torch.tensor(values), torch.int64)
 
 
-def to_onnx(net: DescriptorNet, channels: int) -> onnx.ModelProto:
-    """A network with a mask that is given one channel takes every pixel as valid."""
-    net, g = fold(net).cpu(), _Graph()
-    x = _standardise(g, INPUT, channels)
-    if channels < net.channels:
-        ones = g("Add", g("Mul", x, g.constant(0)), g.constant(1))  # as many as the batch, without asking for its size
-        x = g("Concat", x, ones, axis=1)
-    for layer in net.body:
-        assert isinstance(layer, Layer)
-        x = g("Relu", _conv(g, _wrapped(g, x, layer.reach) if layer.wrap else x, layer.conv))
-        if layer.blur:
-            x = _blur_pool(g, x, layer.conv.out_channels, layer.wrap)
-    x = g("Flatten", _conv(g, _pool(g, x, net), net.project))
-    g("Div", x, g("Max", g("ReduceL2", x, axes=[1]), g.constant(1e-12)))
+def _same(_g: _Graph, result: Tensor, x: Tensor, *_: Any, **__: Any) -> Operand:
+    if result.dtype != x.dtype:
+        raise TypeError
+    return x
+
+
+def _each(operator: str) -> Callable[..., str]:
+    return lambda g, _, *operands: g(operator, *operands)
+
+
+def _reduce(operator: str) -> Callable[..., str]:
+    return lambda g, _, x, dim, keepdim=False: g(operator, x, axes=dim, keepdims=int(keepdim))
+
+
+def _reshape(g: _Graph, result: Tensor, x: Tensor, *_: Any) -> str:
+    """0 keeps a side as it is, which unlike -1 also suits an empty batch."""
+    shape = list(result.shape)
+    batch = next(axis for axis, side in enumerate(shape) if side % BATCH == 0)
+    shape[batch] = 0 if x.shape[batch : batch + 1] == (shape[batch],) else -1
+    return g("Reshape", x, g.integers(*shape))
+
+
+def _transpose(g: _Graph, _: Tensor, x: Tensor, first: int, second: int) -> str:
+    order = list(range(x.ndim))
+    order[first], order[second] = order[second], order[first]
+    return g("Transpose", x, perm=order)
+
+
+def _slice(
+    g: _Graph, result: Tensor, x: Tensor, axis: int = 0, start: int = 0, stop: int = 2**62, step: int = 1
+) -> Any:
+    return x if result.shape == x.shape else g("Slice", x, *map(g.integers, (start, min(stop, 2**31 - 1), axis, step)))
+
+
+def _layer_norm(
+    g: _Graph,
+    _: Tensor,
+    x: Tensor,
+    shape: list[int],
+    weight: None = None,
+    bias: None = None,
+    eps: float = 1e-5,
+    *__: bool,
+) -> str:
+    if weight is not None or bias is not None:
+        raise TypeError
+    axes = list(range(x.ndim - len(shape), x.ndim))
+    centred = g("Sub", x, g("ReduceMean", x, axes=axes))
+    # All that is left of a flat patch is the mean's rounding, which the division would magnify 3,000 times.
+    centred = g("Sub", centred, g("ReduceMean", centred, axes=axes))
+    return g("Div", centred, g("Sqrt", g("Add", g("ReduceMean", g("Mul", centred, centred), axes=axes), eps)))
+
+
+def _vector_norm(g: _Graph, _: Tensor, x: Tensor, order: float, dim: list[int], keepdim: bool = False) -> str:
+    return g({1: "ReduceL1", 2: "ReduceL2"}[int(order)], x, axes=dim, keepdims=int(keepdim))
+
+
+def _conv(
+    g: _Graph,
+    _: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sequence[int] = (1, 1),
+    padding: Sequence[int] = (0, 0),
+    dilation: Sequence[int] = (1, 1),
+    groups: int = 1,
+) -> str:
+    layout = {"kernel_shape": weight.shape[2:], "strides": stride, "pads": 2 * list(padding), "dilations": dilation}
+    return g("Conv", x, weight, *([] if bias is None else [bias]), group=groups, **layout)
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(["to", "contiguous", "alias", "detach", "dropout"], _same),
+    **dict.fromkeys(["flatten", "unflatten", "unsqueeze", "reshape", "view"], _reshape),
+    **{name: _each(name.title()) for name in ("add", "sub", "mul", "div", "sqrt", "relu")},
+    "relu_": _each("Relu"),
+    "matmul": _each("MatMul"),
+    "amax": _reduce("ReduceMax"),
+    "mean": _reduce("ReduceMean"),
+    "sum": lambda g, _, x, dim, keepdim=False: g("ReduceSum", x, g.integers(*dim), keepdims=int(keepdim)),
+    "square": lambda g, _, x: g("Mul", x, x),
+    "rsqrt": lambda g, _, x: g("Div", 1, g("Sqrt", x)),
+    "clamp": lambda g, _, x, least: g("Max", x, least),
+    "gt": lambda g, _, x, y: g("Cast", g("Greater", x, y), to=onnx.TensorProto.FLOAT),
+    "ones_like": lambda g, _, x, **__: g("Add", g("Mul", x, 0), 1),  # as many as the batch, without asking its size
+    "cat": lambda g, _, parts, axis=0: g("Concat", *parts, axis=axis),
+    "permute": lambda g, _, x, order: g("Transpose", x, perm=[axis % x.ndim for axis in order]),
+    "avg_pool2d": lambda g, _, x, side, stride=(): g("AveragePool", x, kernel_shape=side, strides=stride or side),
+    "transpose": _transpose,
+    "slice": _slice,
+    "layer_norm": _layer_norm,
+    "linalg_vector_norm": _vector_norm,
+    "conv2d": _conv,
+}
+
+
+def traced(net: nn.Module, shape: tuple[int, int, int]) -> onnx.ModelProto:
+    """`net` is folded, and takes patches of `shape`. An operator that has no rule here raises UnknownOperatorError."""
+    with torch.inference_mode():  # in which operators arrive whole, and not as the parts that autograd sees
+        patches = torch.zeros(BATCH, *shape)
+        with _Graph(patches) as g:
+            length = net(patches).shape[1]
     g.nodes[-1].output[0] = OUTPUT
-
-    patches = helper.make_tensor_value_info(INPUT, onnx.TensorProto.FLOAT, ["batch", channels, *net.size])
-    descriptors = helper.make_tensor_value_info(OUTPUT, onnx.TensorProto.FLOAT, ["batch", DESCRIPTOR_LENGTH])
+    given = helper.make_tensor_value_info(INPUT, onnx.TensorProto.FLOAT, ["batch", *shape])
+    made = helper.make_tensor_value_info(OUTPUT, onnx.TensorProto.FLOAT, ["batch", length])
     return helper.make_model(
-        helper.make_graph(g.nodes, "DescriptorNet", [patches], [descriptors], g.constants),
+        helper.make_graph(g.nodes, "DescriptorNet", [given], [made], g.constants),
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
         producer_name="patchmill",
         producer_version=version("patchmill"),
     )
-
-
-def _standardise(g: _Graph, patches: str, channels: int) -> str:
-    pixels, mask, weight = patches, None, None
-    if channels == 2:
-        pixels, mask = g.slice(patches, 1, 0, 1), g.slice(patches, 1, 1, 2)
-        weight = g("Add", mask, g.constant(1e-12))
-        weight = g("Div", weight, g("ReduceMean", weight, axes=PLANE))
-
-    def mean(x: str) -> str:
-        return g("ReduceMean", g("Mul", weight, x) if weight else x, axes=PLANE)
-
-    centred = g("Sub", pixels, mean(pixels))
-    # All that is left of a flat patch is the mean's rounding, which the division would magnify 3,000 times.
-    centred = g("Sub", centred, mean(centred))
-    x = g("Div", centred, g("Sqrt", g("Add", mean(g("Mul", centred, centred)), g.constant(1e-7))))
-    return g("Concat", x, mask, axis=1) if mask else x
-
-
-def _wrapped(g: _Graph, x: str, rows: int) -> str:
-    """ONNX Runtime would run a `Pad` in wrap mode on the CPU, whatever the device."""
-    return g("Concat", g.slice(x, 2, -rows), x, g.slice(x, 2, 0, rows), axis=2)
-
-
-def _conv(g: _Graph, x: str, conv: nn.Conv2d) -> str:
-    weights = (g.constant(tensor.numpy()) for tensor in conv.state_dict().values())
-    return g("Conv", x, *weights, kernel_shape=conv.kernel_size, strides=conv.stride, pads=conv.padding * 2)
-
-
-def _blur_pool(g: _Graph, x: str, channels: int, wrap: bool) -> str:
-    taps = [0.25, 0.5, 0.25]
-    kernel = g.constant(np.tile(np.outer(taps, taps), (channels, 1, 1, 1)))
-    x, padding = (_wrapped(g, x, 1), (0, 1)) if wrap else (x, (1, 1))
-    return g("Conv", x, kernel, kernel_shape=(3, 3), strides=(2, 2), pads=padding * 2, group=channels)
-
-
-def _pool(g: _Graph, x: str, net: DescriptorNet) -> str:
-    if net.head == "max":
-        return g("ReduceMax", x, axes=[2])
-    axes = [divmod(-(-side // 4), cells) for side, cells in zip(net.size, net.project.kernel_size, strict=True)]
-    return g("AveragePool", x, kernel_shape=[step + rest for step, rest in axes], strides=[step for step, _ in axes])

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
-from patchmill.train.evaluate.evaluation import engine_of, judges_for, threshold_of
-from patchmill.train.job.watchdog import Watchdog
+from patchmill.train.evaluate.evaluation import engine_of, eval_set_for, threshold_of
 from patchmill.train.run.checkpoint import Checkpoint
 from patchmill.train.run.folder import RunFolder
 from patchmill.train.settings import Placement
@@ -21,7 +20,7 @@ class Threshold(NamedTuple):
     source: str
 
 
-def find_threshold(run: Path, checkpoint: Checkpoint, placement: Placement) -> Threshold:
+def find_threshold(run: Path, checkpoint: Checkpoint, placement: Placement, network: str | None) -> Threshold:
     """The validation's at the checkpoint's own step; failing that, one computed now, if the run's corpus is there."""
     if (validated := (checkpoint.scores or {}).get("threshold")) is not None:
         return Threshold(validated, f"95% recall in the validation of step {checkpoint.step}")
@@ -34,14 +33,14 @@ def find_threshold(run: Path, checkpoint: Checkpoint, placement: Placement) -> T
             raise PatchmillError("the corpus has been replaced since the run")
         if "val" not in corpus.splits and not checkpoint.settings.validate_every:
             raise PatchmillError("the run trained on every identity of its corpus")
-        judges = judges_for(checkpoint, corpus, "val")
+        eval_set = eval_set_for(checkpoint, corpus, "val")
     except (PatchmillError, OSError) as error:
         log.warning(
             f"no threshold is recorded: the checkpoint has none, and none can be computed ({error}). "
             "Get one from `patchmill eval`, and give it with --threshold"
         )
         return Threshold(None, "unknown: `patchmill eval` gives it")
-    with Watchdog(placement.stall_seconds) as watchdog:
-        engine = engine_of(checkpoint, placement, watchdog)
-    value = threshold_of(engine, corpus, judges, PATCHES)
-    return Threshold(value, f"95% recall, computed on export from at most {PATCHES:,} patches of {judges.description}")
+    value = threshold_of(engine_of(checkpoint, placement, network), corpus, eval_set, PATCHES)
+    return Threshold(
+        value, f"95% recall, computed on export from at most {PATCHES:,} patches of {eval_set.description}"
+    )

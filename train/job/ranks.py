@@ -19,7 +19,7 @@ from patchmill.ingest.base.progress import log
 from patchmill.train.job.launch import Launch, choose_interface
 from patchmill.train.job.lifeline import Lifeline
 from patchmill.train.job.stopping import RunError, Status
-from patchmill.train.job.watchdog import Watchdog
+from patchmill.train.job.watchdog import phase
 
 Value = TypeVar("Value")
 
@@ -110,16 +110,16 @@ def _contact(fault: str = "another rank has died or cannot be reached") -> Itera
 
 
 @contextmanager
-def joined(launch: Launch, device: torch.device, watchdog: Watchdog) -> Iterator[Ranks]:
+def joined(launch: Launch, device: torch.device, stall_timeout: float) -> Iterator[Ranks]:
     """Meet the other ranks. From then on, a failure of any one ends them all, with its message and its status."""
     if launch.size == 1:
         yield ALONE
         return
     os.environ.update(launch.meeting)
-    patience = timedelta(seconds=2 * watchdog.timeout if watchdog.timeout else 10**6)  # the watchdog speaks first
+    patience = timedelta(seconds=2 * stall_timeout or 10**6)  # the watchdog speaks first
     place = "{MASTER_ADDR}:{MASTER_PORT}".format(**launch.meeting)
     fault = f"the ranks could not meet at {place}; MASTER_ADDR and MASTER_PORT choose another place"
-    with watchdog.phase(f"meeting the other ranks at {place}"), _contact(fault):
+    with phase(f"meeting the other ranks at {place}"), _contact(fault):
         meeting, *_ = next(rendezvous("env://", launch.rank, launch.size, timeout=patience))
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)  # torchrun's store outlives a failed one
         store: Any = dist.PrefixStore(f"patchmill/{attempt}", meeting)  # type: ignore[attr-defined]

@@ -53,10 +53,10 @@ def _stopped_early(number: int) -> Status:
 
 
 class Stopper:
-    """Listens for the signals, and watches the clock. The limit counts from the start of the process."""
+    """Watches the clock and, inside a `with`, listens for the signals. The limit counts from `began`, a Unix time."""
 
-    def __init__(self, time_limit: float | None = None) -> None:
-        age = time.time() - psutil.Process().create_time()
+    def __init__(self, time_limit: float | None = None, began: float | None = None) -> None:
+        age = time.time() - (began or psutil.Process().create_time())
         self._deadline = None if time_limit is None else time.monotonic() + time_limit - age
         self._signal, self._signalled, self._armed = 0, 0.0, False
 

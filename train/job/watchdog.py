@@ -1,4 +1,7 @@
-"""Never silent, and never stuck: phases are announced with their times, and a long wait says what it is for."""
+"""Never silent, and never stuck: phases are announced with their times, and a long wait says what it is for.
+
+A call that may wait wraps itself in `waiting_for`. That costs nothing unless it runs inside a `with Watchdog(...)`.
+"""
 
 import sys
 import threading
@@ -6,7 +9,8 @@ import time
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Self
 
@@ -29,28 +33,11 @@ class Watchdog:
         self.stall_seconds, self.timeout, self._prefix = stall_seconds, timeout, prefix
         self.seconds: dict[str, float] = defaultdict(float)
         """Where the time has gone, by account."""
+        self.usual_seconds = 0.0
+        """What a turn of the training loop takes. Three times that is no stall."""
         self._wait: _Wait | None = None
         self._watched, self._done = threading.current_thread(), threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
-
-    @contextmanager
-    def phase(self, what: str, usual_seconds: float = 0.0) -> Iterator[None]:
-        log.info(f"{what} ...")
-        began = time.monotonic()
-        with self.waiting_for(what, usual_seconds=usual_seconds):
-            yield
-        log.info(f"{what} took {time.monotonic() - began:.1f} s")
-
-    @contextmanager
-    def waiting_for(self, what: str, account: str = "start-up", usual_seconds: float = 0.0) -> Iterator[None]:
-        outer, self._wait = self._wait, _Wait(what, max(self.stall_seconds, 3 * usual_seconds))
-        began = time.monotonic()
-        try:
-            yield
-        finally:
-            self._wait = outer
-            if outer is None:
-                self.seconds[account] += time.monotonic() - began
 
     def _watch(self) -> None:
         tick = min(1.0, self.stall_seconds / 4)
@@ -74,8 +61,55 @@ class Watchdog:
 
     def __enter__(self) -> Self:
         self._thread.start()
+        self._outer = _on_duty.set(self)
         return self
 
     def __exit__(self, *_: object) -> None:
+        _on_duty.reset(self._outer)
         self._done.set()
         self._thread.join()
+
+
+_on_duty: ContextVar[Watchdog | None] = ContextVar("watchdog", default=None)
+
+
+@contextmanager
+def waiting_for(what: str, account: str = "start-up", usual_seconds: float = 0.0) -> Iterator[None]:
+    """The time goes to the `account` of the outermost wait. An inner one is at least as patient as that."""
+    if (watchdog := _on_duty.get()) is None:
+        yield
+        return
+    outer, began = watchdog._wait, time.monotonic()
+    patience = max(outer.patience if outer else watchdog.stall_seconds, 3 * usual_seconds)
+    watchdog._wait = _Wait(what, patience)
+    try:
+        yield
+    finally:
+        watchdog._wait = outer
+        if outer is None:
+            watchdog.seconds[account] += time.monotonic() - began
+
+
+@contextmanager
+def phase(what: str, usual_seconds: float = 0.0) -> Iterator[None]:
+    """A wait that is announced, and then timed aloud."""
+    log.info(f"{what} ...")
+    began = time.monotonic()
+    with waiting_for(what, usual_seconds=usual_seconds):
+        yield
+    log.info(f"{what} took {time.monotonic() - began:.1f} s")
+
+
+def working_on(what: str, account: str) -> AbstractContextManager[None]:
+    """A wait for computation, which may take as long as it usually does."""
+    watchdog = _on_duty.get()
+    return waiting_for(what, account, watchdog.usual_seconds if watchdog else 0.0)
+
+
+def expect(seconds: float) -> None:
+    if watchdog := _on_duty.get():
+        watchdog.usual_seconds = seconds
+
+
+def seconds_spent() -> dict[str, float]:
+    return dict(watchdog.seconds) if (watchdog := _on_duty.get()) else {}

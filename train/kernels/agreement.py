@@ -19,7 +19,9 @@ from patchmill.train.kernels.grid import LANES
 from patchmill.train.kernels.norm_relu import norm_relu
 from patchmill.train.kernels.pool import norm_relu_pool
 from patchmill.train.kernels.stem import stem
-from patchmill.train.network.descriptor_net import DescriptorNet, Layer, standardise, wrapped
+from patchmill.train.network.bodies import Layer
+from patchmill.train.network.descriptor_net import DescriptorNet
+from patchmill.train.network.operations import standardise, wrapped
 
 Cell = tuple[int, int]
 Errors = dict[str, float]

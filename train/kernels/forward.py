@@ -10,7 +10,9 @@ from patchmill.train.kernels.folding import FOLDS
 from patchmill.train.kernels.norm_relu import norm_relu
 from patchmill.train.kernels.pool import norm_relu_pool
 from patchmill.train.kernels.stem import stem
-from patchmill.train.network.descriptor_net import DescriptorNet, Layer, standardise, unit_length
+from patchmill.train.network.bodies import Layer
+from patchmill.train.network.descriptor_net import DescriptorNet
+from patchmill.train.network.operations import standardise, unit_length
 
 
 def fast_forward(net: DescriptorNet, patches: Tensor, dtype: torch.dtype, recompute: bool = False) -> Tensor:
@@ -25,6 +27,8 @@ def fast_forward(net: DescriptorNet, patches: Tensor, dtype: torch.dtype, recomp
     if net.head == "max":
         x = norm_relu_pool(x, rest[-1].norm, net.dropout.p if net.dropout.training else 0.0)
     else:
-        x = net.pool(net.dropout(norm_relu(x, rest[-1].norm).values.permute(0, 3, 1, 2))).permute(0, 2, 3, 1)
-    x = x.flatten(1) @ net.project.weight.permute(0, 2, 3, 1).flatten(1).T.to(dtype)
+        features = norm_relu(x, rest[-1].norm).values.permute(0, 3, 1, 2)
+        with torch.autocast(x.device.type, dtype, enabled=dtype != torch.float32):
+            x = net.pool(net.dropout(features)).permute(0, 2, 3, 1)
+    x = x.flatten(1).to(dtype) @ net.project.weight.permute(0, 2, 3, 1).flatten(1).T.to(dtype)
     return unit_length(net.norm(x.float()[:, :, None, None]).flatten(1))

@@ -17,7 +17,7 @@ from torch import Tensor
 from patchmill.train.job.normalisation import affine, moments, running_moments, whole_rows, whole_sum
 from patchmill.train.kernels.activation import Activation, collect_halo, empty_activation, fill_halo
 from patchmill.train.kernels.grid import LANES, programs
-from patchmill.train.network.descriptor_net import Layer
+from patchmill.train.network.bodies import Layer
 
 CELLS = 64
 """Cells in a tile; a patch has 32 × 32."""

@@ -1,1 +1,1 @@
-"""The descriptor network: bodies and heads."""
+"""The networks: ours, made of a body and a head, and a user's own."""

@@ -1,31 +1,46 @@
-"""A trained network with its BatchNorms folded into its convolutions, for inference."""
+"""Any trained network with its BatchNorms folded into the convolutions before them, for inference."""
 
 import copy
-from typing import cast
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from patchmill.train.network.descriptor_net import DescriptorNet, Layer, standardise, unit_length
+from patchmill.train.network.base import Network
+
+Net = TypeVar("Net", bound=Network)
 
 
-class FoldedNet(DescriptorNet):
-    """What `fold` makes. It has neither BatchNorm nor dropout, so its mode does not matter."""
+@torch.no_grad()
+def fold(net: Net) -> Net:
+    """A frozen copy, on the CPU, that gives the descriptors which `net` gives in evaluation mode."""
+    plain = copy.deepcopy(net).cpu().eval().requires_grad_(False)
+    folded = copy.deepcopy(plain)
+    patches = torch.rand(2, net.channels, *net.size, generator=torch.Generator().manual_seed(0))
+    patches = patches.to(next(net.parameters(), patches).dtype)
+    for conv, norm in _pairs(folded, patches):
+        fused = fuse_conv_bn_eval(folded.get_submodule(conv), folded.get_submodule(norm))  # type: ignore[type-var, arg-type]
+        folded.set_submodule(conv, fused)
+        folded.set_submodule(norm, nn.Identity())
+    try:  # a convolution's output may have had a second use, or a BatchNorm's attributes a reader
+        return folded.eval() if torch.allclose(folded(patches), plain(patches), atol=1e-4, rtol=0) else plain
+    except AttributeError:
+        return plain
 
-    def forward(self, patches: Tensor) -> Tensor:
-        self.check_input(patches)
-        x = self.body(standardise(patches).to(memory_format=torch.channels_last))
-        return unit_length(self.project(self.pool(x)).to(self.project.weight.dtype).flatten(1))
 
+def _pairs(net: Network, patches: Tensor) -> list[tuple[str, str]]:
+    """The names of each convolution and the BatchNorm that takes its output as it is."""
+    names, outputs, pairs = {module: name for name, module in net.named_modules()}, {}, {}
 
-def fold(net: DescriptorNet) -> FoldedNet:
-    """A frozen copy that gives the descriptors which `net` gives in evaluation mode."""
-    folded = object.__new__(FoldedNet)  # its constructor would draw weights, only for them to be replaced
-    vars(folded).update(vars(copy.deepcopy(net).eval()))
-    for layer in cast(list[Layer], list(folded.body)):
-        layer.conv = fuse_conv_bn_eval(layer.conv, layer.norm)
-        layer.add_module("norm", nn.Identity())
-    folded.project = fuse_conv_bn_eval(folded.project, folded.norm)
-    del folded.norm, folded.dropout
-    return folded.eval().requires_grad_(False)
+    def watch(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        if type(module) is nn.Conv2d:
+            outputs[output] = module
+        elif type(module) is nn.BatchNorm2d and module.track_running_stats and inputs[0] in outputs:
+            pairs[outputs[inputs[0]]] = module
+
+    hooks = [module.register_forward_hook(watch) for module in names]
+    net(patches)
+    for hook in hooks:
+        hook.remove()
+    return [(names[conv], names[norm]) for norm, conv in {norm: conv for conv, norm in pairs.items()}.items()]

@@ -3,6 +3,7 @@
 import io
 import os
 import pickle
+import textwrap
 import zipfile
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -15,11 +16,14 @@ from torch import Tensor
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.manifest import is_corpus
-from patchmill.train.network.descriptor_net import DescriptorNet
-from patchmill.train.settings import DESIGN, Settings
+from patchmill.train.network.base import Network
+from patchmill.train.network.making import new_network
+from patchmill.train.settings import Settings
+from patchmill.train.user_code import Function
 
 FORMAT = "patchmill-checkpoint"
-VERSION = 1
+VERSION = 2
+"""Version 1 has fewer settings, and the defaults of the others behave as it did."""
 
 LAST, PREVIOUS, BEST = "last.pt", "previous.pt", "best.pt"
 
@@ -74,16 +78,32 @@ class Checkpoint:
         del content["format"], content["version"]
         return cls(settings=Settings(**content.pop("settings")), **content)
 
-    def network(self) -> DescriptorNet:
+    @property
+    def channels(self) -> int:
+        """The model's: 2 if it has learnt to use masks."""
+        return 1 if self.settings.masks == "ignore" else int(self.corpus["channels"])
+
+    def network(self, own: str | Function | None = None) -> Network:
+        """A checkpoint never runs code, so a user's `own` network must be given again."""
+        if own is None and (recorded := self.settings.network) is not None:
+            raise PatchmillError(
+                f"this model is a user's own network, and a checkpoint never runs code; give --network, which was "
+                f"{recorded!r} in its training"
+            )
+        if own is not None and self.settings.network is None:
+            raise PatchmillError("this model is Patchmill's own network; leave out --network")
         with torch.random.fork_rng(devices=[]):
-            net = new_network(self.settings, self.corpus["channels"], self.corpus["shape"])
-        net.load_state_dict(self.model)
+            net = new_network(self.settings, self.corpus["channels"], self.corpus["shape"], own)
+        self.fill(net)
         return net
 
-
-def new_network(settings: Settings, channels: int, shape: tuple[int, int]) -> DescriptorNet:
-    design = {name: getattr(settings, name) for name in DESIGN}
-    return DescriptorNet(channels=channels, size=shape, dropout=settings.dropout, **design)
+    def fill(self, net: Network) -> None:
+        """Give `net` these weights and statistics."""
+        try:
+            net.load_state_dict(self.model)
+        except RuntimeError as error:
+            differences = textwrap.shorten(str(error).partition("\n")[2], 400, placeholder=" …")
+            raise PatchmillError(f"the checkpoint's weights are not those of this network: {differences}") from error
 
 
 def _on_cpu(value: Any) -> Any:
@@ -96,7 +116,10 @@ def _checksum(value: object) -> str:
     if isinstance(value, dict):
         value = [(name, _checksum(item)) for name, item in value.items()]
     elif isinstance(value, Tensor):
-        value = (tuple(value.shape), xxhash.xxh3_64_hexdigest(value.numpy().tobytes()))
+        value = (
+            tuple(value.shape),
+            xxhash.xxh3_64_hexdigest(value.flatten().contiguous().view(torch.uint8).numpy().tobytes()),
+        )
     return xxhash.xxh3_64_hexdigest(ascii(value).encode())
 
 
@@ -139,7 +162,14 @@ def choose(run: Path, which: str) -> Checkpoint:
 
 
 def load_model(
-    run: str | os.PathLike[str], checkpoint: str = "best", *, device: str | torch.device = "cpu"
-) -> DescriptorNet:
-    """The network of a run's "best" or "last" checkpoint, or of a checkpoint file, in evaluation mode."""
-    return choose(Path(run), checkpoint).network().to(device).eval()
+    run: str | os.PathLike[str],
+    checkpoint: str = "best",
+    *,
+    device: str | torch.device = "cpu",
+    network: str | Function | None = None,
+) -> Any:
+    """The network of a run's "best" or "last" checkpoint, or of a checkpoint file, in evaluation mode.
+
+    It is a `DescriptorNet`, unless the run trained a user's own `network`, which must be given again.
+    """
+    return choose(Path(run), checkpoint).network(network).to(device).eval()

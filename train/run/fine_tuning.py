@@ -1,35 +1,45 @@
 """Starting from another run's model: its weights and statistics, with a fresh optimiser and schedule."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
-from patchmill.train.network.descriptor_net import DescriptorNet
+from patchmill.train.network.base import Network
 from patchmill.train.run.checkpoint import choose
 from patchmill.train.run.folder import SETTINGS, RunFolder
-from patchmill.train.settings import DESIGN
+from patchmill.train.settings import DESIGN, Settings, flag, layered
+
+WEIGHTLESS = "wrap", "blur_pool"
+"""These change what a network computes, and leave its weights the same shape."""
 
 
-def inherited_design(init: Path, out: Path) -> dict[str, Any]:
-    """The network's settings where none are given. A run that has begun resumes even if `init` has since gone."""
-    begun = not init.exists() and (out / SETTINGS).is_file()
-    settings = asdict(RunFolder(out).settings() if begun else choose(init, "best").settings)
-    return {name: settings[name] for name in DESIGN}
+def inheriting(layers: Sequence[Mapping[str, Any]], out: Path) -> Settings:
+    """The settings that `layers` give, with the network of `--init` where they are silent."""
+    settings, _ = layered(*layers)
+    if settings.init is None:
+        return settings
+    init = Path(settings.init)
+    begun = not init.exists() and (out / SETTINGS).is_file()  # such a run resumes even if `init` has since gone
+    theirs = asdict(RunFolder(out).settings() if begun else choose(init, "best").settings)
+    return layered({name: theirs[name] for name in (*DESIGN, "masks")}, *layers)[0]
 
 
-def start_from(init: Path, net: DescriptorNet) -> None:
+def start_from(init: Path, net: Network, settings: Settings) -> None:
     checkpoint = choose(init, "best")
-    theirs = checkpoint.network()
+    theirs, ours = asdict(checkpoint.settings), asdict(settings)
+    if (theirs["network"] is None) != (ours["network"] is None):
+        remedy = "leave out --network" if ours["network"] else f"give --network, which was {theirs['network']!r} for it"
+        raise PatchmillError(f"--init {init} has another kind of network than this run; {remedy}")
     for what, old, new in [
-        ("--width", theirs.width, net.width),
-        ("--head", theirs.head, net.head),
-        ("patches of", "{}x{}".format(*theirs.size), "{}x{}".format(*net.size)),
-        ("a channel count of", theirs.channels, net.channels),
+        *((flag(name), theirs[name], ours[name]) for name in DESIGN if name not in WEIGHTLESS and not ours["network"]),
+        ("patches of", "{}x{}".format(*checkpoint.corpus["shape"]), "{}x{}".format(*net.size)),
+        ("a channel count of", checkpoint.channels, net.channels),
     ]:
         if old != new:
             remedy = f"add {what} {old}, which overrides a preset's" if what[0] == "-" else "use a corpus like its own"
             raise PatchmillError(f"--init {init} has {what} {old}, but this run has {new}; {remedy}")
-    net.load_state_dict(checkpoint.model)
+    checkpoint.fill(net)
     log.info(f"starting from the model of {init}, step {checkpoint.step:,}")

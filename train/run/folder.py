@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
+from operator import eq
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,11 @@ from patchmill.ingest.remote.url import place_of
 from patchmill.train.job.lease import Lease, leased
 from patchmill.train.run.checkpoint import BEST, LAST, PREVIOUS, Checkpoint, DamagedCheckpointError, latest
 from patchmill.train.settings import Settings, flag, from_values, read_config
+from patchmill.train.user_code import same_name
 
 FORMAT = "patchmill-run"
-VERSION = 1
+VERSION = 2
+"""Version 1 has fewer settings, and the defaults of the others behave as it did."""
 
 RUN, SETTINGS, MANIFEST, TIMING = "run.json", "settings.toml", "corpus-manifest.json", "timing.json"
 
@@ -155,4 +158,5 @@ def _differences(known: Checkpoint, settings: Settings, corpus: Corpus) -> list[
     if known.corpus["fingerprint"] != corpus.fingerprint:
         return [f"its corpus had {summary(known.corpus)}, but {corpus.path} has {summary(describe_corpus(corpus))}"]
     old, new = asdict(known.settings), asdict(settings)
-    return [f"{flag(name)} was {old[name]} and is now {new[name]}" for name in new if old[name] != new[name]]
+    same = {name: (same_name if name in ("network", "loss") else eq)(old[name], new[name]) for name in new}
+    return [f"{flag(name)} was {old[name]} and is now {new[name]}" for name in new if not same[name]]

@@ -16,7 +16,7 @@ METRICS = "metrics.jsonl"
 FLUSH_SECONDS = 1.0
 
 
-class Journal:
+class MetricsLog:
     def __init__(self, run: Path, step: int) -> None:
         """Carry on after `step`, dropping what a killed process wrote past its last checkpoint."""
         path, kept = run / METRICS, []

@@ -1,16 +1,20 @@
-"""How a run is going. Every rank follows it and comes to the same verdicts; only rank 0 has a scribe."""
+"""How a run is going. Every rank follows it and comes to the same conclusions; only rank 0 has a writer."""
 
 import math
+from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus
-from patchmill.train.evaluate.validation import Examination, Scores
+from patchmill.train.evaluate.validation import Scores, Validation
+from patchmill.train.guard import Outcome
 from patchmill.train.job.stopping import RunError, Status
-from patchmill.train.learner import Learner, Outcome
+from patchmill.train.job.watchdog import waiting_for, working_on
+from patchmill.train.optimisers import Optimisers
+from patchmill.train.plan import Plan
 from patchmill.train.run.checkpoint import Checkpoint
 from patchmill.train.run.folder import describe_corpus
-from patchmill.train.run.writer import Scribe
+from patchmill.train.run.writer import Writer
 
 MOST_SKIPPED = 10
 COLLAPSED_STEPS, COLLAPSED_MARGIN = 20, 0.005
@@ -18,9 +22,15 @@ COLLAPSED_STEPS, COLLAPSED_MARGIN = 20, 0.005
 
 class Recorder:
     def __init__(
-        self, scribe: Scribe | None, corpus: Corpus, learner: Learner, last: Checkpoint | None, best: Checkpoint | None
+        self,
+        writer: Writer | None,
+        corpus: Corpus,
+        plan: Plan,
+        optimisers: Optimisers,
+        last: Checkpoint | None,
+        best: Checkpoint | None,
     ) -> None:
-        self.scribe, self.learner, self.corpus = scribe, learner, describe_corpus(corpus)
+        self.writer, self.plan, self.optimisers, self.corpus = writer, plan, optimisers, describe_corpus(corpus)
         self.step, self.skipped_in_a_row = (last.step, last.skipped_in_a_row) if last else (0, 0)
         self.best = Scores(**best.scores) if best and best.scores else None
         self.note, self._collapsed_in_a_row = "", 0
@@ -29,7 +39,7 @@ class Recorder:
 
     @property
     def saving_seconds(self) -> float:
-        return self.scribe.slowest_seconds if self.scribe else 0.0
+        return self.writer.slowest_seconds if self.writer else 0.0
 
     def follow(self, outcome: Outcome) -> None:
         """Record the step before this one. The host thus runs one step ahead, and the GPU never waits for it."""
@@ -40,7 +50,8 @@ class Recorder:
         outcome, self._pending = self._pending, None
         if outcome is None:
             return
-        self.step, self._scores, found = outcome.step, None, outcome.read()
+        with working_on(f"step {outcome.step:,}, on {self.plan.engine.device}", "steps"):
+            self.step, self._scores, found = outcome.step, None, outcome.read()
         if found is not None:
             self.skipped_in_a_row, self.note = 0, f"loss {found[0]:.4f}"
             self._write(loss=found[0], gradient_norm=found[1], learning_rate=outcome.learning_rate)
@@ -56,27 +67,38 @@ class Recorder:
                 Status.DIVERGED,
             )
 
-    def validate(self, examination: Examination) -> None:
+    def validate(self, validation: Validation) -> None:
         self.catch_up()
-        self._scores = scores = examination.scores()
+        with working_on(f"the validation of step {self.step:,}", "validation"):
+            self._scores = scores = validation.scores()
         self._write(**asdict(scores))
         if improved := self.best is None or scores.no_worse_than(self.best):
             self.best = scores
-            if self.scribe:
-                self.scribe.save_best(self._snapshot())
+            if self.writer:
+                with self._saving():
+                    self.writer.save_best(self._snapshot())
         log.info(f"step {self.step:,}: {self.note and f'{self.note}, '}{scores}{' (the best yet)' * improved}")
 
     def checkpoint(self) -> None:
         self.catch_up()
-        if self.scribe:
-            self.scribe.save_last(replace(self._snapshot(), optimizer=self.learner.optimisers.state()))
+        if self.writer:
+            with self._saving():
+                self.writer.save_last(replace(self._snapshot(), optimizer=self.optimisers.state()))
+
+    def finish(self) -> None:
+        if self.writer:
+            with waiting_for("the last checkpoint, to the run's disk", "checkpoints"):
+                self.writer.wait()
+
+    def _saving(self) -> AbstractContextManager[None]:
+        return working_on(f"step {self.step:,}'s checkpoint, to the run's disk", "checkpoints")
 
     def _write(self, **values: float | None) -> None:
-        if self.scribe:
-            self.scribe.journal.write(self.step, **values)
+        if self.writer:
+            self.writer.metrics.write(self.step, **values)
 
     def _watch_for_collapse(self, loss: float) -> None:
-        chance = math.log(self.learner.settings.batch_size - 1)
+        chance = math.log(self.plan.settings.batch_size - 1)
         self._collapsed_in_a_row = self._collapsed_in_a_row + 1 if abs(loss / chance - 1) < COLLAPSED_MARGIN else 0
         if self._collapsed_in_a_row == COLLAPSED_STEPS:
             log.warning(
@@ -88,9 +110,9 @@ class Recorder:
     def _snapshot(self) -> Checkpoint:
         return Checkpoint(
             step=self.step,
-            settings=self.learner.settings,
+            settings=self.plan.settings,
             corpus=self.corpus,
-            model=self.learner.engine.net.state_dict(),
+            model=self.plan.engine.net.state_dict(),
             skipped_in_a_row=self.skipped_in_a_row,
             scores=asdict(self._scores) if self._scores else None,
         )

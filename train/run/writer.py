@@ -1,20 +1,20 @@
 """Rank 0's writing during a run. A sync on a cluster's disk can take many steps, so training goes on meanwhile."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from patchmill.train.job.watchdog import seconds_spent
 from patchmill.train.run.checkpoint import Checkpoint
 from patchmill.train.run.folder import RunFolder
-from patchmill.train.run.metrics import Journal
+from patchmill.train.run.metrics import MetricsLog
 
 
-class Scribe:
-    def __init__(self, run: RunFolder, step: int, seconds: Mapping[str, float]) -> None:
-        """`seconds` is where this process's time goes, which adds to that of the run's earlier ones."""
-        self.run, self.journal, self.slowest_seconds = run, Journal(run.path, step), 0.0
-        self._seconds, self._earlier = seconds, run.timing() if step else {}
-        self._writer = ThreadPoolExecutor(1, thread_name_prefix="patchmill-checkpoints")
+class Writer:
+    def __init__(self, run: RunFolder, step: int) -> None:
+        self.run, self.metrics, self.slowest_seconds = run, MetricsLog(run.path, step), 0.0
+        self._earlier_seconds = run.timing() if step else {}
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="patchmill-checkpoints")
         self._written: Future[None] | None = None
 
     def save_best(self, checkpoint: Checkpoint) -> None:
@@ -22,12 +22,13 @@ class Scribe:
         self._in_background(lambda: self.run.save_best(data))
 
     def save_last(self, checkpoint: Checkpoint) -> None:
-        self.journal.flush()
+        self.metrics.flush()
         data = checkpoint.to_bytes()
-        timing = self._earlier | {name: self._earlier.get(name, 0) + more for name, more in self._seconds.items()}
+        earlier = self._earlier_seconds
+        timing = earlier | {name: earlier.get(name, 0) + more for name, more in seconds_spent().items()}
 
         def save() -> None:
-            self.journal.sync()  # a checkpoint must never be ahead of the journal
+            self.metrics.sync()  # a checkpoint must never be ahead of the log
             self.run.save_last(data)
             self.run.save_timing(timing)
 
@@ -40,8 +41,8 @@ class Scribe:
             written.result()
 
     def close(self) -> None:
-        self._writer.shutdown()
-        self.journal.close()
+        self._thread.shutdown()
+        self.metrics.close()
 
     def _in_background(self, write: Callable[[], None]) -> None:
         def timed() -> None:
@@ -50,4 +51,4 @@ class Scribe:
             self.slowest_seconds = max(self.slowest_seconds, time.monotonic() - began)
 
         self.wait()
-        self._written = self._writer.submit(timed)
+        self._written = self._thread.submit(timed)

@@ -28,7 +28,7 @@ PATCHES = {
     "torch": ["tensors.patch_torch", "runtime.patch_torch", "operators.watch_every_thread"],
     "triton": ["libraries.patch_triton"],
     "patchmill.pipeline.decoders.dali": ["libraries.patch_dali"],
-    "patchmill.train.learner": ["steps.watch_learner"],
+    "patchmill.train.loop": ["steps.watch_trainer"],
     "patchmill.train.run.recorder": ["steps.watch_recorder"],
 }
 """What to call with each module, once it has been imported."""

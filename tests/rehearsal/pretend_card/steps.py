@@ -7,18 +7,18 @@ from pretend_card.faults import HOST_SYNC, fault
 from pretend_card.streams import thread
 
 
-def watch_learner(module):
-    step = module.Learner.step
+def watch_trainer(module):
+    step = module.Trainer.step
 
     @functools.wraps(step)
-    def watched(learner, batch):
+    def watched(trainer, batch):
         layouts.batch_rows = len(batch.patches)
         try:
-            return step(learner, batch)
+            return step(trainer, batch)
         finally:
             layouts.batch_rows = None
 
-    module.Learner.step = watched
+    module.Trainer.step = watched
 
 
 def watch_recorder(module):

@@ -10,7 +10,7 @@ from sklearn.metrics.pairwise import cosine_similarity
 from patchmill.ingest import PatchmillError
 from patchmill.train.evaluate import gallery as galleries
 from patchmill.train.evaluate.gallery import Gallery, keep
-from patchmill.train.evaluate.scores import judge
+from patchmill.train.evaluate.scores import estimate_scores
 
 CPU = torch.device("cpu")
 VIEWS = (3, 1, 2, 17, 1, 5, 4, 2, 1, 6) * 3
@@ -28,8 +28,8 @@ def gallery_of(vectors, labels, device=CPU):
     return Gallery(descriptors, np.arange(len(labels)), labels, device)
 
 
-def values(verdict):
-    return {name: estimate.value for name, estimate in verdict.items()}
+def values(estimates):
+    return {name: estimate.value for name, estimate in estimates.items()}
 
 
 def at_95(similarity, same, weights=None):
@@ -65,13 +65,13 @@ def test_the_scores_are_scikit_learns(small_tiles, device):
     accepted = cosine_similarity(vectors[~known], vectors[known]) >= wanted["threshold"]
     wanted |= {"confusers_accepted": accepted.any(1).mean(), "confuser_fpr95": accepted.mean()}
     assert 0.01 < wanted["fpr95"] < 0.9 and 0.1 < wanted["top1"] < 0.99
-    assert values(judge(gallery_of(vectors, labels, device), {})[0]) == pytest.approx(wanted, abs=3e-7)
+    assert values(estimate_scores(gallery_of(vectors, labels, device), {})[0]) == pytest.approx(wanted, abs=3e-7)
 
 
 def test_a_confuser_is_accepted_when_any_labelled_patch_reaches_the_threshold():
     angles = np.radians([0, 10, 90, 100, 5, 15, 45, 46, 180])
     labels = np.array([0, 0, 1, 1, -1, -1, -1, -1, -1])
-    found = values(judge(gallery_of(np.c_[np.cos(angles), np.sin(angles)], labels), {})[0])
+    found = values(estimate_scores(gallery_of(np.c_[np.cos(angles), np.sin(angles)], labels), {})[0])
     assert found["threshold"] == pytest.approx(np.cos(np.radians(10)))
     assert (found["confusers_accepted"], found["confuser_fpr95"], found["top1"]) == (2 / 5, 3 / 20, 2 / 4)
 
@@ -82,7 +82,10 @@ def test_retrieval_is_pytorch_metric_learnings(small_tiles):
     calculator = AccuracyCalculator(
         ("precision_at_1", "mean_average_precision"), knn_func=CustomKNN(CosineSimilarity()), device=CPU
     )
-    wanted, found = calculator.get_accuracy(torch.from_numpy(vectors), unique), judge(gallery_of(vectors, labels), {})
+    wanted, found = (
+        calculator.get_accuracy(torch.from_numpy(vectors), unique),
+        estimate_scores(gallery_of(vectors, labels), {}),
+    )
     assert found[0]["top1"].value == pytest.approx(wanted["precision_at_1"])
     assert found[0]["map"].value == pytest.approx(wanted["mean_average_precision"])
 
@@ -91,7 +94,7 @@ def test_a_board_has_its_own_pairs_and_queries_the_whole_gallery():
     vectors, labels = scatter()
     boards = {"a": labels % 2 == 0, "b": (labels % 2 == 1) & (labels > 3), "single": labels == 1, "one": labels == 3}
     boards = {name: np.flatnonzero(among & (labels >= 0)) for name, among in boards.items()}
-    _, found = judge(gallery_of(vectors, labels), boards)
+    _, found = estimate_scores(gallery_of(vectors, labels), boards)
     for name in "ab":
         wanted = pair_scores(vectors[boards[name]], labels[boards[name]]) | query_scores(vectors, labels, boards[name])
         assert values(found[name]) == pytest.approx(wanted, abs=3e-7)
@@ -102,10 +105,10 @@ def test_a_board_has_its_own_pairs_and_queries_the_whole_gallery():
 def test_tiles_and_spilling_change_nothing(monkeypatch, request):
     vectors, labels = scatter()
     vectors[::3] = vectors[1]  # ties, within identities and across them
-    held = judge(gallery_of(vectors, labels), {})
+    held = estimate_scores(gallery_of(vectors, labels), {})
     request.getfixturevalue("small_tiles")
     monkeypatch.setattr(galleries, "HELD_BYTES", 100)
-    assert judge(gallery_of(vectors, labels), {}) == held
+    assert estimate_scores(gallery_of(vectors, labels), {}) == held
 
 
 def test_descriptors_that_fit_no_disk_are_refused_before_any_is_made():
@@ -116,17 +119,17 @@ def test_descriptors_that_fit_no_disk_are_refused_before_any_is_made():
 @pytest.mark.parametrize("point", [np.zeros(12), np.linspace(-1, 2, 12)])
 def test_ties_never_flatter(small_tiles, point):
     _, labels = scatter(views=(2,) * 20, confusers=5)
-    found = values(judge(gallery_of(np.tile(point, (45, 1)), labels), {})[0])
+    found = values(estimate_scores(gallery_of(np.tile(point, (45, 1)), labels), {})[0])
     assert (found["fpr95"], found["top1"], found["confusers_accepted"], found["confuser_fpr95"]) == (1, 0, 1, 1)
     assert found["map"] == pytest.approx(1 / 44)
 
 
 @pytest.mark.parametrize("pools", [4096, 60])
 def test_the_intervals_are_as_wide_as_a_plain_bootstraps(monkeypatch, pools):
-    for module in "tally", "verdict":
+    for module in "tally", "scores":
         monkeypatch.setattr(f"patchmill.train.evaluate.{module}.POOLS", pools)
     vectors, labels = scatter(views=(3,) * 120, confusers=0, noise=0.55)
-    found = judge(gallery_of(vectors, labels), {})[0]
+    found = estimate_scores(gallery_of(vectors, labels), {})[0]
     a, b = np.triu_indices(len(labels), 1)
     similarity = cosine_similarity(vectors)
     order = np.argsort(-similarity[a, b])

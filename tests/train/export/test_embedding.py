@@ -28,7 +28,7 @@ def run(tmp_path_factory):
 @pytest.fixture
 def embed(run, tmp_path, monkeypatch):
     """In chunks of seven, which straddle blocks, parts and shards."""
-    monkeypatch.setattr(embedding, "chunk_size", lambda engine: 7)
+    monkeypatch.setattr(embedding.Engine, "chunk", 7)
 
     def descriptors(source, *flags, device="cpu"):
         out = tmp_path / "d.npy"

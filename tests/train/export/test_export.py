@@ -14,18 +14,23 @@ from training import TINY, make_corpus, patchmill
 
 from patchmill.train import DescriptorNet, load_model
 from patchmill.train.export import onnx_graph
-from patchmill.train.export.onnx_file import check
+from patchmill.train.export.onnx_file import check, to_onnx
 from patchmill.train.network.folding import fold
 from patchmill.train.run.checkpoint import Checkpoint
 
 DESIGNS = [
     {"wrap": wrap, "blur_pool": blur, "head": head}
     for wrap, blur, head in itertools.product([False, True], [False, True], ["max", "grid"])
+] + [
+    {"wrap": True, "blur_pool": True, "head": "fourier"},
+    {"wrap": True, "head": "harmonic", "body": "light", "descriptor_length": 33},
+    {"blur_pool": True, "head": "harmonic", "body": "deep"},
 ]
 
 PLAIN_OPERATORS = {
     *("Add", "Sub", "Mul", "Div", "Sqrt", "Max", "ReduceMean", "ReduceMax", "ReduceL2"),
-    *("Slice", "Concat", "Flatten", "Conv", "Relu", "AveragePool"),
+    *("Slice", "Concat", "Conv", "Relu", "AveragePool"),
+    *("ReduceSum", "Greater", "Cast", "MatMul", "Reshape", "Transpose"),
 }
 
 
@@ -79,10 +84,10 @@ def test_a_folded_copy_describes_alike_without_batch_norm(design, device):
     net, patches = seasoned(size=(20, 18), channels=2, **design).to(device), torch.rand(5, 2, 20, 18, device=device)
     with torch.backends.cudnn.flags(allow_tf32=False):
         wanted = net(patches)
-        folded = fold(net.train())
+        folded = fold(net.train()).to(device)
         assert net.training and torch.equal(net.eval()(patches), wanted)
         assert not any(isinstance(module, nn.BatchNorm2d) for module in folded.modules())
-        torch.testing.assert_close(folded.train()(patches), wanted, atol=2e-5, rtol=0)
+        torch.testing.assert_close(folded(patches), wanted, atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +103,7 @@ def test_a_folded_copy_describes_alike_without_batch_norm(design, device):
 )
 def test_the_graph_is_plain_and_equals_the_network(design, size, trained_with, channels):
     net = seasoned(size=size, channels=trained_with, **design)
-    model = onnx_graph.to_onnx(net, channels)
+    model = to_onnx(net, channels)
     onnx.checker.check_model(model, full_check=True)
     assert {node.op_type for node in model.graph.node} <= PLAIN_OPERATORS
     patches = torch.rand(3, trained_with, *net.size)
@@ -112,7 +117,7 @@ def test_the_graph_is_plain_and_equals_the_network(design, size, trained_with, c
 def test_flat_patches_of_any_brightness_share_one_descriptor(channels):
     net, patches = seasoned(size=33, channels=channels), torch.rand(40, channels, 33, 33)
     patches[:, 0], patches[:, 1:] = torch.linspace(0, 255, 40)[:, None, None], patches[0, 1:].clone()
-    model = onnx_graph.to_onnx(net, channels).SerializeToString()
+    model = to_onnx(net, channels).SerializeToString()
     np.testing.assert_allclose(run_onnx(model, patches), net(patches[:1]).detach().expand(40, -1), atol=2e-5)
     assert run_onnx(model, patches[:0]).shape == (0, 128)
     assert 0 < check(model, net, channels) < 2e-5
@@ -164,10 +169,7 @@ def test_the_threshold_is_the_validations_or_else_computed_or_else_left_out(tmp_
 
 
 def test_a_wrong_graph_fails_the_check_and_replaces_nothing(run, tmp_path, monkeypatch, capsys):
-    def the_wrong_way_round(g, x, rows):
-        return g("Concat", g.slice(x, 2, 0, rows), x, g.slice(x, 2, -rows), axis=2)
-
-    monkeypatch.setattr(onnx_graph, "_wrapped", the_wrong_way_round)
+    monkeypatch.setitem(onnx_graph._RULES, "cat", lambda g, _, parts, axis: g("Concat", *parts[::-1], axis=axis))
     (tmp_path / "model.onnx").write_text("an older model")
     assert export(run, tmp_path / "model.onnx", "--threshold", 0.5) == 2
     assert "failed its check" in capsys.readouterr().err

@@ -10,7 +10,7 @@ import sys
 import torch
 
 from patchmill.tools.cli import main
-from patchmill.train import loop
+from patchmill.train import plan
 from patchmill.train.engine import Engine, choose_engine
 
 
@@ -20,7 +20,7 @@ def interpreted(net, device, placement, *rest):
     return choose_engine(net, device, placement, *rest)
 
 
-loop.choose_engine = interpreted
+plan.choose_engine = interpreted
 for port, arguments in json.loads(sys.argv[1]):
     os.environ["MASTER_PORT"] = str(port)
     if status := main(["train", *arguments]):

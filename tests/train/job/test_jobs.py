@@ -107,8 +107,8 @@ def test_a_signal_during_start_up_is_a_stop_too(corpus, tmp_path):
 
 
 def test_a_stall_past_the_timeout_ends_the_process():
-    script = "from patchmill.train.job.watchdog import Watchdog; import time\n"
-    script += "with Watchdog(0.05, 0.2) as dog, dog.waiting_for('a dead disk'): time.sleep(600)"
+    script = "from patchmill.train.job.watchdog import Watchdog, waiting_for; import time\n"
+    script += "with Watchdog(0.05, 0.2), waiting_for('a dead disk'): time.sleep(600)"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=300)
     assert result.returncode == 124 and "error: gave up waiting for a dead disk" in result.stderr
 

@@ -14,7 +14,7 @@ from training import make_corpus, metrics, patchmill, same_tensors
 
 pytest.importorskip("triton")
 
-from patchmill.train import DescriptorNet, loop, supcon_loss
+from patchmill.train import DescriptorNet, plan, supcon_loss
 from patchmill.train.engine import Engine
 from patchmill.train.kernels.agreement import folded, relative_error, stage_errors
 from patchmill.train.kernels.folding import FOLDS
@@ -96,7 +96,7 @@ def test_a_run_on_the_fast_path_follows_the_references(tmp_path, monkeypatch):
     flags = "--steps", 2, "--dropout", 0, "--views", 2, "--optimizer", "sgd", "--learning-rate", 0.01
     for fast in False, True:
         monkeypatch.setattr(
-            loop, "choose_engine", lambda net, *_, fast=fast: Engine(net.to(DEVICE), DEVICE, torch.float32, fast)
+            plan, "choose_engine", lambda net, *_, fast=fast: Engine(net.to(DEVICE), DEVICE, torch.float32, fast)
         )
         assert patchmill("train", corpus, "--out", tmp_path / str(fast), *flags) == 0
     for ours, theirs in zip(metrics(tmp_path / "True"), metrics(tmp_path / "False"), strict=True):

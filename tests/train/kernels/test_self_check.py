@@ -14,7 +14,7 @@ from patchmill.train.job import normalisation
 from patchmill.train.kernels import forward, self_check, whole
 from patchmill.train.kernels.pool import norm_relu_pool
 from patchmill.train.kernels.self_check import SelfCheck
-from patchmill.train.network import descriptor_net as network
+from patchmill.train.network.bodies import Layer
 
 CARD = torch.device("cuda", 0)
 
@@ -47,7 +47,7 @@ def a_gradient_a_twentieth_off(patch):
 
 
 def gelu_in_the_network(patch):
-    patch(network.Layer, "forward", lambda self, x: F.gelu(self.norm(self.conv(x))))
+    patch(Layer, "forward", lambda self, x: F.gelu(self.norm(self.conv(x))))
 
 
 def patches_left_unstandardised(patch):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from patchmill.train import DescriptorNet, supcon_loss
-from patchmill.train.network.descriptor_net import standardise
+from patchmill.train.network.operations import standardise
 
 
 @pytest.fixture(autouse=True)

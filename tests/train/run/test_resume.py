@@ -23,7 +23,7 @@ from training import (
 from patchmill.ingest import Corpus, PatchmillError, ingest
 from patchmill.ingest.build.workspace import prune
 from patchmill.train import load_model
-from patchmill.train.learner import Learner
+from patchmill.train.loop import Trainer
 from patchmill.train.run.checkpoint import Checkpoint
 
 SHORT = [*TINY, "--steps", 6, "--checkpoint-every", 2, "--validate-every", 3]
@@ -46,7 +46,7 @@ def unbroken(corpus):
 
 
 def train_until(step, *arguments):
-    real = Learner.step
+    real = Trainer.step
 
     def step_or_die(self, batch):
         if batch.step == step:
@@ -54,7 +54,7 @@ def train_until(step, *arguments):
         return real(self, batch)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(Learner, "step", step_or_die)
+        patch.setattr(Trainer, "step", step_or_die)
         patchmill("train", *arguments)
 
 
@@ -156,12 +156,12 @@ def test_a_checkpoint_cannot_run_code(tmp_path):
 
 def test_newer_formats_are_refused(corpus, unbroken, tmp_path, capsys):
     run = shutil.copytree(unbroken, tmp_path / "run")
-    torch.save(torch.load(run / "last.pt", weights_only=True) | {"version": 2}, run / "last.pt")
+    torch.save(torch.load(run / "last.pt", weights_only=True) | {"version": 3}, run / "last.pt")
     assert patchmill("train", corpus, "--out", run, *SHORT) == 2
-    assert "checkpoint format version 2, which is newer" in capsys.readouterr().err
-    (run / "run.json").write_text(json.dumps({"format": "patchmill-run", "version": 2}))
+    assert "checkpoint format version 3, which is newer" in capsys.readouterr().err
+    (run / "run.json").write_text(json.dumps({"format": "patchmill-run", "version": 3}))
     assert patchmill("train", corpus, "--out", run, *SHORT) == 2
-    assert "run format version 2, which is newer" in capsys.readouterr().err
+    assert "run format version 3, which is newer" in capsys.readouterr().err
 
 
 def test_a_stored_run_of_format_1_opens_and_resumes_with_its_recorded_losses(tmp_path):

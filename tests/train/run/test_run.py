@@ -11,7 +11,7 @@ from training import TINY, make_corpus, metrics, patchmill
 
 from patchmill.ingest.base.durable import sole_writer
 from patchmill.train import load_model
-from patchmill.train.job.watchdog import Watchdog
+from patchmill.train.job.watchdog import Watchdog, waiting_for
 from patchmill.train.run.checkpoint import Checkpoint
 from patchmill.train.settings import read_config
 
@@ -25,7 +25,7 @@ def test_a_run_learns_and_leaves_its_record(corpus, tmp_path, capsys):
     assert patchmill("train", corpus, "--out", tmp_path, *TINY, "--epochs", 12, "--learning-rate", 0.01) == 0
     said = capsys.readouterr()
     assert "holds out 6 of the 60 identities in train (1 whole board)" in said.err
-    assert "running the CPU path in fp32: the fast path needs a GPU" in said.err
+    assert "running the reference network in fp32: the fast path needs a GPU" in said.err
     phases = re.findall(r"\] (.*) \.\.\.", said.err)
     assert len(phases) >= 6 and all(re.search(rf"{phase} took \d+\.\d s", said.err) for phase in phases)
     assert said.out.startswith(f"{tmp_path}: 108 steps; best validation FPR95")
@@ -124,6 +124,6 @@ def test_a_stall_says_what_it_waits_for_with_a_stack(notices):
         while "still waiting" not in notices() and time.monotonic() < deadline:
             os.sched_yield()
 
-    with Watchdog(0.05) as watchdog, watchdog.waiting_for("the batch of step 7"):
+    with Watchdog(0.05), waiting_for("the batch of step 7"):
         stuck_on_a_slow_disk()
     assert "for: the batch of step 7" in notices() and "in stuck_on_a_slow_disk" in notices()

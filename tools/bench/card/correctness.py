@@ -12,7 +12,8 @@ from patchmill.pipeline.devices import free_memory
 from patchmill.tools.bench.card.runs import train_on
 from patchmill.tools.bench.card.trial import Failure, Findings, Skip, Trial, unless
 from patchmill.train.job.isolation import isolated
-from patchmill.train.memory import Demand
+from patchmill.train.memory import Footprint, MemoryEstimate
+from patchmill.train.network.descriptor_net import DescriptorNet
 from patchmill.train.run.checkpoint import LAST, Checkpoint
 from patchmill.train.settings import Settings, layered
 
@@ -62,8 +63,8 @@ def training(trial: Trial) -> Findings:
     yield {"steps": steps, "batch": settings.batch_size}
     losses, scores = [], []
     for kernels in "auto" if trial.no_fast_path else "fast", "reference":
-        *journal, validation = train_on(trial, trial.scratch / f"training-{kernels}", flags | {"kernels": kernels})
-        losses.append([math.nan if line["loss"] is None else line["loss"] for line in journal])
+        *lines, validation = train_on(trial, trial.scratch / f"training-{kernels}", flags | {"kernels": kernels})
+        losses.append([math.nan if line["loss"] is None else line["loss"] for line in lines])
         scores.append({name: validation[name] for name in ("top1", "fpr95")})
         last = statistics.fmean(losses[-1][-_ending(steps) :])
         yield {kernels: {"first_loss": losses[-1][0], "last_loss": last} | scores[-1]}
@@ -95,11 +96,9 @@ def _agreement(losses: list[list[float]], scores: list[dict[str, float]], settin
 
 def _fitting_the_reference(trial: Trial, flags: dict[str, Any]) -> dict[str, Any]:
     """A small card gets half the batch, or a quarter, since the reference needs more memory than the fast path."""
-    room, demand = (
-        0.8 * free_memory(torch.device(trial.device)),
-        Demand((64, 64), 4 if trial.no_fast_path else 2, False),
-    )
-    while demand.of(settings := layered(flags)[0]) > room and settings.identities >= 8:
+    room = 0.8 * free_memory(torch.device(trial.device))
+    memory = MemoryEstimate(Footprint.of(DescriptorNet()), 4 if trial.no_fast_path else 2, fast=False)
+    while memory.of(settings := layered(flags)[0]) > room and settings.identities >= 8:
         flags = flags | {"identities": settings.identities // 2, "confusers": settings.confusers // 2}
     return flags
 
@@ -109,13 +108,13 @@ def resuming(trial: Trial) -> Findings:
     half = 2 if trial.small else 20
     flags = trial.flags("best", steps=2 * half, checkpoint_every=half, validate_every=0, deterministic=True)
     whole, resumed = trial.scratch / "whole", trial.scratch / "resumed"
-    (journal,) = isolated(train_on, trial, whole, flags)
+    (lines,) = isolated(train_on, trial, whole, flags)
     shutil.copytree(whole, resumed, ignore=shutil.ignore_patterns(LAST))  # which leaves the checkpoint before it
-    (other_journal,) = isolated(train_on, trial, resumed, flags | {"store": "streamed"})
+    (other_lines,) = isolated(train_on, trial, resumed, flags | {"store": "streamed"})
 
     ours, theirs = (_tensors(Checkpoint.load(run / LAST)) for run in (whole, resumed))
     tensors = sum(not torch.equal(a, b) for a, b in zip(ours, theirs, strict=True))
-    losses = sum(a != b for a, b in zip(journal, other_journal, strict=True))
+    losses = sum(a != b for a, b in zip(lines, other_lines, strict=True))
     yield {
         "steps": 2 * half,
         "resumed_from": half,

@@ -10,7 +10,8 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.tools.bench.card.runs import train_on, workbench_for
 from patchmill.tools.bench.card.trial import Failure, Findings, Skip, Trial, unless
 from patchmill.tools.bench.step.speed import time_step
-from patchmill.train.memory import GIB, Demand
+from patchmill.train.memory import GIB, Footprint, MemoryEstimate
+from patchmill.train.network.descriptor_net import DescriptorNet
 from patchmill.train.settings import layered
 
 CAP = 7 * GIB
@@ -31,15 +32,16 @@ def memory(trial: Trial) -> Findings:
 def _capped(trial: Trial, device: torch.device) -> Findings:
     """The recipe's step; then a short run of `best`, which needs the most, with a validation between its steps."""
     flags = trial.flags("best", steps=4, validate_every=2)
-    cap = 1.02 * Demand((64, 64), 2, fast=True, recompute=True).of(layered(flags)[0]) if trial.small else CAP
+    least = MemoryEstimate(Footprint.of(DescriptorNet()), 2, fast=True, recompute=True)
+    cap = 1.02 * least.of(layered(flags)[0]) if trial.small else CAP
     yield {"cap_gib": cap / GIB}
     torch.cuda.set_device(device)
     torch.cuda.set_per_process_memory_fraction(min(1.0, cap / torch.cuda.mem_get_info(device)[1]), device)
     try:
         yield from _peak(trial, "capped")
         gc.collect()
-        journal = train_on(trial, trial.scratch / "capped", flags)
-        yield {"capped_steps_of_best": (steps := sum(line.get("loss") is not None for line in journal))}
+        lines = train_on(trial, trial.scratch / "capped", flags)
+        yield {"capped_steps_of_best": (steps := sum(line.get("loss") is not None for line in lines))}
         yield from unless(steps == flags["steps"], "capped: some steps of `best` were not finite")
     except (PatchmillError, torch.OutOfMemoryError) as error:
         yield Failure(f"capped: {error}")

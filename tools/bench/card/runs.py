@@ -10,18 +10,18 @@ from patchmill.tools.bench.workbench import Workbench
 from patchmill.train.job.launch import Launch
 from patchmill.train.job.stopping import Stopper
 from patchmill.train.job.watchdog import Watchdog
-from patchmill.train.loop import train
 from patchmill.train.run.metrics import METRICS
 from patchmill.train.settings import layered
+from patchmill.train.start import run_training
 
 ROUNDS = 2
 
 
 def train_on(trial: Trial, run: Path, flags: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Returns the lines of the run's journal."""
+    """Returns the lines of the run's log."""
     settings, placement = layered(flags)
-    with Watchdog(placement.stall_seconds) as watchdog, Stopper() as stopper:
-        train(trial.corpus, run, settings, placement, watchdog, stopper, Launch())
+    with Watchdog(placement.stall_seconds), Stopper() as stopper:
+        run_training(trial.corpus, run, settings, placement, stopper, Launch())
     return [json.loads(line) for line in (run / METRICS).read_bytes().splitlines()]
 
 

@@ -154,7 +154,7 @@ def _stream(
         assert isinstance(store, StreamedStore)
         began = time.perf_counter()
         with closing(store):
-            gathered = store.roll(lambda step: store.fetch(*sampler.draw(step)[:2]), range(steps))
+            gathered = store.stream(lambda step: store.fetch(*sampler.draw(step)[:2]), range(steps))
             times = [time.perf_counter() for _ in (Feed(sampler, store).stream(0, steps) if decoding else gathered)]
             if place.type == "cuda":
                 torch.cuda.synchronize(place)

@@ -11,12 +11,12 @@ import torch
 
 from patchmill.ingest.base.progress import log
 from patchmill.tools.bench.clock import Clock
-from patchmill.train.cpu.forward import keep_freed_memory
 from patchmill.train.engine import choose_precision
+from patchmill.train.job.allocators import keep_freed_memory
 from patchmill.train.job.isolation import IsolatedError, isolated
 from patchmill.train.loss import supcon_loss
 from patchmill.train.memory import GIB
-from patchmill.train.run.checkpoint import new_network
+from patchmill.train.network.making import new_network
 from patchmill.train.settings import Settings
 
 

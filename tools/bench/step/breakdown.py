@@ -7,7 +7,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from patchmill.tools.bench.clock import Clock
-from patchmill.train.run.checkpoint import new_network
+from patchmill.train.network.making import new_network
 from patchmill.train.settings import Settings
 
 LISTED = 16

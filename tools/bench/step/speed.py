@@ -15,12 +15,9 @@ from patchmill.tools.bench.step.baselines import measure_baseline
 from patchmill.tools.bench.step.breakdown import by_kernel, floor
 from patchmill.tools.bench.step.start_up import FirstStep, time_first_step
 from patchmill.tools.bench.workbench import Workbench, workbench
-from patchmill.train.assembly import demand_of, open_feed
-from patchmill.train.evaluate.validation import chunk_size, describe
+from patchmill.train.evaluate.validation import describe
 from patchmill.train.export.embedding import inference_engine
-from patchmill.train.learner import tensor_float32
 from patchmill.train.memory import GIB
-from patchmill.train.network.descriptor_net import DESCRIPTOR_LENGTH
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -43,7 +40,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
 def time_inference(bench: Workbench, batch: Batch) -> dict[str, float]:
     """As `embed` describes patches, once they are on the device."""
     engine = inference_engine(bench.engine)
-    chunks = torch.split(batch.patches, chunk_size(engine))
+    chunks = torch.split(batch.patches, engine.chunk)
     milliseconds = bench.clock.median_ms(lambda: [describe(engine, chunk) for chunk in chunks])
     return {"inference_patches_per_second": len(batch.patches) / milliseconds * 1e3}
 
@@ -54,7 +51,7 @@ def time_step(bench: Workbench) -> dict[str, float]:
     if bench.on_gpu:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-    feed = open_feed(bench.sampler, bench.device, bench.settings, bench.placement, bench.reserve)
+    feed = bench.plan.open_feed(bench.sampler)
     with closing(feed.store), closing(feed.stream(0, None)) as batches:
         corpus_bytes = 0
         if isinstance(feed.store, ResidentStore):
@@ -81,14 +78,14 @@ def time_step(bench: Workbench) -> dict[str, float]:
             "peak_reserved_gib": (torch.cuda.max_memory_reserved() - corpus_bytes) / GIB,
             "growth_after_warm_up_mib": (torch.cuda.max_memory_allocated() - warm) / 2**20,
         }
-    return results | {"estimated_need_gib": demand_of(bench.engine, bench.placement).of(bench.settings) / GIB}
+    return results | {"estimated_need_gib": bench.plan.memory.of(bench.settings) / GIB}
 
 
 def _loss(bench: Workbench, batch: Batch) -> dict[str, float]:
-    z = torch.randn(len(batch.labels), DESCRIPTOR_LENGTH, device=bench.device, requires_grad=True)
-    with tensor_float32(bench.engine):
-        alone = bench.clock.median_ms(lambda: bench.learner.loss(z, batch.labels), 20)
-        both = bench.clock.median_ms(lambda: torch.autograd.grad(bench.learner.loss(z, batch.labels), z), 20)
+    z = torch.randn(len(batch.labels), bench.engine.net.descriptor_length, device=bench.device, requires_grad=True)
+    with bench.trainer.tensor_cores():
+        alone = bench.clock.median_ms(lambda: bench.trainer.loss(z, batch), 20)
+        both = bench.clock.median_ms(lambda: torch.autograd.grad(bench.trainer.loss(z, batch), z), 20)
     return {"loss_forward_ms": alone, "loss_forward_and_backward_ms": both, "loss_ratio": both / alone}
 
 

@@ -1,16 +1,15 @@
 import copy
+import re
 from dataclasses import replace
 
 import pytest
 import torch
-from training import same_tensors
+from training import same_tensors, trainer_for
 
-from patchmill.ingest import PatchmillError
 from patchmill.pipeline import Batch
 from patchmill.train import DescriptorNet, supcon_loss
 from patchmill.train.engine import Engine
-from patchmill.train.learner import Learner
-from patchmill.train.memory import GIB, Demand
+from patchmill.train.memory import GIB, Footprint, MemoryEstimate
 from patchmill.train.settings import Settings
 
 SETTINGS = Settings(identities=3, views=2, confusers=2, steps=4)
@@ -26,7 +25,7 @@ def test_steps_are_the_textbook_loops(optimizer):
     torch.manual_seed(0)
     cpu, net = torch.device("cpu"), DescriptorNet(width=2, size=16, dropout=0)
     plain = copy.deepcopy(net)
-    learner = Learner(Engine(net, cpu, torch.float32, False), replace(SETTINGS, optimizer=optimizer))
+    trainer = trainer_for(Engine(net, cpu, torch.float32, False), replace(SETTINGS, optimizer=optimizer))
     kind, options = {"adamw": (torch.optim.AdamW, {}), "sgd": (torch.optim.SGD, {"momentum": 0.9})}[optimizer]
     textbook = kind(plain.parameters(), lr=1e-3, weight_decay=1e-4, **options)
     schedule = torch.optim.lr_scheduler.LinearLR(textbook, 1, 0, 4)
@@ -34,7 +33,7 @@ def test_steps_are_the_textbook_loops(optimizer):
         loss = supcon_loss(plain(batch(step, cpu).patches), batch(step, cpu).labels)
         loss.backward()
         textbook.step(), textbook.zero_grad(), schedule.step()
-        assert learner.step(batch(step, cpu)).read()[0] == pytest.approx(loss.item(), 1e-4)
+        assert trainer.step(batch(step, cpu)).read()[0] == pytest.approx(loss.item(), 1e-4)
     torch.testing.assert_close(net.state_dict(), plain.state_dict(), atol=2e-5, rtol=1e-4)
 
 
@@ -47,17 +46,17 @@ def test_a_step_that_is_not_finite_leaves_no_trace(device, optimizer, fault, bad
     def weights(with_bad_step):
         torch.manual_seed(0)
         net = DescriptorNet(width=32 if gpu else 2, size=side).to(device)
-        learner = Learner(
+        trainer = trainer_for(
             Engine(net, device, torch.bfloat16 if gpu else torch.float32, gpu), replace(SETTINGS, optimizer=optimizer)
         )
         for step in range(3):
             if step != bad_step:
-                assert learner.step(batch(step, device, side)).read() is not None
+                assert trainer.step(batch(step, device, side)).read() is not None
             elif with_bad_step:
                 bad = batch(step, device, side)
                 bad.patches[3, 0, 0, 0] = torch.nan if fault == "loss" else 0
                 with net.body[2].conv.weight.register_hook(lambda g: g * (torch.inf if fault == "gradient" else 1)):
-                    assert learner.step(bad).read() is None
+                    assert trainer.step(bad).read() is None
         return net.state_dict()
 
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):
@@ -65,9 +64,12 @@ def test_a_step_that_is_not_finite_leaves_no_trace(device, optimizer, fault, bad
 
 
 def test_a_batch_that_cannot_fit_is_refused_with_settings_that_fit():
-    with pytest.raises(PatchmillError, match=r"5,888 patches needs about 2\d\.\d GiB .* 8\.0 GiB free") as caught:
-        Demand((64, 64), 4, False).check(Settings(), 8 * GIB, "here")
-    for remedy in str(caught.value).split("would fit: ")[1].split(", or "):
+    def estimate(settings):
+        return MemoryEstimate(Footprint.of(DescriptorNet(width=settings.width)), 4, False)
+
+    refusal = estimate(Settings()).refusal(Settings(), 8 * GIB, "here")
+    assert re.search(r"5,888 patches needs about 2\d\.\d GiB .* 8\.0 GiB free", refusal)
+    for remedy in refusal.split("would fit: ")[1].split(", or "):
         words = remedy.split()
         smaller = Settings(**{name[2:]: int(value) for name, value in zip(words[::2], words[1::2], strict=True)})
-        assert 4 * GIB < Demand((64, 64), 4, False).of(smaller) < 8 * GIB
+        assert 4 * GIB < estimate(smaller).of(smaller) < 8 * GIB

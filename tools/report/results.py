@@ -1,6 +1,6 @@
 """A run's model, tried on a sample of a corpus."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -16,13 +16,13 @@ from patchmill.tools.report.history import History
 from patchmill.tools.report.mistakes import Mistakes
 from patchmill.tools.wording import Report, holdings
 from patchmill.train.evaluate.describer import Describer
-from patchmill.train.evaluate.evaluation import draw_of, engine_of, forewarn, judges_for, scores_of, size_of
+from patchmill.train.evaluate.evaluation import draw_of, engine_of, eval_set_for, forewarn, scores_of, size_of
 from patchmill.train.evaluate.gallery import ONE
-from patchmill.train.evaluate.holdout import Judges, leak
+from patchmill.train.evaluate.holdout import EvalSet, leak
 from patchmill.train.evaluate.tally import tally
-from patchmill.train.job.watchdog import Watchdog
 from patchmill.train.run.checkpoint import BEST, LAST, PREVIOUS, Checkpoint, choose
 from patchmill.train.settings import Placement
+from patchmill.train.user_code import same_name
 
 EDGES = np.linspace(-1, 1, 81)
 """Of the histograms' bins."""
@@ -31,7 +31,7 @@ RECALLS = np.r_[np.linspace(0, 0.8, 41), np.linspace(0.8, 1, 101)]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trial:
+class Options:
     """How every run of a report is tried."""
 
     corpus: str | None
@@ -40,11 +40,12 @@ class Trial:
     patches: int
     mistakes: int
     octaves: float
+    networks: Sequence[str] = ()
     placement: Placement
 
 
 @dataclass(frozen=True, kw_only=True)
-class Findings:
+class Results:
     step: int
     sample: str
     scores: Report
@@ -56,28 +57,39 @@ class Findings:
     misses: list[Markup]
 
 
-def examine(history: History, trial: Trial) -> Findings | None:
+def results_of(history: History, options: Options) -> Results | None:
     """None where the run cannot be tried, with the reason among its notes. A mistake in a flag is still an error."""
     splits = None
     with _noting_failure(history):
         if not any((history.run.path / name).exists() for name in (BEST, LAST, PREVIOUS)):
             raise PatchmillError("it has written no checkpoint yet")
-        checkpoint, corpus = choose(history.run.path, trial.checkpoint), _corpus(history, trial)
+        checkpoint, corpus = choose(history.run.path, options.checkpoint), _corpus(history, options)
         splits = corpus.splits
     if splits is None:
         return None
-    if trial.split not in (None, "val", *splits):
+    if options.split not in (None, "val", *splits):
         raise PatchmillError(
-            f"{corpus.path} has no split {trial.split!r}; choose with --split from {', '.join(splits)}"
+            f"{corpus.path} has no split {options.split!r}; choose with --split from {', '.join(splits)}"
         )
-    with Watchdog(trial.placement.stall_seconds) as watchdog:
-        describer = Describer.network(engine_of(checkpoint, trial.placement, watchdog), corpus)
+    network = _network_for(checkpoint, options.networks)
+    if checkpoint.settings.network and network is None:
+        with _noting_failure(history):
+            checkpoint.network()
+        return None
+    describer = Describer.network(engine_of(checkpoint, options.placement, network), corpus)
     with _noting_failure(history):
-        judges = judges_for(checkpoint, corpus, trial.split or "val")
-        if warning := leak(corpus, judges):
-            history.notes.append(f"It is scored on {judges.description}: {warning}.")
-        return _findings(checkpoint, describer, judges, trial)
+        eval_set = eval_set_for(checkpoint, corpus, options.split or "val")
+        if warning := leak(corpus, eval_set):
+            history.notes.append(f"It is scored on {eval_set.description}: {warning}.")
+        return _results(checkpoint, describer, eval_set, options)
     return None
+
+
+def _network_for(checkpoint: Checkpoint, given: Sequence[str]) -> str | None:
+    """Of several, the one that is named as in the run's training."""
+    if (recorded := checkpoint.settings.network) is None:
+        return None
+    return next((code for code in given if len(given) == 1 or same_name(code, recorded)), None)
 
 
 @contextmanager
@@ -89,20 +101,20 @@ def _noting_failure(history: History) -> Iterator[None]:
         log.warning(f"{history.name} has no scores or pictures: {error}")
 
 
-def _corpus(history: History, trial: Trial) -> Corpus:
-    if (location := trial.corpus or history.run.corpus_location()) is None:
+def _corpus(history: History, options: Options) -> Corpus:
+    if (location := options.corpus or history.run.corpus_location()) is None:
         raise PatchmillError("it does not record where its corpus is; give --corpus")
     try:
         corpus = Corpus(location)
     except (PatchmillError, OSError) as error:
         raise PatchmillError(f"its corpus cannot be opened ({error}); if that has moved, give --corpus") from error
     # Held-out identities are those of the corpus as the run knew it.
-    return corpus if (trial.split or "val") in corpus.splits else history.run.open_corpus(location)
+    return corpus if (options.split or "val") in corpus.splits else history.run.open_corpus(location)
 
 
-def _findings(checkpoint: Checkpoint, describer: Describer, judges: Judges, trial: Trial) -> Findings:
+def _results(checkpoint: Checkpoint, describer: Describer, eval_set: EvalSet, options: Options) -> Results:
     corpus = describer.corpus
-    draw = draw_of(corpus, judges, trial.patches)
+    draw = draw_of(corpus, eval_set, options.patches)
     forewarn(describer, draw)
     gallery = describer.gallery(draw)
     scores = scores_of(corpus, gallery)
@@ -113,15 +125,15 @@ def _findings(checkpoint: Checkpoint, describer: Describer, judges: Judges, tria
     kinds = {"matching": counts.matching, "non-matching": counts.non_matching, "with a confuser": counts.confusing}
     reaching = {kind: pools.sum(0) / pools[:, 0].sum() for kind, pools in kinds.items() if pools.any()}
     at_edges = np.searchsorted(counts.levels, inner_edges)
-    mistakes = Mistakes(corpus, draw, gallery, counts, scores["threshold"], trial.octaves)
-    extent = "a sample" if len(gallery) < size_of(corpus, judges) else "all"
-    return Findings(
+    mistakes = Mistakes(corpus, draw, gallery, counts, scores["threshold"], options.octaves)
+    extent = "a sample" if len(gallery) < size_of(corpus, eval_set) else "all"
+    return Results(
         step=checkpoint.step,
-        sample=f"{holdings(scores)} from {corpus.path}: {extent} of {judges.description}",
+        sample=f"{holdings(scores)} from {corpus.path}: {extent} of {eval_set.description}",
         scores=scores,
         histograms={kind: -np.diff(np.r_[1, shares[at_edges], 0]) for kind, shares in reaching.items()},
         false_rates=reaching["non-matching"],
         recalls=reaching["matching"],
-        false_matches=list(islice(mistakes.false_matches(), trial.mistakes)),
-        misses=list(islice(mistakes.misses(), trial.mistakes)),
+        false_matches=list(islice(mistakes.false_matches(), options.mistakes)),
+        misses=list(islice(mistakes.misses(), options.mistakes)),
     )

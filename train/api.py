@@ -1,0 +1,135 @@
+"""Training, scoring and exporting from Python, each in one call."""
+
+import copy
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.corpus.reading import Corpus
+from patchmill.pipeline.devices import resolve_device
+from patchmill.train.evaluate.describer import Describer
+from patchmill.train.evaluate.evaluation import assess, eval_set_for
+from patchmill.train.export.extra import needing_the_extra
+from patchmill.train.export.threshold import Threshold
+from patchmill.train.job.launch import Launch
+from patchmill.train.job.stopping import Stopper
+from patchmill.train.job.watchdog import Watchdog
+from patchmill.train.network.base import Network, evaluating
+from patchmill.train.network.operations import with_channels
+from patchmill.train.network.user_net import UserNet
+from patchmill.train.run.checkpoint import load_model
+from patchmill.train.run.fine_tuning import inheriting
+from patchmill.train.settings import Settings, check_names, layered, preset_named, seconds_in
+from patchmill.train.start import run_training
+from patchmill.train.user_code import Function, name_of
+
+Location = str | os.PathLike[str]
+
+
+def train(
+    corpus: Corpus | Location,
+    out: Location,
+    *,
+    preset: str | Sequence[str] = (),
+    network: str | Function | None = None,
+    loss: str | Function | None = None,
+    **settings: Any,
+) -> Any:
+    """`patchmill train`, with its flags as keywords. Returns the best model, as `load_model` does.
+
+    `network` and `loss` may be the functions themselves. The same call again resumes. It handles no signals, and a
+    stall ends the process only if `stall_timeout` is given.
+    """
+    check_names(settings)
+    given = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in settings.items()}
+    given |= {name: name_of(code) for name, code in {"network": network, "loss": loss}.items() if code is not None}
+    layers = [{"stall_timeout": 0}, *map(preset_named, [preset] if isinstance(preset, str) else preset), given]
+    chosen, placement = inheriting(layers, Path(out)), layered(*layers)[1]
+    stopper = Stopper(None if placement.time_limit is None else seconds_in(placement.time_limit), time.time())
+    location = corpus.location if isinstance(corpus, Corpus) else corpus
+    with _leaving_torch_as_it_was(), Watchdog(placement.stall_seconds, placement.stall_timeout):
+        launch = Launch.of(os.environ)
+        ending = run_training(location, Path(out), chosen, placement, stopper, launch, network=network, loss=loss)
+    return load_model(out, "best" if ending.best else "last", network=network)
+
+
+@contextmanager
+def _leaving_torch_as_it_was() -> Iterator[None]:
+    threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+    cudnn = torch.backends.cudnn
+    switches = cudnn.benchmark, cudnn.deterministic, cudnn.allow_tf32
+    try:
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        if deterministic != torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(deterministic)
+        cudnn.benchmark, cudnn.deterministic, cudnn.allow_tf32 = switches
+
+
+def score(
+    model: Callable[[Tensor], Any],
+    corpus: Corpus | Location,
+    *,
+    split: str = "val",
+    patches: int | None = None,
+    masks: str = "use",
+    device: str | torch.device | None = None,
+) -> dict[str, Any]:
+    """What `patchmill eval --json` prints, for any module or function from patches to descriptors.
+
+    It gets float32 (N, channels, height, width), with the corpus's mask as a second channel unless `masks` is
+    "ignore", on `device`: by default that of a module's weights, or the CPU. Without a val split, "val" is the
+    identities that a run would hold out. `patches` asks for a fixed sample of at most so many.
+    """
+    corpus, masks = corpus if isinstance(corpus, Corpus) else Corpus(corpus), Settings(masks=masks).masks
+    if patches is not None and patches < 8:
+        raise PatchmillError(f"a sample needs at least 8 patches, not {patches}")
+    module = model if isinstance(model, nn.Module) else None
+    weights = next(module.parameters(), None) if module is not None else None
+    device = resolve_device(device or ("cpu" if weights is None else weights.device))
+    channels = 1 if masks == "ignore" else corpus.channels
+    eval_set = eval_set_for(None, corpus, split)
+
+    def describe(given: Tensor) -> Any:
+        return model(with_channels(given, model.channels) if isinstance(model, Network) else given)
+
+    with nullcontext() if module is None else evaluating(module):
+        scores = assess(Describer.function(describe, corpus, device, channels), eval_set, patches)
+    return scores | {"split": split, "held_out": eval_set.held_out}
+
+
+def export_onnx(
+    model: nn.Module,
+    out: Location,
+    *,
+    size: int | tuple[int, int] | None = None,
+    channels: int = 1,
+    threshold: float | None = None,
+) -> None:
+    """Write any module as an ONNX file that has been checked against it, and gives descriptors of unit length.
+
+    It takes patches of `channels` and `size`, which Patchmill's own models know.
+    """
+    net = copy.deepcopy(model).cpu().float()
+    sides = (size, size) if isinstance(size, int) else size
+    if not isinstance(net, Network):
+        if sides is None:
+            raise PatchmillError("give the size of the patches that the model takes, such as size=32")
+        net = UserNet(net, channels, sides, "the model")
+    elif channels > net.channels or tuple(sides or net.size) != net.size:
+        raise PatchmillError(
+            f"the model takes patches of shape {(net.channels, *net.size)}; leave out size and channels"
+        )
+    with needing_the_extra():
+        from patchmill.train.export.onnx_file import export
+
+        export(net, Path(out), channels, Threshold(threshold, "unknown" if threshold is None else "given on export"))

@@ -1,1 +1,0 @@
-"""The CPU path: the network's mathematics, rearranged in plain PyTorch."""

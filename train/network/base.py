@@ -1,0 +1,33 @@
+"""What the trainer asks of any network."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import Tensor, nn
+
+
+class Network(nn.Module):
+    """Patches (N, `channels`, *`size`) to descriptors (N, `descriptor_length`) of unit length."""
+
+    descriptor_length: int
+
+    def __init__(self, channels: int, size: int | tuple[int, int]) -> None:
+        super().__init__()
+        self.channels, self.size = channels, (size, size) if isinstance(size, int) else (size[0], size[1])
+
+    def check_input(self, patches: Tensor) -> None:
+        if patches.shape[1:] != (self.channels, *self.size):
+            wanted = ", ".join(map(str, (self.channels, *self.size)))
+            raise ValueError(f"this network takes patches of shape (N, {wanted}), not {tuple(patches.shape)}")
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Evaluation mode, after which each part has the mode that it had before."""
+    modes = {part: part.training for part in module.modules()}
+    module.eval()
+    try:
+        yield
+    finally:
+        for part, mode in modes.items():
+            part.training = mode

@@ -1,0 +1,50 @@
+"""A loss that is a mean over anchors, taken a tile of them at a time so that memory is linear in the batch."""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+MOST_LOGITS = 3840 * 5888
+"""The default batch's anchors × rows. A larger matrix is never made."""
+TILE = 256
+"""Anchors."""
+
+Terms = Callable[[Tensor, slice], tuple[Tensor, Tensor]]
+"""From all descriptors and some anchors, to those anchors' losses and which of them count."""
+
+
+def anchors_at_once(anchors: int, rows: int) -> int:
+    return anchors if anchors * rows <= MOST_LOGITS else min(TILE, anchors)
+
+
+def mean_over_anchors(terms: Terms, z: Tensor, anchors: int) -> Tensor:
+    if anchors_at_once(anchors, len(z)) == anchors:
+        losses, counted = terms(z, slice(0, anchors))
+        return (losses * counted).sum() / counted.sum().clamp(min=1)
+    return cast(Tensor, _Sweep.apply(z, terms, anchors, torch.is_grad_enabled()))  # type: ignore[no-untyped-call]
+
+
+class _Sweep(torch.autograd.Function):
+    """Each tile's gradient is taken at once, so that no logit is kept or computed twice."""
+
+    @staticmethod
+    def forward(ctx: Any, z: Tensor, terms: Terms, anchors: int, wants_gradient: bool) -> Tensor:
+        z = z.detach().requires_grad_(wants_gradient and z.requires_grad)
+        total, count, gradient = z.new_zeros(()), z.new_zeros(()), torch.zeros_like(z)
+        for start in range(0, anchors, TILE):
+            with torch.enable_grad():
+                losses, counted = terms(z, slice(start, min(start + TILE, anchors)))
+                part = (losses * counted).sum()
+            if z.requires_grad:
+                gradient += torch.autograd.grad(part, z)[0]
+            total, count = total + part, count + counted.sum()
+        ctx.save_for_backward(gradient.div_(count.clamp_(min=1)))
+        return total / count
+
+    @staticmethod
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None, None, None]:
+        if torch.is_grad_enabled():  # the saved gradient would pass for a constant
+            raise RuntimeError("the loss of a batch this large has no second derivative; leave out create_graph")
+        return outer * ctx.saved_tensors[0], None, None, None
