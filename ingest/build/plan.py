@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from patchmill.ingest.base.progress import format_bytes
 from patchmill.ingest.corpus.manifest import Encoding
 from patchmill.ingest.corpus.reading import Corpus, Indices, groups
 from patchmill.ingest.corpus.sample import ALIGNMENT, Origin
-from patchmill.ingest.sources.source import CONFUSER, Label, Part, Source, label_text
+from patchmill.ingest.sources.source import CONFUSER, Label, Labels, Part, Source, label_text
 from patchmill.ingest.sources.splits import checked_split, split_of_part
 
 CONFUSERS_A_BLOCK = 64
@@ -56,6 +57,29 @@ class SourceRows:
 
     def __len__(self) -> int:
         return int(self.starts[-1])
+
+    @cached_property
+    def is_reference(self) -> NDArray[np.bool_]:
+        in_reference_part = np.repeat([part.is_reference for _, _, part in self.parts], np.diff(self.starts))
+        return np.where(self._is_labelled, in_reference_part, False)
+
+    @cached_property
+    def angles(self) -> NDArray[np.float32]:
+        angles = [part.angles for _, _, part in self.parts]
+        if all(known is None for known in angles):
+            return np.broadcast_to(np.float32("nan"), len(self))
+        every = np.full(len(self), np.nan, np.float32)
+        for start, known in zip(self.starts, angles, strict=False):
+            if known is not None:
+                every[start : start + len(known)] = known
+        every[self.is_reference | ~self._is_labelled] = np.nan
+        return every
+
+    @property
+    def _is_labelled(self) -> NDArray[np.bool_]:
+        return np.concatenate(
+            [(part.labels or Labels.confusers(part.rows)).codes != CONFUSER for *_, part in self.parts]
+        )
 
     def origins(self, positions: NDArray[np.integer]) -> list[Origin]:
         """Where these ascending rows came from."""

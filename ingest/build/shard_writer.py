@@ -1,6 +1,7 @@
 """Ingest's second pass: turn one shard's spill into its tar and indexes."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import reduce
@@ -73,8 +74,8 @@ def write_shard(out: Path, spill: Spill, skipped: Indices, number: int) -> Recei
     receipt = Receipt(None, {})
     if (first := next(samples, None)) is not None:
         with atomic_write(out / f"{shard.name}.tar") as tar:
-            views = _write_tar(tar, chain([first], samples), plan.encoding.codec)
-            entry = _entry(plan, shard, views, precision_of(records, kept), labelled=first.label is not None)
+            counts = _write_tar(tar, chain([first], samples), plan.encoding.codec)
+            entry = _entry(plan, shard, counts, precision_of(records, kept))
             # Indexed before the sync, while the disk is still catching up.
             receipt = Receipt(entry, write_indexes(out, entry, plan.encoding, Path(tar.name)))
     write_atomically(Receipt.path(spill.folder, number), json.dumps(asdict(receipt)).encode())
@@ -82,35 +83,35 @@ def write_shard(out: Path, spill: Spill, skipped: Indices, number: int) -> Recei
     return receipt
 
 
-def _write_tar(tar: BinaryIO, samples: Iterable[Sample], codec: str | None) -> list[int]:
-    """Returns each sample's number of views."""
-    views, offset, sent = [], 0, 0
+def _write_tar(tar: BinaryIO, samples: Iterable[Sample], codec: str | None) -> Counter[str]:
+    """Returns what `ShardEntry` counts."""
+    offset, sent = 0, 0
+    counts: Counter[str] = Counter()
     held: list[Any] = []
     for sample in samples:
         buffers = encode(sample, offset, codec)
         held += buffers
         offset += sum(map(len, buffers))
-        views.append(len(sample))
+        counts.update({"confusers": len(sample)} if sample.label is None else {"identities": 1, "patches": len(sample)})
+        counts.update(references=int(sample.is_reference.sum()), angles=int(np.isfinite(sample.angles).sum()))
         if offset - sent >= WRITE_BEHIND_BYTES:
             write_buffers(tar.fileno(), sent, held)
             evict(tar, sent, offset - sent)  # starts their writing, so the closing sync has little left to do
             held, sent = [], offset
     write_buffers(tar.fileno(), sent, [*held, END_OF_TAR])
-    return views
+    return counts
 
 
-def _entry(plan: Plan, shard: ShardPlan, views: list[int], fresh: Precision | None, labelled: bool) -> ShardEntry:
+def _entry(plan: Plan, shard: ShardPlan, counts: Counter[str], fresh: Precision | None) -> ShardEntry:
     precisions = [] if fresh is None else [fresh]
-    if plan.base is not None and labelled:  # carried views bring their old shards' errors along
+    if plan.base is not None and counts["identities"]:  # carried views bring their old shards' errors along
         replaced = (old for old in plan.base.manifest.shards if old.name in plan.replaced)
         precisions += [old.precision for old in replaced if old.split == shard.split]
     return ShardEntry(
         name=shard.name,
         split=shard.split,
-        identities=len(views) if labelled else 0,
-        patches=sum(views) if labelled else 0,
-        confusers=0 if labelled else sum(views),
         precision=reduce(or_, precisions),
+        **{name: counts[name] for name in ("identities", "patches", "confusers", "references", "angles")},
     )
 
 
@@ -133,6 +134,8 @@ def _samples(plan: Plan, numbers: range, rows: Indices, records: Records, kept: 
                     range=records["range"][slots],
                     mask=None if mask is None or mask.min() == VALID else mask,
                     origins=plan.rows.origins(rows[slots]),
+                    is_reference=plan.rows.is_reference[rows[slots]],
+                    angles=plan.rows.angles[rows[slots]],
                 )
             )
         if pieces:

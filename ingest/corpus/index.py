@@ -60,7 +60,7 @@ def index_shard(tar: Bytes, name: str, encoding: Encoding) -> Indexes:
     samples: list[dict[str, Any]] = []
     origins: list[Origin] = []
     digests: list[int] = []
-    flat = []
+    flat, is_reference, angles = [], [], []
     walked = list(extents(tar))
     for extent in walked:
         sample = decode(tar, extent, encoding)
@@ -83,6 +83,8 @@ def index_shard(tar: Bytes, name: str, encoding: Encoding) -> Indexes:
         rows = sample.pixels.reshape(len(sample), -1)
         digests += row_digests(rows, sample.range.view(np.uint64).ravel().tolist())
         flat.append(_are_flat(rows))
+        is_reference.append(sample.is_reference)
+        angles.append(sample.angles)
 
     origin_of = np.repeat(np.arange(len(origins)), [len(origin.rows) for origin in origins])
     patches = {
@@ -93,6 +95,11 @@ def index_shard(tar: Bytes, name: str, encoding: Encoding) -> Indexes:
         "digest": pa.array(digests, pa.uint64()),
         "flat": np.concatenate(flat),
     }
+    # A shard without these has the index of format version 1.
+    if (column := np.concatenate(is_reference)).any():
+        patches["reference"] = column
+    if not np.isnan(column := np.concatenate(angles)).all():
+        patches["angle"] = pa.array(column, mask=np.isnan(column))
     return Indexes(pa.Table.from_pylist(samples, SAMPLES), pa.table(patches), _dali_index(walked))
 
 

@@ -18,7 +18,7 @@ from patchmill.ingest.remote.transfer import download
 from patchmill.ingest.remote.url import Place, Url, place_of
 
 FORMAT = "patchmill-corpus"
-VERSION = 1
+VERSION = 2
 MANIFEST = "manifest.json"
 WORK_FOLDER = ".ingest"
 MAX_MANIFEST_BYTES = 2**28
@@ -75,6 +75,10 @@ class ShardEntry:
     patches: int
     confusers: int
     precision: Precision
+    references: int = 0
+    """How many of its patches are references."""
+    angles: int = 0
+    """How many of its patches have a viewing angle."""
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
@@ -119,6 +123,8 @@ class Encoding:
     log_polar: bool
     pixels: str
     codec: str | None
+    radii: tuple[float, float] | None = None
+    """The inner and the outer radius in blob sigmas, where they are known."""
 
     @property
     def patch_bytes(self) -> int:
@@ -139,8 +145,14 @@ class Manifest:
 
     @property
     def fingerprint(self) -> str:
-        """Equal for corpora with equal shards, wherever they lie."""
-        return digest_of([self.encoding.channels, [self.files[shard.tar].xxh3 for shard in self.shards]])
+        """Equal for corpora with equal shards and radii, wherever they lie."""
+        tars = [self.files[shard.tar].xxh3 for shard in self.shards]
+        return digest_of([self.encoding.channels, tars, *(self.encoding.radii or ())])
+
+    @property
+    def version(self) -> int:
+        """The oldest that can hold this corpus, so that earlier releases read whatever they can."""
+        return 2 if self.encoding.radii or any(shard.references or shard.angles for shard in self.shards) else 1
 
     @property
     def splits(self) -> dict[str, dict[str, int]]:
@@ -152,9 +164,13 @@ class Manifest:
 
     def to_bytes(self) -> bytes:
         fields = asdict(self)
+        if self.version == 1:
+            del fields["encoding"]["radii"]
+            for shard in fields["shards"]:
+                del shard["references"], shard["angles"]
         fields = {
             "format": FORMAT,
-            "version": VERSION,
+            "version": self.version,
             **fields.pop("encoding"),
             "counts": self.counts() | {"splits": self.splits},
             **fields,
@@ -170,8 +186,9 @@ class Manifest:
         try:
             fields = json.loads(data)
             kind, version, checksum = fields["format"], fields["version"], fields.pop("checksum", None)
-            # A version that was merely damaged still has the checksum of ours.
-            if kind == FORMAT and version > VERSION and checksum != digest_of(fields | {"version": VERSION}):
+            # A version that was merely damaged still has the checksum of one of ours.
+            ours = (digest_of(fields | {"version": known}) for known in range(1, VERSION + 1))
+            if kind == FORMAT and version > VERSION and checksum not in ours:
                 raise PatchmillError(
                     f"{path} has corpus format version {version}, which is newer than the {VERSION} that this "
                     "Patchmill reads; upgrade Patchmill"
@@ -188,7 +205,9 @@ class Manifest:
     def _from_json(cls, fields: dict[str, Any]) -> Self:
         manifest = cls(
             encoding=Encoding(
-                shape=tuple(fields["shape"]), **{k: fields[k] for k in ("channels", "log_polar", "pixels", "codec")}
+                shape=tuple(fields["shape"]),
+                radii=tuple(fields["radii"]) if fields.get("radii") else None,
+                **{name: fields[name] for name in ("channels", "log_polar", "pixels", "codec")},
             ),
             sources=[SourceEntry(**source) for source in fields["sources"]],
             shards=[ShardEntry.from_json(shard) for shard in fields["shards"]],

@@ -38,6 +38,10 @@ class Corpus:
         self.manifest = manifest = manifest or Manifest.of_corpus(self.path)
         self.shape, self.channels = manifest.encoding.shape, manifest.encoding.channels
         self.log_polar, self.fingerprint = manifest.encoding.log_polar, manifest.fingerprint
+        self.radii = manifest.encoding.radii
+        """The inner and the outer radius in blob sigmas, or None. The inner one of Cartesian patches is 0."""
+        self.has_references = any(shard.references for shard in manifest.shards)
+        self.has_angles = any(shard.angles for shard in manifest.shards)
         self.splits = manifest.splits
         """For each split, its counts of `patches`, `identities` and `confusers`."""
 
@@ -89,7 +93,8 @@ class Corpus:
     @cached_property
     def patch_index(self) -> pa.Table:
         """A row for each patch, sample after sample."""
-        return pa.concat_tables(self._tables([shard.patch_index for shard in self.manifest.shards]))
+        tables = self._tables([shard.patch_index for shard in self.manifest.shards])
+        return pa.concat_tables(tables, promote_options="default")  # `reference` and `angle` are optional
 
     @cached_property
     def first_patch(self) -> Indices:
@@ -100,6 +105,23 @@ class Corpus:
         """The sample and the view of each of these rows of `patch_index`."""
         samples = np.searchsorted(self.first_patch, patches, "right") - 1
         return samples, patches - self.first_patch[samples]
+
+    def is_reference(self, samples: Indices, views: Indices) -> NDArray[np.bool_]:
+        """Whether view `views[i]` of sample `samples[i]` shows the board's own rendering, for each i."""
+        return self._is_reference[self._patches(samples, views)]
+
+    def angles_of(self, samples: Indices, views: Indices) -> NDArray[np.float32]:
+        """The obliquity of each of these views in radians. It is NaN where unknown, as for references and confusers."""
+        return self._angles[self._patches(samples, views)]
+
+    @cached_property
+    def reference_view(self) -> Indices:
+        """Each sample's first view that is a reference, or -1."""
+        samples, views = self.locate(np.flatnonzero(self._is_reference))
+        samples, firsts = np.unique(samples, return_index=True)
+        found = np.full(len(self), -1)
+        found[samples] = views[firsts]
+        return found
 
     def gather(self, samples: Indices, views: Indices, out: Rows | None = None) -> Rows:
         """View `views[i]` of sample `samples[i]`, for each i. Threads may call this at once."""
@@ -152,9 +174,29 @@ class Corpus:
         """Have a shard's samples checked again, because its bytes have been read anew."""
         self._verified[self.shard_of == shard] = False
 
-    def _picks(self, samples: Indices, views: Indices) -> Iterator[Picks]:
+    @cached_property
+    def _is_reference(self) -> NDArray[np.bool_]:
+        return self._patch_column("reference", np.False_, stored=self.has_references)
+
+    @cached_property
+    def _angles(self) -> NDArray[np.float32]:
+        return self._patch_column("angle", np.float32("nan"), stored=self.has_angles)
+
+    def _patch_column(self, name: str, default: np.generic, stored: bool) -> NDArray[Any]:
+        if not stored:
+            return np.broadcast_to(default, int(self.views.sum()))
+        return np.asarray(self.patch_index[name].fill_null(default))
+
+    def _patches(self, samples: Indices, views: Indices) -> Indices:
+        self._check_views(samples, views)
+        return self.first_patch[samples] + views
+
+    def _check_views(self, samples: Indices, views: Indices) -> None:
         if np.any((views < 0) | (views >= self.views[samples])):
             raise IndexError("a view that its sample does not have")
+
+    def _picks(self, samples: Indices, views: Indices) -> Iterator[Picks]:
+        self._check_views(samples, views)
         if isinstance(self.path, Url) and self._tar_of is None:
             fetch_together(self.path, self.manifest, np.unique(self.shard_of[samples]).tolist())
         # A batch touches every shard, so all that can be is worked out once and only sliced for each.

@@ -4,6 +4,7 @@ The tar is written with `tarfile`'s headers and not with `webdataset.TarWriter`:
 """
 
 import json
+import math
 import tarfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -51,6 +52,10 @@ class Sample:
     range: NDArray[np.float32]
     mask: Bytes | None
     origins: list[Origin]
+    is_reference: NDArray[np.bool_]
+    """For each view, whether it shows the board's own rendering."""
+    angles: NDArray[np.float32]
+    """Each view's obliquity in radians, or NaN."""
 
     def __len__(self) -> int:
         return len(self.pixels)
@@ -72,6 +77,8 @@ class Sample:
             range=np.concatenate([self.range, more.range]),
             mask=None if self.mask is None and more.mask is None else np.concatenate(masks),
             origins=self.origins + more.origins,
+            is_reference=np.concatenate([self.is_reference, more.is_reference]),
+            angles=np.concatenate([self.angles, more.angles]),
         )
 
 
@@ -108,6 +115,20 @@ def _tar_header(key: str, suffix: str, size: int) -> bytes:
     return key.encode() + blank[len(key) : 148] + b"%06o" % total + blank[154:]
 
 
+def _about(sample: Sample) -> dict[str, object]:
+    about: dict[str, object] = {
+        "identity": sample.label,
+        "split": sample.split,
+        "scope": sample.scope,
+        "origins": sample.origins,
+    }
+    if sample.is_reference.any():
+        about["references"] = np.flatnonzero(sample.is_reference).tolist()
+    if not np.isnan(sample.angles).all():
+        about["angles"] = [None if math.isnan(angle) else angle for angle in sample.angles.tolist()]
+    return about
+
+
 def encode(sample: Sample, offset: int, codec: str | None) -> list[Any]:
     """The buffers that make up `sample` at `offset` in a tar."""
     buffers: list[Any] = []
@@ -119,8 +140,7 @@ def encode(sample: Sample, offset: int, codec: str | None) -> list[Any]:
     def add_aligned(suffix: str, array: NDArray[Any]) -> None:
         add(suffix, _npy(array, offset + sum(map(len, buffers)) + tarfile.BLOCKSIZE, ALIGNMENT))
 
-    about = {"identity": sample.label, "split": sample.split, "scope": sample.scope, "origins": sample.origins}
-    add("json", [json.dumps(about, separators=(",", ":")).encode()])
+    add("json", [json.dumps(_about(sample), separators=(",", ":")).encode()])
     add("range.npy", _npy(sample.range))
     if codec is None:
         add_aligned("pixels.npy", sample.pixels)
@@ -178,6 +198,8 @@ def decode(tar: Bytes, extent: Extent, encoding: Encoding) -> Sample:
         sizes = members["sizes"].view("<u4").astype(np.int64)
         starts = extent.members["pixels"].start + np.cumsum(sizes) - sizes
         pixels = inflate(tar, starts, sizes, encoding.patch_bytes).view(encoding.pixels).reshape(shape)
+    is_reference, angles = np.zeros(len(ranges), bool), np.empty(len(ranges), np.float32)
+    is_reference[about.get("references", [])], angles[:] = True, about.get("angles", np.nan)
     return Sample(
         key=extent.key,
         label=label_from_json(about["identity"]),
@@ -187,4 +209,6 @@ def decode(tar: Bytes, extent: Extent, encoding: Encoding) -> Sample:
         range=ranges,
         mask=members["mask"].reshape(shape) if "mask" in members else None,
         origins=[Origin(*origin) for origin in about["origins"]],
+        is_reference=is_reference,
+        angles=angles,
     )

@@ -124,6 +124,10 @@ class Part:
     """The files besides `file` that pixels or masks are read from."""
     notices: Sequence[str] = ()
     """Choices about its labels that a user may have meant otherwise, each with its flag."""
+    is_reference: bool = False
+    """Its labelled rows show the board's own rendering."""
+    angles: NDArray[np.float32] | None = None
+    """Each row's obliquity in radians, or NaN."""
 
     def locate(self, row: int) -> str:
         """Where a row is, for a message."""

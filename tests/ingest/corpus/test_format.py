@@ -117,8 +117,8 @@ def test_a_stored_corpus_of_version_1_takes_an_append_and_a_new_index(tmp_path):
 @pytest.mark.parametrize("opener", [Corpus, verify])
 def test_a_newer_version_is_refused(tmp_path, opener):
     out = shutil.copytree(VERSION_1, tmp_path / "corpus")
-    fields = json.loads((out / "manifest.json").read_text()) | {"version": 2}
+    fields = json.loads((out / "manifest.json").read_text()) | {"version": 3}
     del fields["checksum"]
     (out / "manifest.json").write_text(json.dumps(fields | {"checksum": digest_of(fields)}))
-    with pytest.raises(PatchmillError, match=r"version 2, which is newer.*upgrade"):
+    with pytest.raises(PatchmillError, match=r"version 3, which is newer.*upgrade"):
         opener(out)
