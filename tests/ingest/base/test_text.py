@@ -10,6 +10,7 @@ def texts(word):
     yield f"# {word}\r\nwidth = 8\r\n"
     yield "path;label\r\n" + "".join(f"img/{n}.png;{word}{n // 4}\r\n" for n in range(40))
     yield "path,label\n" + "img/0.png,0\n" * 30_000 + f"last.png,{word}\n"
+    yield from (f"{start}/0.png,{word}" for start in ("BMW", "MZ", "ID3", word))
 
 
 def read(tmp_path, data):
@@ -19,7 +20,7 @@ def read(tmp_path, data):
 
 @pytest.mark.parametrize("encoding", UNICODE)
 def test_unicode_is_read_without_a_word(tmp_path, caplog, encoding):
-    for text in (text for word in ["a", "é", "ёж", "“a”"] for text in texts(word)):
+    for text in (text for word in ["a", "é", "ёж", "“a”", "€5", "基板"] for text in texts(word)):
         assert read(tmp_path, text.encode(encoding)) == text
     assert not caplog.text
 
@@ -35,14 +36,15 @@ def test_other_code_pages_get_a_notice(tmp_path, caplog, word, encoding):
     for text in texts(word):
         caplog.clear()
         read(tmp_path, text.encode(encoding))
-        assert "a.csv is not Unicode, and was read as cp1252, as in" in caplog.text
+        assert "a.csv is not Unicode, and was read as" in caplog.text
 
 
 @pytest.mark.parametrize("text", ["", "BMW/é.png,1\n", "a.png,1\r\n\x1a"])
-def test_text_that_looks_like_something_else(tmp_path, text):
+def test_text_that_looks_like_something_else(tmp_path, caplog, text):
     assert read(tmp_path, text.encode()) == text
+    assert not caplog.text
 
 
-def test_bytes_that_fit_no_encoding_are_spelled_out_with_a_notice(tmp_path, caplog):
-    assert read(tmp_path, b"a.png,\x01\xe4\xee\n") == "a.png,\x01\\xe4\\xee\n"
-    assert "as in `\\xe4\\xee`" in caplog.text
+def test_bytes_that_windows_1252_lacks_stay_distinct(tmp_path, caplog):
+    assert read(tmp_path, b"a.png,\x81\nb.png,\x8d\n") == "a.png,\x81\nb.png,\x8d\n"
+    assert r"as in '\x81'" in caplog.text
