@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -16,7 +17,11 @@ from patchmill.train.plan import Plan
 from patchmill.train.run.checkpoint import Checkpoint
 from patchmill.train.settings import Placement
 
-TINY = ["--width", 4, "--identities", 6, "--views", 3, "--confusers", 4, "--device", "cpu", "--threads", 1]
+ON_CPU = ["--device", "cpu", "--precision", "fp32", "--threads", 1]
+"""Whether or not this CPU has bf16."""
+TINY = ["--width", 4, "--identities", 6, "--views", 3, "--confusers", 4, *ON_CPU]
+EXAMPLES = Path(__file__).parent.parent / "examples"
+OWN_NETWORK, OWN_LOSS = f"{EXAMPLES}/own_network.py:residual", f"{EXAMPLES}/own_loss.py:multi_similarity"
 ON_CARD = ["--identities", 4, "--views", 2, "--confusers", 3, "--device", "cuda"]
 """The full width, on so few patches that the pretend card keeps up."""
 

@@ -17,6 +17,7 @@ from patchmill.pipeline.devices import resolve_device
 from patchmill.train.evaluate.describer import Describer
 from patchmill.train.evaluate.evaluation import assess, eval_set_for
 from patchmill.train.export.extra import needing_the_extra
+from patchmill.train.export.facts import facts_of
 from patchmill.train.export.threshold import Threshold
 from patchmill.train.job.launch import Launch
 from patchmill.train.job.stopping import Stopper
@@ -114,10 +115,11 @@ def export_onnx(
     size: int | tuple[int, int] | None = None,
     channels: int = 1,
     threshold: float | None = None,
+    precision: str = "fp32",
 ) -> None:
     """Write any module as an ONNX file that has been checked against it, and gives descriptors of unit length.
 
-    It takes patches of `channels` and `size`, which Patchmill's own models know.
+    It takes patches of `channels` and `size`, which Patchmill's own models know. `precision` may be "fp16".
     """
     net = copy.deepcopy(model).cpu().float()
     sides = (size, size) if isinstance(size, int) else size
@@ -132,4 +134,5 @@ def export_onnx(
     with needing_the_extra():
         from patchmill.train.export.onnx_file import export
 
-        export(net, Path(out), channels, Threshold(threshold, "unknown" if threshold is None else "given on export"))
+        given = Threshold(threshold, "unknown" if threshold is None else "given on export")
+        export(net, Path(out), facts_of(net, channels, given, None), precision)

@@ -22,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=PRESETS,
         action="append",
         default=[],
-        help="best is for log-polar patches and cartesian for ordinary ones; add a second, cpu, for a narrow network "
-        "on a small batch (default: recipe)",
+        help="compact or precise for log-polar patches, and cartesian for ordinary ones; add a second, small, for a "
+        "batch that suits a CPU (default: recipe)",
     )
     parser.add_argument(
         "--config", type=Path, metavar="F.toml", help="settings that override the preset; flags override both"

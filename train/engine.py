@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
-from typing import cast
+from typing import Self, cast
 
 import pyarrow
 import torch
@@ -35,6 +35,11 @@ class Engine:
     recompute: bool = False
     compiled: Callable[[Tensor], Tensor] | None = None
     description: str = ""
+
+    def for_inference(self) -> Self:
+        """Of a network that is in training. So little work would never repay compiling it."""
+        dtype = torch.promote_types(self.dtype, torch.float32) if self.device.type == "cpu" else self.dtype
+        return replace(self, compiled=None, dtype=dtype)
 
     @property
     def chunk(self) -> int:
@@ -80,15 +85,19 @@ def compiled(net: Network) -> Callable[[Tensor], Tensor]:
     return CompiledNetwork(net)
 
 
-def choose_precision(device: torch.device, choice: str) -> str:
-    has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-    if choice == "bf16" and device.type == "cuda" and not has_bf16:
+def choose_precision(device: torch.device, choice: str, training: bool = True) -> str:
+    """A CPU with bf16 in hardware trains in it, but describes in float32, as the exported file will."""
+    if device.type == "cpu":
+        has_bf16 = training and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+    elif not (has_bf16 := torch.cuda.get_device_capability(device) >= (8, 0)) and choice == "bf16":
         raise PatchmillError(f"{torch.cuda.get_device_name(device)} has no bf16; use --precision fp32")
     return choice if choice != "auto" else "bf16" if has_bf16 else "fp32"
 
 
-def choose_engine(net: Network, device: torch.device, placement: Placement, ranks: Ranks = ALONE) -> Engine:
-    precision = choose_precision(device, placement.precision)
+def choose_engine(
+    net: Network, device: torch.device, placement: Placement, ranks: Ranks = ALONE, training: bool = True
+) -> Engine:
+    precision = choose_precision(device, placement.precision, training)
     obstacle = obstacle_to_fast_path(net, device, precision, placement.kernels)
     failure = None if obstacle else _self_check(cast(DescriptorNet, net), device)
     # The two paths exchange different sums, so where one rank falls back, all do.

@@ -27,7 +27,7 @@ class Trainer:
     def __init__(self, plan: Plan, last: Checkpoint | None = None) -> None:
         self.plan, self.net = plan, plan.engine.net
         share_statistics(self.net, plan.ranks, plan.settings.batch_size)
-        self.optimisers, self.guard = Optimisers(self.net, plan.settings), Guard(self.net)
+        self.optimisers, self.guard = Optimisers(self.net, plan.settings, plan.engine.dtype), Guard(self.net)
         if last is not None:
             last.fill(self.net)  # now in the engine's precision
             self.optimisers.load(last.optimizer)

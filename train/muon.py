@@ -35,7 +35,9 @@ class Muon(torch.optim.Optimizer):
     found_inf: Tensor
     """As for torch's fused optimisers: where it is not zero, the step changes nothing."""
 
-    def __init__(self, kernels: Iterable[Tensor], lr: float, weight_decay: float) -> None:
+    def __init__(self, kernels: Iterable[Tensor], lr: float, weight_decay: float, dtype: torch.dtype) -> None:
+        """`dtype` is that of the iteration on a CPU, where it is a tenth of a small network's step."""
+        self.dtype = dtype
         super().__init__(kernels, {"lr": lr, "weight_decay": weight_decay})
         for kernel in self.param_groups[0]["params"]:
             self.state[kernel]["momentum_buffer"] = torch.zeros_like(kernel)
@@ -51,7 +53,7 @@ class Muon(torch.optim.Optimizer):
             torch.where(skip, momentum, new, out=momentum)
         ahead = [matrix.flatten(1) for matrix in torch._foreach_lerp(gradients, momenta, MOMENTUM)]
         # So small a product costs a GPU its launch, and a CPU its arithmetic, which padding would treble.
-        updates = orthogonalised(ahead) if skip.is_cuda else [orthogonalised([matrix])[0] for matrix in ahead]
+        updates = orthogonalised(ahead) if skip.is_cuda else [orthogonalised([m.to(self.dtype)])[0] for m in ahead]
         decayed = torch._foreach_mul(kernels, 1 - group["lr"] * group["weight_decay"])
         for kernel, moved, update in zip(kernels, decayed, updates, strict=True):
             rate = group["lr"] * max(1, len(update) / update.shape[1]) ** 0.5

@@ -15,12 +15,12 @@ State = dict[int, dict[str, Tensor]]
 
 
 class Optimisers:
-    def __init__(self, net: nn.Module, settings: Settings) -> None:
+    def __init__(self, net: nn.Module, settings: Settings, dtype: torch.dtype) -> None:
         self._parameters = parameters = [p for p in net.parameters() if p.requires_grad]
         shared: dict[str, Any] = {"lr": settings.learning_rate, "weight_decay": settings.weight_decay}
         self._paces: dict[torch.optim.Optimizer, float] = {}
         if settings.optimizer == "muon" and (kernels := [p for p in parameters if p.ndim > 1]):
-            self._paces[Muon(kernels, **shared)] = MUON_PACE
+            self._paces[Muon(kernels, dtype=dtype, **shared)] = MUON_PACE
             parameters = [p for p in parameters if p.ndim <= 1]
         if settings.optimizer == "sgd":
             sgd = torch.optim.SGD(parameters, momentum=0.9, fused=True, **shared)

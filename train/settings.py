@@ -100,7 +100,9 @@ class Placement(_Checked):
     """Where and how a run runs. Any of it may change on resuming."""
 
     device: str = _setting("auto", "auto, cpu, cuda or cuda:N")
-    precision: str = _setting("auto", "auto is bf16 on a GPU that has it", choices=("auto", "bf16", "fp32", "fp64"))
+    precision: str = _setting(
+        "auto", "auto trains in bf16 where the hardware has it", choices=("auto", "bf16", "fp32", "fp64")
+    )
     kernels: str = _setting(
         "auto",
         "fast fails where auto would fall back; compiled is torch.compile",
@@ -123,12 +125,20 @@ class Placement(_Checked):
 DESIGN = "body", "width", "wrap", "blur_pool", "head", "descriptor_length"
 """The settings that shape our network."""
 
+_BEST = {"wrap": True, "augment": "log-polar", "optimizer": "muon", "temperature": 0.1}
+_SMALL_NETWORK = _BEST | {"head": "harmonic", "dropout": 0.0, "masks": "ignore"}
+
 PRESETS: dict[str, dict[str, Any]] = {
     "recipe": {},
-    "best": {"wrap": True, "augment": "log-polar", "optimizer": "muon", "temperature": 0.1},
+    "compact": _SMALL_NETWORK | {"body": "light", "width": 16},
+    "precise": _SMALL_NETWORK | {"body": "deep", "width": 24},
+    "best": _BEST,
+    "blobboards": {"wrap": True, "blur_pool": True, "head": "fourier", "masks": "ignore"},
     "cartesian": {"head": "grid", "augment": "cartesian", "optimizer": "muon"},
     "cpu": {"width": 8, "identities": 48, "views": 3, "confusers": 32, "steps": 300},
+    "small": {"identities": 96, "views": 2, "confusers": 32, "steps": 1500},
 }
+"""A released preset never changes, or its runs could not resume."""
 
 _FIELDS: dict[str, Field[Any]] = {setting.name: setting for kind in (Settings, Placement) for setting in fields(kind)}
 

@@ -1,4 +1,4 @@
-"""Put this machine's card to the test, or measure a training step, the loader or ingest."""
+"""Put this machine's card to the test, or measure a training step, learning, inference, the loader or ingest."""
 
 import argparse
 import json
@@ -56,6 +56,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     step.add_argument(
         "--start-up", action=argparse.BooleanOptionalAction, default=True, help="time fresh processes too"
     )
+    inference = add("inference", "inference", "each preset's exported file in ONNX Runtime, beside the first one's")
+    usual = ["blobboards", "recipe", "precise", "compact"]
+    about = f"(default: {' '.join(usual)})"
+    inference.add_argument("--presets", nargs="+", choices=PRESETS, default=usual, metavar="NAME", help=about)
+    inference.add_argument("--batch", type=at_least(1), default=64, metavar="N", help="(default: 64)")
+    inference.add_argument("--precision", choices=["fp32", "fp16"], default="fp32", help="(default: fp32)")
+    inference.add_argument("--rounds", type=at_least(1), default=7, metavar="N", help="timed rounds (default: 7)")
+    add_flags(inference, ["device", "threads"])
+    learning = add("learning", "learning", "how soon --preset compact reaches the top-1 of --preset best --preset cpu")
+    learning.add_argument("corpus", type=place_of, metavar="CORPUS")
+    learning.add_argument("--top1", type=float, metavar="X", help="the score to reach instead, such as 0.95")
+    add_flags(learning, ["steps", "seed", "device", "precision", "threads"])
     ingest_speed.add_arguments(
         add("ingest", "ingest", "ingest of a shuffled file from a cold disk, beside the disk's own speed")
     )

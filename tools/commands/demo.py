@@ -10,12 +10,12 @@ from patchmill.ingest.corpus.reading import Corpus
 from patchmill.train.job.launch import Launch
 from patchmill.train.job.stopping import Status, Stopper
 from patchmill.train.job.watchdog import Watchdog, phase
-from patchmill.train.settings import PRESETS, Placement, add_flags, layered
+from patchmill.train.settings import PRESETS, Placement, add_flags, layered, read_config
 
 # The identities, views and confusers to render, and the settings to train with.
 SCALES = {
-    "cpu": ((1500, 6, 1000), PRESETS["cpu"] | {"steps": 150}),
-    "cuda": ((4000, 12, 8192), PRESETS["recipe"] | {"steps": 300}),
+    "cpu": ((1500, 4, 500), PRESETS["compact"] | PRESETS["small"] | {"steps": 120}),
+    "cuda": ((4000, 12, 8192), PRESETS["compact"] | {"steps": 300}),
 }
 SCORED_PATCHES = 2048
 
@@ -36,12 +36,14 @@ def command(arguments: argparse.Namespace) -> int:
             from patchmill.train.evaluate.holdout import validation_set
             from patchmill.train.plan import first_network
             from patchmill.train.run.checkpoint import choose
+            from patchmill.train.run.folder import SETTINGS
             from patchmill.train.start import run_training
 
         device = resolve_device(vars(arguments).get("device", "auto"))
         counts, preset = SCALES[device.type]
-        settings, placement = layered(preset, vars(arguments), {"device": str(device)})
         source, folder, run = (arguments.out / name for name in ("blobs.h5", "corpus", "run"))
+        begun = read_config(run / SETTINGS) if (run / SETTINGS).is_file() else None
+        settings, placement = layered(begun or preset, vars(arguments), {"device": str(device)})
         if not source.exists():
             arguments.out.mkdir(parents=True, exist_ok=True)
             with phase(f"rendering {source}"):
@@ -51,7 +53,7 @@ def command(arguments: argparse.Namespace) -> int:
 
         eval_set = validation_set(corpus)
         assert eval_set is not None
-        untrained = choose_engine(first_network(settings, corpus), device, placement)
+        untrained = choose_engine(first_network(settings, corpus), device, placement, training=False)
         print(f"before training: {evaluate(untrained, corpus, eval_set, SCORED_PATCHES)[0]}", flush=True)
         with Stopper() as stopper:
             ending = run_training(folder, run, settings, placement, stopper, Launch())

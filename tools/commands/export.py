@@ -18,8 +18,10 @@ def similarity(text: str) -> float:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
+    add_model_arguments(parser, precision=False)
     add = parser.add_argument
+    about = "fp16 is for GPUs, and keeps float32 at both ends; any other gives a float32 file (default: fp32)"
+    add("--precision", choices=["fp32", "fp16", "auto", "bf16", "fp64"], default="auto", help=about)
     add("--out", type=Path, required=True, metavar="MODEL.onnx")
     add("--channels", type=int, choices=[1, 2], default=1, help="2 takes a validity mask, if the model has learnt to")
     add("--threshold", type=similarity, metavar="X", help="to record, as `eval` prints it (default: the validation's)")
@@ -28,13 +30,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def command(arguments: argparse.Namespace) -> None:
     from patchmill.train.engine import start_device
+    from patchmill.train.export.facts import facts_of
     from patchmill.train.export.threshold import Threshold, find_threshold
     from patchmill.train.run.checkpoint import choose
 
     with needing_the_extra():
         from patchmill.train.export.onnx_file import export
 
-    _, placement = from_values(vars(arguments))
+    half = arguments.precision == "fp16"
+    _, placement = from_values(vars(arguments) | ({"precision": "auto"} if half else {}))
     start_device(replace(placement, device="cpu"))  # for the check; only computing a threshold takes a GPU
     out, channels, checkpoint = arguments.out, arguments.channels, choose(arguments.run, arguments.checkpoint)
     net = checkpoint.network(arguments.network)
@@ -48,7 +52,7 @@ def command(arguments: argparse.Namespace) -> None:
     else:
         threshold = Threshold(arguments.threshold, "given with --threshold")
     with needing_the_extra():
-        difference = export(net, out, channels, threshold, checkpoint)
+        difference = export(net, out, facts_of(net, channels, threshold, checkpoint), "fp16" if half else "fp32")
     shape = ", ".join(map(str, (channels, *checkpoint.corpus["shape"])))
     print(f"{out}: the model of step {checkpoint.step:,}, for (batch, {shape}), within {difference:.1g} of PyTorch")
     if threshold.value is not None:

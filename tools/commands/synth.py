@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--views", type=at_least(1), default=10, metavar="N", help="of each identity (default: 10)")
     add("--confusers", type=at_least(0), default=2048, metavar="N", help="(default: 2048)")
     add("--seed", type=at_least(0), default=0, metavar="N", help="different seeds share no identity (default: 0)")
+    add("--hard", action="store_true", help="views bad enough to rank good models: steep, noisy and partly hidden")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
     add("--overwrite", action="store_true", help="replace what is there")
     parser.set_defaults(command=command)
@@ -39,7 +40,7 @@ def command(arguments: argparse.Namespace) -> None:
     if size > (free := shutil.disk_usage(out.parent).free) and (as_file or not out.exists()):
         raise PatchmillError(f"{out} needs {format_bytes(size)}, but its disk has {format_bytes(free)} free")
 
-    source = synthetic_source(*counts, arguments.seed, resolve_device(arguments.device))
+    source = synthetic_source(*counts, arguments.seed, resolve_device(arguments.device), arguments.hard)
     if as_file:
         write_hdf5(source, out)
         print(

@@ -13,14 +13,16 @@ from patchmill.ingest.base.durable import atomic_write
 from patchmill.ingest.base.progress import Progress
 from patchmill.ingest.sources.source import BadRows, Block, Labels, Part, Source
 from patchmill.pipeline.sampling import chance
-from patchmill.tools.synth.blobs import PATTERN, SIDE, Camera
+from patchmill.tools.synth.blobs import EASY, HARD, PATTERN, SIDE, Camera
 
 BLOBS_A_BOARD = 50
 BLOCK_ROWS = 256
 
 
-def synthetic_source(identities: int, views: int, confusers: int, seed: int, device: torch.device) -> Source:
-    camera, path = Camera(device), Path(f"synthetic-{seed}")
+def synthetic_source(
+    identities: int, views: int, confusers: int, seed: int, device: torch.device, hard: bool = False
+) -> Source:
+    camera, path = Camera(device, HARD if hard else EASY), Path(f"synthetic-{seed}")
     codes = (chance.permutation(chance.key(seed, "rows"), identities * views) % identities).astype(np.int32)
     names = [(f"{seed:x}-{n // BLOBS_A_BOARD:04x}", n % BLOBS_A_BOARD + 1) for n in range(identities)]
     known = _patterns(chance.key(seed, "identities"), identities)

@@ -1,6 +1,6 @@
 """The scores of a fixed sample during training. They are `eval`'s own, without the intervals."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -89,5 +89,4 @@ def open_validation(corpus: Corpus, engine: Engine, settings: Settings, ranks: R
     # A forward pass is a third of a step, so three batches' worth cost one step in every fifty.
     draw = eval_set.sample(corpus, min(8192, max(64, 3 * settings.batch_size)))
     log.info(f"validating every {settings.validate_every} steps on a fixed sample of {len(draw.labels):,} patches")
-    engine = replace(engine, compiled=None)  # so little work would never repay compiling it
-    return Validation(corpus, draw, engine, min(engine.chunk, settings.batch_size // ranks.size), ranks)
+    return Validation(corpus, draw, engine.for_inference(), min(engine.chunk, settings.batch_size // ranks.size), ranks)

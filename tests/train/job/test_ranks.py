@@ -13,7 +13,7 @@ from pathlib import Path
 import pretend_card
 import pytest
 import torch
-from training import TINY, make_corpus, metrics, patchmill, wait_for_step
+from training import ON_CPU, OWN_LOSS, OWN_NETWORK, TINY, make_corpus, metrics, patchmill, wait_for_step
 
 from patchmill.train.run.checkpoint import Checkpoint
 
@@ -24,6 +24,7 @@ JOBS = {
     "augmented": [*UNEVEN, *ONE_STEP, "--augment", "log-polar", "--wrap"],
     "fp64": [*UNEVEN, "--steps", 10, "--precision", "fp64"],
     "muon": [*UNEVEN, "--steps", 10, "--precision", "fp64", "--optimizer", "muon"],
+    "own": [*UNEVEN, "--steps", 10, "--precision", "fp64", "--network", OWN_NETWORK, "--loss", OWN_LOSS],
 }
 FAST = ["--identities", 2, "--views", 2, "--confusers", 1, "--dropout", 0, "--validate-every", 0, *ONE_STEP]
 TRAIN = [sys.executable, "-m", "patchmill.train"]
@@ -73,7 +74,7 @@ def assert_same_gradients(run, other, tolerance):
 
 def assert_same_weights(run, other):
     ours, theirs = (Checkpoint.load(folder / "last.pt").model for folder in (run, other))
-    assert ours["project.weight"].dtype == torch.float64
+    assert next(iter(ours.values())).dtype == torch.float64
     torch.testing.assert_close(ours, theirs, atol=1e-8, rtol=0)
     assert metrics(run) == [pytest.approx(line, abs=1e-7) for line in metrics(other)]
 
@@ -96,7 +97,7 @@ def test_any_number_of_ranks_learns_the_same(corpus, alone, tmp_path, size):
     assert f"{size} ranks on 1 node" in said[0] and not any("step" in text for text in said[1:])
     for name in "fp32", "augmented":
         assert_same_gradients(tmp_path / name, alone / name, 1e-4)
-    for name in "fp64", "muon":
+    for name in "fp64", "muon", "own":
         assert_same_weights(tmp_path / name, alone / name)
     assert len(list(tmp_path.glob("fp64/events.*"))) == 1
 
@@ -104,8 +105,8 @@ def test_any_number_of_ranks_learns_the_same(corpus, alone, tmp_path, size):
 @pytest.mark.skipif(find_spec("triton") is None or torch.cuda.is_available(), reason="needs Triton's interpreter")
 def test_the_fast_paths_statistics_are_the_whole_batchs(tmp_path):
     corpus = make_corpus(tmp_path, views=(2, 2), confusers=1, side=64).path
-    assert patchmill("train", corpus, "--out", tmp_path / "alone", *FAST, "--device", "cpu") == 0
-    run_jobs(2, [[corpus, "--out", tmp_path / "split", *FAST, "--device", "cpu", "--kernels", "fast"]])
+    assert patchmill("train", corpus, "--out", tmp_path / "alone", *FAST, *ON_CPU) == 0
+    run_jobs(2, [[corpus, "--out", tmp_path / "split", *FAST, *ON_CPU, "--kernels", "fast"]])
     assert_same_gradients(tmp_path / "split", tmp_path / "alone", 1e-2)  # a ReLU or two fall the other way
 
 

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from patchmill.train import DescriptorNet, supcon_loss
-from patchmill.train.network.operations import standardise
+from patchmill.train.network.heads import HEADS
+from patchmill.train.network.operations import standardise, wrapped
 
 
 @pytest.fixture(autouse=True)
@@ -58,3 +59,25 @@ def test_flat_patches_and_empty_masks_stay_finite(channels, flat):
 def test_a_patch_of_another_shape_is_refused():
     with pytest.raises(ValueError, match=r"\(N, 1, 64, 64\)"):
         DescriptorNet(width=2)(torch.rand(2, 1, 128, 128))
+
+
+def test_the_fourier_head_is_the_magnitudes_of_the_lowest_five_bins():
+    x = torch.rand(3, 6, 16, 7)
+    torch.testing.assert_close(HEADS["fourier"](6, 16, 7)(x), torch.fft.rfft(x, dim=2)[:, :, :5].abs())
+
+
+def test_the_harmonic_head_mixes_each_bin_by_a_complex_matrix():
+    head, x = HEADS["harmonic"](6, 16, 7), torch.rand(3, 6, 16, 7)
+    spectrum = torch.fft.rfft(x, dim=2).permute(2, 0, 3, 1).flatten(2)
+    mixed = [
+        values @ torch.complex(*matrix.chunk(2)).T for values, matrix in zip(spectrum, head.matrices, strict=False)
+    ]
+    torch.testing.assert_close(head(x), torch.stack(mixed, 2).abs()[..., None])
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3])
+def test_wrapping_is_a_circular_pad_with_its_gradient(rows):
+    x, pull = torch.rand(2, 3, 5, 4, requires_grad=True), torch.rand(2, 3, 5 + 2 * rows, 4)
+    ours, theirs = wrapped(x, rows), torch.nn.functional.pad(x, (0, 0, rows, rows), "circular")
+    assert torch.equal(ours, theirs) and torch.equal(wrapped(x.detach(), rows), theirs)
+    torch.testing.assert_close(torch.autograd.grad(ours, x, pull), torch.autograd.grad(theirs, x, pull))

@@ -170,7 +170,7 @@ def test_a_stored_run_of_format_1_opens_and_resumes_with_its_recorded_losses(tmp
     patches = torch.from_numpy(Corpus(stored / "corpus")[0].patches[:1, None])
     np.testing.assert_allclose(load_model(stored / "run")(patches).detach()[0, :8], expected["descriptor"], atol=1e-5)
 
-    flags = "--config", stored / "run/settings.toml", "--device", "cpu"
+    flags = "--config", stored / "run/settings.toml", "--device", "cpu", "--precision", "fp32"
     assert patchmill("train", stored / "corpus", "--out", stored / "run", *flags) == 0
     losses = [line["loss"] for line in metrics(stored / "run") if "loss" in line]
     assert losses == pytest.approx(expected["losses"], 1e-3)

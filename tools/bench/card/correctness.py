@@ -21,6 +21,7 @@ DESIGNS: dict[str, dict[str, Any]] = {
     "recipe": {"channels": 1},
     "best": {"channels": 1, "wrap": True},
     "cartesian": {"channels": 1, "head": "grid"},
+    "harmonic": {"channels": 1, "wrap": True, "head": "harmonic"},
     "best_with_masks": {"channels": 2, "wrap": True},
 }
 FIRST_LOSS_TOLERANCE, LAST_LOSS_TOLERANCE, TOP1_TOLERANCE, FPR95_TOLERANCE = 0.01, 0.05, 0.02, 0.01

@@ -21,10 +21,12 @@ from patchmill.train.settings import PRESETS, layered
 LEAST_SIMILARITY = 0.98
 """Between a descriptor from `embed` and the float32 network's. bf16 costs about 0.001."""
 COMPARED = 512
+TIMED = [name for name in PRESETS if name != "small"]
+"""The presets that have a network."""
 
 
 def steps(trial: Trial) -> Findings:
-    for preset in PRESETS:
+    for preset in TIMED:
         try:
             yield from _step(trial, preset)
         except (PatchmillError, RuntimeError) as error:  # the next preset may yet run
@@ -47,7 +49,7 @@ def _step(trial: Trial, preset: str) -> Findings:
 
 def baseline(trial: Trial, name: str) -> Findings:
     clock = Clock(torch.device(trial.device), 1 if trial.small else ROUNDS, brief=trial.small)
-    for number, preset in enumerate(PRESETS):
+    for number, preset in enumerate(TIMED):
         if name == "compiled" and number and not trial.on_gpu:
             yield Skip("a CPU compiles only the first preset, since each takes it half a minute")
             return
@@ -72,7 +74,7 @@ def inference(trial: Trial) -> Findings:
     yield time_inference(bench, batch)
 
     patches, began = np.arange(4 * len(batch.labels) if trial.small else corpus.views.sum()), time.perf_counter()
-    embed_corpus(bench.engine, corpus, patches, out)
+    embed_corpus(bench.engine.for_inference(), corpus, patches, out)
     yield {"embed_patches_per_second": len(patches) / (time.perf_counter() - began)}
     some = patches[:: -(-len(patches) // COMPARED)]
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):

@@ -39,7 +39,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def time_inference(bench: Workbench, batch: Batch) -> dict[str, float]:
     """As `embed` describes patches, once they are on the device."""
-    engine = inference_engine(bench.engine)
+    engine = inference_engine(bench.engine.for_inference())
     chunks = torch.split(batch.patches, engine.chunk)
     milliseconds = bench.clock.median_ms(lambda: [describe(engine, chunk) for chunk in chunks])
     return {"inference_patches_per_second": len(batch.patches) / milliseconds * 1e3}

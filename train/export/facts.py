@@ -1,0 +1,74 @@
+"""How an exported model is to be used. It goes into the ONNX file and, since Julia cannot read that, beside it."""
+
+import json
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from patchmill.ingest.base.durable import write_atomically
+from patchmill.ingest.base.progress import log
+from patchmill.train.export.threshold import Threshold
+from patchmill.train.network.base import Network
+from patchmill.train.network.descriptor_net import DescriptorNet
+from patchmill.train.run.checkpoint import Checkpoint
+
+FORMAT, VERSION = "patchmill-model", 1
+
+Facts = dict[str, Any]
+
+
+def facts_of(net: Network, channels: int, threshold: Threshold, checkpoint: Checkpoint | None) -> Facts:
+    (height, width), run = net.size, {}
+    geometry, rows, columns = None, "row", "column"
+    if checkpoint is not None:
+        corpus, settings = checkpoint.corpus, asdict(checkpoint.settings)
+        log_polar = corpus["log_polar"] and checkpoint.settings.head != "grid"  # ingest may only have guessed
+        geometry, rows, columns = ("log-polar", "angle", "log-radius") if log_polar else ("cartesian", "y", "x")
+        run = {"step": checkpoint.step, "settings": settings, "corpus_fingerprint": corpus["fingerprint"]}
+    masks = {
+        (2, 1): "trained with masks; every pixel is taken as valid",
+        (2, 2): "the second channel: 1 is valid and 0 is invalid",
+    }
+    facts = {
+        "geometry": geometry,
+        "axes": f"batch, channel, {rows}, {columns}",
+        "axes_column_major": f"{columns}, {rows}, channel, batch",
+        "julia": (
+            f"ONNXRunTime.jl takes an array of size (batch, {channels}, {height}, {width}), indexed as `axes`. The "
+            f"same bytes, passed without reordering, are an array of size ({width}, {height}, {channels}, batch), "
+            "indexed as `axes_column_major`"
+        ),
+        "height": height,
+        "width": width,
+        "channels": channels,
+        "mask": masks.get((net.channels, channels), "none"),
+        "intensities": "raw gray values, such as 0 to 1 or 0 to 255; the graph standardises each patch"
+        if isinstance(net, DescriptorNet)
+        else "gray values on the scale that the network was trained on",
+        "descriptor": f"{net.descriptor_length} float32 values of unit length",
+        "similarity": "cosine, which is the dot product; a pair matches at or above the threshold",
+        "threshold": threshold.value,
+        "threshold_source": threshold.source,
+    }
+    return {name: value for name, value in (facts | run).items() if value is not None}
+
+
+def as_metadata(facts: Facts) -> dict[str, str]:
+    return {name: value if isinstance(value, str) else json.dumps(value) for name, value in facts.items()}
+
+
+def write_beside(model: Path, facts: Facts) -> Path:
+    """As MODEL.json, unless another program's file has that name."""
+    path = model.with_suffix(".json")
+    if path == model or (path.exists() and not _is_ours(path)):
+        log.warning(f"{path} is not Patchmill's to replace, so the model's facts go into {model}.json")
+        path = Path(f"{model}.json")
+    write_atomically(path, json.dumps({"format": FORMAT, "version": VERSION} | facts, indent=1).encode() + b"\n")
+    return path
+
+
+def _is_ours(path: Path) -> bool:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return bool(json.loads(path.read_bytes())["format"] == FORMAT)
+    return False
