@@ -26,6 +26,18 @@ def shard_size(text: str) -> int:
     return byte_size(text)
 
 
+def radii(text: str) -> tuple[float, float]:
+    try:
+        inner, outer = map(float, text.split(","))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is no pair of radii; write them like 2,96") from None
+    return inner, outer
+
+
+def boards(text: str) -> list[str]:
+    return [board.strip() for board in text.split(",")]
+
+
 def add_read_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("how a source is read (`patchmill inspect SOURCE` shows its keys)").add_argument
     add("--patches-key", metavar="K", help="where the patches are: names joined by /")
@@ -61,11 +73,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="[SOURCE=]NAME",
         help="the split of every source, or of one (default: by name)",
     )
+    for split in "val", "test":
+        about = f"put these boards into {split}, with their references and confusers"
+        add(f"--{split}-boards", type=boards, action="extend", default=[], metavar="A,B", help=about)
     add("--pixels", choices=CHOICES["pixels"], help="how pixels are stored (default: uint8)")
     add("--compress", choices=CHOICES["compress"], help="compress each patch")
     add("--shard-size", type=shard_size, default=Request.shard_size, metavar="S", help="(default: 256MB)")
     add("--size", type=patch_size, metavar="N|HxW", help="resize every patch")
-    add("--geometry", choices=CHOICES["geometry"], help="what the patches are (default: by layout, else by their look)")
+    add("--geometry", choices=CHOICES["geometry"], help="what the patches are (default: by source, else by their look)")
+    add("--radii", type=radii, metavar="INNER,OUTER", help="the patches' radii in blob sigmas, where no source says")
     add(
         "--equal-labels",
         choices=CHOICES["equal_labels"],
@@ -103,6 +119,9 @@ def command(arguments: argparse.Namespace) -> None:
         "shard_size",
         "size",
         "geometry",
+        "radii",
+        "val_boards",
+        "test_boards",
         "equal_labels",
         "skip_bad",
         "append",

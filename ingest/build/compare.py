@@ -1,4 +1,4 @@
-"""A corpus against one of its sources: every label, every pixel, every mask."""
+"""A corpus against one of its sources: every label, pixel, mask, reference and angle, and the geometry."""
 
 import json
 import os
@@ -10,15 +10,26 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import Progress
+from patchmill.ingest.build.geometry import same_radius
 from patchmill.ingest.build.plan import SourceRows
 from patchmill.ingest.build.quantise import largest_value
 from patchmill.ingest.corpus.index import printable
-from patchmill.ingest.corpus.manifest import digest_of
+from patchmill.ingest.corpus.manifest import Encoding, SourceEntry, digest_of
 from patchmill.ingest.corpus.reading import Corpus, Indices, Rows, groups
 from patchmill.ingest.corpus.sample import VALID, dequantise
 from patchmill.ingest.sources import open_source
 from patchmill.ingest.sources.patches import Patches, blocks_of, prepare
-from patchmill.ingest.sources.source import CONFUSER, BadRows, Label, Part, ReadOptions, Source, label_text
+from patchmill.ingest.sources.source import (
+    CONFUSER,
+    BadRows,
+    Label,
+    Part,
+    ReadOptions,
+    Source,
+    board_of,
+    label_text,
+    last_field,
+)
 from patchmill.ingest.sources.survey import survey
 
 SHOWN = 20
@@ -47,6 +58,8 @@ def compare(corpus: Corpus, path: str | os.PathLike[str]) -> Comparison:
     rows, stored, result = SourceRows([source], ordinal), _StoredRows(corpus, ordinal), Comparison()
     labels = [corpus.label(sample) for sample in range(len(corpus))]
     affected: set[int] = set()
+    for difference in _other_geometry(source, entry, encoding):
+        result.note(difference)
     with Progress("comparing", len(rows)) as progress:
         for start, part in zip(rows.starts, source.parts, strict=False):
             held, bad = np.zeros((2, part.rows), bool)
@@ -58,7 +71,10 @@ def compare(corpus: Corpus, path: str | os.PathLike[str]) -> Comparison:
                 bad[[first + row for row in patches.bad]] = True
                 if isinstance(block, BadRows) and block.spoils_part:
                     bad[:] = True
-                for row, what in _differences(corpus, labels, part, first, patches, found, result):
+                differences = dict(_differences(corpus, labels, part, first, patches, found, result, entry))
+                if entry.annotated:
+                    differences = dict(_other_annotations(corpus, rows, start + first, found)) | differences
+                for row, what in sorted(differences.items()):
                     result.note(f"{part.locate(first + row)}: {what}")
                     affected.add(int(corpus.locate(found[row : row + 1])[0][0]))
                 progress.advance(len(block))
@@ -73,6 +89,39 @@ def compare(corpus: Corpus, path: str | os.PathLike[str]) -> Comparison:
 
 def _quoted(label: Label | None) -> str:
     return json.dumps(label, ensure_ascii=False)
+
+
+def _other_geometry(source: Source, entry: SourceEntry, encoding: Encoding) -> Iterator[str]:
+    patch_types = {part.patch_type: part.place for part in source.parts if part.patch_type}
+    for patch_type, place in patch_types.items():
+        if (patch_type == "log-polar") != encoding.log_polar or entry.patch_type not in (None, patch_type):
+            yield f"{place}: its patches are declared {patch_type}, unlike the corpus's"
+    for scale, place in {part.scale: part.place for part in source.parts if part.scale}.items():
+        if encoding.radii and not same_radius(scale, encoding.radii[1]):
+            yield f"{place}: its scale is {scale:g}, but the corpus's outer radius is {encoding.radii[1]:g}"
+
+
+def _other_annotations(corpus: Corpus, rows: SourceRows, start: int, found: Indices) -> Iterator[tuple[int, str]]:
+    held = np.flatnonzero(found >= 0)
+    samples, views = corpus.locate(found[held])
+    angles, kept = rows.angles[start + held], corpus.angles_of(samples, views)
+    for n in np.flatnonzero((angles != kept) & ~(np.isnan(angles) & np.isnan(kept))):
+        yield int(held[n]), f"its viewing angle is {_degrees(angles[n])}, but the corpus's is {_degrees(kept[n])}"
+    is_reference = rows.is_reference[start + held]
+    for n in np.flatnonzero(is_reference != corpus.is_reference(samples, views)):
+        yield int(held[n]), f"it is {'a' if is_reference[n] else 'no'} reference, unlike the corpus's patch"
+
+
+def _degrees(angle: float) -> str:
+    return "unknown" if np.isnan(angle) else f"{np.degrees(angle):.6g}°"
+
+
+def _same_identity(label: Label | None, held: Label | None, part: Part, entry: SourceEntry) -> bool:
+    """A global track id may be held without its board, or with the one that another source gave it."""
+    both_have_boards = entry.annotated and board_of(label) and board_of(held)
+    if part.global_ids and label is not None and held is not None and not both_have_boards:
+        label, held = last_field(label), last_field(held)
+    return label_text(label) == label_text(held)
 
 
 def _allowed_error(kept: Rows, values: NDArray[np.float32], quantised: bool) -> NDArray[np.floating]:
@@ -92,6 +141,7 @@ def _differences(
     patches: Patches,
     found: Indices,
     result: Comparison,
+    entry: SourceEntry,
 ) -> Iterator[tuple[int, str]]:
     rows = np.flatnonzero(found >= 0)
     if not len(rows):
@@ -112,7 +162,7 @@ def _differences(
         label, held = None if code == CONFUSER else part.labels.values[code], labels[samples[n]]
         if row in patches.bad:
             yield row, f"{patches.bad[row]}, but the corpus holds it under {_quoted(held)}"
-        elif label_text(label) != label_text(held):
+        elif not _same_identity(label, held, part, entry):
             yield row, f"its label is {_quoted(label)}, but the corpus holds it under {_quoted(held)}"
         elif error[n] > allowed[n]:
             yield row, f"a pixel differs by {error[n]:.3g} from the corpus's, under {_quoted(held)}"

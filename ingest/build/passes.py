@@ -10,7 +10,7 @@ from dataclasses import asdict
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from patchmill.ingest.base.durable import atomic_write, sole_writer, write_atomi
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import Progress, format_bytes, log
 from patchmill.ingest.base.threads import default_workers, ordered_map
+from patchmill.ingest.build.boards import held_boards, stored_boards, torn_boards
+from patchmill.ingest.build.geometry import Radii
 from patchmill.ingest.build.plan import Plan
 from patchmill.ingest.build.request import Request, check_each_source_is_new
 from patchmill.ingest.build.shard_writer import Receipt, write_file, write_shard
@@ -29,7 +31,8 @@ from patchmill.ingest.corpus.pairs import pairs_table
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.remote.url import folder_to_change
 from patchmill.ingest.sources import open_source
-from patchmill.ingest.sources.source import ReadOptions, Source
+from patchmill.ingest.sources.folders import composed, some_of
+from patchmill.ingest.sources.source import ReadOptions, Source, board_of
 from patchmill.ingest.sources.splits import chosen_split
 from patchmill.ingest.sources.survey import Survey, survey
 
@@ -57,6 +60,9 @@ def ingest(
     append: bool = False,
     overwrite: bool = False,
     workers: int | None = None,
+    val_boards: str | Iterable[str] = (),
+    test_boards: str | Iterable[str] = (),
+    radii: tuple[float, float] | None = None,
 ) -> Corpus:
     """Write `sources` into the corpus `out`, carrying on from where the same call was cut off.
 
@@ -79,6 +85,9 @@ def ingest(
         shard_size=shard_size,
         size=(size, size) if isinstance(size, int) else size and (size[0], size[1]),
         geometry=geometry,
+        radii=None if radii is None else cast(Radii, tuple(map(float, radii))),
+        val_boards=_boards(val_boards),
+        test_boards=_boards(test_boards),
         equal_labels=equal_labels,
         skip_bad=skip_bad,
         append=append,
@@ -91,6 +100,11 @@ def ingest(
     if not opened:
         raise PatchmillError("there are no sources to ingest")
     return build(opened, folder, request, workers)
+
+
+def _boards(given: str | Iterable[str]) -> tuple[str, ...]:
+    names = [name.strip() for name in given.split(",")] if isinstance(given, str) else given
+    return tuple(composed(str(name)) for name in names)
 
 
 def build(sources: Sequence[Source], out: Path, request: Request, workers: int | None = None) -> Corpus:
@@ -133,10 +147,12 @@ def _write_generation(surveys: Sequence[Survey], workspace: Workspace, request: 
     base = Corpus(out) if request.append else None
     old = base.manifest if base else None
     check_each_source_is_new(surveys, old)
+    held = held_boards(request.held_boards, sources, base)
     plan = Plan(
         sources,
         request.encoding(surveys, old),
         split=request.split,
+        held_boards=held,
         distinct_labels=request.equal_labels == "distinct",
         shard_size=request.shard_size,
         generation=workspace.generation,
@@ -186,6 +202,7 @@ def _write_generation(surveys: Sequence[Survey], workspace: Workspace, request: 
         sources=old.sources + entries if old else entries,
         shards=shards,
         files=files,
+        held_boards=held,
     )
     write_atomically(out / MANIFEST, manifest.to_bytes())
 
@@ -200,6 +217,12 @@ def _announce(plan: Plan, sources: Sequence[Source], request: Request) -> None:
         declared = {part.split} if isinstance(part.split, str) else set(part.split or ())
         if chosen_split(source.path, request.split) == "train" and (held := sorted(declared - {"train"})):
             log.warning(f"{part.file} declares the split {', '.join(held)}, but --split puts it into train")
+    if any(part.is_reference for _, _, part in plan.rows.parts) or (plan.base and plan.base.has_references):
+        placed = {(board_of(identity.label), identity.split) for identity in plan.identities}
+        if torn := some_of(torn_boards(placed | stored_boards(plan.base))):
+            log.warning(
+                f"the boards {torn} lie in several splits, but a reference serves only its own; see --val-boards"
+            )
     if plan.respelled:
         label, spelled = next(iter(plan.respelled.items()))
         log.warning(f"{len(plan.respelled):,} labels join others that read the same, as {label!r} joins {spelled!r}")
@@ -217,16 +240,20 @@ def _announce(plan: Plan, sources: Sequence[Source], request: Request) -> None:
 
 
 def _source_entry(found: Survey, request: Request) -> SourceEntry:
-    options = asdict(request.options)
+    options, parts = asdict(request.options), found.source.parts
     if options["negative_labels"] is None:  # earlier releases can then compare the corpus with its sources too
         del options["negative_labels"]
     return SourceEntry(
         name=found.source.name_of(found.source.path),
         format=found.source.format,
-        rows=sum(part.rows for part in found.source.parts),
+        rows=sum(part.rows for part in parts),
         signature=found.signature,
         options=options,
         resized=request.size is not None,
+        patch_type=next((part.patch_type for part in parts if part.patch_type), None),
+        annotated=any(
+            part.is_reference or part.angles is not None or (part.global_ids and part.boards) for part in parts
+        ),
     )
 
 

@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES, MAX_LABEL_CHARACTERS, MAX_ROWS
 from patchmill.ingest.base.progress import format_bytes
+from patchmill.ingest.build.boards import held_splits
+from patchmill.ingest.build.track_ids import track_spellings
 from patchmill.ingest.corpus.manifest import Encoding
 from patchmill.ingest.corpus.reading import Corpus, Indices, groups
 from patchmill.ingest.corpus.sample import ALIGNMENT, Origin
@@ -107,6 +109,7 @@ class Plan:
         encoding: Encoding,
         *,
         split: str | Mapping[str, str] | None,
+        held_boards: Mapping[str, str],
         distinct_labels: bool,
         shard_size: int,
         generation: int,
@@ -117,11 +120,12 @@ class Plan:
         self.first_key = base.manifest.next_key if base else 0
 
         old = _identities_of(base) if base else {}
-        numbering = _Numbering(old)
+        numbering = _Numbering(old, {} if distinct_labels else track_spellings(sources, base))
         number_of_row = np.empty(len(self.rows), np.int32)
-        for start, (ordinal, source, part) in zip(self.rows.starts, self.rows.parts, strict=False):
+        held = (splits for source in sources for splits in held_splits(source, held_boards))
+        for start, (ordinal, source, part), by_board in zip(self.rows.starts, self.rows.parts, held, strict=False):
             scope = ordinal if distinct_labels or source.local_labels else None
-            for name, rows in _rows_by_split(split_of_part(source.path, part, split)):
+            for name, rows in _rows_by_split(split_of_part(source.path, part, split), by_board):
                 number_of_row[start : start + part.rows][rows] = numbering.of_rows(part, rows, name, scope)
         numbers = numbering.numbers
         self.respelled = numbering.respelled
@@ -189,21 +193,26 @@ def _place(identity: Identity) -> tuple[object, ...]:
     return identity.split != "train", identity.split, identity.label is None, shuffled, name
 
 
-def _rows_by_split(split: str | Sequence[str]) -> list[tuple[str, Indices | slice]]:
-    if isinstance(split, str):
+def _rows_by_split(split: str | Sequence[str], by_board: Labels | None) -> list[tuple[str, Indices | slice]]:
+    """A held board's split outranks any other."""
+    if isinstance(split, str) and by_board is None:
         return [(checked_split(split), slice(None))]
-    names = {name: code for code, name in enumerate(dict.fromkeys(split))}
-    codes = np.fromiter((names[name] for name in split), np.int32)
-    return [(checked_split(name), np.flatnonzero(codes == code)) for name, code in names.items()]
+    own = Labels.of([split] if isinstance(split, str) else split)
+    names, codes = list(own.values), own.codes
+    if by_board is not None:
+        codes = np.where(by_board.codes == CONFUSER, codes, by_board.codes + len(names))
+        names += by_board.values
+    return [(checked_split(str(names[code])), rows) for code, rows in groups(codes)]
 
 
 class _Numbering:
     """Numbers the samples as they are met. Labels that read alike are one, spelled as the corpus first had it."""
 
-    def __init__(self, known: Iterable[Identity]) -> None:
+    def __init__(self, known: Iterable[Identity], tracks: Mapping[Label, Label]) -> None:
         self.numbers: dict[Identity, int] = {}
         self.respelled: dict[Label, Label] = {}
         self._spellings = {(old.scope, label_text(old.label)): old.label for old in known if old.label is not None}
+        self._tracks = tracks
         self._confusers: Counter[str] = Counter()
 
     def of(self, identity: Identity) -> int:
@@ -222,6 +231,8 @@ class _Numbering:
             if len(str(label)) > MAX_LABEL_CHARACTERS:
                 where = part.locate(int(np.argmax(part.labels.codes == code)))
                 raise PatchmillError(f"{where}: the label is past the limit of {MAX_LABEL_CHARACTERS} characters")
+            if part.global_ids and scope is None:
+                label = self._tracks.get(label, label)
             lookup[code] = self.of(Identity(split, scope, self._spelled(label, scope)))
         numbers, loose = lookup[codes], np.flatnonzero(codes == CONFUSER)
         numbers[loose] = self._of_confusers(len(loose), split)

@@ -1,13 +1,14 @@
 """What the user asked of an ingest, checked against the sources and the corpus before anything is written."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import MAX_SIDE
-from patchmill.ingest.base.progress import log
+from patchmill.ingest.build.geometry import Radii, is_log_polar, radii_of
 from patchmill.ingest.build.quantise import PIXEL_TYPES
 from patchmill.ingest.corpus.manifest import Encoding, Manifest, digest_of
 from patchmill.ingest.sources.source import ReadOptions, Source
@@ -33,6 +34,9 @@ class Request:
     shard_size: int = 256_000_000
     size: tuple[int, int] | None = None
     geometry: str | None = None
+    radii: Radii | None = None
+    val_boards: tuple[str, ...] = ()
+    test_boards: tuple[str, ...] = ()
     equal_labels: str = "same"
     skip_bad: bool = False
     append: bool = False
@@ -44,10 +48,18 @@ class Request:
                 raise PatchmillError(f"{name} cannot be {value!r}; choose from {', '.join(choices)}")
         if self.size is not None and not all(1 <= side <= MAX_SIDE for side in self.size):
             raise PatchmillError(f"--size must be from 1 to {MAX_SIDE} pixels a side")
+        if self.radii is not None and not (len(self.radii) == 2 and 0 <= self.radii[0] < self.radii[1] < math.inf):
+            raise PatchmillError("--radii must be an inner radius of 0 or more and a larger outer one, like 2,96")
+        if both := [board for board in self.val_boards if board in self.test_boards]:
+            raise PatchmillError(f"--val-boards and --test-boards both name {both[0]}; give it to one")
         if self.shard_size < 1:
             raise PatchmillError("--shard-size must be above 0")
         if self.append and self.overwrite:
             raise PatchmillError("--append and --overwrite exclude each other; give one")
+
+    @property
+    def held_boards(self) -> dict[str, str]:
+        return dict.fromkeys(self.val_boards, "val") | dict.fromkeys(self.test_boards, "test")
 
     def job(self, surveys: Sequence[Survey]) -> str:
         """A digest that changes with the request, and with any file of any source."""
@@ -75,18 +87,21 @@ class Request:
     def encoding(self, surveys: Sequence[Survey], base: Manifest | None) -> Encoding:
         sources = [survey.source for survey in surveys]
         channels = 2 if any(part.masked for source in sources for part in source.parts) else 1
-        log_polar = None if self.geometry is None else self.geometry == "log-polar"
         if base is None:
             shape = self.size or commonest_shape(sources)
             if not all(1 <= side <= MAX_SIDE for side in shape):
                 raise PatchmillError(
                     f"{sources[0].path}: patches of {shape[0]}×{shape[1]} are past the limit of {MAX_SIDE}"
                 )
-            log_polar = _judge_geometry(surveys) if log_polar is None else log_polar
-            pixels = self.pixels or "uint8"
-            return Encoding(shape=shape, channels=channels, log_polar=log_polar, pixels=pixels, codec=self.compress)
+            pixels, codec = self.pixels or "uint8", self.compress
+        else:
+            self._check_append(old := base.encoding)
+            shape, channels, pixels, codec = old.shape, max(channels, old.channels), old.pixels, old.codec
+        log_polar = is_log_polar(surveys, self.geometry, base)
+        radii = radii_of(surveys, self.radii, base, log_polar)
+        return Encoding(shape=shape, channels=channels, log_polar=log_polar, pixels=pixels, codec=codec, radii=radii)
 
-        old = base.encoding
+    def _check_append(self, old: Encoding) -> None:
         for flag, asked, stored in (
             ("--size", self.size, old.shape),
             ("--pixels", self.pixels, old.pixels),
@@ -95,7 +110,6 @@ class Request:
         ):
             if asked not in (None, stored):
                 raise PatchmillError(f"{flag} {asked} differs from the corpus's {stored}; an append cannot change it")
-        return replace(old, channels=max(channels, old.channels))
 
 
 def check_each_source_is_new(surveys: Sequence[Survey], base: Manifest | None) -> None:
@@ -111,13 +125,3 @@ def check_each_source_is_new(surveys: Sequence[Survey], base: Manifest | None) -
                 f"{path} has the labels and the first patches of {held[survey.signature]}, which the corpus "
                 "already holds; leave it out"
             )
-
-
-def _judge_geometry(surveys: Sequence[Survey]) -> bool:
-    votes: Counter[bool] = Counter()
-    for survey in surveys:
-        known = survey.source.log_polar
-        votes[survey.look in ("log-polar", "transposed") if known is None else known] += survey.patches
-    log_polar = votes.most_common(1)[0][0]
-    log.info(f"the patches are taken as {'log-polar' if log_polar else 'Cartesian'} (--geometry changes it)")
-    return log_polar

@@ -5,7 +5,7 @@ import json
 import os
 import re
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -112,6 +112,10 @@ class SourceEntry:
     """A digest of the labels and the first patches, by which a source is known again under any name."""
     options: dict[str, Any]
     resized: bool
+    patch_type: str | None = None
+    """As the source declared it."""
+    annotated: bool = False
+    """It gave references, angles or the boards of its track ids, none of which version 1 took from a source."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,6 +146,8 @@ class Manifest:
     sources: list[SourceEntry]
     shards: list[ShardEntry]
     files: dict[str, FileEntry]
+    held_boards: dict[str, str] = field(default_factory=dict)
+    """The split of each board that `--val-boards` or `--test-boards` has named."""
 
     @property
     def fingerprint(self) -> str:
@@ -152,7 +158,8 @@ class Manifest:
     @property
     def version(self) -> int:
         """The oldest that can hold this corpus, so that earlier releases read whatever they can."""
-        return 2 if self.encoding.radii or any(shard.references or shard.angles for shard in self.shards) else 1
+        declared = any(source.patch_type or source.annotated for source in self.sources)
+        return 2 if declared or self.encoding.radii or self.held_boards else 1
 
     @property
     def splits(self) -> dict[str, dict[str, int]]:
@@ -165,7 +172,9 @@ class Manifest:
     def to_bytes(self) -> bytes:
         fields = asdict(self)
         if self.version == 1:
-            del fields["encoding"]["radii"]
+            del fields["encoding"]["radii"], fields["held_boards"]
+            for source in fields["sources"]:
+                del source["patch_type"], source["annotated"]
             for shard in fields["shards"]:
                 del shard["references"], shard["angles"]
         fields = {
@@ -213,6 +222,7 @@ class Manifest:
             shards=[ShardEntry.from_json(shard) for shard in fields["shards"]],
             files={name: FileEntry(**entry) for name, entry in fields["files"].items()},
             **{name: fields[name] for name in ("generation", "ancestors", "next_key", "skipped")},
+            held_boards=dict(fields.get("held_boards", {})),
         )
         # A manifest may come from anywhere, and these become paths.
         for name, entry in manifest.files.items():

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.corpus.lz4_blocks import compress, inflate
 from patchmill.ingest.corpus.manifest import Encoding
-from patchmill.ingest.sources.source import Label
+from patchmill.ingest.sources.source import Label, board_of
 
 ALIGNMENT = 4096
 """Pixels and masks start at multiples of this, so a shard of 64×64 patches maps as one array of rows."""
@@ -62,7 +62,7 @@ class Sample:
 
     @property
     def board(self) -> str | None:
-        return str(self.label[0]) if isinstance(self.label, tuple) and len(self.label) > 1 else None
+        return board_of(self.label)
 
     @property
     def patches(self) -> NDArray[np.float32]:

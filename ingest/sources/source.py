@@ -28,6 +28,14 @@ def label_text(label: Label | None) -> str | tuple[str, ...] | None:
     return None if label is None else str(label)
 
 
+def board_of(label: Label | None) -> str | None:
+    return str(label[0]) if isinstance(label, tuple) and len(label) > 1 else None
+
+
+def last_field(label: Label) -> int | str:
+    return label[-1] if isinstance(label, tuple) else label
+
+
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
     """The user's corrections to how a source is read. Keys are names joined by `/`."""
@@ -128,12 +136,23 @@ class Part:
     """Its labelled rows show the board's own rendering."""
     angles: NDArray[np.float32] | None = None
     """Each row's obliquity in radians, or NaN."""
+    boards: Labels | None = None
+    """Each row's board, where the source says so apart from the labels, as it must for confusers."""
+    global_ids: bool = False
+    """A label's last field is a track id, which names the identity even without its board."""
+    patch_type: str | None = None
+    """As declared: `log-polar`, `cartesian` or `original`."""
+    scale: float | None = None
+    """The declared outer radius, in blob sigmas."""
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}, {self.key}" if self.key else str(self.file)
 
     def locate(self, row: int) -> str:
         """Where a row is, for a message."""
-        key = f", {self.key}" if self.key else ""
         name = f" ({self.names[row]})" if self.names is not None else ""
-        return f"{self.file}{key}, row {row}{name}"
+        return f"{self.place}, row {row}{name}"
 
 
 @dataclass(frozen=True, kw_only=True)

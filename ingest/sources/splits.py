@@ -79,6 +79,10 @@ def split_of_part(source: Path, part: Part, choice: str | Mapping[str, str] | No
 
 def _inner_names(part: Part) -> list[str]:
     """The groups that hold a part within its file, and the top folders of a list's or a tar's entries."""
+    if (
+        part.global_ids and part.boards is not None
+    ):  # such a group is named after a photo or a clip, and splits go by board
+        return []
     entries = part.names if part.names and not part.file.is_dir() else ()
     return [*part.key.split("/"), *dict.fromkeys(name.partition("/")[0] for name in entries if "/" in name)]
 

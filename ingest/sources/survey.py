@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.sources.geometry import Look, look_of
 from patchmill.ingest.sources.patches import blocks_of, prepare
-from patchmill.ingest.sources.source import Source, label_text
+from patchmill.ingest.sources.source import Source, label_text, last_field
 
 GLIMPSE = 256
 """How many patches are looked at."""
@@ -64,9 +64,11 @@ class Survey:
                 "rows must be the angle; swap h and w in --axes"
             )
         if self.look == "cartesian" and self.source.log_polar:
+            declared = any(part.patch_type for part in self.source.parts)
+            remedy = "correct their patch_type" if declared else "say --geometry cartesian"
             found.append(
                 f"{self.source.path}: this layout holds log-polar patches, but these do not wrap around the angle; "
-                "if they are square crops, say --geometry cartesian"
+                f"if they are square crops, {remedy}"
             )
         return found
 
@@ -78,7 +80,9 @@ def survey(source: Source) -> Survey:
     confusers = unlabelled = 0
     for part in source.parts:
         if part.labels is not None:
-            signature.update(ascii(list(part.labels.values)).encode() + part.labels.codes.tobytes())
+            # A file of tracks is the same source whether or not its ids were read with their boards.
+            values = map(last_field, part.labels.values) if part.global_ids else part.labels.values
+            signature.update(ascii(list(values)).encode() + part.labels.codes.tobytes())
             labels.update(map(label_text, part.labels.values))
             confusers += part.labels.confuser_count
             unlabelled += part.labels.missing

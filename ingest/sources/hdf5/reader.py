@@ -1,19 +1,23 @@
 """JLD2, plain HDF5 and the `.tracks` layout."""
 
+from dataclasses import replace
 from pathlib import Path
 
+from patchmill.ingest.sources.arrays.columns import RowCount, columns_of
 from patchmill.ingest.sources.arrays.container import Container, source_of
 from patchmill.ingest.sources.arrays.keys import Keys
-from patchmill.ingest.sources.arrays.tree import Group, outline_of, walk
+from patchmill.ingest.sources.arrays.tree import Array, Group, outline_of, walk
 from patchmill.ingest.sources.hdf5.tracks import has_tracks, tracks_source
 from patchmill.ingest.sources.hdf5.tree import read_tree
-from patchmill.ingest.sources.source import ReadOptions, Source
+from patchmill.ingest.sources.labels.values import label_rows
+from patchmill.ingest.sources.source import Part, ReadOptions, Source
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _JULIA_HEADERS = (b"HDF5-based Julia Data Format", b"Julia data file (HDF5)")
 
 # The keys of a split, of a photo's or frame's file, and of a board's reference file.
-_BLOB_KEYS = ({"board_uid", "blob_id"}, {"board_uids", "blob_ids"}, {"uid", "blob_ids"})
+_REFERENCE_KEYS = {"uid", "blob_ids"}
+_BLOB_KEYS = ({"board_uid", "blob_id"}, {"board_uids", "blob_ids"}, _REFERENCE_KEYS)
 
 
 def recognises(path: Path) -> bool:
@@ -45,7 +49,27 @@ def open_source(path: Path, options: ReadOptions) -> Source:
     container = Container(
         path=path, format="JLD2" if jld2 else "HDF5", root=root, julia=jld2 or blobs, known_layout=blobs
     )
-    return source_of(container, Keys(path, root, options).picks(), options)
+    source = source_of(container, Keys(path, root, options).picks(), options)
+    return _with_boards_of_confusers(_with_references(source, root), root) if blobs else source
+
+
+def _with_references(source: Source, root: Group) -> Source:
+    if source.path.absolute().parent.name != "refs" and not root.members.keys() >= _REFERENCE_KEYS:
+        return source
+    parts = [replace(part, is_reference=True) for part in source.parts]
+    return replace(source, parts=parts, reading=[*source.reading, "references: all the labelled patches of the file"])
+
+
+def _with_boards_of_confusers(source: Source, root: Group) -> Source:
+    def with_boards(part: Part) -> Part:
+        boards = root.members.get("confuser_board_uid")
+        if part.key != "confusers" or not isinstance(boards, Array) or boards.shape != (part.rows,):
+            return part
+        columns = list(columns_of(boards, RowCount(part.key, part.rows)))
+        found = label_rows(part.rows, columns, [], None, options=ReadOptions(), locate=part.locate)
+        return replace(part, boards=found.labels)
+
+    return replace(source, parts=[with_boards(part) for part in source.parts])
 
 
 def _is_jld2(path: Path) -> bool:

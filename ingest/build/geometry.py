@@ -1,0 +1,96 @@
+"""A corpus's one geometry: log-polar or not, and its radii. What a source declares is believed, and all must agree."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import log
+from patchmill.ingest.corpus.manifest import Manifest
+from patchmill.ingest.sources.folders import some_of
+from patchmill.ingest.sources.survey import Survey
+
+Radii = tuple[float, float]
+
+INNER_RADIUS = 2.0
+"""In sigmas: where the columns of a log-polar patch begin, when its source declares only the outer radius."""
+
+_REMEDY = "one corpus has one geometry, so ingest them into separate corpora"
+
+
+def is_log_polar(surveys: Sequence[Survey], flag: str | None, base: Manifest | None) -> bool:
+    declared = {part.patch_type: part.place for found in surveys for part in found.source.parts if part.patch_type}
+    for entry in base.sources if base else ():
+        if entry.patch_type:
+            declared[entry.patch_type] = f"the corpus's source {entry.name}"
+    _check_agree([(patch_type, f"{place} has {patch_type} patches") for patch_type, place in declared.items()])
+
+    claims = [
+        (patch_type == "log-polar", f"{place} has {patch_type} patches") for patch_type, place in declared.items()
+    ]
+    if base is not None:
+        claims.append((base.encoding.log_polar, f"the corpus has {_name(base.encoding.log_polar)} patches"))
+    if flag is not None:
+        claims.append((flag == "log-polar", f"--geometry says {flag}"))
+    _check_agree(claims)
+    if flag is None:
+        claims += _claims_of_layouts(surveys, unless_doubtful=not declared)
+        _check_agree(claims, f"{_REMEDY}, or say with --geometry what they all are")
+    log_polar = claims[0][0] if claims else _judged(surveys)
+    if not (declared or flag or base):
+        log.info(f"the patches are taken as {_name(log_polar)} (--geometry changes it)")
+    return log_polar
+
+
+def radii_of(surveys: Sequence[Survey], flag: Radii | None, base: Manifest | None, log_polar: bool) -> Radii | None:
+    inner, held = INNER_RADIUS if log_polar else 0.0, base.encoding.radii if base else None
+    scales = {part.scale: part.place for found in surveys for part in found.source.parts if part.scale}
+    said = [(held, "the corpus has"), (flag, "--radii gives")]
+    said += [((inner, scale), f"{place} has") for scale, place in scales.items()]
+    claims = [(radii, f"{who} radii of {radii[0]:g} to {radii[1]:g} sigmas") for radii, who in said if radii]
+    if not claims:
+        return None
+    (radii, claim), *others = claims
+    for other, rival in others:
+        if not all(map(same_radius, radii, other)):
+            raise PatchmillError(
+                f"{claim}, but {rival}; one corpus has one scale, so ingest them into separate corpora"
+            )
+    if (radii[0] > 0) != log_polar or radii[0] >= radii[1]:
+        rule = "above 0 and below the outer one" if log_polar else "0"
+        raise PatchmillError(f"{claim}, but the inner radius of {_name(log_polar)} patches is {rule}")
+
+    silent = [str(found.source.path) for found in surveys if not all(part.scale for part in found.source.parts)]
+    if flag is None and (silent := silent + ["the corpus"] * (base is not None and held is None)):
+        log.warning(f"{claim}, and so are those of {some_of(silent)} taken to be (--radii confirms it)")
+    return radii
+
+
+def same_radius(a: float, b: float) -> bool:
+    return math.isclose(a, b, rel_tol=1e-6)  # one may have been saved in single precision
+
+
+def _claims_of_layouts(surveys: Sequence[Survey], unless_doubtful: bool) -> Iterator[tuple[bool, str]]:
+    """A layout may be borrowed for other patches, so it is in doubt until their look bears it out."""
+    for found in surveys:
+        log_polar = found.source.log_polar
+        if log_polar is not None and (not unless_doubtful or found.look == _name(log_polar).lower()):
+            yield log_polar, f"{found.source.path} has the layout of {_name(log_polar)} patches"
+
+
+def _check_agree(claims: Sequence[tuple[object, str]], remedy: str = _REMEDY) -> None:
+    for value, claim in claims:
+        if value != claims[0][0]:
+            raise PatchmillError(f"{claims[0][1]}, but {claim}; {remedy}")
+
+
+def _judged(surveys: Sequence[Survey]) -> bool:
+    votes: Counter[bool] = Counter()
+    for found in surveys:
+        known = found.source.log_polar
+        votes[found.look in ("log-polar", "transposed") if known is None else known] += found.patches
+    return votes.most_common(1)[0][0]
+
+
+def _name(log_polar: bool) -> str:
+    return "log-polar" if log_polar else "Cartesian"
