@@ -11,7 +11,7 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.sources.folders import some_of
-from patchmill.ingest.sources.source import CONFUSER, Labels, Part, Source, board_of
+from patchmill.ingest.sources.source import CONFUSER, Label, Labels, Part, Source, board_of
 
 LISTED_BOARDS = 100
 
@@ -22,7 +22,7 @@ def held_boards(asked: Mapping[str, str], sources: Sequence[Source], base: Corpu
     if not asked:
         return held
     stored = stored_boards(base)
-    known = {board for board, _ in stored} | {board for s in sources for part in s.parts for board in _boards(part)}
+    known = {board for board, _ in stored} | {board for s in sources for part in s.parts for board in boards_in(part)}
     for board, split in asked.items():
         if board not in known:
             raise _unknown(board, split, sorted(filter(None, known)))
@@ -43,7 +43,7 @@ def _unknown(board: str, split: str, known: list[str]) -> PatchmillError:
     )
 
 
-def _boards(part: Part) -> set[str | None]:
+def boards_in(part: Part) -> set[str | None]:
     of_labels = map(board_of, part.labels.values if part.labels else ())
     return {*of_labels, *map(str, part.boards.values if part.boards else ())}
 
@@ -58,16 +58,20 @@ def stored_boards(base: Corpus | None) -> set[tuple[str | None, str]]:
     return set(zip(*(base.index[name].to_pylist() for name in ("board", "split")), strict=True)) if base else set()
 
 
-def held_splits(source: Source, held: Mapping[str, str]) -> list[Labels | None]:
+def held_splits(source: Source, held: Mapping[str, str], tracks: Mapping[Label, Label]) -> list[Labels | None]:
     """For each part, the split of every row that lies on a held board; the other rows are coded CONFUSER.
 
-    A confuser that names no board goes with the labelled rows of its file, if those all go to one split.
+    A confuser that names no board goes with the labelled rows of its file, if those all go to one split. `tracks` is
+    from `track_spellings`.
     """
     if not held:
         return [None] * len(source.parts)
     splits = sorted(set(held.values()))
     code_of: dict[str | None, int] = {board: splits.index(split) for board, split in held.items()}
-    found = [Labels(splits, _codes(part, code_of)) for part in source.parts]
+    found = [
+        Labels(splits, _codes(part, code_of, {} if source.local_labels or not part.global_ids else tracks))
+        for part in source.parts
+    ]
     of_files: defaultdict[Path, set[int]] = defaultdict(set)
     for part, rows in zip(source.parts, found, strict=True):
         if part.labels is not None:
@@ -84,12 +88,12 @@ def held_splits(source: Source, held: Mapping[str, str]) -> list[Labels | None]:
     return list(found)
 
 
-def _codes(part: Part, code_of: Mapping[str | None, int]) -> NDArray[np.int32]:
+def _codes(part: Part, code_of: Mapping[str | None, int], tracks: Mapping[Label, Label]) -> NDArray[np.int32]:
     def by_row(labels: Labels, boards: Iterator[str | None]) -> NDArray[np.int32]:
         return np.array([*(code_of.get(board, CONFUSER) for board in boards), CONFUSER], np.int32)[labels.codes]
 
     labels = part.labels or Labels.confusers(part.rows)
-    codes = by_row(labels, map(board_of, labels.values))
+    codes = by_row(labels, (board_of(tracks.get(label, label)) for label in labels.values))
     if part.boards is None:
         return codes
     return np.where(part.boards.codes == CONFUSER, codes, by_row(part.boards, map(str, part.boards.values)))

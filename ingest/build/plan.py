@@ -120,9 +120,10 @@ class Plan:
         self.first_key = base.manifest.next_key if base else 0
 
         old = _identities_of(base) if base else {}
-        numbering = _Numbering(old, {} if distinct_labels else track_spellings(sources, base))
+        tracks = {} if distinct_labels else track_spellings(sources, base)
+        numbering = _Numbering(old, tracks)
         number_of_row = np.empty(len(self.rows), np.int32)
-        held = (splits for source in sources for splits in held_splits(source, held_boards))
+        held = (splits for source in sources for splits in held_splits(source, held_boards, tracks))
         for start, (ordinal, source, part), by_board in zip(self.rows.starts, self.rows.parts, held, strict=False):
             scope = ordinal if distinct_labels or source.local_labels else None
             for name, rows in _rows_by_split(split_of_part(source.path, part, split), by_board):

@@ -55,3 +55,12 @@ def test_the_benchmark_reports_plain_values_and_leaves_nothing_behind(tmp_path):
     assert 0.25 < result["output_over_source"] < 0.3
     assert 0 < result["peak_private_bytes"] < 2e9
     assert not list(tmp_path.iterdir())
+
+
+def test_the_benchmark_ingests_tracks_at_two_sizes(tmp_path):
+    parser = argparse.ArgumentParser()
+    add_arguments(parser)
+    result = measure(parser.parse_args(["--tracks", "70", "--folder", str(tmp_path)]))
+    assert (result["small"]["patches"], result["large"]["patches"]) == (256, 736)
+    assert result["large"]["source_bytes"] > 2 * result["small"]["source_bytes"]
+    assert not list(tmp_path.iterdir())

@@ -1,4 +1,7 @@
-"""How fast `ingest` turns a cold Float32 file into a corpus, beside the time that the disk needs for the same bytes."""
+"""How fast `ingest` turns a cold Float32 file into a corpus, beside the time that the disk needs for the same bytes.
+
+With `--tracks`: how its time and memory grow with a `.tracks` file, beside the time that h5py needs to read it.
+"""
 
 import argparse
 import os
@@ -23,6 +26,7 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.page_cache import CAN_EVICT, evict, evict_file, read_ahead
 from patchmill.ingest.base.progress import format_bytes, log
 from patchmill.ingest.corpus.manifest import Manifest
+from patchmill.tools.bench.tracks_file import read_with_h5py, write_tracks
 
 SIDE = 64
 PATCH_BYTES = 4 * SIDE * SIDE
@@ -31,6 +35,7 @@ CONFUSER_SHARE = 0.165
 BLOBS_A_BOARD = 256
 CHUNK_BYTES = 4 * 2**20
 SAMPLING_SECONDS = 0.02
+TRACKS_PATCHES, GROWTH = 40_000, 10
 
 
 class Cost(NamedTuple):
@@ -44,15 +49,64 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--gigabytes", type=float, default=6.0, metavar="GB", help="the size of the source (default: 6)")
     add("--views", type=at_least(1), default=64, metavar="N", help="views an identity (default: 64)")
     add("--folder", type=Path, metavar="DIR", help="a folder on the disk to measure (default: the temporary folder)")
+    about = f"instead, ingest .tracks files of N and of {GROWTH} N patches, beside plain h5py (N: {TRACKS_PATCHES})"
+    add("--tracks", type=at_least(1), nargs="?", const=TRACKS_PATCHES, metavar="N", help=about)
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
-    size, folder = arguments.gigabytes * 1e9, arguments.folder or Path(tempfile.gettempdir())
-    _check(size, arguments.views, folder)
+    folder = arguments.folder or Path(tempfile.gettempdir())
+    if not CAN_EVICT:
+        raise PatchmillError("this benchmark evicts files from the page cache, which needs Linux")
+    if arguments.tracks:
+        results = _measure_growth(arguments.tracks, folder)
+    else:
+        results = _measure_shuffled(arguments.gigabytes * 1e9, arguments.views, folder)
+    return results | {
+        "private_memory_measure": f"RssAnon, sampled every {1000 * SAMPLING_SECONDS:.0f} ms",
+        "processor": _processor(),
+        "cores": usable_cores(),
+        "memory_bytes": psutil.virtual_memory().total,
+    }
+
+
+def _measure_growth(patches: int, folder: Path) -> dict[str, Any]:
+    _check_space(2 * GROWTH * patches * PATCH_BYTES, folder, "--tracks")
+    small, large = (_measure_tracks(count, folder) for count in (patches, GROWTH * patches))
+    growth = {name: large[name] / small[name] for name in ("patches", "ingest_seconds", "peak_private_bytes")}
+    return {"small": small, "large": large, "large_over_small": growth}
+
+
+def _measure_tracks(patches: int, folder: Path) -> dict[str, float]:
+    with tempfile.TemporaryDirectory(prefix="patchmill-bench-", dir=folder) as scratch:
+        source = Path(scratch, "boards.tracks")
+        log.info(f"writing, reading and ingesting {patches:,} patches")
+        rows = write_tracks(source, patches)
+        evict_file(source, dirty_too=True)
+        began = time.perf_counter()
+        read_with_h5py(source)
+        h5py_seconds = time.perf_counter() - began
+        evict_file(source, dirty_too=True)
+        ingest = _run("patchmill.ingest", source, "--out", Path(scratch, "corpus"))
+        return {
+            "patches": rows,
+            "source_bytes": source.stat().st_size,
+            "ingest_seconds": ingest.seconds,
+            "ingest_cpu_seconds": ingest.cpu_seconds,
+            "patches_a_second": rows / ingest.seconds,
+            "h5py_patches_a_second": rows / h5py_seconds,
+            "speed_over_h5py": h5py_seconds / ingest.seconds,
+            "peak_private_bytes": ingest.peak_private_bytes,
+        }
+
+
+def _measure_shuffled(size: float, views: int, folder: Path) -> dict[str, Any]:
+    if not size >= views * PATCH_BYTES:
+        raise PatchmillError(f"--gigabytes must be at least {views * PATCH_BYTES / 1e9:g}, to hold one identity")
+    _check_space(1.6 * size, folder, "--gigabytes")
     with tempfile.TemporaryDirectory(prefix="patchmill-bench-", dir=folder) as scratch:
         source, corpus = Path(scratch, "train.h5"), Path(scratch, "corpus")
         log.info(f"writing a source of {format_bytes(size)}")
-        rows = write_source(source, int(size / PATCH_BYTES), arguments.views)
+        rows = write_source(source, int(size / PATCH_BYTES), views)
         source_bytes = source.stat().st_size
 
         log.info("ingesting it")
@@ -69,7 +123,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
         write_seconds = _time_writing(Path(scratch, "floor"), output_bytes)
     return {
         "patches": rows,
-        "views_an_identity": arguments.views,
+        "views_an_identity": views,
         "source_bytes": source_bytes,
         "output_bytes": output_bytes,
         "output_over_source": output_bytes / source_bytes,
@@ -81,11 +135,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
         "floor_write_seconds": write_seconds,
         "speed_over_floor": (read_seconds + write_seconds) / ingest.seconds,
         "peak_private_bytes": ingest.peak_private_bytes,
-        "private_memory_measure": f"RssAnon, sampled every {1000 * SAMPLING_SECONDS:.0f} ms",
         "inspect_seconds": inspect.seconds,
-        "processor": _processor(),
-        "cores": usable_cores(),
-        "memory_bytes": psutil.virtual_memory().total,
     }
 
 
@@ -107,15 +157,11 @@ def write_source(path: Path, rows: int, views: int) -> int:
     return len(boards) + confusers
 
 
-def _check(size: float, views: int, folder: Path) -> None:
-    if not CAN_EVICT:
-        raise PatchmillError("this benchmark evicts files from the page cache, which needs Linux")
-    if not size >= views * PATCH_BYTES:
-        raise PatchmillError(f"--gigabytes must be at least {views * PATCH_BYTES / 1e9:g}, to hold one identity")
-    if (needed := 1.6 * size) > (free := disk_usage(folder).free):
+def _check_space(needed: float, folder: Path, flag: str) -> None:
+    if needed > (free := disk_usage(folder).free):
         raise PatchmillError(
             f"the benchmark needs {format_bytes(needed)} in {folder}, which has {format_bytes(free)} free; "
-            "choose another --folder, or fewer --gigabytes"
+            f"choose another --folder, or fewer {flag}"
         )
 
 

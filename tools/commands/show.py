@@ -21,7 +21,7 @@ from patchmill.tools.inspect.strips import (
     named_identities,
     random_identities,
 )
-from patchmill.tools.inspect.unwarp import OCTAVES
+from patchmill.tools.inspect.unwarp import OCTAVES, octaves_between
 from patchmill.tools.wording import counted
 
 IDENTITIES, VIEWS, CONFUSERS = 24, 10, 128
@@ -49,7 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--run", type=Path, metavar="RUN", help="take the batch's settings from this run")
     add = parser.add_argument_group("log-polar patches").add_argument
     add("--unwarp", action="store_true", help="draw each patch as the disc of the image that it was cut from")
-    add("--octaves", type=float, metavar="X", help=f"log2 of the outer over the inner radius (default: {OCTAVES:g})")
+    about = f"log2 of the outer over the inner radius (default: the corpus's, or else {OCTAVES:g})"
+    add("--octaves", type=float, metavar="X", help=about)
     parser.set_defaults(command=command)
 
 
@@ -94,7 +95,7 @@ def _octaves(corpus: Corpus, arguments: argparse.Namespace) -> float | None:
             f"{corpus.path} holds Cartesian patches, which need no unwarping; leave --unwarp out, "
             "or ingest with --geometry log-polar if that is what they are"
         )
-    octaves: float = OCTAVES if arguments.octaves is None else arguments.octaves
+    octaves: float = octaves_between(corpus.radii) if arguments.octaves is None else arguments.octaves
     if not 0 < octaves < math.inf:
         raise PatchmillError("--octaves must be a number above 0")
     return octaves
@@ -138,6 +139,7 @@ def _contents(corpus: Corpus, strips: list[Strip], arguments: argparse.Namespace
         f"step {arguments.step}": arguments.step,
         f"{counted(views, 'view')} of {counted(len(identities), 'identity', 'identities')}": views,
         counted(confusers, "confuser"): confusers,
+        "radii of {:g} to {:g} sigmas".format(*corpus.radii or (0, 0)): corpus.radii,
         "unwarped": arguments.unwarp,
         "invalid pixels in red": corpus.channels == 2,
     }

@@ -25,7 +25,7 @@ NAMED_IDENTITIES = 10
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("corpus", type=place_of, metavar="CORPUS", help="the corpus's folder or URL")
-    add("--against", action="append", metavar="SOURCE", help="also compare every label and pixel (repeatable)")
+    add("--against", action="append", metavar="SOURCE", help="also compare every label, pixel and angle (repeatable)")
     add("--rebuild-index", action="store_true", help="first make lost or damaged indexes again from their shards")
     add("--json", action="store_true", help="print JSON, with every identity affected")
     parser.set_defaults(command=command)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from operator import add
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.corpus.reading import Corpus, Rows
 from patchmill.ingest.corpus.sample import VALID, dequantise
 from patchmill.tools.inspect.captions import font, legible, shortened, text_width
-from patchmill.tools.inspect.strips import Strip
+from patchmill.tools.inspect.strips import Strip, tags_of
 from patchmill.tools.inspect.unwarp import disc, unwarp
 from patchmill.tools.wording import written
 
@@ -25,7 +26,7 @@ MAX_PIXELS = 50_000_000
 
 TILE, UNWARPED_TILE = 64, 128
 FEWEST_TILES_A_LINE, MOST_TILES_A_LINE = 4, 16
-GAP, MARGIN, CAPTION = 2, 12, 22
+GAP, MARGIN, CAPTION, TAG = 2, 12, 22, 16
 NARROWEST_LINE, WIDEST_CAPTION = 100, 400
 
 BACKGROUND, TEXT, FAINT_TEXT, INVALID = (246, 243, 234), (0, 0, 0), (110, 110, 110), (230, 30, 30)
@@ -40,10 +41,13 @@ class SheetLayout:
     tile: tuple[int, int]
     """Width and height."""
     caption_width: int
+    tag_height: int = 0
+    """The room under each tile for its tag."""
 
     @property
     def cell(self) -> tuple[int, int]:
-        return max(self.tiles_a_line * (self.tile[0] + GAP), self.caption_width) + MARGIN, CAPTION + self.tile[1]
+        width = max(self.tiles_a_line * (self.tile[0] + GAP), self.caption_width) + MARGIN
+        return width, CAPTION + self.tile[1] + self.tag_height
 
     @property
     def lines_a_column(self) -> int:
@@ -81,11 +85,13 @@ def write_sheet(out: Path, corpus: Corpus, strips: Sequence[Strip], title: str, 
     _check_fits(sum(map(len, strips)))
     lines = list(_lines(strips))
     captions = [written(f"{line.name}  {line.note}") for line in lines]
+    tags = [tags_of(corpus, line) for line in lines]
     layout = SheetLayout(
         lines=len(lines),
         tiles_a_line=max(map(len, lines)),
         tile=_natural_tile(corpus.shape) if octaves is None else (UNWARPED_TILE, UNWARPED_TILE),
         caption_width=min(max(NARROWEST_LINE, *map(text_width, captions)), WIDEST_CAPTION),
+        tag_height=TAG if any(map(any, tags)) else 0,
     ).shrunk_to_fit()
 
     width, height = layout.size
@@ -96,9 +102,11 @@ def write_sheet(out: Path, corpus: Corpus, strips: Sequence[Strip], title: str, 
         _draw_caption(draw, line, layout.corner(number), layout.cell[0] - MARGIN)
         for place, tile in enumerate(tiles_of(corpus.gather(line.samples, line.views), layout.tile, octaves)):
             sheet.paste(tile, layout.corner(number, place))
+            _draw_tag(draw, tags[number][place], layout.corner(number, place), layout.tile)
 
     info = PngInfo()
-    info.add_itxt("Description", "\n".join(captions), zip=True)
+    listed = (f"  ({', '.join(tag or '-' for tag in line)})" if any(line) else "" for line in tags)
+    info.add_itxt("Description", "\n".join(map(add, captions, listed)), zip=True)
     out.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(out) as file:
         sheet.save(file, "PNG", pnginfo=info, compress_level=1)
@@ -127,6 +135,11 @@ def _draw_caption(draw: ImageDraw.ImageDraw, line: Strip, corner: tuple[int, int
     draw.text((x, y), name, TEXT, font())
     if text_width(f"{name}  {line.note}") <= width:
         draw.text((x + text_width(f"{name}  "), y), legible(line.note), FAINT_TEXT, font())
+
+
+def _draw_tag(draw: ImageDraw.ImageDraw, tag: str, corner: tuple[int, int], tile: tuple[int, int]) -> None:
+    if tag and text_width(tag) <= tile[0]:
+        draw.text((corner[0], corner[1] + tile[1] + 1), legible(tag), FAINT_TEXT, font())
 
 
 def tiles_of(rows: Rows, size: tuple[int, int], octaves: float | None) -> Iterator[Image.Image]:

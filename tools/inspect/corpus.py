@@ -17,7 +17,9 @@ from patchmill.ingest.build.workspace import unlisted
 from patchmill.ingest.corpus.files import read_file
 from patchmill.ingest.corpus.pairs import pairs_of
 from patchmill.ingest.corpus.reading import Corpus
+from patchmill.tools.inspect.annotations import angle_lines, annotations_report, board_lines, reference_lines
 from patchmill.tools.inspect.hazards import EXAMPLES, find_hazards
+from patchmill.tools.inspect.unwarp import octaves_between
 from patchmill.tools.wording import Report, bounded, counted, holdings, section, split_table, table, written
 
 HISTOGRAM_BARS = 12
@@ -68,6 +70,7 @@ def corpus_report(corpus: Corpus) -> Report:
         **manifest.counts(),
         "splits": corpus.splits,
         **asdict(encoding),
+        **annotations_report(corpus),
         "views": dict(zip(views.tolist(), identities.tolist(), strict=True)),
         "shards": len(manifest.shards),
         "bytes": _sizes(corpus),
@@ -114,7 +117,10 @@ def corpus_lines(report: Report) -> list[str]:
     return [
         f"{report['path']}: a corpus of {holdings(report)}",
         *section("Splits", split_table(report["splits"])),
+        *section("Boards", board_lines(report["boards"])),
+        *section("References", reference_lines(report["references_by_split"])),
         *section("Views an identity", _histogram(report["views"])),
+        *section("Viewing angles", angle_lines(report)),
         *section("Storage", list(_storage_lines(report))),
         *section("Sources", bounded(sources, "sources")),
         *section("Skipped on ingest", _skipped_lines(report["skipped"])),
@@ -145,6 +151,9 @@ def _storage_lines(report: Report) -> Iterator[str]:
         f"{'two channels (with a validity mask)' if report['channels'] == 2 else 'one channel'}, "
         f"{report['pixels']}, {report['codec'] or 'uncompressed'}"
     )
+    if radii := report["radii"]:
+        octaves = f", {octaves_between(radii):.2f} octaves" if report["log_polar"] else ""
+        yield f"radii of {radii[0]:g} to {radii[1]:g} sigmas{octaves}"
     error = "stored exactly, with no quantisation error"
     if precision["error"]:
         error = f"quantisation error ≤ {precision['error']:.3g}, {precision['relative_error']:.3%} of a patch's range"

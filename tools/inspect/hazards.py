@@ -44,7 +44,7 @@ def find_hazards(corpus: Corpus) -> list[Hazard]:
     labels, splits = _label_codes(corpus), _codes(corpus.index["split"])
     flat = corpus.patch_index["flat"].to_numpy()
     flat_patches = np.flatnonzero(flat)
-    single_views = np.flatnonzero((corpus.views == 1) & (labels != CONFUSER))
+    single_views = np.flatnonzero((corpus.views == 1) & (labels != CONFUSER) & (corpus.reference_view < 0))
     return [
         _leaks(corpus, labels),
         *_copies(corpus, labels, splits, flat),

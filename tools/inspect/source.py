@@ -10,10 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import AmbiguousSourceError, DamagedSourceError, PatchmillError
+from patchmill.ingest.build.boards import boards_in
+from patchmill.ingest.build.plan import SourceRows
 from patchmill.ingest.sources import open_source, outline
 from patchmill.ingest.sources.source import CONFUSER, Labels, Part, ReadOptions, Source, label_text
 from patchmill.ingest.sources.splits import checked_split, split_of_part
 from patchmill.ingest.sources.survey import survey
+from patchmill.tools.inspect.annotations import angle_bands, angle_lines
 from patchmill.tools.wording import Report, bounded, counted, first_few, holdings, section, split_table, written
 
 FLAGS = {
@@ -22,6 +25,7 @@ FLAGS = {
     "--confusers-key K": "where the confusers are, or what marks them",
     "--axes ORDER": "the array's axes as listed, from n, c, h (angle) and w (radius), such as nwh",
     "--split NAME": "the split, for `patchmill ingest`",
+    "--val-boards A,B": "the boards to hold out, for `patchmill ingest`",
 }
 
 
@@ -77,6 +81,7 @@ def _intake(source: Source) -> Report:
                 tallies[split].add(part.labels, rows)
         parts.append({"file": str(part.file), "key": part.key, "rows": part.rows, "splits": list(filter(None, splits))})
 
+    rows_of_source = SourceRows([source], 0)
     totals = Counter(_Tally().counts())
     for tally in tallies.values():
         totals.update(tally.counts())
@@ -84,6 +89,11 @@ def _intake(source: Source) -> Report:
         **totals,
         "splits": {split: tally.counts() for split, tally in tallies.items() if split is not None},
         "unlabelled": found.unlabelled + sum(part.rows for part in source.parts if part.labels is None),
+        "boards": sorted(filter(None, set().union(*map(boards_in, source.parts)))),
+        "references": int(np.count_nonzero(rows_of_source.is_reference)),
+        "angles": angle_bands(rows_of_source.angles),
+        "patch_types": sorted({part.patch_type for part in source.parts if part.patch_type}),
+        "scales": sorted({part.scale for part in source.parts if part.scale}),
         "format": source.format,
         "reading": [line.strip() for line in found.report()[1:]],
         "parts": parts,
@@ -116,16 +126,18 @@ def source_lines(report: Report) -> list[str]:
         reason = section("Ingest cannot take it as it is", [report["refusal"]]) if report["ok"] else []
         return [report["path"], *tree, *reason, *flags]
     unlabelled = f"; {counted(report['unlabelled'], 'patch', 'patches')} with no label" if report["unlabelled"] else ""
+    references = f"; {counted(report['references'], 'reference')} among the patches" if report["references"] else ""
     bad_files = [
         bad["reason"] if bad["file"] in bad["reason"] else f"{bad['file']}: {bad['reason']}"
         for bad in report["bad_files"]
     ]
     return [
-        f"{report['path']}: {report['format']}, {holdings(report)}{unlabelled}",
+        f"{report['path']}: {report['format']}, {holdings(report)}{references}{unlabelled}",
         *tree,
         *section("How ingest would read it", report["reading"]),
         *section("Where each part would go", bounded([_part_line(part) for part in report["parts"]], "parts")),
         *section("Splits", split_table(report["splits"])),
+        *section("Viewing angles", angle_lines(report)),
         *section("Warnings", bounded(report["warnings"], "warnings")),
         *section("Bad files, which stop an ingest unless --skip-bad is given", bounded(bad_files, "files")),
         *flags,

@@ -48,7 +48,10 @@ def named_identities(corpus: Corpus, split: str | None, names: Sequence[str]) ->
 
 def identity_strip(corpus: Corpus, sample: int, most: int, rng: np.random.Generator) -> Strip:
     held = int(corpus.views[sample])
-    views = np.sort(rng.permutation(held)[:most])
+    views = rng.permutation(held)
+    is_image = ~corpus.is_reference(np.full(held, sample), np.arange(held))
+    views = views[np.argsort(is_image[views], kind="stable")][:most]  # references are never left out, and come first
+    views = views[np.lexsort((views, is_image[views]))]
     notes = [
         corpus.index["split"][sample].as_py(),
         f"{most} of {held:,} views" if most < held else counted(held, "view"),
@@ -77,6 +80,15 @@ def batch_strips(corpus: Corpus, samples: Indices, views: Indices, labels: Indic
     return [
         Strip(_name(corpus, samples[rows[0]]), f"batch rows {rows[0]}-{rows[-1]}", samples[rows], views[rows])
         for rows in np.split(np.arange(len(labels)), changes)
+    ]
+
+
+def tags_of(corpus: Corpus, strip: Strip) -> list[str]:
+    """For each patch: that it is a reference, or its viewing angle, or nothing."""
+    degrees = np.degrees(corpus.angles_of(strip.samples, strip.views))
+    return [
+        "ref" if is_reference else "" if np.isnan(angle) else f"{angle:.0f}°"
+        for is_reference, angle in zip(corpus.is_reference(strip.samples, strip.views), degrees, strict=True)
     ]
 
 

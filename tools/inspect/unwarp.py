@@ -4,10 +4,17 @@ Row 0 points along +x, and rows advance towards +y (down). Column 0 is innermost
 rim, `octaves` doublings of the radius further out.
 """
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
 OCTAVES = 5.0
+"""Where the radii are unknown."""
+
+
+def octaves_between(radii: tuple[float, float] | None) -> float:
+    return OCTAVES if radii is None else math.log2(radii[1] / radii[0])
 
 
 def disc(side: int) -> NDArray[np.bool_]:

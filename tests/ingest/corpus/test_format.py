@@ -14,12 +14,14 @@ import pytest
 import webdataset
 from corpora import floats, in_source_order, save_blobs, save_npz, views_by_label
 from numpy.testing import assert_array_equal
+from track_files import CLIPS, REFERENCES, ROWS, rows_of, save_tracks
 
 from patchmill.ingest import Corpus, PatchmillError, ingest
 from patchmill.ingest.corpus.manifest import digest_of
 from patchmill.ingest.corpus.verify import rebuild_indexes, verify
 
 VERSION_1 = Path(__file__).parents[2] / "data" / "corpus-v1"
+VERSION_2 = VERSION_1.with_name("corpus-v2")
 
 
 @pytest.fixture
@@ -112,6 +114,47 @@ def test_a_stored_corpus_of_version_1_takes_an_append_and_a_new_index(tmp_path):
     assert len(rebuild_indexes(out)) == 1
     source = save_npz(tmp_path / "a.npz", floats(1, 8, 6), np.array([("b0", 7)], "U2,i4"))
     assert views_by_label(ingest(source, out, append=True)) == {("b0", 7): 4, ("b1", 7): 2}
+
+
+def test_a_stored_corpus_of_version_1_takes_references_and_angles(tmp_path):
+    out = shutil.copytree(VERSION_1, tmp_path / "corpus")
+    corpus = ingest(save_tracks(tmp_path / "a.tracks", REFERENCES | CLIPS), out, append=True)
+    assert verify(out) == []
+    assert (corpus.manifest.version, corpus.manifest.ancestors, corpus.radii) == (2, ["3ffa96b09dcc27fb"], (2, 96))
+    referenced = {corpus.label(sample) for sample in np.flatnonzero(corpus.reference_view >= 0)}
+    assert set(views_by_label(corpus)) - referenced == {("b0", 7), ("b1", 7)}
+    assert np.isfinite(corpus.angles_of(*corpus.locate(np.arange(corpus.views.sum())))).sum() == 5
+
+
+def test_a_corpus_that_needs_nothing_newer_is_of_version_1(tmp_path, source):
+    corpus, stored = ingest(source, tmp_path / "corpus"), Corpus(VERSION_1)
+    ours, theirs = (json.loads((c.path / "manifest.json").read_text()) for c in (corpus, stored))
+    assert (ours["version"], list(ours)) == (1, list(theirs))
+    assert all(list(ours[key][0]) == list(theirs[key][0]) for key in ("sources", "shards"))
+    assert corpus.patch_index.schema == stored.patch_index.schema
+    samples, views = corpus.locate(np.arange(corpus.views.sum()))
+    assert not corpus.is_reference(samples, views).any()
+    assert np.isnan(corpus.angles_of(samples, views)).all()
+    assert set(corpus.reference_view) == {-1}
+
+
+def test_a_stored_corpus_of_version_2_opens_whole():
+    corpus = Corpus(VERSION_2)
+    assert verify(VERSION_2) == []
+    assert (corpus.fingerprint, corpus.radii, corpus.manifest.held_boards) == (
+        "d2100786c32d11e9",
+        (2, 96),
+        {"1e5": "val"},
+    )
+    assert rows_of(corpus) == ROWS
+
+
+def test_references_and_angles_survive_the_loss_of_the_indexes(tmp_path):
+    out = shutil.copytree(VERSION_2, tmp_path / "corpus")
+    for index in out.glob("*.arrow"):
+        index.unlink()
+    rebuild_indexes(out)
+    assert rows_of(Corpus(out)) == ROWS
 
 
 @pytest.mark.parametrize("opener", [Corpus, verify])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from corpora import everything_in, flip_bit
 from looking import corpus_of, log_polar, patchmill, source
+from track_files import CLIPS, REFERENCES, save_tracks
 
 from patchmill.ingest import Corpus
 from patchmill.pipeline import Batches
@@ -14,6 +15,17 @@ def large(served):
     """One shard, of which the commands look at little."""
     patches = source(served.parent / "a.npz", log_polar(1600), np.arange(1600) // 4)
     return corpus_of(patches, geometry="log-polar")
+
+
+def test_references_and_angles_come_without_the_shards(server, served):
+    local = corpus_of(save_tracks(served.parent / "a.tracks", REFERENCES | CLIPS), val_boards="1e5")
+    expected = Corpus(local).reference_view
+    for tar in local.glob("*.tar"):
+        tar.unlink()
+    corpus = Corpus(f"{server.url}/corpus")
+    samples, views = corpus.locate(np.arange(corpus.views.sum()))
+    assert np.array_equal(corpus.reference_view, expected)
+    assert (corpus.is_reference(samples, views).sum(), np.isfinite(corpus.angles_of(samples, views)).sum()) == (5, 5)
 
 
 def test_inspect_says_what_it_says_of_the_folder(url, served):
