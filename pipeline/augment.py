@@ -43,9 +43,11 @@ class Augmentation:
     occlusion: float = 0.1
     """The share of patches that lose what lies beyond a straight edge."""
 
-    def __call__(self, patches: Tensor, seed: int, step: int, first_row: int = 0) -> Tensor:
-        """A second channel is a mask. It moves with the pixels, and light does not change it."""
-        plane = plane_of((patches.shape[2], patches.shape[3]), self.log_polar, patches.device)
+    def __call__(
+        self, patches: Tensor, seed: int, step: int, first_row: int = 0, radii: tuple[float, float] | None = None
+    ) -> Tensor:
+        """A second channel is a mask. It moves with the pixels, and light leaves it. `radii` are the corpus's."""
+        plane = plane_of((patches.shape[2], patches.shape[3]), self.log_polar, patches.device, radii)
         draws = _uniform(chance.key(seed, "augment", step), first_row + len(patches), DRAWS)[first_row:]
         values = upload(torch.cat([self._affine(draws[:, :6]), draws[:, 6:]], 1), patches.device)
         patches = plane.warp(patches, values[:, :6].view(-1, 2, 3))

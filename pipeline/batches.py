@@ -27,6 +27,8 @@ class Batch:
     """int64 (N,): the identity's sample number in the corpus, or -1 for a confuser."""
     step: int
     """How many batches come before this one."""
+    references: Tensor | None = None
+    """bool (N,): which rows are references. Every batch that Patchmill makes has it."""
 
 
 class Feed:
@@ -38,13 +40,16 @@ class Feed:
     def stream(self, start: int, stop: int | None) -> Generator[Batch, None, None]:
         steps = itertools.count(start) if stop is None else range(start, stop)
         with closing(self.store.stream(self._fetch, steps)) as fetched:
-            for step, labels, parcel in fetched:
+            for step, labels, references, parcel in fetched:
                 patches = parcel.decode()
-                yield Batch(patches=patches, labels=upload(labels, patches.device), step=step)
+                labels, references = upload(labels, patches.device), upload(references, patches.device)
+                yield Batch(patches=patches, labels=labels, step=step, references=references)
 
-    def _fetch(self, step: int) -> tuple[int, Tensor, Parcel]:
+    def _fetch(self, step: int) -> tuple[int, Tensor, Tensor, Parcel]:
         draw = self.sampler.draw(step)
-        return step, torch.from_numpy(draw.labels), self.store.fetch(draw.samples[self.rows], draw.views[self.rows])
+        references = self.sampler.corpus.is_reference(draw.samples, draw.views)
+        parcel = self.store.fetch(draw.samples[self.rows], draw.views[self.rows])
+        return step, torch.from_numpy(draw.labels), torch.from_numpy(references), parcel
 
 
 class Batches:
@@ -55,6 +60,7 @@ class Batches:
     "mapped", "streamed", or "auto" to choose by free memory. `memory` is the budget for streaming, in bytes or like
     "4GB". `window` is how many shards are drawn from at a time: None for all, or "auto" for as many as fit.
     `augment` is "log-polar" or "cartesian" for the random other views that training with that setting sees.
+    With `references`, each identity's first row is its reference, and references with no tracks join the confusers.
     A corpus too small for the batch gets a smaller one, and a notice.
     """
 
@@ -76,12 +82,20 @@ class Batches:
         window: int | Literal["auto"] | None = "auto",
         memory: int | str | None = None,
         augment: str = "none",
+        references: bool = False,
     ) -> None:
         if augment != "none" and augment not in AUGMENTATIONS:
             raise PatchmillError(f"augment cannot be {augment!r}; choose from none, {', '.join(AUGMENTATIONS)}")
         self.corpus = corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
         sampler = Sampler(
-            corpus, identities=identities, views=views, confusers=confusers, seed=seed, split=split, exclude=exclude
+            corpus,
+            identities=identities,
+            views=views,
+            confusers=confusers,
+            seed=seed,
+            split=split,
+            exclude=exclude,
+            references=references,
         )
         self.identities, self.views, self.confusers = sampler.identities, sampler.views, sampler.confusers
         self.steps_per_epoch, self.device = sampler.steps_per_epoch, resolve_device(device)
@@ -104,7 +118,10 @@ class Batches:
         with closing(self._feed.stream(start, stop)) as batches:
             for batch in batches:
                 if self._augmentation is not None:
-                    batch = replace(batch, patches=self._augmentation(batch.patches, self._seed, batch.step))
+                    batch = replace(
+                        batch,
+                        patches=self._augmentation(batch.patches, self._seed, batch.step, radii=self.corpus.radii),
+                    )
                 yield batch
 
     def close(self) -> None:

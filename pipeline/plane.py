@@ -7,16 +7,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-LOG_SPAN = 5 * math.log(2)
-"""A corpus does not record how many octaves its columns span. Five is usual, and an error only rescales the jitter."""
+OCTAVES = 5
+"""Between a log-polar patch's radii, where a corpus does not record them. An error only rescales the jitter."""
 
 
 class Plane:
-    def __init__(self, shape: tuple[int, int], log_polar: bool, device: torch.device) -> None:
+    def __init__(
+        self, shape: tuple[int, int], log_polar: bool, device: torch.device, radii: tuple[float, float] | None
+    ) -> None:
         self.shape, self.log_polar, self.device, (height, width) = shape, log_polar, device, shape
         if log_polar:
+            self._span = OCTAVES * math.log(2) if radii is None else math.log(radii[1] / radii[0])
             self._down = torch.arange(height) * (math.tau / height)
-            self._across = torch.linspace(-LOG_SPAN, 0, width).exp()
+            self._across = torch.linspace(-self._span, 0, width).exp()
             points = torch.polar(self._across, self._down[:, None])
         else:
             self._down, self._across = torch.linspace(-1, 1, height), torch.linspace(-1, 1, width)
@@ -30,11 +33,11 @@ class Plane:
         """Each patch as it would be, had its image been seen through its (2, 3) affine map."""
         if self.log_polar:
             patches = torch.cat([patches, patches[:, :, :1]], 2)  # so that the last row has its neighbour
-            affine = affine * -math.exp(LOG_SPAN / 2)  # which centres both the angle and the log-radius on 0
+            affine = affine * -math.exp(self._span / 2)  # which centres both the angle and the log-radius on 0
         grid = (affine.transpose(0, 1).flatten(0, 1) @ self.points).view(2, len(patches), *self.shape)
         if self.log_polar:
             (x, y), grid = grid, torch.empty_like(grid)
-            torch.hypot(x, y, out=grid[0]).log_().mul_(2 / LOG_SPAN)
+            torch.hypot(x, y, out=grid[0]).log_().mul_(2 / self._span)
             torch.atan2(y, x, out=grid[1]).div_(math.pi)
         padding = "border" if self.log_polar else "reflection"
         return F.grid_sample(patches, grid.movedim(0, 3), padding_mode=padding, align_corners=True)
@@ -48,8 +51,11 @@ class Plane:
 
 
 @cache
-def plane_of(shape: tuple[int, int], log_polar: bool, device: torch.device) -> Plane:
-    return Plane(shape, log_polar, device)
+def plane_of(
+    shape: tuple[int, int], log_polar: bool, device: torch.device, radii: tuple[float, float] | None = None
+) -> Plane:
+    """A Cartesian corpus's inner radius is 0, which says nothing of log-polar columns."""
+    return Plane(shape, log_polar, device, radii if radii and radii[0] > 0 else None)
 
 
 @cache

@@ -11,6 +11,9 @@ SCORE_NAMES = {
     "threshold": "threshold of 95% recall",
     "confusers_accepted": "confusers accepted",
     "confuser_fpr95": "confuser pairs accepted",
+    "recall_at_threshold": "recall at --threshold",
+    "false_accepts_at_threshold": "false accepts at --threshold",
+    "confusers_accepted_at_threshold": "confusers accepted at --threshold",
 }
 
 
@@ -20,6 +23,20 @@ def figure(scores: Report, name: str) -> str:
 
 def interval(scores: Report, name: str) -> str:
     return " to ".join(_written(name, end) for end in scores["intervals"].get(name, ())) or "-"
+
+
+def difference(differences: Report, name: str) -> str:
+    """In percentage points, with its interval."""
+    value, ends = differences[name], differences["intervals"][name]
+    places = max(2, -1 - math.floor(math.log10(max(map(abs, ends)) or 1)))
+    return "{1:+.{0}f} ({2:+.{0}f} to {3:+.{0}f})".format(places, *(100 * number for number in (value, *ends)))
+
+
+def verdict(differences: Report, name: str) -> str:
+    """Whether a model is better than the one that it is compared with, beyond what chance would do."""
+    low, high = differences["intervals"][name]
+    higher_is_better = name in ("top1", "map", "recall_at_threshold")
+    return "no clear difference" if low <= 0 <= high else "better" if (low > 0) == higher_is_better else "worse"
 
 
 def worst_first(boards: dict[str, Report]) -> list[tuple[str, Report]]:

@@ -82,6 +82,7 @@ def score(
     *,
     split: str = "val",
     patches: int | None = None,
+    threshold: float | None = None,
     masks: str = "use",
     device: str | torch.device | None = None,
 ) -> dict[str, Any]:
@@ -104,7 +105,9 @@ def score(
         return model(with_channels(given, model.channels) if isinstance(model, Network) else given)
 
     with nullcontext() if module is None else evaluating(module):
-        scores = assess(Describer.function(describe, corpus, device, channels), eval_set, patches)
+        scores = assess(
+            Describer.function(describe, corpus, device, channels), eval_set, patches, threshold=threshold
+        ).scores
     return scores | {"split": split, "held_out": eval_set.held_out}
 
 

@@ -24,8 +24,8 @@ from patchmill.train.run.recorder import Recorder
 
 
 class Trainer:
-    def __init__(self, plan: Plan, last: Checkpoint | None = None) -> None:
-        self.plan, self.net = plan, plan.engine.net
+    def __init__(self, plan: Plan, radii: tuple[float, float] | None = None, last: Checkpoint | None = None) -> None:
+        self.plan, self.net, self.radii = plan, plan.engine.net, radii
         share_statistics(self.net, plan.ranks, plan.settings.batch_size)
         self.optimisers, self.guard = Optimisers(self.net, plan.settings, plan.engine.dtype), Guard(self.net)
         if last is not None:
@@ -65,7 +65,7 @@ class Trainer:
         gradient_norm = torch.nn.utils.get_total_norm(gradients)
         skip = self.guard.undo_unless_finite(loss + gradient_norm)
 
-        learning_rate = settings.learning_rate * (1 - batch.step / settings.last_step)
+        learning_rate = settings.learning_rate_at(batch.step)
         self.optimisers.step(learning_rate, skip)
         return Outcome.send(batch.step + 1, learning_rate, loss, gradient_norm, skip)
 
@@ -74,7 +74,7 @@ class Trainer:
         settings, ranks, rows = self.plan.settings, self.plan.ranks, len(batch.labels)
         patches, first_row = with_channels(batch.patches, self.net.channels), ranks.share(rows).start
         if settings.augment != "none":
-            patches = AUGMENTATIONS[settings.augment](patches, settings.seed, batch.step, first_row)
+            patches = AUGMENTATIONS[settings.augment](patches, settings.seed, batch.step, first_row, self.radii)
         torch.manual_seed(chance.key(settings.seed, "dropout", batch.step) ^ first_row)
         self.net.train()
         return ranks.gather(self.plan.engine(patches), rows)

@@ -58,6 +58,24 @@ def _supcon_terms(labels: Tensor, temperature: float, z: Tensor, tile: slice) ->
     return logits.logsumexp(1) - attraction, positives > 0
 
 
+def reference_loss(z: Tensor, batch: Batch, settings: Settings) -> Tensor:
+    """SupCon in which only references are anchors, and only image patches and confusers are set against them.
+
+    Each identity's first row is its reference, and no other of its rows is one.
+    """
+    labels, views = batch.labels[: settings.labelled], settings.views
+
+    def terms(z: Tensor, tile: slice) -> tuple[Tensor, Tensor]:
+        rows = slice(tile.start * views, tile.stop * views, views)
+        logits = z[rows] / settings.temperature @ z.T
+        attraction = torch.unflatten(logits[:, rows.start : rows.stop], 1, (-1, views)).diagonal()[1:].mean(0)
+        with torch.no_grad():
+            logits[:, : len(labels) : views] = torch.finfo(z.dtype).min
+        return logits.logsumexp(1) - attraction, labels[rows] >= 0
+
+    return mean_over_anchors(terms, z, settings.identities)
+
+
 def loss_bytes(anchors: int, rows: int, length: int) -> int:
     """The most memory that our loss of so many float32 descriptors takes, forward and backward."""
     # The descriptors; then the logits, three steps of their gradient, and the positives.
@@ -66,6 +84,7 @@ def loss_bytes(anchors: int, rows: int, length: int) -> int:
 
 LOSSES: dict[str, Loss] = {
     "supcon": lambda z, batch, settings: supcon_loss(z, batch.labels, settings.temperature, labelled=settings.labelled),
+    "reference": reference_loss,
 }
 
 

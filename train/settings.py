@@ -14,6 +14,8 @@ from typing import Any
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.text import read_text
 
+VALIDATION_PATCHES = 4096
+
 
 def _setting(default: Any, about: str, *, kind: type | None = None, **limits: Any) -> Any:
     """`limits` are any of `least`, `above`, `below` and `choices`, and a `metavar`."""
@@ -50,7 +52,7 @@ def _objection(value: Any, rules: Mapping[str, Any]) -> str | None:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(_Checked):
-    """What defines a run. None of it may change on resuming."""
+    """What defines a run. None of it may change on resuming, but for its length under --extend."""
 
     identities: int = _setting(384, "identities in a batch", least=1)
     views: int = _setting(10, "views of each identity in a batch", least=2)
@@ -67,7 +69,9 @@ class Settings(_Checked):
     head: str = _setting("max", "max, fourier or harmonic over the angle; or grid, 4×4, for Cartesian patches")
     descriptor_length: int = _setting(128, "values in a descriptor", least=1)
     dropout: float = _setting(0.1, "dropout before the head", least=0, below=1)
-    loss: str = _setting("supcon", "supcon, or your own: (descriptors, labels) → loss", metavar="NAME|FILE.py:NAME")
+    loss: str = _setting(
+        "supcon", "supcon, reference, or your own: (descriptors, labels) → loss", metavar="NAME|FILE.py:NAME"
+    )
     temperature: float = _setting(0.07, "the loss's temperature", above=0)
     optimizer: str = _setting("adamw", "sgd has momentum 0.9", choices=("adamw", "sgd", "muon"))
     learning_rate: float = _setting(1e-3, "at the first step; it falls linearly to 0", above=0)
@@ -75,6 +79,9 @@ class Settings(_Checked):
     epochs: int = _setting(50, "passes over the identities", least=1)
     steps: int | None = _setting(None, "the run's length, in place of --epochs", kind=int, least=1)
     validate_every: int = _setting(50, "steps between validations; 0 for none, and nothing held out", least=0)
+    validation_patches: int | None = _setting(
+        None, f"the most in the validation's sample (default: {VALIDATION_PATCHES})", kind=int, least=8
+    )
     seed: int = _setting(0, "decides the first weights, the batches and all randomness", least=0, below=2**63)
 
     @property
@@ -83,12 +90,20 @@ class Settings(_Checked):
         return self.steps
 
     @property
+    def follows_references(self) -> bool:
+        return self.loss == "reference"
+
+    @property
     def labelled(self) -> int:
         return self.identities * self.views
 
     @property
     def batch_size(self) -> int:
         return self.labelled + self.confusers
+
+    def learning_rate_at(self, step: int) -> float:
+        """After so many steps."""
+        return self.learning_rate * (1 - step / self.last_step)
 
     def to_toml(self) -> str:
         given = {name: value for name, value in asdict(self).items() if value is not None}
@@ -116,6 +131,7 @@ class Placement(_Checked):
     )
     deterministic: bool = _setting(False, "bit-identical results on a GPU too")
     threads: int | None = _setting(None, "CPU threads for torch", kind=int, least=1, below=4096)
+    extend: bool = _setting(False, "let this run go on to a larger --steps or --epochs")
     checkpoint_every: int = _setting(100, "steps between checkpoints", least=1)
     stall_seconds: float = _setting(60.0, "report a wait this long, with a stack", above=0)
     stall_timeout: float = _setting(1800.0, "exit after a wait of this many seconds; 0 for never", least=0)
@@ -136,7 +152,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "blobboards": {"wrap": True, "blur_pool": True, "head": "fourier", "masks": "ignore"},
     "cartesian": {"head": "grid", "augment": "cartesian", "optimizer": "muon"},
     "cpu": {"width": 8, "identities": 48, "views": 3, "confusers": 32, "steps": 300},
-    "small": {"identities": 96, "views": 2, "confusers": 32, "steps": 1500},
+    "small": {"identities": 96, "views": 2, "confusers": 32, "steps": 1500, "validate_every": 250},
 }
 """A released preset never changes, or its runs could not resume."""
 

@@ -64,7 +64,7 @@ def run_training(
             settings, sampler = resolve(settings, corpus)
         with phase("looking for a checkpoint"):
             last, best = ranks.leaders(stack.enter_context(run.held()) if ranks.leads else (None, None))
-            settings = same_run(run, last or best, settings, corpus)
+            settings = same_run(run, last or best, settings, corpus, placement.extend)
         if last is not None and last.step == settings.steps:
             log.info(f"{out} has already finished")
             return Ending(last.step, Scores(**best.scores) if best and best.scores else None)
@@ -79,7 +79,7 @@ def run_training(
             stack.callback(feed.store.close)
             validation = open_validation(corpus, plan.engine, plan.settings, ranks)
         with phase("preparing the optimiser"):
-            trainer, writer = Trainer(plan, last), None
+            trainer, writer = Trainer(plan, corpus.radii, last), None
             if ranks.leads:
                 run.begin(plan.settings, corpus)
                 writer = stack.enter_context(closing(Writer(run, last.step if last else 0)))

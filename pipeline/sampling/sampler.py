@@ -14,6 +14,7 @@ from patchmill.ingest.corpus.reading import Corpus, Indices
 from patchmill.ingest.sources.source import CONFUSER
 from patchmill.pipeline.sampling import chance
 from patchmill.pipeline.sampling.dealing import Dealer, RollingDealer, Stock, WholeDealer
+from patchmill.pipeline.sampling.references import References
 
 
 class Draw(NamedTuple):
@@ -48,8 +49,24 @@ def _stock(name: str, corpus: Corpus, samples: Indices, counts: Indices, hand: i
     return Stock(name, shards, np.add.reduceat(counts, firsts), hand)
 
 
+def _with_references(references: References, pool: Indices, where: str, views: int) -> Indices:
+    if views < 2:
+        raise PatchmillError("with references a batch needs two views or more: the reference, and an image patch")
+    if len(paired := references.paired(pool)) == 0:
+        raise PatchmillError(
+            f"{where} has no identity with both a reference and an image patch. References come from a .tracks file, "
+            "or from refs/ in the frames/ layout; without them, use --loss supcon"
+        )
+    if lacking := np.count_nonzero(references.corpus.reference_view[pool] < 0):
+        log.warning(f"{lacking:,} identities in {where} have no reference, and are never drawn")
+    return paired
+
+
 class Sampler:
-    """`window` is how many shards of identities are drawn from at a time, or None for the whole corpus."""
+    """`window` is how many shards of identities are drawn from at a time, or None for the whole corpus.
+
+    With `references`, an identity's first row is its reference, and references with no tracks join the confusers.
+    """
 
     def __init__(
         self,
@@ -62,12 +79,20 @@ class Sampler:
         split: str = "train",
         exclude: Sequence[int] | Indices = (),
         window: int | None = None,
+        references: bool = False,
     ) -> None:
         if identities < 1 or views < 1 or confusers < 0:
             raise PatchmillError(f"a batch cannot have {identities} identities × {views} views + {confusers} confusers")
         self.corpus, self.seed, self.views = corpus, seed, views
         self.pool = np.setdiff1d(drawable(corpus, split), np.asarray(exclude, np.int64))
         self.blocks = corpus.confuser_blocks(split)
+        self._references = References(corpus) if references else None
+        if self._references is not None:
+            self.pool = _with_references(self._references, self.pool, f"the {split} split of {corpus.path}", views)
+            untracked = np.setdiff1d(
+                self._references.untracked(corpus.identities(split)), np.asarray(exclude, np.int64)
+            )
+            self.blocks = np.union1d(self.blocks, untracked)
         if len(self.pool) == 0:
             raise PatchmillError(
                 f"the {split} split of {corpus.path} has no identity with two views or more; "
@@ -110,7 +135,11 @@ class Sampler:
     def draw(self, step: int) -> Draw:
         """The rows of the batch that follows `step` earlier ones."""
         identities = self.pool[self.dealers[0].deal(step)]
-        views = chance.choose(chance.key(self.seed, "views", step), self.corpus.views[identities], self.views)
+        key = chance.key(self.seed, "views", step)
+        if self._references is None:
+            views = chance.choose(key, self.corpus.views[identities], self.views)
+        else:
+            views = self._references.choose(key, identities, self.views)
         confusers = self.dealers[1].deal(step) if self.confusers else np.empty(0, np.int64)
         return join((identities.repeat(self.views), views.ravel()), patches_of(self.corpus, self.blocks, confusers))
 

@@ -51,7 +51,7 @@ def test_muon_follows_torchs_own_to_within_its_bf16():
     torch.manual_seed(0)
     start = torch.randn(40, 2, 3, 3)
     kernel, matrix = start.clone().requires_grad_(), start.flatten(1).clone().requires_grad_()
-    ours, theirs = Muon([kernel], 0.02, 0.1), torch.optim.Muon([matrix], 0.02, 0.1)
+    ours, theirs = Muon([kernel], 0.02, 0.1, torch.float32), torch.optim.Muon([matrix], 0.02, 0.1)
     ours.found_inf = torch.zeros(())
     for _ in range(5):
         kernel.grad = torch.randn_like(kernel)

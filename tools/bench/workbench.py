@@ -46,7 +46,7 @@ class Workbench:
         with Watchdog(self.placement.stall_seconds):
             net, loss = first_network(self.settings, self.corpus, settings.network), loss_named(settings.loss)
             self.plan = make_plan(net, loss, self.settings, self.placement, self.device).accepted()
-        self.engine, self.trainer = self.plan.engine, Trainer(self.plan)
+        self.engine, self.trainer = self.plan.engine, Trainer(self.plan, self.corpus.radii)
         self._pending: Outcome | None = None
 
     def describe(self) -> dict[str, Any]:

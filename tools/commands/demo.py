@@ -54,13 +54,13 @@ def command(arguments: argparse.Namespace) -> int:
         eval_set = validation_set(corpus)
         assert eval_set is not None
         untrained = choose_engine(first_network(settings, corpus), device, placement, training=False)
-        print(f"before training: {evaluate(untrained, corpus, eval_set, SCORED_PATCHES)[0]}", flush=True)
+        print(f"before training: {evaluate(untrained, corpus, eval_set, SCORED_PATCHES)}", flush=True)
         with Stopper() as stopper:
             ending = run_training(folder, run, settings, placement, stopper, Launch())
         if ending.stopped_by:
             print(f"{run}: {ending}")
             return Status.STOPPED
         trained = engine_of(choose(run, "best"), placement)
-        print(f"after training:  {evaluate(trained, corpus, eval_set, SCORED_PATCHES)[0]}")
+        print(f"after training:  {evaluate(trained, corpus, eval_set, SCORED_PATCHES)}")
     print(f"The model is in {run}. Next: patchmill show {folder} --out sheet.png, or tensorboard --logdir {run}")
     return 0

@@ -6,15 +6,9 @@ from pathlib import Path
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
-from patchmill.tools.commands.model_arguments import add_model_arguments
+from patchmill.tools.commands.model_arguments import add_model_arguments, similarity
 from patchmill.train.export.extra import needing_the_extra
 from patchmill.train.settings import from_values
-
-
-def similarity(text: str) -> float:
-    if not -1 <= float(text) <= 1:
-        raise argparse.ArgumentTypeError("must be from -1 to 1")
-    return float(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--precision", choices=["fp32", "fp16", "auto", "bf16", "fp64"], default="auto", help=about)
     add("--out", type=Path, required=True, metavar="MODEL.onnx")
     add("--channels", type=int, choices=[1, 2], default=1, help="2 takes a validity mask, if the model has learnt to")
-    add("--threshold", type=similarity, metavar="X", help="to record, as `eval` prints it (default: the validation's)")
+    add("--threshold", type=similarity, metavar="X", help="to record, as `eval` prints it (default: computed)")
     parser.set_defaults(command=command)
 
 
@@ -48,7 +42,7 @@ def command(arguments: argparse.Namespace) -> None:
         log.info("the model was trained with masks: every pixel will be taken as valid (--channels 2 takes a mask)")
 
     if arguments.threshold is None:
-        threshold = find_threshold(arguments.run, checkpoint, placement, arguments.network)
+        threshold = find_threshold(arguments.run, checkpoint, channels, placement, arguments.network)
     else:
         threshold = Threshold(arguments.threshold, "given with --threshold")
     with needing_the_extra():
@@ -56,4 +50,5 @@ def command(arguments: argparse.Namespace) -> None:
     shape = ", ".join(map(str, (channels, *checkpoint.corpus["shape"])))
     print(f"{out}: the model of step {checkpoint.step:,}, for (batch, {shape}), within {difference:.1g} of PyTorch")
     if threshold.value is not None:
-        print(f"match at a similarity of {threshold.value:.4f} or more: {threshold.source}")
+        interval = " (95% interval {:.4f} to {:.4f})".format(*threshold.interval) if threshold.interval else ""
+        print(f"match at a similarity of {threshold.value:.4f} or more{interval}: {threshold.source}")

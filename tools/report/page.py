@@ -13,7 +13,7 @@ from patchmill.tools.report.results import EDGES, Results
 from patchmill.tools.report.templates import render
 from patchmill.tools.score_names import SCORE_NAMES, figure, interval, worst_first
 from patchmill.tools.wording import LISTED, first_few
-from patchmill.train.evaluate.evaluation import BOARD_SCORES
+from patchmill.train.evaluate.assessment import BOARD_SCORES
 from patchmill.train.evaluate.scores import RECALL
 
 PAIR_COLOURS = {"matching": 2, "non-matching": 1, "with a confuser": COLOURS + 7}

@@ -15,8 +15,9 @@ from patchmill.ingest.corpus.reading import Corpus
 from patchmill.tools.report.history import History
 from patchmill.tools.report.mistakes import Mistakes
 from patchmill.tools.wording import Report, holdings
+from patchmill.train.evaluate.assessment import Assessment
 from patchmill.train.evaluate.describer import Describer
-from patchmill.train.evaluate.evaluation import draw_of, engine_of, eval_set_for, forewarn, scores_of, size_of
+from patchmill.train.evaluate.evaluation import draw_of, engine_of, eval_set_for, forewarn, size_of
 from patchmill.train.evaluate.gallery import ONE
 from patchmill.train.evaluate.holdout import EvalSet, leak
 from patchmill.train.evaluate.tally import tally
@@ -117,7 +118,7 @@ def _results(checkpoint: Checkpoint, describer: Describer, eval_set: EvalSet, op
     draw = draw_of(corpus, eval_set, options.patches)
     forewarn(describer, draw)
     gallery = describer.gallery(draw)
-    scores = scores_of(corpus, gallery)
+    scores = Assessment.of(corpus, draw, gallery).scores
 
     inner_edges = np.ceil(EDGES[1:-1] * ONE).astype(np.int64)
     with Progress("drawing curves", gallery.labelled * len(gallery), "pairs") as progress:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,23 +10,20 @@ from tqdm import tqdm
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import Progress, log
-from patchmill.ingest.corpus.reading import Corpus, Indices, groups
+from patchmill.ingest.corpus.reading import Corpus, Indices
 from patchmill.ingest.sources.source import CONFUSER
 from patchmill.pipeline.sampling.sampler import Draw, join, patches_of
 from patchmill.train.engine import Engine, choose_engine, start_device
+from patchmill.train.evaluate.assessment import Assessment
 from patchmill.train.evaluate.benchmarks import Benchmarks
 from patchmill.train.evaluate.describer import Describer
-from patchmill.train.evaluate.gallery import ONE, Gallery
+from patchmill.train.evaluate.gallery import Gallery
 from patchmill.train.evaluate.holdout import EvalSet, split_set, validation_set
-from patchmill.train.evaluate.scores import RECALL, Estimates, estimate_scores
 from patchmill.train.evaluate.tally import tally
-from patchmill.train.evaluate.validation import Scores, Validation, notice_masks
+from patchmill.train.evaluate.validation import Scores, Validation
 from patchmill.train.job.watchdog import Watchdog
 from patchmill.train.run.checkpoint import Checkpoint
 from patchmill.train.settings import Placement
-
-SCORES = ("fpr95", "top1", "map", "threshold", "confusers_accepted", "confuser_fpr95")
-BOARD_SCORES = SCORES[:4]
 
 LONG_SECONDS = 60.0
 FEW_PATCHES = 4096
@@ -55,33 +53,33 @@ def eval_set_for(checkpoint: Checkpoint | None, corpus: Corpus, split: str) -> E
     return split_set(corpus, split)
 
 
-def evaluate(engine: Engine, corpus: Corpus, eval_set: EvalSet, patches: int) -> tuple[Scores, dict[str, int]]:
-    """The trainer's quick scores on a fixed sample of at most `patches`, and that sample's counts."""
-    notice_masks(engine, corpus.channels == 2)
+def evaluate(engine: Engine, corpus: Corpus, eval_set: EvalSet, patches: int) -> Scores:
+    """The trainer's quick scores on a fixed sample of at most `patches`."""
     draw = eval_set.sample(corpus, patches)
     with Progress("describing", len(draw.labels)) as progress:
-        scores = Validation(corpus, draw, engine, engine.chunk).scores(progress)
-    return scores, _counts(draw.labels)
-
-
-def threshold_of(engine: Engine, corpus: Corpus, eval_set: EvalSet, patches: int | None = None) -> float:
-    """The threshold of 95% recall that `eval` gives. Only matching pairs are compared, so it is quick."""
-    draw = draw_of(corpus, eval_set, patches)
-    gallery = Describer.network(engine, corpus).gallery(_rows(draw, draw.labels != CONFUSER))
-    return min(1.0, int(gallery.thresholds([RECALL])[0]) / ONE)
+        return Validation(corpus, draw, engine, engine.chunk).scores(progress)
 
 
 def draw_of(corpus: Corpus, eval_set: EvalSet, patches: int | None) -> Draw:
     """All the set's patches, or a fixed sample if they are more than `patches`; in the shards' order."""
-    identities = _identities(corpus, eval_set)
     if patches is None or size_of(corpus, eval_set) <= patches:
-        labelled, confusers = (np.arange(corpus.views[samples].sum()) for samples in (identities, eval_set.blocks))
-        return join(patches_of(corpus, identities, labelled), patches_of(corpus, eval_set.blocks, confusers))
-    draw = eval_set.sample(corpus, patches)
+        return every_patch(corpus, _identities(corpus, eval_set), eval_set.blocks)
+    draw = eval_set.sample(corpus, patches, eval_set.has_references(corpus))
     return _rows(draw, np.lexsort((draw.views, draw.samples, draw.labels == CONFUSER)))
 
 
-def assess(describer: Describer, eval_set: EvalSet, patches: int | None, benchmarks: bool = True) -> dict[str, Any]:
+def every_patch(corpus: Corpus, identities: Indices, blocks: Indices) -> Draw:
+    labelled, confusers = (np.arange(corpus.views[samples].sum()) for samples in (identities, blocks))
+    return join(patches_of(corpus, identities, labelled), patches_of(corpus, blocks, confusers))
+
+
+def assess(
+    describer: Describer,
+    eval_set: EvalSet,
+    patches: int | None,
+    benchmarks: bool = True,
+    threshold: float | None = None,
+) -> Assessment:
     """Everything that `eval` prints. Benchmarks are scored whole even when the rest is a sample."""
     corpus = describer.corpus
     draw = draw_of(corpus, eval_set, patches)
@@ -91,18 +89,12 @@ def assess(describer: Describer, eval_set: EvalSet, patches: int | None, benchma
     forewarn(describer, draw, len(extra))
 
     gallery = describer.gallery(draw)
-    result = scores_of(corpus, gallery) | {"sampled": sampled}
+    found = Assessment.of(corpus, draw, gallery, threshold)
     if len(extra):
         draw = join(corpus.locate(extra), (extra[:0], extra[:0]))
         gallery = describer.gallery(draw)
-    return result | tasks.scores(gallery, (corpus.first_patch[draw.samples] + draw.views)[: gallery.labelled])
-
-
-def scores_of(corpus: Corpus, gallery: Gallery) -> dict[str, Any]:
-    boards = _boards(corpus, gallery)
-    whole, by_board = estimate_scores(gallery, boards)
-    each = {name: _flat(by_board[name], BOARD_SCORES) | _counts(gallery.labels[rows]) for name, rows in boards.items()}
-    return _flat(whole, SCORES) | _counts(gallery.labels) | {"boards": each}
+    tasks_scores = tasks.scores(gallery, (corpus.first_patch[draw.samples] + draw.views)[: gallery.labelled])
+    return replace(found, scores=found.scores | {"sampled": sampled} | tasks_scores)
 
 
 def forewarn(describer: Describer, draw: Draw, benchmark_patches: int = 0) -> None:
@@ -135,7 +127,7 @@ def _identities(corpus: Corpus, eval_set: EvalSet) -> Indices:
     """A split's identities with one view cannot be looked for, but they can be found by mistake."""
     if eval_set.held_out:
         return eval_set.identities
-    return corpus.identities(corpus.index["split"][int(eval_set.identities[0])].as_py())
+    return corpus.identities(eval_set.split)
 
 
 def size_of(corpus: Corpus, eval_set: EvalSet) -> int:
@@ -144,21 +136,3 @@ def size_of(corpus: Corpus, eval_set: EvalSet) -> int:
 
 def _rows(draw: Draw, which: Any) -> Draw:
     return Draw(*(column[which] for column in draw))
-
-
-def _boards(corpus: Corpus, gallery: Gallery) -> dict[str, Indices]:
-    names = corpus.index["board"].take(gallery.labels[gallery.starts]).combine_chunks().dictionary_encode()
-    members = groups(names.indices.fill_null(-1).to_numpy()[gallery.identity])
-    return dict(sorted((names.dictionary[code].as_py(), patches) for code, patches in members if code >= 0))
-
-
-def _counts(labels: Indices) -> dict[str, int]:
-    known = labels[labels != CONFUSER]
-    return {"patches": len(known), "identities": len(np.unique(known)), "confusers": len(labels) - len(known)}
-
-
-def _flat(estimates: Estimates, names: tuple[str, ...]) -> dict[str, Any]:
-    values = {name: estimates[name].value if name in estimates else None for name in names}
-    return values | {
-        "intervals": {name: [estimates[name].low, estimates[name].high] for name in names if name in estimates}
-    }

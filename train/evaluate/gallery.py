@@ -102,8 +102,12 @@ class Gallery:
         return np.repeat(np.arange(len(self.views)), self.views)
 
     @property
+    def pairs_by_identity(self) -> Indices:
+        return self.views * (self.views - 1) // 2
+
+    @property
     def matching_pairs(self) -> int:
-        return int((self.views * (self.views - 1)).sum()) // 2
+        return int(self.pairs_by_identity.sum())
 
     def vectors(self, patches: slice | Indices) -> Tensor:
         return self.descriptors[self._rows[patches]].to(self.device).double()

@@ -8,6 +8,7 @@ import numpy as np
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.corpus.reading import Corpus, Indices, groups
 from patchmill.pipeline.sampling import chance
+from patchmill.pipeline.sampling.references import References
 from patchmill.pipeline.sampling.sampler import Draw, Sampler, drawable, join, patches_of
 from patchmill.train.settings import Settings
 
@@ -24,27 +25,41 @@ class EvalSet:
 
     identities: Indices
     blocks: Indices
+    split: str
     held_out: bool
     description: str
 
-    def sample(self, corpus: Corpus, patches: int) -> Draw:
-        """A fixed sample of at most `patches`: up to four views an identity, and up to a fifth confusers."""
+    def sample(self, corpus: Corpus, patches: int, references: bool = False) -> Draw:
+        """A fixed sample of at most `patches`: up to four views an identity, and up to a fifth confusers.
+
+        With `references`, it is of the identities that have one, which is among their views.
+        """
         available = int(corpus.views[self.blocks].sum())
         confusers = np.sort(chance.permutation(chance.key("sample", "confusers"), available)[: patches // 5])
-        shuffled = self.identities[chance.permutation(chance.key("sample", "identities"), len(self.identities))]
-        counts = np.minimum(corpus.views[shuffled], SAMPLE_VIEWS)
+        shuffled, key = self.shuffled(), chance.key("sample", "views")
+        if references:
+            shuffled = (known := References(corpus)).paired(shuffled)
+            sizes, views = 1 + known.image_patches[shuffled], known.choose(key, shuffled, SAMPLE_VIEWS)
+        else:
+            sizes, views = corpus.views[shuffled], chance.choose(key, corpus.views[shuffled], SAMPLE_VIEWS)
+        counts = np.minimum(sizes, SAMPLE_VIEWS)
         fitting = max(2, np.searchsorted(np.cumsum(counts), patches - len(confusers), "right"))
-        identities, counts = shuffled[:fitting], counts[:fitting]
-        views = chance.choose(chance.key("sample", "views"), corpus.views[identities], SAMPLE_VIEWS)
-        distinct = views[np.arange(SAMPLE_VIEWS) < counts[:, None]]
-        return join((identities.repeat(counts), distinct), patches_of(corpus, self.blocks, confusers))
+        distinct = views[:fitting][np.arange(SAMPLE_VIEWS) < counts[:fitting, None]]
+        return join((shuffled[:fitting].repeat(counts[:fitting]), distinct), patches_of(corpus, self.blocks, confusers))
+
+    def shuffled(self) -> Indices:
+        return self.identities[chance.permutation(chance.key("sample", "identities"), len(self.identities))]
+
+    def has_references(self, corpus: Corpus) -> bool:
+        """Enough of them to be scored by."""
+        return corpus.has_references and len(References(corpus).paired(self.identities)) >= 2
 
 
 def split_set(corpus: Corpus, split: str) -> EvalSet:
     identities = drawable(corpus, split)
     if len(identities) < 2:
         raise PatchmillError(f"the {split} split of {corpus.path} needs two identities with two views to be scored")
-    return EvalSet(identities, corpus.confuser_blocks(split), False, f"the {split} split")
+    return EvalSet(identities, corpus.confuser_blocks(split), split, False, f"the {split} split")
 
 
 def validation_set(corpus: Corpus) -> EvalSet | None:
@@ -62,7 +77,7 @@ def validation_set(corpus: Corpus) -> EvalSet | None:
         held = identities[chance.permutation(chance.key("holdout"), len(identities))[:wanted]]
         how = "chosen singly, for want of enough boards"
     description = f"{len(held):,} of the {len(identities):,} identities in train ({how})"
-    return EvalSet(np.sort(held), np.empty(0, np.int64), True, description)
+    return EvalSet(np.sort(held), np.empty(0, np.int64), "train", True, description)
 
 
 def _whole_boards(corpus: Corpus, identities: Indices, wanted: int) -> list[Indices]:
@@ -91,6 +106,7 @@ def training_sampler(corpus: Corpus, settings: Settings) -> Sampler:
         confusers=settings.confusers,
         seed=settings.seed,
         exclude=eval_set.identities if eval_set is not None and eval_set.held_out else (),
+        references=settings.follows_references,
     )
     if sampler.identities == 1 and sampler.confusers == 0:
         raise PatchmillError("a batch of one identity and no confusers has no negatives to learn from; it needs more")

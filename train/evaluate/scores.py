@@ -1,8 +1,8 @@
-"""A gallery's scores, with bootstrap intervals over its identities."""
+"""The scores of a set of pairs, with bootstrap intervals over their identities."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from patchmill.ingest.base.progress import Progress
 from patchmill.ingest.corpus.reading import Indices
 from patchmill.pipeline.sampling import chance
-from patchmill.train.evaluate.gallery import ONE, Gallery, rank_of
+from patchmill.train.evaluate.gallery import NO_PAIR, ONE, Gallery, rank_of
+from patchmill.train.evaluate.references import ReferencePairs
 from patchmill.train.evaluate.tally import POOLS, Tally, tally
 
 RECALL = 0.95
@@ -28,79 +29,121 @@ class Estimate:
     value: float
     low: float
     high: float
+    resamples: Floats = field(compare=False, repr=False)
+    """They are seeded, so that two models' on the same patches are paired."""
+
+    def __sub__(self, other: "Estimate") -> "Estimate":
+        return _estimate(self.resamples - other.resamples)
 
 
 Estimates = dict[str, Estimate]
+Pairs = Gallery | ReferencePairs
 
 
-def estimate_scores(gallery: Gallery, boards: Mapping[str, Indices]) -> tuple[Estimates, dict[str, Estimates]]:
+def estimate_scores(
+    gallery: Gallery, boards: Mapping[str, Indices], threshold: float | None = None
+) -> tuple[Estimates, dict[str, Estimates]]:
     """The scores of all the gallery, and of each board, which is given as its patches."""
     with Progress("comparing", gallery.labelled * len(gallery), "pairs") as progress:
-        counts = tally(gallery, _candidates(gallery), progress)
-    whole = _at_threshold(counts) | _retrieval(gallery, counts, np.arange(gallery.labelled))
+        counts = _tally(gallery, threshold, progress)
+    whole = _over_pairs(counts, threshold) | _retrieval(gallery, counts, np.arange(gallery.labelled))
     by_board = {}
     with Progress("scoring boards", len(boards), "boards") as progress:
         for name, patches in boards.items():
             board, estimates = gallery.only(patches), {}
             if board.matching_pairs and len(board.views) > 1:
-                own = whole if len(patches) == gallery.labelled else _at_threshold(tally(board, _candidates(board)))
+                own = whole if len(patches) == gallery.labelled else _over_pairs(_tally(board))
                 estimates = {score: own[score] for score in ("fpr95", "threshold")}
             by_board[name] = estimates | (_retrieval(board, counts, patches) if board.matching_pairs else {})
             progress.advance()
     return whole, by_board
 
 
-def quick_scores(gallery: Gallery) -> Estimates:
-    """The same scores of all the gallery, without their intervals."""
-    counts = tally(gallery, gallery.thresholds([RECALL]))
-    return _at_threshold(counts, 0) | _retrieval(gallery, counts, np.arange(gallery.labelled), 0)
+def reference_scores(
+    pairs: ReferencePairs, threshold: float | None = None, progress: Progress | None = None
+) -> Estimates:
+    if not pairs.pairs_by_identity.any() or len(pairs.references.views) < 2:
+        return {}
+    counts = _tally(pairs, threshold, progress)
+    return _over_pairs(counts, threshold) | _retrieval(pairs, counts, np.arange(pairs.images.labelled))
 
 
-def _candidates(gallery: Gallery) -> Indices:
-    """The threshold, and those that a resample may have instead: close together near it, out to 4 standard errors."""
-    pairs = gallery.views * (gallery.views - 1.0)
-    error = math.sqrt(RECALL * (1 - RECALL) * (pairs**2).sum()) / pairs.sum()  # if each identity's pairs fail as one
+def quick_scores(pairs: Pairs) -> Estimates:
+    """The same scores, without their intervals."""
+    levels = pairs.thresholds([RECALL])
+    counts = tally(pairs, levels) if isinstance(pairs, Gallery) else pairs.tally(levels)
+    return _over_pairs(counts, resamples=0) | _retrieval(pairs, counts, np.arange(len(counts.nearest_right)), 0)
+
+
+def estimate_threshold(pairs: Pairs) -> Estimate:
+    counts = _tally(pairs, wrong_pairs=False)
+    return _similarity(counts, _level_of_recall(counts, _weights(len(counts.matching), RESAMPLES)))
+
+
+def _tally(
+    pairs: Pairs, threshold: float | None = None, progress: Progress | None = None, wrong_pairs: bool = True
+) -> Tally:
+    """At the threshold of 95% recall and those that a resample may have: close near it, out to 4 standard errors."""
+    each = pairs.pairs_by_identity.astype(np.float64)
+    error = math.sqrt(RECALL * (1 - RECALL) * (each**2).sum()) / each.sum()  # if each identity's pairs fail as one
     steps = np.linspace(-2, 2, 65)
-    return gallery.thresholds(RECALL + error * steps * abs(steps))
+    levels = pairs.thresholds(RECALL + error * steps * abs(steps))
+    levels = levels if threshold is None else np.append(levels, math.ceil(threshold * ONE))
+    if isinstance(pairs, Gallery):
+        return tally(pairs, levels, progress, wrong_pairs)
+    return pairs.tally(levels, progress, wrong_pairs)
 
 
-def _at_threshold(counts: Tally, resamples: int = RESAMPLES) -> Estimates:
-    """Each resample finds its own threshold, which is where most of these scores' uncertainty comes from."""
-    weights = _weights(len(counts.matching), resamples)
+def _level_of_recall(counts: Tally, weights: Floats) -> Indices:
+    """Each resample finds its own threshold, which is where most of the scores' uncertainty comes from."""
     matching = weights @ counts.matching
     level = (matching >= 2 * rank_of(RECALL, matching[:, :1] / 2)).sum(1) - 1
-    level = np.where(matching[:, 0] > 0, level, level[0]).clip(1)
+    return np.where(matching[:, 0] > 0, level, level[0]).clip(1).astype(np.int64)
 
-    def share(reaching: NDArray[Any], weights: Floats) -> Floats:
+
+def _similarity(counts: Tally, level: Indices) -> Estimate:
+    return _estimate((counts.levels[level] / ONE).clip(-1, 1))
+
+
+def _over_pairs(counts: Tally, threshold: float | None = None, resamples: int = RESAMPLES) -> Estimates:
+    """The rates at the threshold of 95% recall, and at a user's own `threshold`."""
+    weights, nearest = _weights(len(counts.matching), resamples), counts.nearest_wrong[len(counts.nearest_right) :]
+
+    def share(reaching: NDArray[Any], level: Indices, weights: Floats = weights) -> Floats:
         sums = weights @ reaching
         return _ratio(sums[np.arange(len(sums)), level], sums[:, 0])
 
-    # The tally knows one end of each pair. Resampling the other end too scales the rate by as much again.
-    once, never = share(counts.non_matching, weights), share(counts.non_matching, np.ones_like(weights))
-    twice = np.where(never > 0, once * _ratio(once, never), 0).clip(max=1)
-    estimates = {"fpr95": _estimate(twice), "threshold": _estimate((counts.levels[level] / ONE).clip(-1, 1))}
+    def false_rates(level: Indices, *names: str) -> Estimates:
+        # The tally knows one end of each pair. Resampling the other end too scales the rate by as much again.
+        once, never = share(counts.non_matching, level), share(counts.non_matching, level, np.ones_like(weights))
+        rates = [np.where(never > 0, once * _ratio(once, never), 0).clip(max=1)]
+        if len(nearest):
+            accepted = np.column_stack([_pooled(nearest >= similarity) for similarity in counts.levels])
+            rates += [share(accepted, level, _weights(len(accepted), resamples, "confusers"))]
+            rates += [share(counts.confusing, level)]
+        return dict(zip(names, map(_estimate, rates), strict=False))
 
-    nearest = counts.nearest_wrong[len(counts.nearest_right) :]
-    if len(nearest):
-        accepted = np.column_stack([_pooled(nearest >= similarity) for similarity in counts.levels])
-        estimates["confusers_accepted"] = _estimate(share(accepted, _weights(len(accepted), resamples, "confusers")))
-        estimates["confuser_fpr95"] = _estimate(share(counts.confusing, weights))
+    level = _level_of_recall(counts, weights)
+    estimates = false_rates(level, "fpr95", "confusers_accepted", "confuser_fpr95")
+    estimates["threshold"] = _similarity(counts, level)
+    if threshold is not None:
+        level = np.full(len(weights), np.searchsorted(counts.levels, math.ceil(threshold * ONE)))
+        estimates["recall_at_threshold"] = _estimate(share(counts.matching, level))
+        estimates |= false_rates(level, "false_accepts_at_threshold", "confusers_accepted_at_threshold")
     return estimates
 
 
-def _retrieval(gallery: Gallery, counts: Tally, patches: Indices, resamples: int = RESAMPLES) -> Estimates:
-    """`gallery` holds the queries, which are these `patches` of the tally."""
+def _retrieval(pairs: Pairs, counts: Tally, patches: Indices, resamples: int = RESAMPLES) -> Estimates:
+    """`pairs` holds the queries, which are these `patches` of the tally."""
+    asked, identities = counts.nearest_right[patches] != NO_PAIR, len(pairs.pairs_by_identity)
 
     def resampled(values: NDArray[Any]) -> Floats:
-        sums = _pooled(np.bincount(gallery.identity, values))
+        sums = _pooled(np.bincount(pairs.identity[asked], values[asked], identities))
         return _weights(len(sums), resamples) @ sums
 
-    queries = resampled((gallery.views > 1)[gallery.identity])
     hits = counts.nearest_right[patches] > counts.nearest_wrong[patches]  # a tie is a miss
-    return {
-        "top1": _estimate(_ratio(resampled(hits), queries)),
-        "map": _estimate(_ratio(resampled(counts.precision[patches]), queries)),
-    }
+    totals = {"top1": hits} | ({"map": counts.precision[patches]} if isinstance(pairs, Gallery) else {})
+    return {name: _estimate(_ratio(resampled(values), resampled(asked))) for name, values in totals.items()}
 
 
 def _pooled(values: NDArray[Any]) -> Floats:
@@ -122,4 +165,4 @@ def _ratio(above: Floats, below: Floats) -> Floats:
 
 def _estimate(values: Floats) -> Estimate:
     value, (low, high) = float(values[0]), np.nanquantile(values, [0.025, 0.975]).tolist()
-    return Estimate(value, min(low, value), max(high, value))
+    return Estimate(value, min(low, value), max(high, value), values)

@@ -33,7 +33,8 @@ class Tally:
     """Each patch's highest similarity to a wrong one. For a confuser, that is any labelled patch."""
 
 
-def tally(gallery: Gallery, levels: Indices, progress: Progress | None = None) -> Tally:
+def tally(gallery: Gallery, levels: Indices, progress: Progress | None = None, wrong_pairs: bool = True) -> Tally:
+    """Without `wrong_pairs`, only matching ones are compared, which is quick."""
     levels = np.union1d(levels, NO_PAIR + 1)
     device, known = gallery.device, gallery.labelled
     shared, identity = torch.from_numpy(levels).to(device, torch.int32), torch.from_numpy(gallery.identity).to(device)
@@ -42,19 +43,19 @@ def tally(gallery: Gallery, levels: Indices, progress: Progress | None = None) -
     right, wrong = (torch.full((n,), NO_PAIR, dtype=torch.int32, device=device) for n in (known, len(gallery)))
 
     for strip in gallery.strips():
-        queries, span, own = gallery.vectors(strip), gallery.span(strip), _sorted(gallery.matching(strip))
+        queries, span, own = gallery.vectors(strip), gallery.span(strip), sorted_rows(gallery.matching(strip))
         # A patch's own similarities are levels too: the wrong patches that reach one are those ranked before that view.
         marks = torch.cat([shared.expand(len(own), -1), own], 1)
         reached = torch.zeros(3, *marks.shape, dtype=torch.int64, device=device)
-        reached[0] = _reaching(own, marks)
-        for tile in (*gallery.tiles(0, known), *gallery.tiles(known, len(gallery))):
+        reached[0] = reaching(own, marks)
+        for tile in (*gallery.tiles(0, known), *gallery.tiles(known, len(gallery))) if wrong_pairs else ():
             similarity = gallery.similarities(queries, tile)
             if confusers := tile.start >= known:
                 wrong[tile] = torch.maximum(wrong[tile], similarity.amax(0))
             elif tile.start < span.stop and span.start < tile.stop:
                 similarity.masked_fill_(identity[strip, None] == identity[tile], NO_PAIR)
-            similarity = _sorted(similarity)
-            reached[1 + confusers] += _reaching(similarity, marks)
+            similarity = sorted_rows(similarity)
+            reached[1 + confusers] += reaching(similarity, marks)
             wrong[strip] = torch.maximum(wrong[strip], similarity[:, -1])
             if progress is not None:
                 progress.advance(similarity.numel())
@@ -65,14 +66,14 @@ def tally(gallery: Gallery, levels: Indices, progress: Progress | None = None) -
     return Tally(levels, matching, non_matching, confusing, *(t.cpu().numpy() for t in (precision, right, wrong)))
 
 
-def _sorted(rows: Tensor) -> Tensor:
+def sorted_rows(rows: Tensor) -> Tensor:
     if rows.is_cuda:
         return rows.sort().values
     rows.numpy().sort()  # NumPy's sort is vectorised, and many times as fast as torch's
     return rows
 
 
-def _reaching(ascending: Tensor, marks: Tensor) -> Tensor:
+def reaching(ascending: Tensor, marks: Tensor) -> Tensor:
     """How many values of each row are at least each of that row's marks."""
     return ascending.shape[1] - torch.searchsorted(ascending, marks)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from patchmill.ingest.base.progress import Progress, log
@@ -14,6 +15,7 @@ from patchmill.pipeline.stores.mapped import MappedStore
 from patchmill.train.engine import Engine
 from patchmill.train.evaluate.gallery import Gallery, keep
 from patchmill.train.evaluate.holdout import leak, validation_set
+from patchmill.train.evaluate.references import ReferencePairs
 from patchmill.train.evaluate.scores import quick_scores
 from patchmill.train.job.ranks import ALONE, Ranks
 from patchmill.train.network.operations import with_channels
@@ -36,12 +38,13 @@ class Scores:
         return (self.fpr95, -self.top1) <= (other.fpr95, -other.top1)
 
 
-def scores_from(descriptors: Tensor, labels: Indices) -> Scores:
-    """An identity's views are adjacent, and confusers come last."""
+def scores_from(descriptors: Tensor, labels: Indices, is_reference: NDArray[np.bool_] | None = None) -> Scores:
+    """An identity's views are adjacent, and confusers come last. With references, only their pairs count."""
     if not descriptors.isfinite().all():
         return Scores(1.0, 0.0)
     kept = keep([descriptors], len(descriptors), descriptors.shape[1], descriptors.device)
-    found = quick_scores(Gallery(kept, np.arange(len(labels)), labels, descriptors.device))
+    gallery = Gallery(kept, np.arange(len(labels)), labels, descriptors.device)
+    found = quick_scores(gallery if is_reference is None else ReferencePairs.of(gallery, is_reference))
     return Scores(found["fpr95"].value, found["top1"].value, found["threshold"].value)
 
 
@@ -59,7 +62,10 @@ def notice_masks(engine: Engine, masked: bool) -> None:
 class Validation:
     """A fixed sample of a corpus, kept on the device as stored, on which an engine is scored. Ranks share it out."""
 
-    def __init__(self, corpus: Corpus, draw: Draw, engine: Engine, chunk: int, ranks: Ranks = ALONE) -> None:
+    def __init__(
+        self, corpus: Corpus, draw: Draw, engine: Engine, chunk: int, ranks: Ranks = ALONE, references: bool = False
+    ) -> None:
+        self._is_reference = corpus.is_reference(draw.samples, draw.views) if references else None
         self.engine, self.ranks, self.labels = engine, ranks, draw.labels
         own = ranks.share(len(draw.labels))
         samples, views = draw.samples[own], draw.views[own]
@@ -72,7 +78,7 @@ class Validation:
             descriptors.append(describe(self.engine, parcel.decode()).float())
             if progress is not None:
                 progress.advance(len(descriptors[-1]))
-        return scores_from(self.ranks.gather(torch.cat(descriptors), len(self.labels)), self.labels)
+        return scores_from(self.ranks.gather(torch.cat(descriptors), len(self.labels)), self.labels, self._is_reference)
 
 
 def open_validation(corpus: Corpus, engine: Engine, settings: Settings, ranks: Ranks) -> Validation | None:
@@ -86,7 +92,14 @@ def open_validation(corpus: Corpus, engine: Engine, settings: Settings, ranks: R
         log.warning(f"{reason}, so training holds out {eval_set.description}")
     if warning := leak(corpus, eval_set):
         log.warning(f"{eval_set.description}: {warning}")
-    # A forward pass is a third of a step, so three batches' worth cost one step in every fifty.
-    draw = eval_set.sample(corpus, min(8192, max(64, 3 * settings.batch_size)))
-    log.info(f"validating every {settings.validate_every} steps on a fixed sample of {len(draw.labels):,} patches")
-    return Validation(corpus, draw, engine.for_inference(), min(engine.chunk, settings.batch_size // ranks.size), ranks)
+    references = settings.follows_references and eval_set.has_references(corpus)
+    if settings.follows_references and not references:
+        log.warning(f"{eval_set.description} has too few references, so validation scores all of its pairs")
+    # A run of format 1 records no size, and keeps the one that it began with.
+    draw = eval_set.sample(
+        corpus, settings.validation_patches or min(8192, max(64, 3 * settings.batch_size)), references
+    )
+    sample = f"a fixed sample of {len(draw.labels):,} patches" + ", from references to images" * references
+    log.info(f"validating every {settings.validate_every} steps on {sample}")
+    chunk = min(engine.chunk, settings.batch_size // ranks.size)
+    return Validation(corpus, draw, engine.for_inference(), chunk, ranks, references)

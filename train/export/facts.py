@@ -26,6 +26,7 @@ def facts_of(net: Network, channels: int, threshold: Threshold, checkpoint: Chec
         log_polar = corpus["log_polar"] and checkpoint.settings.head != "grid"  # ingest may only have guessed
         geometry, rows, columns = ("log-polar", "angle", "log-radius") if log_polar else ("cartesian", "y", "x")
         run = {"step": checkpoint.step, "settings": settings, "corpus_fingerprint": corpus["fingerprint"]}
+        run |= zip(("inner_radius_sigmas", "outer_radius_sigmas"), corpus.get("radii") or (), strict=False)
     masks = {
         (2, 1): "trained with masks; every pixel is taken as valid",
         (2, 2): "the second channel: 1 is valid and 0 is invalid",
@@ -49,6 +50,7 @@ def facts_of(net: Network, channels: int, threshold: Threshold, checkpoint: Chec
         "descriptor": f"{net.descriptor_length} float32 values of unit length",
         "similarity": "cosine, which is the dot product; a pair matches at or above the threshold",
         "threshold": threshold.value,
+        "threshold_interval": threshold.interval,
         "threshold_source": threshold.source,
     }
     return {name: value for name, value in (facts | run).items() if value is not None}

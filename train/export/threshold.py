@@ -1,46 +1,75 @@
-"""The similarity at which a checkpoint's descriptors are to be matched."""
+"""The similarity at which an exported model's descriptors are to be matched."""
 
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
-from patchmill.train.evaluate.evaluation import engine_of, eval_set_for, threshold_of
+from patchmill.ingest.corpus.reading import Corpus
+from patchmill.pipeline.sampling.references import References
+from patchmill.train.evaluate.describer import Describer
+from patchmill.train.evaluate.evaluation import engine_of, eval_set_for, every_patch
+from patchmill.train.evaluate.references import ReferencePairs
+from patchmill.train.evaluate.scores import estimate_threshold
 from patchmill.train.run.checkpoint import Checkpoint
 from patchmill.train.run.folder import RunFolder
 from patchmill.train.settings import Placement
 
-PATCHES = 16384
+PATCHES = 2**16
+"""Of a larger validation set, whole identities are sampled, so that each keeps its share of the pairs."""
 
 
 class Threshold(NamedTuple):
-    """The similarity that 95% of matching pairs reach, and where that was found."""
+    """The similarity that 95% of matching pairs reach, where that was found, and its 95% interval."""
 
     value: float | None
     source: str
+    interval: tuple[float, float] | None = None
 
 
-def find_threshold(run: Path, checkpoint: Checkpoint, placement: Placement, network: str | None) -> Threshold:
-    """The validation's at the checkpoint's own step; failing that, one computed now, if the run's corpus is there."""
-    if (validated := (checkpoint.scores or {}).get("threshold")) is not None:
-        return Threshold(validated, f"95% recall in the validation of step {checkpoint.step}")
+def find_threshold(
+    run: Path, checkpoint: Checkpoint, channels: int, placement: Placement, network: str | None
+) -> Threshold:
+    """From the run's validation set, as a file with so many `channels` will see it, over the pairs that it learnt."""
     try:
-        folder = RunFolder(run.parent if run.is_file() else run)
-        if (location := folder.corpus_location()) is None:
-            raise PatchmillError("the run does not say where its corpus is")
-        corpus = folder.open_corpus(location)
-        if corpus.fingerprint != checkpoint.corpus["fingerprint"]:
-            raise PatchmillError("the corpus has been replaced since the run")
-        if "val" not in corpus.splits and not checkpoint.settings.validate_every:
-            raise PatchmillError("the run trained on every identity of its corpus")
+        corpus = _corpus_of(run, checkpoint)
         eval_set = eval_set_for(checkpoint, corpus, "val")
     except (PatchmillError, OSError) as error:
-        log.warning(
-            f"no threshold is recorded: the checkpoint has none, and none can be computed ({error}). "
-            "Get one from `patchmill eval`, and give it with --threshold"
-        )
-        return Threshold(None, "unknown: `patchmill eval` gives it")
-    value = threshold_of(engine_of(checkpoint, placement, network), corpus, eval_set, PATCHES)
-    return Threshold(
-        value, f"95% recall, computed on export from at most {PATCHES:,} patches of {eval_set.description}"
+        return _from_validation(checkpoint, channels, str(error))
+    references = checkpoint.settings.follows_references and eval_set.has_references(corpus)
+    identities = References(corpus).paired(eval_set.shuffled()) if references else eval_set.shuffled()
+    fitting = max(2, int(np.searchsorted(np.cumsum(corpus.views[identities]), PATCHES, "right")))
+    draw = every_patch(corpus, np.sort(identities[:fitting]), identities[:0])
+
+    gallery = Describer.network(engine_of(checkpoint, placement, network), corpus, masks=channels == 2).gallery(draw)
+    pairs = ReferencePairs.of(gallery, corpus.is_reference(draw.samples, draw.views)) if references else gallery
+    found, kind = estimate_threshold(pairs), "reference-to-image" if references else "matching"
+    extent = "all" if fitting >= len(identities) else "a sample"
+    source = f"95% recall of {pairs.pairs_by_identity.sum():,} {kind} pairs, in {extent} of {eval_set.description}"
+    return Threshold(found.value, source + ", without masks" * (channels < corpus.channels), (found.low, found.high))
+
+
+def _corpus_of(run: Path, checkpoint: Checkpoint) -> Corpus:
+    folder = RunFolder(run.parent if run.is_file() else run)
+    if (location := folder.corpus_location()) is None:
+        raise PatchmillError("the run does not say where its corpus is")
+    corpus = folder.open_corpus(location)
+    if corpus.fingerprint != checkpoint.corpus["fingerprint"]:
+        raise PatchmillError("the corpus has been replaced since the run")
+    if "val" not in corpus.splits and not checkpoint.settings.validate_every:
+        raise PatchmillError("the run trained on every identity of its corpus")
+    return corpus
+
+
+def _from_validation(checkpoint: Checkpoint, channels: int, why: str) -> Threshold:
+    """Only if the validation saw what the file will."""
+    validated = (checkpoint.scores or {}).get("threshold") if channels == checkpoint.channels else None
+    outcome = (
+        "no threshold is recorded" if validated is None else "the threshold is rough, from the validation's sample"
     )
+    log.warning(f"{outcome}, since none can be computed ({why}). Get one from `patchmill eval`, and give --threshold")
+    if validated is None:
+        return Threshold(None, "unknown: `patchmill eval` gives it")
+    return Threshold(validated, f"95% recall in the small sample of the validation of step {checkpoint.step}")

@@ -39,7 +39,7 @@ class Checkpoint:
     step: int
     settings: Settings
     corpus: dict[str, Any]
-    """Its `fingerprint`, `shape`, `channels` and counts."""
+    """Its `fingerprint`, `shape`, `channels`, counts and, from version 2, `radii`."""
     model: dict[str, Tensor]
     optimizer: dict[int, dict[str, Tensor]] = field(default_factory=dict)
     skipped_in_a_row: int = 0

@@ -17,7 +17,7 @@ from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.remote.url import place_of
 from patchmill.train.job.lease import Lease, leased
 from patchmill.train.run.checkpoint import BEST, LAST, PREVIOUS, Checkpoint, DamagedCheckpointError, latest
-from patchmill.train.settings import Settings, flag, from_values, read_config
+from patchmill.train.settings import VALIDATION_PATCHES, Settings, flag, from_values, read_config
 from patchmill.train.user_code import same_name
 
 FORMAT = "patchmill-run"
@@ -29,7 +29,7 @@ RUN, SETTINGS, MANIFEST, TIMING = "run.json", "settings.toml", "corpus-manifest.
 
 def describe_corpus(corpus: Corpus) -> dict[str, Any]:
     facts = {"fingerprint": corpus.fingerprint, "shape": corpus.shape, "channels": corpus.channels}
-    return facts | {"log_polar": corpus.log_polar} | corpus.manifest.counts()
+    return facts | {"log_polar": corpus.log_polar, "radii": corpus.radii} | corpus.manifest.counts()
 
 
 class RunFolder:
@@ -138,15 +138,29 @@ class RunFolder:
             return None
 
 
-def same_run(run: RunFolder, known: Checkpoint | None, settings: Settings, corpus: Corpus) -> Settings:
-    """The settings to carry on with, once they are known to be those of the checkpoint. Its window is kept."""
+def same_run(run: RunFolder, known: Checkpoint | None, settings: Settings, corpus: Corpus, extend: bool) -> Settings:
+    """The settings to carry on with, once they are known to be the checkpoint's. What it settled for itself is kept."""
     if known is None:
-        return settings
-    settings = replace(settings, window=settings.window or known.settings.window)
+        return replace(settings, validation_patches=settings.validation_patches or VALIDATION_PATCHES)
+    old = known.settings
+    settings = replace(
+        settings,
+        window=settings.window or old.window,
+        validation_patches=settings.validation_patches or old.validation_patches,
+    )
+    is_longer = settings.last_step > old.last_step
+    if extend and is_longer:
+        known = replace(known, settings=replace(old, steps=settings.steps, epochs=settings.epochs))
     if differences := _differences(known, settings, corpus):
+        longer = "; --extend lets a run go on to more steps" * (settings.steps != known.settings.steps)
         raise PatchmillError(
             f"{run.path} holds another run: {'; '.join(differences)}. "
-            "Give the same corpus and settings to resume it, or another --out to start afresh"
+            f"Give the same corpus and settings to resume it, or another --out to start afresh{longer}"
+        )
+    if is_longer:
+        log.info(
+            f"extending the run from {old.steps:,} to {settings.steps:,} steps: the learning rate goes on from "
+            f"{settings.learning_rate_at(known.step):.3g}, where a run of that length would be, and falls to 0"
         )
     return settings
 
