@@ -35,7 +35,7 @@ def difference(differences: Report, name: str) -> str:
 def verdict(differences: Report, name: str) -> str:
     """Whether a model is better than the one that it is compared with, beyond what chance would do."""
     low, high = differences["intervals"][name]
-    higher_is_better = name in ("top1", "map", "recall_at_threshold")
+    higher_is_better = name in ("top1", "map")
     return "no clear difference" if low <= 0 <= high else "better" if (low > 0) == higher_is_better else "worse"
 
 

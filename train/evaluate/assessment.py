@@ -54,10 +54,13 @@ class Assessment:
         return cls(scores | ({} if threshold is None else {"given_threshold": threshold}), whole, reference)
 
     def minus(self, other: Self) -> Json:
-        """Each score's difference, with an interval from the same resamples of the same identities for both."""
+        """Each score's difference, with an interval from the same resamples of the same identities for both.
+
+        One threshold means something else to each model, so nothing that depends on one is compared.
+        """
 
         def differences(ours: Estimates, theirs: Estimates) -> Json:
-            names = tuple(name for name in SCORES + AT_THRESHOLD if name in ours and name != "threshold")
+            names = tuple(name for name in SCORES if name in ours and name != "threshold")
             return _flat({name: ours[name] - theirs[name] for name in names}, names)
 
         reference = {"reference": differences(self._reference, other._reference)} if self._reference else {}

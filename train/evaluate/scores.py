@@ -98,7 +98,7 @@ def _level_of_recall(counts: Tally, weights: Floats) -> Indices:
     """Each resample finds its own threshold, which is where most of the scores' uncertainty comes from."""
     matching = weights @ counts.matching
     level = (matching >= 2 * rank_of(RECALL, matching[:, :1] / 2)).sum(1) - 1
-    return np.where(matching[:, 0] > 0, level, level[0]).clip(1).astype(np.int64)
+    return np.where(matching[:, 0] > 0, np.maximum(level, 1), max(level[0], 1))
 
 
 def _similarity(counts: Tally, level: Indices) -> Estimate:
