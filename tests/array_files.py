@@ -6,11 +6,13 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+from h5py import h5a, h5d, h5o, h5p, h5s, h5t
 
 from patchmill.ingest.sources import open_source
 from patchmill.ingest.sources.source import CONFUSER, BadRows, ReadOptions, Source
 
 SAMPLES = Path(__file__).parent / "data" / "jld2"
+CASES = Path(__file__).parent / "cases"
 SHARED = Path(__file__).parents[2] / "shared" / "jld2"
 
 
@@ -73,7 +75,7 @@ def write_hdf5(path, **arrays):
 
 @contextmanager
 def julia_file(path):
-    with h5py.File(path, "w", userblock_size=512) as file:
+    with h5py.File(path, "w", userblock_size=512, libver=("v108", "latest")) as file:
         yield file
     with path.open("r+b") as file:
         file.write(b"HDF5-based Julia Data Format, version 0.2.0")
@@ -81,6 +83,14 @@ def julia_file(path):
 
 class Struct(dict):
     """A Julia struct's fields. A plain dict is a Julia Dict, and a list is a vector of references."""
+
+
+class Typed(Struct):
+    """A struct that JLD2 has named. One that is a field of another lies inside it, as an immutable one does."""
+
+    def __init__(self, name, /, order=None, **fields):
+        super().__init__(fields)
+        self.name, self.order = name, order
 
 
 def write_jld2(path, **values):
@@ -92,25 +102,58 @@ def write_jld2(path, **values):
 
 
 def _stored(file, value):
+    # JLD2's nameless objects; HDF5 would delete them, so they are linked where no reader looks.
+    hidden = file.require_group("_types")
     if isinstance(value, Struct):
-        cells = {name: _cell(file, field) for name, field in value.items()}
-        data = np.array(tuple(cell for cell, _ in cells.values()), [(name, kind) for name, (_, kind) in cells.items()])
-    elif isinstance(value, dict):
+        data, kind = _record(file, value)
+        return hidden.create_dataset(str(len(hidden)), data=data, dtype=kind)
+    if isinstance(value, dict):
         return _stored(file, Struct(kvvec=[Struct(first=key, second=item) for key, item in value.items()]))
-    elif isinstance(value, list):
+    if isinstance(value, list):
         data = np.array([_stored(file, item).ref for item in value], h5py.ref_dtype)
     elif value is None:
         data = h5py.Empty("u1")
     else:
         data = value if isinstance(value, str) else np.asarray(value).T
-    # JLD2's nameless objects; HDF5 would delete them, so they are linked where no reader looks.
-    hidden = file.require_group("_types")
     return hidden.create_dataset(str(len(hidden)), data=data)
 
 
+def _record(file, struct):
+    cells = {name: _cell(file, field) for name, field in struct.items()}
+    dtype = [(name, getattr(kind, "dtype", kind)) for name, (_, kind) in cells.items()]
+    data = np.array(tuple(cell for cell, _ in cells.values()), dtype)
+    if not isinstance(struct, Typed):
+        return data, data.dtype
+    hidden = file["_types"]
+    hidden[name := str(len(hidden))] = data.dtype
+    kind = hidden[name]
+    inline = {name: inner for name, (_, inner) in cells.items() if isinstance(inner, h5py.Datatype)}
+    if inline:
+        kind.attrs["field_names"] = list(inline)
+        kind.attrs.create("field_types", [inner.ref for inner in inline.values()], dtype=h5py.ref_dtype)
+    _name_type(hidden, kind, struct)
+    return data, kind
+
+
+def _name_type(hidden, kind, struct):
+    """Its attribute holds the name, and references to the parameters. Here they all lead to a permutation."""
+    order, compact = np.array(struct.order or [0]), h5p.create(h5p.DATASET_CREATE)
+    compact.set_layout(h5d.COMPACT)
+    stored = h5d.create(hidden.id, str(len(hidden)).encode(), h5t.STD_I64LE, h5s.create_simple(order.shape), compact)
+    stored.write(h5s.ALL, h5s.ALL, order)
+    name, parameters = np.array(struct.name + "\0", "S"), np.full(3, h5o.get_info(stored).addr, np.uint64)
+    layout = h5t.create(h5t.COMPOUND, 24)
+    layout.insert(b"name", 0, h5t.py_create(h5py.string_dtype(), logical=True))
+    layout.insert(b"parameters", 8, h5t.vlen_create(h5t.STD_REF_OBJ))
+    pointers = np.array((name.ctypes.data, 3, parameters.ctypes.data), "u8,u8,u8")
+    h5a.create(kind.id, b"julia_type", layout, h5s.create(h5s.SCALAR)).write(pointers, layout)
+
+
 def _cell(file, value):
+    if isinstance(value, Typed):
+        return _record(file, value)
     if isinstance(value, str):
         return value, h5py.string_dtype()
     if isinstance(value, int | float):
-        return value, type(value)
+        return value, np.dtype(type(value))
     return _stored(file, value).ref, h5py.ref_dtype

@@ -16,7 +16,7 @@ FILE_READERS = ("hdf5.reader", "arrays.numpy_files", "tables.reader", "tables.ta
 FOLDER_READERS = ("images.phototour", "images.hpatches", "collection", "images.folder")
 
 FORMATS = (
-    "JLD2, HDF5, .npy, .npz, Parquet, Arrow, WebDataset tars, a CSV or TSV of images, folders of these, "
+    "JLD2, MATLAB 7.3, HDF5, .npy, .npz, Parquet, Arrow, WebDataset tars, a CSV or TSV of images, folders of these, "
     "a folder of images for each identity, UBC PhotoTour and HPatches"
 )
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES
-from patchmill.ingest.sources.arrays.tree import Array, ReadError, summary
+from patchmill.ingest.sources.arrays.tree import Array, ReadError, is_wide, metadata, summary
 from patchmill.ingest.sources.labels.values import Column
 
 MAX_FIELDS = 8
@@ -73,7 +73,8 @@ def _as_fields(array: Array, rows: RowCount) -> Callable[[NDArray[np.int32]], ND
 def _factorised(array: Array) -> Column:
     if not array.size:
         return Column(array.key, [], np.empty(0, np.int32))
-    if array.dtype.kind not in "buifOSU" or array.dtype.itemsize > MAX_DECODED_BYTES:
+    wide = is_wide(array.dtype)
+    if not (wide or array.dtype.kind in "buifOSU") or array.dtype.itemsize > MAX_DECODED_BYTES:
         raise ReadError(f"labels are whole numbers or text, and these are {array.dtype}")
     if array.gathered and len(array.shape) == 1:
         seen: dict[Any, int] = {}
@@ -82,10 +83,15 @@ def _factorised(array: Array) -> Column:
         distinct = list(seen)
     else:
         distinct, codes = _encoded([_arrow(values.ravel()) for values in array.slices()])
+    if wide:
+        signed = metadata(array.dtype)["signed"]
+        distinct = [int.from_bytes(v, "little", signed=signed) if isinstance(v, bytes) else v for v in distinct]
     return Column(array.key, distinct, codes)
 
 
 def _arrow(values: NDArray[Any]) -> Any:
+    if values.dtype.kind == "V":
+        return pa.array(values.tolist(), pa.binary())
     if values.dtype.kind == "f":
         return pa.array(values.astype(np.float64) + 0.0)  # adding zero makes -0.0 equal to 0.0 bit for bit
     try:

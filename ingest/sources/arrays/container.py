@@ -33,7 +33,7 @@ class Container:
     format: str
     root: Group
     julia: bool = False
-    """Its arrays were written by Julia, or in Julia's order, so their axes are stored reversed."""
+    """Its arrays were written by Julia or MATLAB, or in their order, so their axes are stored reversed."""
     known_layout: bool = False
     """One of the layouts of log-polar blob patches, in which patches run along the first stored axis."""
 
@@ -159,7 +159,9 @@ def _account(container: Container, picks: list[Pick], axes: list[Axes], parts: l
         yield f"splits: {', '.join(splits)}, by the names of the keys (--split)"
     if columns := [pick.splits.key for pick in picks if pick.splits is not None]:
         yield f"splits: from {some_of(columns)} (--split)"
-    origin = "Julia's order, so each patch is transposed; " if container.julia and "wh" in axes[0].order else ""
+    origin = (
+        "Julia's and MATLAB's order, so each patch is transposed; " if container.julia and "wh" in axes[0].order else ""
+    )
     yield f"axes as stored: {_distinct(order.order for order in axes)} ({origin}{LEGEND}) (--axes)"
     colour = ", turned to gray by luma 601" * any(order["c"] > 2 for order in axes)
     yield f"channels: {_distinct(_CHANNELS[order['c']] for order in axes)}{colour}"

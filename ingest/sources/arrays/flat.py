@@ -114,8 +114,16 @@ class Flat:
         with ExitStack() as stack:
             fill = stack.enter_context(self.source.open())
             if self._stretches(axis) > 1 and not isinstance(self.source, FileBytes):
-                fill = stack.enter_context(_unpacked(fill, math.prod(self.shape), self.dtype.itemsize))
+                fill = partial(_fill_at, stack.enter_context(_unpacked(fill, self.shape, self.dtype.itemsize)), 0)
             yield partial(self._slice, fill, axis)
+
+    def mapped(self) -> NDArray[Any]:
+        """For reading in any order."""
+        whole = partial(np.memmap, dtype=self.dtype, mode="r", shape=self.shape, order="F" if self.fortran else "C")
+        if isinstance(self.source, FileBytes):
+            return whole(self.source.path, offset=self.source.offset)
+        with self.source.open() as fill, _unpacked(fill, self.shape, self.dtype.itemsize) as copy:
+            return whole(copy)
 
     def entries_at_once(self, axis: int) -> int:
         return entries_within(self.shape, self.dtype, axis, GATHER_BYTES if self._stretches(axis) > 1 else BLOCK_BYTES)
@@ -183,9 +191,9 @@ def _fill_once(file: Stream, base: int, offset: int, buffer: NDArray[np.uint8]) 
 
 
 @contextmanager
-def _unpacked(fill: Fill, items: int, item_bytes: int) -> Iterator[Fill]:
+def _unpacked(fill: Fill, shape: tuple[int, ...], item_bytes: int) -> Iterator[Stream]:
     """A copy that can be read in any order. Without it, every slice would inflate the whole stream."""
-    size, step = items * item_bytes, max(1, BLOCK_BYTES // item_bytes) * item_bytes
+    size, step = math.prod(shape) * item_bytes, max(1, BLOCK_BYTES // item_bytes) * item_bytes
     with tempfile.SpooledTemporaryFile(GATHER_BYTES) as copy:
         for offset in range(0, size, step):
             buffer = np.empty(min(step, size - offset), np.uint8)
@@ -197,4 +205,4 @@ def _unpacked(fill: Fill, items: int, item_bytes: int) -> Iterator[Fill]:
                     f"a packed array whose patches are interleaved needs {size / 1e9:.1f} GB of temporary space in "
                     f"{tempfile.gettempdir()} ({error}); set TMPDIR to a folder with more room"
                 ) from error
-        yield partial(_fill_at, cast(Stream, copy), 0)
+        yield cast(Stream, copy)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from patchmill.ingest.base.errors import AmbiguousSourceError, DamagedSourceError, NoPatchesError, PatchmillError
@@ -58,8 +58,10 @@ class Keys:
     """The choices for one file."""
 
     def __init__(self, path: Path, root: Group, options: ReadOptions) -> None:
-        self.path, self.root, self.options = path, root, options
-        self.by_names = {node.names: node for node in walk(root)}
+        self.path, self.options = path, options
+        keys = (options.patches_key, options.confusers_key, *options.labels_key)
+        self.root = _sealed(root, list(filter(None, keys)))
+        self.by_names = {node.names: node for node in walk(self.root)}
         self.by_key = {node.key: node for node in self.by_names.values()}
 
     def picks(self) -> list[Pick]:
@@ -109,7 +111,7 @@ class Keys:
         if key == NO_CONFUSERS and key not in self.by_key:
             return []
         if key is not None:
-            found = [node for name, node in self.by_key.items() if f"/{name}".endswith(f"/{key.strip('/')}")]
+            found = [node for node in self.by_key.values() if _is_key_of(node, key)]
             found = [self.by_key[key]] if key in self.by_key else found or [self._keyed(key, "--confusers-key", scope)]
             return [leaf for node in found for leaf in _confusers_in(node)]
         named = [node for node in walk(self.root) if array_role(node.name) is Role.CONFUSER and node is not scope]
@@ -214,9 +216,8 @@ class Keys:
         if isinstance(node, Array):
             return node
         reason = node.reason if isinstance(node, Unreadable) else "it is not an array"
-        raise DamagedSourceError(
-            f"{self.path}, {node.key} cannot be read: {reason}. Save it again, or choose other keys"
-        )
+        remedy = "" if "; " in reason else ". Save it again, or choose other keys"
+        raise DamagedSourceError(f"{self.path}, {node.key} cannot be read: {reason}{remedy}")
 
     def _stack(self, node: Node) -> Array:
         array = self._array(node)
@@ -237,6 +238,25 @@ class Keys:
         )
 
 
+def _sealed(group: Group, keys: list[str]) -> Group:
+    """The tree in which a wrapper that might be chosen cannot be read, unless one of the user's keys lies inside."""
+
+    def seal(node: Node) -> Node:
+        if not isinstance(node, Group):
+            return node
+        inner = [key for key in keys if not _is_key_of(node, key)]
+        wanted = array_role(node.name) or inner != keys or any(map(is_stack, walk(node)))
+        if node.refusal and wanted and not any(_is_key_of(member, key) for key in inner for member in walk(node)):
+            return Unreadable(names=node.names, reason=node.refusal)
+        return _sealed(node, keys)
+
+    return replace(group, members={name: seal(node) for name, node in group.members.items()})
+
+
+def _is_key_of(node: Node, key: str) -> bool:
+    return f"/{node.key}".endswith(f"/{key.strip('/')}")
+
+
 def _siblings(group: Group, pixels: Array) -> list[Node]:
     """The group's other members, less those that are named after another split."""
     split = parsed(pixels.name)[1]
@@ -252,7 +272,8 @@ def _may_be_column(node: Node) -> bool:
 def _may_label(node: Node, pixels: Array) -> bool:
     """Whether an array with an untelling name has one whole number or text for each patch."""
     if isinstance(node, Group):
-        return node.kind != "group" and all(_may_label(leaf, pixels) for leaf in leaves(node)) and bool(node.members)
+        record = node.kind != "group" and not node.refusal and bool(node.members)
+        return record and all(_may_label(leaf, pixels) for leaf in leaves(node))
     if not isinstance(node, Array) or len(node.shape) != 1 or node.dtype.kind not in "uiOSU" or array_role(node.name):
         return False
     return pixels.runs is None and bool(label_counts([node]) & set(pixels.shape))

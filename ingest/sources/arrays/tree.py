@@ -87,6 +87,8 @@ class Group(Node):
 
     kind: str = "group"
     members: dict[str, Node] = field(default_factory=dict)
+    refusal: str = ""
+    """Set where it may be a wrapper, whose members are not its value. Only a key that names one of them reaches it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +98,7 @@ class Unreadable(Node):
     reason: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Held:
     """Storage for a value small enough to have been read already."""
 
@@ -135,6 +137,19 @@ def entries_within(shape: tuple[int, ...], dtype: np.dtype[Any], axis: int, budg
     # A string's pointer takes 8 bytes, and the Python object behind it several times that.
     item = dtype.itemsize * (8 if dtype.hasobject else 1)
     return max(1, budget // max(1, item * math.prod(shape[:axis] + shape[axis + 1 :])))
+
+
+def metadata(dtype: np.dtype[Any]) -> dict[str, Any]:
+    return dict(dtype.metadata or {})
+
+
+def wide_integer(signed: bool) -> np.dtype[Any]:
+    """128 bits, such as a UUID, for which NumPy has no type."""
+    return np.dtype("V16", metadata={"signed": signed})
+
+
+def is_wide(dtype: np.dtype[Any]) -> bool:
+    return "signed" in metadata(dtype)
 
 
 def unwrapped(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -178,6 +193,10 @@ def walk(node: Node) -> Iterator[Node]:
 def type_name(dtype: np.dtype[Any]) -> str:
     if dtype.names:
         return f"colour {type_name(dtype['r'])}" if "r" in dtype.names else type_name(dtype[0])
+    if is_wide(dtype):
+        return "int128"
+    if dtype.kind == "V" or isinstance(metadata(dtype).get("vlen"), np.dtype):
+        return "bytes"
     return "text" if dtype.kind in "OSU" else dtype.name
 
 

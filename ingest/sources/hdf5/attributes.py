@@ -8,7 +8,8 @@ import h5py
 import numpy as np
 from h5py import h5o
 
-from patchmill.ingest.sources.hdf5.objects import OpenFile, OpenGroup, Value
+from patchmill.ingest.sources.hdf5.objects import OpenFile
+from patchmill.ingest.sources.hdf5.values import OpenGroup, Value
 
 _PREFIX = struct.Struct("<B7xI4x")
 _MESSAGE = struct.Struct("<HH4x")

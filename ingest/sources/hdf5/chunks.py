@@ -15,6 +15,7 @@ from h5py import h5t
 
 from patchmill.ingest.sources.arrays.flat import ChunkBytes, FileBytes, Flat
 from patchmill.ingest.sources.arrays.tree import ReadError
+from patchmill.ingest.sources.hdf5.types import dtype_of
 
 DEFLATE, SHUFFLE, ZSTD = 1, 2, 32015
 
@@ -114,8 +115,7 @@ def _dtype(file: BinaryIO, base: int, flags: int, message: bytes) -> np.dtype[An
     if flags & 0x02:  # a named type such as Gray{Float32}, stored once elsewhere
         message = _messages(file, base + int.from_bytes(message[2:10], "little"))[_DATATYPE][1]
     # HDF5's serialised form of a type is its header message behind these two bytes.
-    dtype: np.dtype[Any] = h5t.decode(b"\x03\x00" + message).dtype
-    return dtype
+    return dtype_of(h5t.decode(b"\x03\x00" + message))
 
 
 def _chunk(message: bytes) -> tuple[tuple[int, ...], int, int, int] | None:

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import h5py
 import numpy as np
@@ -13,42 +14,18 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES, MAX_NESTING
 from patchmill.ingest.sources.arrays.flat import FileBytes, Flat
-from patchmill.ingest.sources.arrays.tree import CutOffError, ReadError
-from patchmill.ingest.sources.hdf5 import chunks
+from patchmill.ingest.sources.arrays.tree import CutOffError, ReadError, Slicer, Storage
+from patchmill.ingest.sources.hdf5 import chunks, julia, matlab
 from patchmill.ingest.sources.hdf5.heaps import Heaps
+from patchmill.ingest.sources.hdf5.types import Types, memory_type
+from patchmill.ingest.sources.hdf5.values import Dataset, OpenGroup, Scalar, Value, View, fields_of, is_nothing
 
 # h5py maps HDF5's error codes onto all of these.
 H5PY_ERRORS = (OSError, KeyError, ValueError, RuntimeError, TypeError, OverflowError)
 
 _CELLS_AT_ONCE = 256
 _SMALL_STRUCT_BYTES = 2**16
-
-
-class OpenGroup(NamedTuple):
-    """An HDF5 group."""
-
-    id: Any
-
-
-class Dataset(NamedTuple):
-    """An array of one axis or more. Where HDF5 cannot open it, there is a `flat` instead of an `id`."""
-
-    id: Any
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    flat: Flat | None = None
-
-
-class Scalar(NamedTuple):
-    """One number, string or struct, or None for Julia's `nothing` and `missing`, with the place it was read from."""
-
-    value: Any
-    holder: Any = None
-    position: int = 0
-    fields: tuple[str, ...] = ()
-
-
-Value = OpenGroup | Dataset | Scalar
+_PARENTS_KEPT = 8
 
 
 @contextmanager
@@ -87,14 +64,6 @@ def _holds(dtype: np.dtype[Any], test: Callable[[np.dtype[Any]], object]) -> boo
     return any(_holds(dtype[name], test) for name in dtype.names) if dtype.names else bool(test(dtype))
 
 
-def fields_of(value: Value) -> tuple[str, ...]:
-    return (value.value.dtype.names or ()) if isinstance(value, Scalar) and isinstance(value.value, np.void) else ()
-
-
-def is_nothing(value: Value) -> bool:
-    return isinstance(value, Scalar) and value.value is None
-
-
 class OpenFile:
     def __init__(self, path: Path, file: Any, raw: BinaryIO) -> None:
         self.path = path
@@ -102,6 +71,10 @@ class OpenFile:
         self.base: int = file.userblock_size
         self.heaps = Heaps(raw, self.base)
         self.root = OpenGroup(h5g.open(file.id, b"/"))
+        self.types = Types(self.root.id, self.heaps)
+        raw.seek(0)
+        self.is_matlab = raw.read(len(matlab.HEADER)) == matlab.HEADER
+        self._parents: dict[object, NDArray[Any]] = {}
         # One hop lets a soft link work, but not one that goes on through an external link.
         self._one_hop = h5p.create(h5p.LINK_ACCESS)
         self._one_hop.set_nlinks(1)
@@ -128,7 +101,8 @@ class OpenFile:
             raise ReadError("an element is not a vector like the others")
         for first in range(start, vector.shape[0], _CELLS_AT_ONCE):
             cells = self.read(vector, first, min(first + _CELLS_AT_ONCE, vector.shape[0]))
-            for position, value in enumerate(cells, first):
+            positions = range(vector.shape[0]) if vector.view is None else vector.view.kept[0][1]
+            for position, value in zip(map(int, positions[first:]), cells, strict=False):
                 yield self._resolved(Scalar(value, vector.id, position))
 
     def read(self, dataset: Dataset, start: int, stop: int) -> NDArray[Any]:
@@ -137,17 +111,26 @@ class OpenFile:
         _check_size(shape, dataset.dtype)
         # A contiguous array, as nearly every element of a vector is, needs no closer look.
         plain = dataset.id is not None and (dataset.id.get_offset() or 0) > self.base
-        flat = None if plain else self.flat(dataset)
-        if flat is not None:
-            with flat.open(0) as entries:
+        storage = None if plain else self.storage(dataset)
+        if storage is not None:
+            with storage.open(0) as entries:
                 return entries(start, stop)
-        self.check_text(dataset.id, dataset.dtype)
-        return read_slice(dataset, 0, start, stop)
+        return self.slicer(dataset, 0)(start, stop)
 
-    def flat(self, dataset: Dataset) -> Flat | None:
-        """The array's bytes, where we can read them without HDF5. Refuses arrays that are not really there."""
+    def slicer(self, dataset: Dataset, axis: int) -> Slicer:
+        """For an array that has no `storage`."""
+        if dataset.view is not None:
+            return partial(self._viewed, dataset.view, axis)
+        self.check_text(dataset.id, dataset.dtype)
+        return partial(_read_slice, dataset, axis)
+
+    def storage(self, dataset: Dataset) -> Storage | None:
+        """The array's values, where we can read them without HDF5. Refuses arrays that are not really there."""
+        if dataset.view is not None:
+            self.storage(dataset.view.base)
+            return None
         if dataset.id is None or 0 in dataset.shape:
-            return dataset.flat
+            return dataset.storage
         settings = dataset.id.get_create_plist()
         if settings.get_layout() == h5d.VIRTUAL or settings.get_external_count():
             raise ReadError("its values lie in other files, which are not followed; ingest those files")
@@ -175,6 +158,20 @@ class OpenFile:
         elif size <= _SMALL_STRUCT_BYTES:
             self.heaps.file.seek(offset)
             self.heaps.check_struct(self.heaps.file.read(size))
+
+    def _viewed(self, view: View, axis: int, start: int, stop: int) -> NDArray[Any]:
+        if start == stop:
+            return np.empty(0, view.base.dtype)
+        storage = self.storage(view.base)
+        if isinstance(storage, Flat) and isinstance(storage.source, FileBytes):
+            return view.take(storage.mapped(), axis, start, stop)  # mapped anew, so that memory does not grow
+        # Each element of a vector may be a view of the same parent, which is unpacked once.
+        if (key := storage or hash(view.base.id)) not in self._parents:
+            if len(self._parents) == _PARENTS_KEPT:
+                self._parents.clear()
+            whole = storage.mapped() if isinstance(storage, Flat) else self.read(view.base, 0, view.base.shape[0])
+            self._parents[key] = whole
+        return view.take(self._parents[key], axis, start, stop)
 
     def _single_chunk(self, dataset: Dataset, settings: Any) -> Flat | None:
         chunk = settings.get_chunk()
@@ -209,7 +206,7 @@ class OpenFile:
         """What a scalar refers to, if it is a reference."""
         for _ in range(MAX_NESTING):
             if not isinstance(value, Scalar) or not isinstance(value.value, h5py.Reference):
-                return value
+                return julia.shown(self, value)
             if not value.value:
                 return Scalar(None)
             scalar = value
@@ -223,19 +220,20 @@ class OpenFile:
 
     def _value_of(self, found: Any) -> Value:
         if isinstance(found, h5g.GroupID):
-            return OpenGroup(found)
+            return matlab.shown(self, OpenGroup(found)) if self.is_matlab else OpenGroup(found)
         shape = found.shape if isinstance(found, h5d.DatasetID) else None
         if shape is None:
             return Scalar(None)
-        dtype = found.dtype
+        dtype = self.types.dtype(found.get_type())
         if shape:
-            return Dataset(found, shape, dtype)
+            dataset = Dataset(found, shape, dtype)
+            return matlab.shown(self, dataset) if self.is_matlab else dataset
         _check_size((), dtype)
         if found.get_create_plist().get_external_count():
             raise ReadError("its value lies in another file, which is not followed")
         self.check_text(found, dtype)
         scalar = np.empty((), dtype)
-        found.read(h5s.ALL, h5s.ALL, scalar, h5t.py_create(dtype))
+        found.read(h5s.ALL, h5s.ALL, scalar, memory_type(dtype))
         return Scalar(scalar[()], found)
 
     def _compressed(self, address: int) -> Dataset | None:
@@ -243,14 +241,14 @@ class OpenFile:
         return None if flat is None else Dataset(None, flat.shape, flat.dtype, flat)
 
 
-def read_slice(dataset: Dataset, axis: int, start: int, stop: int) -> NDArray[Any]:
+def _read_slice(dataset: Dataset, axis: int, start: int, stop: int) -> NDArray[Any]:
     values = np.empty((*dataset.shape[:axis], stop - start, *dataset.shape[axis + 1 :]), dataset.dtype)
     shape = values.shape[: len(dataset.shape)]
     memory = stored = h5s.ALL
     if shape != dataset.shape:
         memory, stored = h5s.create_simple(shape), dataset.id.get_space()
         stored.select_hyperslab(tuple(start if index == axis else 0 for index in range(len(shape))), shape)
-    dataset.id.read(memory, stored, values, h5t.py_create(dataset.dtype))
+    dataset.id.read(memory, stored, values, memory_type(dataset.dtype))
     return values
 
 

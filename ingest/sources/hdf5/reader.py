@@ -1,4 +1,4 @@
-"""JLD2, plain HDF5 and the `.tracks` layout."""
+"""JLD2, MATLAB 7.3, plain HDF5 and the `.tracks` layout."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -7,6 +7,7 @@ from patchmill.ingest.sources.arrays.columns import RowCount, columns_of
 from patchmill.ingest.sources.arrays.container import Container, source_of
 from patchmill.ingest.sources.arrays.keys import Keys
 from patchmill.ingest.sources.arrays.tree import Array, Group, outline_of, walk
+from patchmill.ingest.sources.hdf5 import matlab
 from patchmill.ingest.sources.hdf5.tracks import has_tracks, tracks_source
 from patchmill.ingest.sources.hdf5.tree import read_tree
 from patchmill.ingest.sources.labels.values import label_rows
@@ -21,7 +22,7 @@ _BLOB_KEYS = ({"board_uid", "blob_id"}, {"board_uids", "blob_ids"}, _REFERENCE_K
 
 
 def recognises(path: Path) -> bool:
-    if _is_jld2(path):
+    if _format(path) == "JLD2":
         return True
     with path.open("rb") as file:
         # The signature is at the start, or behind a user block of 512 bytes times a power of two.
@@ -39,16 +40,14 @@ def outline(path: Path) -> list[str]:
 
 
 def open_source(path: Path, options: ReadOptions) -> Source:
-    root, jld2 = read_tree(path), _is_jld2(path)
+    root, kind = read_tree(path), _format(path)
     if has_tracks(root):
         tracks = Container(path=path, format="HDF5 tracks", root=root, julia=True, known_layout=True)
         return tracks_source(tracks, options)
     blobs = any(
         isinstance(node, Group) and any(keys <= node.members.keys() for keys in _BLOB_KEYS) for node in walk(root)
     )
-    container = Container(
-        path=path, format="JLD2" if jld2 else "HDF5", root=root, julia=jld2 or blobs, known_layout=blobs
-    )
+    container = Container(path=path, format=kind, root=root, julia=kind != "HDF5" or blobs, known_layout=blobs)
     source = source_of(container, Keys(path, root, options).picks(), options)
     return _with_boards_of_confusers(_with_references(source, root), root) if blobs else source
 
@@ -72,6 +71,7 @@ def _with_boards_of_confusers(source: Source, root: Group) -> Source:
     return replace(source, parts=[with_boards(part) for part in source.parts])
 
 
-def _is_jld2(path: Path) -> bool:
+def _format(path: Path) -> str:
     with path.open("rb") as file:
-        return file.read(64).startswith(_JULIA_HEADERS)
+        header = file.read(64)
+    return "JLD2" if header.startswith(_JULIA_HEADERS) else "MATLAB" if header.startswith(matlab.HEADER) else "HDF5"

@@ -14,16 +14,8 @@ from numpy.typing import NDArray
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES
 from patchmill.ingest.sources.arrays.flat import GATHER_BYTES
 from patchmill.ingest.sources.arrays.tree import ReadError, Slicer, Storage, entries_within
-from patchmill.ingest.sources.hdf5.objects import (
-    Dataset,
-    OpenFile,
-    Scalar,
-    Value,
-    hdf5_errors,
-    is_nothing,
-    opened,
-    read_slice,
-)
+from patchmill.ingest.sources.hdf5.objects import OpenFile, hdf5_errors, opened
+from patchmill.ingest.sources.hdf5.values import Dataset, Scalar, Value, is_nothing
 
 EACH = None
 
@@ -58,7 +50,7 @@ def _place(starts: NDArray[np.int64], entry: int) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Sliced:
-    """Storage for an array that HDF5 has to decode: many chunks, or strings."""
+    """Storage for an array that HDF5 has to decode, such as many chunks or strings, or for a view."""
 
     path: Path
     route: Route
@@ -73,8 +65,8 @@ class Sliced:
                 dataset = next(follow(file, self.route, {}))
                 if not isinstance(dataset, Dataset) or dataset.shape != self.shape:
                     raise ReadError("the file changed while it was being read")
-                file.check_text(dataset.id, dataset.dtype)
-            yield hdf5_errors()(partial(read_slice, dataset, axis))
+                entries = file.slicer(dataset, axis)
+            yield hdf5_errors()(entries)
 
     def entries_at_once(self, axis: int) -> int:
         entries = entries_within(self.shape, self.dtype, axis)
@@ -129,38 +121,6 @@ class Gathered:
         if 0 in value.shape:
             raise ReadError("the element is an empty array")
         return value
-
-
-@dataclass(frozen=True)
-class Bits:
-    """Storage for Julia's BitArray, which packs 64 flags into a word."""
-
-    words: Storage
-    shape: tuple[int, ...]
-
-    @contextmanager
-    def open(self, axis: int) -> Iterator[Slicer]:
-        if axis:
-            raise ReadError("a BitArray is read along its last Julia axis only; save it as an Array{Bool}")
-        with self.words.open(0) as words:
-            yield partial(self._unpack, words, {})
-
-    def entries_at_once(self, axis: int) -> int:
-        return entries_within(self.shape, np.dtype(bool), 0)
-
-    def _unpack(self, words: Slicer, last: dict[int, NDArray[Any]], start: int, stop: int) -> NDArray[Any]:
-        per_entry = int(np.prod(self.shape[1:]))
-        low, high = start * per_entry, stop * per_entry
-        first, end = low // 64, -(-high // 64)
-        # Two slices may share a word, and a compressed stream cannot go back for it.
-        pieces = [last[first]] if first in last else []
-        if first + len(pieces) < end:
-            pieces.append(words(first + len(pieces), end))
-        packed = np.concatenate(pieces).astype("<u8")
-        last.clear()
-        last[end - 1] = packed[-1:]
-        bits = np.unpackbits(packed.view(np.uint8), bitorder="little")[low - 64 * first : high - 64 * first]
-        return bits.view(bool).reshape(stop - start, *self.shape[1:])
 
 
 @dataclass(frozen=True)

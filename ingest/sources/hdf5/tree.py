@@ -20,33 +20,17 @@ from patchmill.ingest.base.limits import MAX_NESTING, MAX_ROWS
 from patchmill.ingest.sources.arrays.axes import MAX_CHANNELS
 from patchmill.ingest.sources.arrays.tree import Array, Group, Held, Node, ReadError, Storage, Unreadable, split_fields
 from patchmill.ingest.sources.folders import natural_order
-from patchmill.ingest.sources.hdf5.objects import (
-    Dataset,
-    OpenFile,
-    OpenGroup,
-    Scalar,
-    Value,
-    fields_of,
-    hdf5_errors,
-    holds_references,
-    is_nothing,
-    opened,
-)
-from patchmill.ingest.sources.hdf5.routes import (
-    EACH,
-    Bits,
-    Gathered,
-    Nullable,
-    Route,
-    Sliced,
-    Starts,
-    follow,
-    length_of,
-)
+from patchmill.ingest.sources.hdf5.julia import refusal
+from patchmill.ingest.sources.hdf5.objects import OpenFile, hdf5_errors, holds_references, opened
+from patchmill.ingest.sources.hdf5.routes import EACH, Gathered, Nullable, Route, Sliced, Starts, follow, length_of
+from patchmill.ingest.sources.hdf5.types import julia_name
+from patchmill.ingest.sources.hdf5.values import Dataset, OpenGroup, Scalar, Value, fields_of, is_nothing
 
 # A Dict with more text keys than this is taken for a map from labels, and not for named parts.
 _MAX_NAMED_ENTRIES = 256
 _SAMPLE = 16
+# Where JLD2 keeps its types, and MATLAB what its cells and objects refer to.
+_INTERNAL = ("_types", "#refs#", "#subsystem#")
 # Containers that share their members unfold into a tree that is exponentially larger than the file.
 _MAX_REVISITS = 2_000
 
@@ -82,8 +66,7 @@ class _Unfolding:
 
     def group(self, group: OpenGroup, place: _Place) -> Group:
         names = [name.decode(errors="surrogateescape") for name in group.id]
-        # JLD2 keeps its type definitions in `_types`.
-        names = sorted((name for name in names if place.route or name != "_types"), key=natural_order)
+        names = sorted((name for name in names if place.route or name not in _INTERNAL), key=natural_order)
         return self._named("group", group, names, self._enter(place, hash(group.id)))
 
     def _named(self, kind: str, parent: Value, names: list[str], place: _Place) -> Group:
@@ -116,9 +99,10 @@ class _Unfolding:
         place = self._enter(place, (hash(value.holder), value.position, value.fields))
         if fields == ("kvvec",):
             return self._dict(value, place)
-        if fields == ("chunks", "len", "dims") and not place.in_vector:
-            return self._bits(value, place)
-        return self._named("struct", value, list(fields), place)
+        group = self._named("struct", value, list(fields), place)
+        if reason := refusal(value, group, place.in_vector):
+            return replace(group, kind=julia_name(value.value.dtype) or group.kind, refusal=reason)
+        return group
 
     def _enter(self, place: _Place, container: Hashable) -> _Place:
         if container in place.ancestors:
@@ -137,7 +121,7 @@ class _Unfolding:
     def _vector(self, vector: Dataset, place: _Place) -> Node:
         if len(vector.shape) > 1:
             raise ReadError("it is a matrix of references; save it as a vector")
-        self.file.flat(vector)
+        self.file.storage(vector)
         if not place.in_vector and vector.shape[0] <= _SAMPLE and self._is_mixed(vector):
             members = {str(i + 1): self._node(place.down(str(i + 1), i)) for i in range(vector.shape[0])}
             return Group(names=place.names, kind="vector", members=members)
@@ -170,24 +154,16 @@ class _Unfolding:
         }
         return Group(names=place.names, kind="Dict", members=members)
 
-    def _bits(self, struct: Scalar, place: _Place) -> Node:
-        words = self._node(place.down(None, "chunks"))
-        # A BitVector leaves `dims` uninitialised.
-        dims = struct.value["dims"].item()
-        shape = tuple(reversed(dims)) if len(dims) > 1 else (int(struct.value["len"]),)
-        if not isinstance(words, Array) or min(shape) < 0 or np.prod(shape, dtype=float) > 64 * words.size:
-            raise ReadError("its bits are damaged")
-        return replace(words, shape=shape, dtype=np.dtype(bool), storage=Bits(words.storage, shape))
-
     def _dataset(self, dataset: Dataset, place: _Place) -> Array:
         shape, dtype = dataset.shape, dataset.dtype
         storage: Storage
-        storage = self.file.flat(dataset) or Sliced(self.file.path, place.route, shape, dtype, _chunk_of(dataset))
+        storage = self.file.storage(dataset) or Sliced(self.file.path, place.route, shape, dtype, _chunk_of(dataset))
         if len(shape) == 1 and dtype.names in (("mask", "t1"), ("mask", "t2")):
             storage, dtype = Nullable(storage, dtype.names[1]), dtype[1]
-        return Array(
+        array = Array(
             names=place.names, file=self.file.path, shape=shape + dtype.shape, dtype=dtype.base, storage=storage
         )
+        return replace(array, gathered=True) if dataset.view and dataset.view.gathered else array
 
     def _scalar(self, scalar: Scalar, place: _Place) -> Array:
         if scalar.value is None:
@@ -238,5 +214,7 @@ class _Unfolding:
 
 
 def _chunk_of(dataset: Dataset) -> tuple[int, ...] | None:
+    if dataset.view is not None:
+        return None
     settings = dataset.id.get_create_plist()
     return tuple(settings.get_chunk()) if settings.get_nfilters() else None
