@@ -17,6 +17,7 @@ from sklearn.metrics.pairwise import cosine_similarity
 from training import TINY, make_corpus, patchmill
 
 from patchmill.ingest import Corpus, ingest
+from patchmill.tools.report.entries import entries_of
 from patchmill.tools.report.history import History
 from patchmill.tools.report.results import EDGES, Options, results_of
 from patchmill.train import load_model
@@ -84,12 +85,13 @@ def test_the_page_compares_the_runs_and_agrees_with_eval(folder, capsys):
     assert all(phase in page.text for phase in RunFolder(folder / "plain").timing()) and "no times" not in page.text
     assert patchmill("eval", folder / "plain", folder / "corpus", "--json", "--device", "cpu") == 0
     scores = json.loads(capsys.readouterr().out)
-    assert f"mAP</small>{scores['map']:.2%}<small>{scores['intervals']['map'][0]:.2%} to" in page.source
+    assert f'"mAP">{scores["map"]:.2%}<small>{scores["intervals"]["map"][0]:.2%} to' in page.source
 
 
 def test_the_histograms_and_the_roc_curve_are_of_all_pairs(folder):
     flags = {"corpus": None, "split": None, "checkpoint": "best", "patches": 99, "mistakes": 1, "octaves": 5.0}
-    found = results_of(History.read(folder / "plain", "plain"), Options(placement=Placement(device="cpu"), **flags))
+    options = Options(placement=Placement(device="cpu"), threshold=None, networks=[], **flags)
+    (found,) = results_of(entries_of([folder / "plain"]), options)
     corpus, (a, b) = Corpus(folder / "corpus"), np.triu_indices(60, 1)
     patches = np.concatenate([corpus[sample].patches for sample in corpus.identities("val")])
     descriptors = load_model(folder / "plain")(torch.from_numpy(patches)[:, None]).detach().double()
@@ -159,7 +161,7 @@ def test_a_corpus_that_has_moved_can_be_named(tmp_path):
 def test_a_long_curve_is_averaged_and_keeps_its_gaps(run):
     losses = [None if 3000 <= step < 4000 else step % 2 for step in range(8000)]
     (run / "metrics.jsonl").write_text("\n".join(json.dumps({"step": n, "loss": x}) for n, x in enumerate(losses)))
-    steps, means = History.read(run, "run").curve("loss")
+    steps, means = History.read(run).curve("loss")
     assert len(steps) == 400
     np.testing.assert_array_equal(means, np.where((steps > 3000) & (steps < 4000), np.nan, 0.5))
 

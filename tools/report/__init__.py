@@ -1,1 +1,1 @@
-"""`patchmill report`: runs and their models, on one self-contained page."""
+"""`patchmill report`: runs and other models, on one self-contained page."""

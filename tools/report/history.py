@@ -3,8 +3,7 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -22,17 +21,16 @@ CURVE_POINTS = 400
 
 @dataclass(frozen=True)
 class History:
-    name: str
     run: RunFolder
     settings: Settings
     values: dict[str, dict[int, float]]
     """For each of CURVES, its value at each step. A skipped step's loss is NaN."""
     seconds: dict[str, float]
-    notes: list[str] = field(default_factory=list)
+    notes: list[str]
     """What is missing or amiss."""
 
     @classmethod
-    def read(cls, path: Path, name: str) -> Self:
+    def read(cls, path: Path) -> Self:
         run = RunFolder(path)
         settings, (values, unreadable) = run.settings(), _read_metrics(path / METRICS)
         losses, notes = values["loss"], []
@@ -46,7 +44,7 @@ class History:
         if unreadable:
             notes.append(f"{counted(unreadable, 'line')} of {METRICS} could not be read, as after a kill mid-write.")
         seconds = {phase: spent for phase, spent in run.timing().items() if 0 < spent < math.inf}
-        return cls(name, run, settings, values, seconds, notes)
+        return cls(run, settings, values, seconds, notes)
 
     def curve(self, name: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Steps and values. Where they are more than a chart can show, neighbours are averaged."""
@@ -55,12 +53,6 @@ class History:
         with np.errstate(invalid="ignore"):
             means = np.bincount(bucket, np.where(known, values, 0)) / np.bincount(bucket, known)
         return np.bincount(bucket, steps) / np.bincount(bucket), means
-
-
-def histories(paths: Sequence[Path]) -> list[History]:
-    """Runs go by their folders' names, or by their paths where those are alike."""
-    names = [path.resolve().name for path in paths]
-    return [History.read(p, name if names.count(name) == 1 else str(p)) for p, name in zip(paths, names, strict=True)]
 
 
 def _read_metrics(path: Path) -> tuple[dict[str, dict[int, float]], int]:

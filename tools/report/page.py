@@ -1,17 +1,18 @@
-"""What `page.html` shows: first what compares the runs, then each run's own section."""
+"""What `page.html` shows: first what compares the models, then each one's own section."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from importlib.metadata import version
 
 import numpy as np
 from markupsafe import Markup
 
 from patchmill.tools.report.charts import COLOURS, Axis, Line, chart, line_style
-from patchmill.tools.report.history import History
+from patchmill.tools.report.comparison import comparisons
+from patchmill.tools.report.entries import Entry
 from patchmill.tools.report.results import EDGES, Results
 from patchmill.tools.report.templates import render
-from patchmill.tools.score_names import SCORE_NAMES, figure, interval, worst_first
+from patchmill.tools.score_names import figure, interval, worst_first
 from patchmill.tools.wording import LISTED, first_few
 from patchmill.train.evaluate.assessment import BOARD_SCORES
 from patchmill.train.evaluate.scores import RECALL
@@ -19,27 +20,22 @@ from patchmill.train.evaluate.scores import RECALL
 PAIR_COLOURS = {"matching": 2, "non-matching": 1, "with a confuser": COLOURS + 7}
 
 
-@dataclass(frozen=True)
-class Run:
-    colour: int
-    history: History
-    results: Results | None
-
-
-def page(runs: Sequence[Run]) -> str:
-    each = [asdict(run.history.settings) for run in runs]
-    settings = {name: ["unset" if one[name] is None else str(one[name]) for one in each] for name in each[0]}
+def page(entries: Sequence[Entry], results: Sequence[Results]) -> str:
+    each = [asdict(entry.history.settings) for entry in entries if entry.history]
+    settings = {
+        name: ["unset" if one[name] is None else str(one[name]) for one in each] for name in next(iter(each), ())
+    }
     return render(
         "page.html",
-        title=first_few([run.history.name for run in runs[:4]], len(runs)),
+        title=first_few([entry.name for entry in entries[:4]], len(entries)),
         version=version("patchmill"),
-        runs=runs,
-        scored=[run for run in runs if run.results is not None],
-        training_charts=_training_charts(runs),
-        matching_charts=_matching_charts(runs),
+        entries=entries,
+        results=results,
+        comparisons=comparisons(results),
+        training_charts=_training_charts(entries),
+        matching_charts=_matching_charts(results),
         differing_settings={name: values for name, values in settings.items() if len(set(values)) > 1},
         shared_settings={name: values[0] for name, values in settings.items() if len(set(values)) == 1},
-        score_names=SCORE_NAMES,
         board_scores=BOARD_SCORES[:3],
         listed=LISTED,
         **{function.__name__: function for function in (duration, figure, interval, line_style, worst_first)},
@@ -51,25 +47,24 @@ def duration(seconds: float) -> str:
     return f"{seconds / length:.1f} {unit}"
 
 
-def _training_charts(runs: Sequence[Run]) -> Iterator[Markup]:
+def _training_charts(entries: Sequence[Entry]) -> Iterator[Markup]:
     for name, title, axis in (
         ("loss", "Loss", Axis()),
         ("fpr95", "Validation FPR95", Axis(percent=True, log=True)),
         ("top1", "Validation top-1", Axis(percent=True)),
     ):
-        lines = [Line(run.history.name, run.colour, *run.history.curve(name)) for run in runs]
+        lines = [Line(run.name, run.colour, *run.history.curve(name)) for run in entries if run.history]
         yield chart(title, lines, Axis("step", integer=True, includes=(0,)), axis)
 
 
-def _matching_charts(runs: Sequence[Run]) -> Iterator[Markup]:
-    scored = [(run, run.results) for run in runs if run.results is not None]
-    lines = [Line(run.history.name, run.colour, found.false_rates, found.recalls) for run, found in scored]
+def _matching_charts(results: Sequence[Results]) -> Iterator[Markup]:
+    lines = [Line(found.name, found.colour, found.false_rates, found.recalls) for found in results]
     recall = Axis(percent=True, includes=(0, 1), marks=((RECALL, "95%"),))
     yield chart("ROC curve: recall", lines, Axis("false positive rate", percent=True, log=True), recall)
-    yield from (_histograms(run.history.name, found) for run, found in scored)
+    yield from map(_histograms, results)
 
 
-def _histograms(name: str, found: Results) -> Markup:
+def _histograms(found: Results) -> Markup:
     used = np.flatnonzero(sum(found.histograms.values()))
     bins = np.arange(used[0], used[-1] + 1)
     corners = np.column_stack([EDGES[bins], EDGES[bins + 1]]).ravel()
@@ -79,4 +74,4 @@ def _histograms(name: str, found: Results) -> Markup:
     ]
     threshold = found.scores["threshold"], f"threshold {figure(found.scores, 'threshold')}"
     similarity = Axis("cosine similarity", includes=(0, 1), marks=(threshold,))
-    return chart(f"Pairs by similarity: {name}", lines, similarity, Axis(percent=True, includes=(0,)))
+    return chart(f"Pairs by similarity: {found.name}", lines, similarity, Axis(percent=True, includes=(0,)))

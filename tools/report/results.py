@@ -1,9 +1,9 @@
-"""A run's model, tried on a sample of a corpus."""
+"""Each model, tried on a sample of a corpus."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from itertools import count, islice
 
 import numpy as np
 from markupsafe import Markup
@@ -12,18 +12,20 @@ from numpy.typing import NDArray
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.corpus.reading import Corpus
-from patchmill.tools.report.history import History
+from patchmill.tools.inspect.unwarp import octaves_between
+from patchmill.tools.report.entries import Entry
 from patchmill.tools.report.mistakes import Mistakes
 from patchmill.tools.wording import Report, holdings
 from patchmill.train.evaluate.assessment import Assessment
 from patchmill.train.evaluate.describer import Describer
-from patchmill.train.evaluate.evaluation import draw_of, engine_of, eval_set_for, forewarn, size_of
+from patchmill.train.evaluate.evaluation import draw_of, eval_set_for, forewarn, size_of
 from patchmill.train.evaluate.gallery import ONE
 from patchmill.train.evaluate.holdout import EvalSet, leak
+from patchmill.train.evaluate.models import Model
 from patchmill.train.evaluate.tally import tally
-from patchmill.train.run.checkpoint import BEST, LAST, PREVIOUS, Checkpoint, choose
+from patchmill.train.run.checkpoint import BEST, LAST, PREVIOUS
+from patchmill.train.run.folder import RunFolder
 from patchmill.train.settings import Placement
-from patchmill.train.user_code import same_name
 
 EDGES = np.linspace(-1, 1, 81)
 """Of the histograms' bins."""
@@ -31,25 +33,36 @@ RECALLS = np.r_[np.linspace(0, 0.8, 41), np.linspace(0.8, 1, 101)]
 """The ROC curve's points."""
 
 
+class UnknownSplitError(PatchmillError):
+    pass
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """How every run of a report is tried."""
+    """How every model of a report is tried."""
 
     corpus: str | None
     split: str | None
     checkpoint: str
     patches: int
     mistakes: int
-    octaves: float
-    networks: Sequence[str] = ()
+    octaves: float | None
+    threshold: float | None
+    networks: list[str]
     placement: Placement
 
 
 @dataclass(frozen=True, kw_only=True)
 class Results:
-    step: int
+    name: str
+    colour: int
+    step: int | None
+    masks: bool | None
+    """Whether it got the corpus's masks, if it has learnt to use them."""
     sample: str
-    scores: Report
+    sample_key: tuple[str, str, bool]
+    """Equal for models that were scored on the very same patches."""
+    assessment: Assessment
     histograms: dict[str, NDArray[np.float64]]
     """The share of each kind of pair in each bin."""
     false_rates: NDArray[np.float64]
@@ -57,68 +70,84 @@ class Results:
     false_matches: list[Markup]
     misses: list[Markup]
 
-
-def results_of(history: History, options: Options) -> Results | None:
-    """None where the run cannot be tried, with the reason among its notes. A mistake in a flag is still an error."""
-    splits = None
-    with _noting_failure(history):
-        if not any((history.run.path / name).exists() for name in (BEST, LAST, PREVIOUS)):
-            raise PatchmillError("it has written no checkpoint yet")
-        checkpoint, corpus = choose(history.run.path, options.checkpoint), _corpus(history, options)
-        splits = corpus.splits
-    if splits is None:
-        return None
-    if options.split not in (None, "val", *splits):
-        raise PatchmillError(
-            f"{corpus.path} has no split {options.split!r}; choose with --split from {', '.join(splits)}"
-        )
-    network = _network_for(checkpoint, options.networks)
-    if checkpoint.settings.network and network is None:
-        with _noting_failure(history):
-            checkpoint.network()
-        return None
-    describer = Describer.network(engine_of(checkpoint, options.placement, network), corpus)
-    with _noting_failure(history):
-        eval_set = eval_set_for(checkpoint, corpus, options.split or "val")
-        if warning := leak(corpus, eval_set):
-            history.notes.append(f"It is scored on {eval_set.description}: {warning}.")
-        return _results(checkpoint, describer, eval_set, options)
-    return None
+    @property
+    def scores(self) -> Report:
+        return self.assessment.scores
 
 
-def _network_for(checkpoint: Checkpoint, given: Sequence[str]) -> str | None:
-    """Of several, the one that is named as in the run's training."""
-    if (recorded := checkpoint.settings.network) is None:
-        return None
-    return next((code for code in given if len(given) == 1 or same_name(code, recorded)), None)
+def results_of(entries: Sequence[Entry], options: Options) -> list[Results]:
+    """A model that uses masks has two. A run that cannot be tried has none, and the reason among its notes."""
+    first_run = next((entry.history.run for entry in entries if entry.history), None)
+    opened = []
+    for entry in entries:
+        with _noting_failure(entry):
+            model = _model(entry, options)
+            corpus = _corpus(entry.history.run if entry.history else first_run, options)
+            eval_set = eval_set_for(model.checkpoint, corpus, options.split or "val")
+            if model.checkpoint and (warning := leak(corpus, eval_set)):
+                entry.notes.append(f"It is scored on {eval_set.description}: {warning}.")
+            opened.append((entry, model, corpus, eval_set))
+    describers = [
+        model.describers(corpus, eval_set, options.placement, options.networks) for _, model, corpus, eval_set in opened
+    ]
+
+    results, spare_colours = [], count(len(entries))
+    for (entry, model, _, eval_set), (describer, unmasked) in zip(opened, describers, strict=True):
+        with _noting_failure(entry):
+            found = [_results(entry, model, describer, eval_set, options, masks=True if unmasked else None)]
+            if unmasked:
+                twin = replace(entry, name=f"{entry.name} without masks", colour=next(spare_colours))
+                found.append(_results(twin, model, unmasked, eval_set, replace(options, mistakes=0), masks=False))
+            results += found
+    return results
 
 
 @contextmanager
-def _noting_failure(history: History) -> Iterator[None]:
+def _noting_failure(entry: Entry) -> Iterator[None]:
+    """A run still has its curves to show, so only its failure is a note. A mistake in a flag is always an error."""
     try:
         yield
+    except UnknownSplitError:
+        raise
     except (PatchmillError, OSError) as error:
-        history.notes.append(f"It has no scores or pictures: {error}.")
-        log.warning(f"{history.name} has no scores or pictures: {error}")
+        if entry.history is None:
+            raise PatchmillError(f"{entry.name} cannot be scored: {error}") from error
+        entry.notes.append(f"It has no scores or pictures: {error}.")
+        log.warning(f"{entry.name} has no scores or pictures: {error}")
 
 
-def _corpus(history: History, options: Options) -> Corpus:
-    if (location := options.corpus or history.run.corpus_location()) is None:
-        raise PatchmillError("it does not record where its corpus is; give --corpus")
+def _model(entry: Entry, options: Options) -> Model:
+    if entry.history and not any((entry.path / name).exists() for name in (BEST, LAST, PREVIOUS)):
+        raise PatchmillError("it has written no checkpoint yet")
+    model = Model.open(entry.path, options.checkpoint)
+    if model.checkpoint and model.checkpoint.settings.network and not model.network_among(options.networks):
+        model.checkpoint.network()  # which refuses, and says what to give
+    return model
+
+
+def _corpus(run: RunFolder | None, options: Options) -> Corpus:
+    if (location := options.corpus or (run.corpus_location() if run else None)) is None:
+        raise PatchmillError("no run's folder says which corpus to score it on; give --corpus")
     try:
         corpus = Corpus(location)
     except (PatchmillError, OSError) as error:
-        raise PatchmillError(f"its corpus cannot be opened ({error}); if that has moved, give --corpus") from error
+        raise PatchmillError(f"the corpus cannot be opened ({error}); if that has moved, give --corpus") from error
+    if options.split not in (None, "val", *corpus.splits):
+        raise UnknownSplitError(
+            f"{corpus.path} has no split {options.split!r}; choose with --split from {', '.join(corpus.splits)}"
+        )
     # Held-out identities are those of the corpus as the run knew it.
-    return corpus if (options.split or "val") in corpus.splits else history.run.open_corpus(location)
+    return corpus if run is None or (options.split or "val") in corpus.splits else run.open_corpus(location)
 
 
-def _results(checkpoint: Checkpoint, describer: Describer, eval_set: EvalSet, options: Options) -> Results:
+def _results(
+    entry: Entry, model: Model, describer: Describer, eval_set: EvalSet, options: Options, masks: bool | None
+) -> Results:
     corpus = describer.corpus
     draw = draw_of(corpus, eval_set, options.patches)
     forewarn(describer, draw)
     gallery = describer.gallery(draw)
-    scores = Assessment.of(corpus, draw, gallery).scores
+    assessment = Assessment.of(corpus, draw, gallery, options.threshold)
 
     inner_edges = np.ceil(EDGES[1:-1] * ONE).astype(np.int64)
     with Progress("drawing curves", gallery.labelled * len(gallery), "pairs") as progress:
@@ -126,12 +155,17 @@ def _results(checkpoint: Checkpoint, describer: Describer, eval_set: EvalSet, op
     kinds = {"matching": counts.matching, "non-matching": counts.non_matching, "with a confuser": counts.confusing}
     reaching = {kind: pools.sum(0) / pools[:, 0].sum() for kind, pools in kinds.items() if pools.any()}
     at_edges = np.searchsorted(counts.levels, inner_edges)
-    mistakes = Mistakes(corpus, draw, gallery, counts, scores["threshold"], options.octaves)
+    octaves = options.octaves or octaves_between(corpus.radii)
+    mistakes = Mistakes(corpus, draw, gallery, counts, assessment.scores["threshold"], octaves)
     extent = "a sample" if len(gallery) < size_of(corpus, eval_set) else "all"
     return Results(
-        step=checkpoint.step,
-        sample=f"{holdings(scores)} from {corpus.path}: {extent} of {eval_set.description}",
-        scores=scores,
+        name=entry.name,
+        colour=entry.colour,
+        step=model.checkpoint.step if model.checkpoint else None,
+        masks=masks,
+        sample=f"{holdings(assessment.scores)} from {corpus.path}: {extent} of {eval_set.description}",
+        sample_key=(corpus.fingerprint, eval_set.split, eval_set.held_out),
+        assessment=assessment,
         histograms={kind: -np.diff(np.r_[1, shares[at_edges], 0]) for kind, shares in reaching.items()},
         false_rates=reaching["non-matching"],
         recalls=reaching["matching"],
