@@ -9,6 +9,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import torch
+from track_files import clip, references, save_tracks
 
 from patchmill.ingest import ingest
 from patchmill.tools.cli import main
@@ -93,3 +94,27 @@ def assert_same_run(a, b):
 def trainer_for(engine, settings):
     """Past the plan's own choices, which need the device and the time."""
     return Trainer(Plan(settings=settings, placement=Placement(), engine=engine, memory=None))
+
+
+def make_tracked_corpus(folder, *, masked=False, scale=96.0, **ingest_with):
+    """Boards a1 and b2 train and c3 validates; d4 has references alone. Views get noisier with their angle."""
+    rng, sequences = np.random.default_rng(0), {}
+    for number, board in enumerate(["a1", "b2", "c3", "d4"]):
+        ids = 100 * number + np.arange(1, 21)
+        sequences[board] = references(ids, 0)
+        if board != "d4":
+            seen = rng.permutation(ids.repeat(rng.integers(0, 6, len(ids))))
+            sequences[f"clip_{board}"] = clip(seen, 0, rng.choice([0, 5, 10, 17, 44, 62], len(seen)), confusers=9)
+    patterns = rng.random((400, 6, 8))
+    with h5py.File(save_tracks(folder / "all.tracks", sequences, scale=scale), "r+") as file:
+        for name, sequence in file["sequences"].items():
+            angles = sequences[name].get("view_angles", np.zeros(2))[:0:-1, None, None]
+            for kind, group in sequence.items():
+                shape = group.pop("patches").shape
+                own = patterns[group["track_id"][:]] if kind == "tracks" else rng.random(shape)
+                group["patches"] = np.float32(
+                    own + rng.normal(size=shape) * (0.25 + 0.8 * angles if kind == "tracks" else 0)
+                )
+                if masked:
+                    group["masks"] = np.float32(rng.random(shape) > 0.3)
+    return ingest(folder / "all.tracks", folder / "corpus", val_boards=["c3"], **ingest_with)

@@ -22,9 +22,10 @@ def patches(count=12, channels=1, shape=(32, 24)):
     return torch.rand(count, channels, *shape, generator=torch.Generator().manual_seed(0))
 
 
-@pytest.mark.parametrize("log_polar", [True, False])
-def test_a_warp_is_the_patch_that_the_warped_image_would_give(log_polar):
-    plane = plane_of((64, 48), log_polar, CPU)
+@pytest.mark.parametrize(("log_polar", "radii"), [(True, None), (True, (2, 96)), (False, None), (False, (0, 6))])
+def test_a_warp_is_the_patch_that_the_warped_image_would_give(log_polar, radii):
+    plane = plane_of((64, 48), log_polar, CPU, radii)
+    assert not log_polar or plane.points[0, 0] == pytest.approx(1 / 48 if radii else 1 / 32)
     affine = torch.tensor([[0.3, -0.55, 0.02], [0.6, 0.25, -0.03]])
     found = plane.warp(scene(plane.points).view(1, 1, 64, 48), affine[None])
     seen = affine @ plane.points
@@ -96,3 +97,18 @@ def test_flat_patches_and_empty_masks_stay_finite(kind, shape):
     batch[:2, 1], batch[2:, 1] = 0, 1
     assert AUGMENTATIONS[kind](batch, 0, 0).isfinite().all()
     assert not replace(AUGMENTATIONS[kind], occlusion=0.0)(batch[:, :1], 0, 0).any()
+
+
+@pytest.mark.parametrize(
+    ("kind", "channels", "released"),
+    [
+        ("log-polar", 1, [0.6346, 0.6119, 0.6199, 0.6662]),
+        ("log-polar", 2, [0.6454, 0.6124, 0.6333, 0.623]),
+        ("cartesian", 1, [0.6429, 0.5899, 0.5537, 0.6314]),
+        ("cartesian", 2, [0.6187, 0.5931, 0.6532, 0.6351]),
+    ],
+)
+def test_a_released_augmentation_keeps_its_results(kind, channels, released):
+    given = (torch.arange(24.0 * channels * 32 * 32).view(24, channels, 32, 32) ** 2 * 1e-5).sin().abs()
+    found = AUGMENTATIONS[kind](given, 1, 2)[:, 0].unflatten(0, (4, 6))[..., 5::9, 3::11]
+    assert found.mean((1, 2, 3)).tolist() == pytest.approx(released, abs=2e-4)

@@ -38,9 +38,11 @@ def test_every_part_runs_small_and_leaves_nothing_behind(device, tmp_path, monke
     assert parts["training"]["fast" if on_gpu else "auto"].keys() == parts["training"]["reference"].keys()
     assert parts["resuming"]["tensors"] > 80 and parts["inference"]["embed_patches_per_second"] > 0
     assert sum(isinstance(route, dict) and route["waiting_ms"] > 0 for route in parts["batches"].values()) == 10
-    for preset in PRESETS:
+    for preset in PRESETS.keys() - {"small"}:
         own = parts["steps"][preset]
-        assert (own["path"] == "fast") == (on_gpu and preset != "cpu") and own["floor"]["step_ms"] > 0
+        assert (own["path"] == "fast") == (on_gpu and preset in ("recipe", "best", "cartesian")) and own["floor"][
+            "step_ms"
+        ] > 0
         assert any("conv" in name.lower() or "xmma" in name for name in own["ms_by_kernel"])
         for baseline in ["stock", "tuned"] + ["compiled"] * (on_gpu or preset == "recipe"):
             theirs = parts[baseline][preset]

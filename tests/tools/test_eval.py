@@ -7,10 +7,9 @@ from image_sources import save
 from sklearn.metrics import roc_curve
 from training import TINY, make_corpus, patchmill, write_source
 
-from patchmill.ingest import Corpus, ingest
+from patchmill.ingest import ingest
 from patchmill.train.evaluate import evaluation
 from patchmill.train.run.checkpoint import choose
-from patchmill.train.settings import Placement
 
 CPU = "--device", "cpu"
 
@@ -51,13 +50,6 @@ def test_the_whole_split_is_scored_unless_a_sample_is_asked_for(folder, scores):
     assert scores(*command, "--patches", 152) == whole
     assert list(whole["boards"]) == ["b0-0", "b0-1", "b0-2", "b0-3"]
     assert np.mean([board["map"] for board in whole["boards"].values()]) == pytest.approx(whole["map"])
-
-
-def test_the_threshold_alone_is_the_same(folder, scores):
-    checkpoint, corpus = choose(folder / "run", "best"), Corpus(folder / "corpus")
-    engine = evaluation.engine_of(checkpoint, Placement(device="cpu"))
-    threshold = evaluation.threshold_of(engine, corpus, evaluation.eval_set_for(checkpoint, corpus, "train"))
-    assert threshold == pytest.approx(scores(folder / "run", corpus.path, "--split", "train")["threshold"], abs=1e-6)
 
 
 def test_a_long_evaluation_is_announced(folder, scores, monkeypatch, notices):

@@ -9,7 +9,7 @@ from training import TINY, make_corpus, metrics, patchmill, write_source
 from patchmill.ingest import Corpus, ingest
 from patchmill.ingest.build.compare import compare
 from patchmill.ingest.sources.geometry import look_of
-from patchmill.train import load_model
+from patchmill.train import load_model, score
 
 CPU = "--device", "cpu"
 
@@ -101,3 +101,25 @@ def test_the_benchmarks_run(folder, capsys, benchmark):
         assert result["first_step_s"] > 0
     else:
         assert all(0 < result[store]["waiting_percent_of_step"] < 100 for store in ("mapped", "resident"))
+
+
+def test_hard_views_are_harder_and_the_usual_ones_stay_as_released(tmp_path, capsys):
+    scores = []
+    for name, flags in ("usual", []), ("hard", ["--hard"]):
+        counts = "--identities", 30, "--views", 3, "--confusers", 0, "--device", "cpu"
+        assert patchmill("synth", "--out", tmp_path / name, *counts, *flags) == 0
+        scores.append(
+            score(lambda x: torch.fft.rfft(x - x.mean(), dim=2).abs()[:, :, 1:6], tmp_path / name, split="train")
+        )
+    assert scores[1]["map"] < 0.7 * scores[0]["map"]
+    assert Corpus(tmp_path / "usual")[0].patches[:, 7, 40].tolist() == pytest.approx([0.199, 0.675, 0.363], abs=0.005)
+
+
+def test_bench_inference_and_learning_compare_what_they_time(folder, capsys):
+    flags = "--json", "--device", "cpu"
+    assert patchmill("bench", "inference", "--presets", "cpu", "compact", "--batch", 2, "--rounds", 1, *flags) == 0
+    first, second = json.loads(capsys.readouterr().out)["models"].values()
+    assert second["times_as_fast_as_cpu"] == pytest.approx(first["batch_ms"] / second["batch_ms"])
+    assert patchmill("bench", "learning", folder / "corpus", "--steps", 2, "--top1", 0, *flags) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["compact_is_sooner_by"] == pytest.approx(found["best_cpu"]["seconds"] / found["compact"]["seconds"])

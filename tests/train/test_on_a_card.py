@@ -41,6 +41,11 @@ def run(folder):
         ("corpus", ["--preset", "recipe"], "fast path"),
         ("corpus", ["--preset", "best"], "fast path"),
         ("corpus", ["--preset", "cartesian"], "fast path"),
+        ("corpus", ["--preset", "best", "--head", "fourier"], "fast path"),
+        ("masked/corpus", ["--preset", "best", "--head", "harmonic", "--masks", "ignore"], "fast path"),
+        ("masked/corpus", ["--preset", "compact"], "reference network"),
+        ("corpus", ["--preset", "precise"], "reference network"),
+        ("corpus", ["--preset", "blobboards", "--width", 8], "reference network"),
         ("corpus", ["--preset", "cpu"], "reference network"),
         ("masked/corpus", ["--preset", "best", "--recompute"], "fast path"),
         ("masked/corpus", ["--preset", "best", "--preset", "cpu", "--blur-pool"], "reference network"),
@@ -102,7 +107,7 @@ def test_export_computes_its_threshold_on_the_card(folder, tmp_path, capsys):
     capsys.readouterr()
     assert patchmill("export", tmp_path / "run", "--out", tmp_path / "model.onnx", "--device", "cuda") == 0
     said = capsys.readouterr()
-    assert "computed on export" in said.out and "running the fast path" in said.err
+    assert "95% recall of" in said.out and "running the fast path" in said.err
     session, patches = onnxruntime.InferenceSession(tmp_path / "model.onnx"), torch.rand(3, 1, 64, 64)
     (found,) = session.run(None, {session.get_inputs()[0].name: patches.numpy()})
     wanted = load_model(tmp_path / "run")(torch.cat([patches, torch.ones_like(patches)], 1))

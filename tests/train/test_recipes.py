@@ -1,14 +1,21 @@
 """The presets beyond the users' own recipe, and fine-tuning."""
 
+import json
 import shutil
 
 import pytest
 import torch
-from training import TINY, assert_same_run, make_corpus, metrics, patchmill
+from torch.utils.flop_counter import FlopCounterMode
+from training import TINY, assert_same_run, make_corpus, metrics, patchmill, write_source
 
+from patchmill.ingest import Corpus, ingest
 from patchmill.train import DescriptorNet, load_model
 from patchmill.train.muon import Muon, orthogonalised
+from patchmill.train.network.making import new_network
+from patchmill.train.network.operations import standardise, with_channels
+from patchmill.train.plan import first_network
 from patchmill.train.run.checkpoint import Checkpoint
+from patchmill.train.settings import PRESETS, layered
 
 SHORT = [*TINY, "--steps", 4, "--validate-every", 2]
 
@@ -29,6 +36,47 @@ def test_with_wrapping_a_turn_by_the_stride_changes_nothing(design):
     assert not torch.allclose(net(patches.roll(4, 3)), net(patches), atol=1e-3)
 
 
+@pytest.mark.parametrize("preset", ["compact", "precise", "blobboards"])
+@pytest.mark.parametrize("side", [32, 64, 128])
+def test_a_preset_is_invariant_to_turns_by_whole_strides(preset, side):
+    torch.manual_seed(0)
+    net = new_network(layered(PRESETS[preset], {"width": 4})[0], 2, (side, side)).double()
+    patches = torch.rand(3, 1, side, side, dtype=torch.float64)
+    for rows in 4, 20, -12:
+        torch.testing.assert_close(net.eval()(patches.roll(rows, 2)), net(patches), atol=1e-6, rtol=0)
+    assert not torch.allclose(net(patches.flip(3)), net(patches), atol=1e-3)
+
+
+@pytest.mark.parametrize(("preset", "most"), [("compact", 15e6), ("precise", 60e6)])
+def test_a_small_preset_keeps_to_its_arithmetic(preset, most):
+    net = new_network(layered(PRESETS[preset])[0], 1, (64, 64)).eval()
+    with FlopCounterMode(display=False) as counter:
+        net(torch.rand(1, 1, 64, 64))
+    assert 0.8 * most < counter.get_total_flops() <= most
+
+
+def test_ignored_masks_leave_no_trace(corpus, tmp_path):
+    write_source(tmp_path / "train.h5")
+    unmasked = ingest(tmp_path / "train.h5", tmp_path / "corpus").path
+    for name, given, masks in ("a", corpus, "ignore"), ("b", unmasked, "use"), ("c", corpus, "use"):
+        assert patchmill("train", given, "--out", tmp_path / name, *SHORT, "--preset", "compact", "--masks", masks) == 0
+    assert metrics(tmp_path / "a") == metrics(tmp_path / "b") != metrics(tmp_path / "c")
+    assert [load_model(tmp_path / name).channels for name in "abc"] == [1, 1, 2]
+
+
+@pytest.mark.parametrize("has_bf16", [False, True])
+def test_a_cpu_trains_in_bf16_if_it_has_it_and_describes_in_float32(corpus, tmp_path, monkeypatch, capsys, has_bf16):
+    for name in "_is_avx512_bf16_supported", "_is_amx_tile_supported":
+        monkeypatch.setattr(torch.cpu, name, lambda: has_bf16)
+    assert patchmill("train", corpus, "--out", tmp_path, *SHORT, "--preset", "compact", "--precision", "auto") == 0
+    assert f"reference network in {'bf16' if has_bf16 else 'fp32'}" in capsys.readouterr().err
+    assert patchmill("eval", tmp_path, corpus, "--device", "cpu", "--json") == 0
+    said, validated = capsys.readouterr(), Checkpoint.load(tmp_path / "best.pt").scores
+    assert "in fp32" in said.err and json.loads(said.out)["threshold"] == pytest.approx(
+        validated["threshold"], abs=1e-5
+    )
+
+
 def test_blur_pooling_softens_a_turn_between_the_strides():
     def change(blur_pool):
         torch.manual_seed(0)
@@ -47,6 +95,13 @@ def test_orthogonalising_keeps_the_singular_vectors_and_evens_out_the_values(sha
     torch.testing.assert_close(inner, inner.diag().diag(), atol=1e-3, rtol=0)
 
 
+def test_matrices_of_any_shapes_are_orthogonalised_together_as_they_are_alone():
+    torch.manual_seed(0)
+    matrices = [torch.randn(shape) for shape in [(8, 25), (32, 9), (16, 64), (1, 5)]]
+    alone = [orthogonalised([matrix])[0] for matrix in matrices]
+    torch.testing.assert_close(orthogonalised(matrices), alone, atol=1e-4, rtol=0)
+
+
 def test_muon_follows_torchs_own_to_within_its_bf16():
     torch.manual_seed(0)
     start = torch.randn(40, 2, 3, 3)
@@ -60,7 +115,7 @@ def test_muon_follows_torchs_own_to_within_its_bf16():
     assert (kernel.flatten(1) - matrix).norm() < 0.03 * (kernel - start).norm()
 
 
-@pytest.mark.parametrize("preset", ["best", "cartesian"])
+@pytest.mark.parametrize("preset", ["best", "cartesian", "compact", "blobboards"])
 def test_a_preset_learns_and_resumes_exactly(tmp_path, preset):
     assert patchmill("synth", "--out", tmp_path / "blobs.h5", "--identities", 8, "--views", 3, "--confusers", 4) == 0
     assert patchmill("ingest", tmp_path / "blobs.h5", "--out", tmp_path / "corpus", "--size", 32) == 0
@@ -73,7 +128,10 @@ def test_a_preset_learns_and_resumes_exactly(tmp_path, preset):
     assert_same_run(tmp_path / "broken", tmp_path / "whole")
 
 
-@pytest.mark.parametrize(("side", "flags"), [(32, ["best", "--blur-pool"]), (128, ["best"]), (65, ["cartesian"])])
+@pytest.mark.parametrize(
+    ("side", "flags"),
+    [(32, ["best", "--blur-pool"]), (128, ["best"]), (65, ["cartesian"]), (32, ["precise"]), (128, ["compact"])],
+)
 def test_other_patch_sizes_train(tmp_path, side, flags):
     corpus = make_corpus(tmp_path, views=(2,) * 5, confusers=1, side=side).path
     assert patchmill("train", corpus, "--out", tmp_path / "run", *TINY, "--steps", 1, "--preset", *flags) == 0
@@ -102,6 +160,21 @@ def test_fine_tuning_starts_from_the_other_runs_model_and_outlives_it(corpus, tm
 
     assert patchmill("train", *flags, "--out", tmp_path / "another") == 2
     assert f"{first} does not exist" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("before", "after"), [("ignore", "use"), ("use", "ignore")])
+def test_fine_tuning_goes_between_masks_and_none(corpus, tmp_path, capsys, before, after):
+    first, tuned = tmp_path / "first", tmp_path / "tuned"
+    assert patchmill("train", corpus, "--out", first, *SHORT, "--preset", "best", "--masks", before) == 0
+    assert patchmill("train", corpus, "--out", tuned, *SHORT, "--init", first, "--masks", after) == 0
+    assert "not inherited: --augment is none, and was log-polar" in capsys.readouterr().err
+
+    old, settings = load_model(first), Checkpoint.load(tuned / "last.pt").settings
+    new, patches = first_network(settings, Corpus(corpus)).eval(), torch.rand(3, 1, 16, 16)
+    ours, theirs = (net.body[0](standardise(with_channels(patches, net.channels))) for net in (new, old))
+    inside = slice(None) if after == "use" else slice(1, -1)
+    torch.testing.assert_close(ours[..., inside], theirs[..., inside], atol=1e-5, rtol=0)
+    assert new.channels == 3 - old.channels == load_model(tuned).channels
 
 
 def test_collapse_is_named_in_plain_words(corpus, tmp_path, capsys):

@@ -20,7 +20,8 @@ def halve(graph: onnx.GraphProto) -> None:
         if name and name not in halves:
             halves[name] = f"{name}_half"
             if name in constants:
-                values = numpy_helper.to_array(constants[name]).astype(np.float16)
+                with np.errstate(over="ignore"):  # the file's check finds what that does
+                    values = numpy_helper.to_array(constants[name]).astype(np.float16)
                 constants[halves[name]] = numpy_helper.from_array(values, halves[name])
             else:
                 nodes.append(helper.make_node("Cast", [name], [halves[name]], to=TensorProto.FLOAT16))

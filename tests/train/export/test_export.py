@@ -12,11 +12,12 @@ import torch
 from torch import nn
 from training import TINY, make_corpus, patchmill
 
-from patchmill.train import DescriptorNet, load_model
+from patchmill.train import DescriptorNet, export_onnx, load_model
 from patchmill.train.export import onnx_graph
 from patchmill.train.export.onnx_file import check, to_onnx
 from patchmill.train.network.folding import fold
 from patchmill.train.run.checkpoint import Checkpoint
+from patchmill.train.settings import DESIGN, PRESETS
 
 DESIGNS = [
     {"wrap": wrap, "blur_pool": blur, "head": head}
@@ -127,7 +128,7 @@ def test_flat_patches_of_any_brightness_share_one_descriptor(channels):
 def test_export_writes_one_file_that_describes_itself(run, tmp_path, channels):
     out = tmp_path / "new/model.onnx"
     assert export(run, out, "--checkpoint", "last", "--threshold", 0.625, *["--channels", 2] * (channels == 2)) == 0
-    assert list(out.parent.iterdir()) == [out]
+    assert sorted(out.parent.iterdir()) == [out.with_suffix(".json"), out]
     model, facts = onnx.load(out), metadata(out)
     assert (model.ir_version, [(o.domain, o.version) for o in model.opset_import]) == (7, [("", 13)])
     (given,) = model.graph.input
@@ -145,27 +146,60 @@ def test_export_writes_one_file_that_describes_itself(run, tmp_path, channels):
     assert facts["corpus_fingerprint"] == Checkpoint.load(run / "last.pt").corpus["fingerprint"]
 
 
-def test_the_threshold_is_the_validations_or_else_computed_or_else_left_out(tmp_path, capsys):
-    run, out = tmp_path / "run", tmp_path / "model.onnx"
-    assert patchmill("train", make_corpus(tmp_path).path, "--out", run, *TINY, "--steps", 4) == 0
-    validated = Checkpoint.load(run / "best.pt").scores["threshold"]
-    assert export(run, out) == 0
-    assert float(metadata(out)["threshold"]) == validated and "validation" in metadata(out)["threshold_source"]
+def test_the_threshold_is_computed_or_else_the_validations_or_else_left_out(tmp_path, capsys, monkeypatch):
+    run, out, corpus = tmp_path / "run", tmp_path / "model.onnx", make_corpus(tmp_path, views=(9, 2, 3) * 40).path
+    assert patchmill("train", corpus, "--out", run, *TINY, "--steps", 4) == 0
+    capsys.readouterr()
+    assert patchmill("eval", run, corpus, "--json") == 0
+    whole = json.loads(capsys.readouterr().out)["threshold"]
+    assert export(run / "best.pt", out) == 0 and "(95% interval " in capsys.readouterr().out
+    assert float(metadata(out)["threshold"]) == pytest.approx(whole, abs=1e-6)
+    monkeypatch.setattr("patchmill.train.export.threshold.PATCHES", 20)
+    assert export(run, out) == 0 and "in a sample of" in metadata(out)["threshold_source"]
 
+    shutil.rmtree(corpus)
+    assert export(run, out) == 0 and "the threshold is rough" in capsys.readouterr().err
+    assert float(metadata(out)["threshold"]) == Checkpoint.load(run / "best.pt").scores["threshold"]
+    make_corpus(tmp_path, seed=1)
     for scores in None, {"fpr95": 0.5, "top1": 0.5}, {"fpr95": 1.0, "top1": 0.0, "threshold": None}:
         rewrite(run / "best.pt", scores=scores)
-        assert export(run / "best.pt", out) == 0
-        assert float(metadata(out)["threshold"]) == pytest.approx(validated, abs=1e-4)
-        assert "computed on export" in metadata(out)["threshold_source"]
-
-    for change in lambda: shutil.rmtree(tmp_path / "corpus"), lambda: make_corpus(tmp_path, seed=1):
-        change()
-        capsys.readouterr()
         assert export(run, out) == 0
         assert "threshold" not in metadata(out) and "no threshold is recorded" in capsys.readouterr().err
 
     assert export(run, out, "--channels", 2) == 2
     assert "trained without masks" in capsys.readouterr().err
+
+
+def test_the_facts_lie_beside_the_model_and_replace_no_strangers_file(run, tmp_path):
+    for threshold in 0.25, 0.5:
+        assert export(run, tmp_path / "model.onnx", "--threshold", threshold) == 0
+    facts = json.loads((tmp_path / "model.json").read_text())
+    assert (facts["threshold"], facts["height"], facts["axes"]) == (0.5, 16, "batch, channel, angle, log-radius")
+    (tmp_path / "model.json").write_text('{"mine": 1}')
+    assert export(run, tmp_path / "model.onnx", "--threshold", 0.5) == 0
+    assert (tmp_path / "model.json").read_text() == '{"mine": 1}'
+    assert json.loads((tmp_path / "model.onnx.json").read_text()) == facts
+
+
+@pytest.mark.parametrize("preset", [name for name in PRESETS if name != "small"])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-5), ("fp16", 5e-3)])
+def test_every_preset_exports_with_plain_operators_and_float32_ends(tmp_path, preset, precision, tolerance):
+    design = {name: value for name, value in PRESETS[preset].items() if name in DESIGN and name != "width"}
+    net, patches = seasoned(size=32, **design), 255 * torch.rand(3, 1, 32, 32)
+    export_onnx(net, tmp_path / "model.onnx", precision=precision)
+    graph, found = onnx.load(tmp_path / "model.onnx").graph, run_onnx(tmp_path / "model.onnx", patches)
+    assert {node.op_type for node in graph.node} <= PLAIN_OPERATORS and found.dtype == np.float32
+    kernels = {onnx.numpy_helper.to_array(weight).dtype for weight in graph.initializer if len(weight.dims) == 4}
+    assert kernels == {np.dtype(precision.replace("fp", "float"))}
+    np.testing.assert_allclose(found, net(patches).detach(), atol=tolerance)
+
+
+def test_weights_beyond_float16_fail_its_check(run, tmp_path, capsys):
+    assert export(run, tmp_path / "half.onnx", "--precision", "fp16", "--threshold", 0.5) == 0
+    weights = Checkpoint.load(run / "best.pt").model
+    rewrite(run / "best.pt", model=weights | {"norm.weight": weights["norm.weight"] * 1e7})
+    assert export(run, tmp_path / "model.onnx", "--precision", "fp16", "--threshold", 0.5) == 2
+    assert "Export in fp32" in capsys.readouterr().err and not (tmp_path / "model.onnx").exists()
 
 
 def test_a_wrong_graph_fails_the_check_and_replaces_nothing(run, tmp_path, monkeypatch, capsys):

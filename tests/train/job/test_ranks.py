@@ -13,7 +13,17 @@ from pathlib import Path
 import pretend_card
 import pytest
 import torch
-from training import ON_CPU, OWN_LOSS, OWN_NETWORK, TINY, make_corpus, metrics, patchmill, wait_for_step
+from training import (
+    ON_CPU,
+    OWN_LOSS,
+    OWN_NETWORK,
+    TINY,
+    make_corpus,
+    make_tracked_corpus,
+    metrics,
+    patchmill,
+    wait_for_step,
+)
 
 from patchmill.train.run.checkpoint import Checkpoint
 
@@ -24,6 +34,7 @@ JOBS = {
     "augmented": [*UNEVEN, *ONE_STEP, "--augment", "log-polar", "--wrap"],
     "fp64": [*UNEVEN, "--steps", 10, "--precision", "fp64"],
     "muon": [*UNEVEN, "--steps", 10, "--precision", "fp64", "--optimizer", "muon"],
+    "compact": [*UNEVEN, "--steps", 4, "--precision", "fp64", "--preset", "compact"],
     "own": [*UNEVEN, "--steps", 10, "--precision", "fp64", "--network", OWN_NETWORK, "--loss", OWN_LOSS],
 }
 FAST = ["--identities", 2, "--views", 2, "--confusers", 1, "--dropout", 0, "--validate-every", 0, *ONE_STEP]
@@ -97,9 +108,16 @@ def test_any_number_of_ranks_learns_the_same(corpus, alone, tmp_path, size):
     assert f"{size} ranks on 1 node" in said[0] and not any("step" in text for text in said[1:])
     for name in "fp32", "augmented":
         assert_same_gradients(tmp_path / name, alone / name, 1e-4)
-    for name in "fp64", "muon", "own":
+    for name in "fp64", "muon", "compact", "own":
         assert_same_weights(tmp_path / name, alone / name)
     assert len(list(tmp_path.glob("fp64/events.*"))) == 1
+
+
+def test_two_ranks_follow_references_as_one_does(tmp_path):
+    flags = make_tracked_corpus(tmp_path).path, *JOBS["fp64"], "--preset", "compact", "--loss", "reference", "--out"
+    assert patchmill("train", *flags, tmp_path / "alone") == 0
+    run_jobs(2, [[*flags, tmp_path / "split"]])
+    assert_same_weights(tmp_path / "split", tmp_path / "alone")
 
 
 @pytest.mark.skipif(find_spec("triton") is None or torch.cuda.is_available(), reason="needs Triton's interpreter")

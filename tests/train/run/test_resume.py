@@ -154,6 +154,33 @@ def test_a_checkpoint_cannot_run_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_run_is_extended_with_one_log_and_resumes_exactly(corpus, tmp_path, capsys):
+    flags = corpus, *TINY, "--validate-every", 4, "--checkpoint-every", 2, "--out"
+    whole = tmp_path / "whole"
+    assert patchmill("train", *flags, whole, "--steps", 4) == 0
+    before, broken = metrics(whole), shutil.copytree(whole, tmp_path / "broken")
+    for refused in ["--steps", 10], ["--steps", 3, "--extend"], ["--steps", 10, "--extend", "--seed", 1]:
+        assert patchmill("train", *flags, whole, *refused) == 2
+        assert ("--seed was 0" if "--seed" in refused else "--extend lets a run go on") in capsys.readouterr().err
+
+    assert patchmill("train", *flags, whole, "--steps", 10, "--extend") == 0
+    assert "from 4 to 10 steps: the learning rate goes on from 0.0006" in capsys.readouterr().err
+    rates = [line["learning_rate"] for line in metrics(whole) if "loss" in line]
+    assert metrics(whole)[:5] == before and rates[4:] == pytest.approx([6e-4, 5e-4, 4e-4, 3e-4, 2e-4, 1e-4])
+    for step in 5, 7:
+        train_until(step, *flags, broken, "--steps", 10, "--extend")
+    assert patchmill("train", *flags, broken, "--steps", 10) == 0
+    assert_same_run(broken, whole)
+
+
+def test_a_new_runs_validation_does_not_depend_on_its_batch(tmp_path, capsys):
+    corpus = make_corpus(tmp_path, views=(4,) * 400, side=8).path
+    for identities in 2, 9:
+        flags = *TINY, "--steps", 1, "--identities", identities
+        assert patchmill("train", corpus, "--out", tmp_path / str(identities), *flags) == 0
+        assert "a fixed sample of 160 patches" in capsys.readouterr().err
+
+
 def test_newer_formats_are_refused(corpus, unbroken, tmp_path, capsys):
     run = shutil.copytree(unbroken, tmp_path / "run")
     torch.save(torch.load(run / "last.pt", weights_only=True) | {"version": 3}, run / "last.pt")
