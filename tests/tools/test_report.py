@@ -14,12 +14,16 @@ import torch
 from PIL import Image
 from sklearn.metrics import roc_curve
 from sklearn.metrics.pairwise import cosine_similarity
-from training import TINY, make_corpus, patchmill
+from theirs import save_their_model, save_their_tracks
+from training import TINY, make_corpus, patchmill, write_source
 
 from patchmill.ingest import Corpus, ingest
+from patchmill.ingest.corpus.source_order import source_order
+from patchmill.tools.inspect.unwarp import unwarp
 from patchmill.tools.report.entries import entries_of
 from patchmill.tools.report.history import History
 from patchmill.tools.report.results import EDGES, Options, results_of
+from patchmill.tools.score_names import difference, figure, interval, verdict
 from patchmill.train import load_model
 from patchmill.train.run.checkpoint import choose
 from patchmill.train.run.folder import RunFolder
@@ -44,6 +48,15 @@ class Page(HTMLParser):
 
     def handle_data(self, data):
         self.words.append(data)
+
+    def rows(self, table):
+        """The words in each cell of each row of a table's body."""
+        body = re.findall("<tbody>(.*?)</table>", self.source, re.DOTALL)[table]
+        rows = (re.findall("<t[hd].*?</t[hd]>", row, re.DOTALL) for row in body.split("</tr>")[:-1])
+        return [[" ".join(unescape(re.sub("<.*?>", " ", cell)).split()) for cell in row] for row in rows]
+
+    def charts(self):
+        return [attributes["aria-label"] for name, attributes in self.tags if name == "svg"]
 
     def first_card(self, kind):
         return unescape(re.search(f'class="cards {kind}"><li>(.*?)</li>', self.source, re.DOTALL)[1])
@@ -79,7 +92,7 @@ def report(folder, *arguments):
 
 def test_the_page_compares_the_runs_and_agrees_with_eval(folder, capsys):
     page = Page(folder / "report.html")
-    titles = [attributes["aria-label"] for name, attributes in page.tags if name == "svg"]
+    titles = page.charts()
     assert titles[:4] == ["Loss", "Validation FPR95", "Validation top-1", "ROC curve: recall"] and len(titles) == 6
     assert "learning_rate0.0010.002" in page.text and "width = 4" in page.text
     assert all(phase in page.text for phase in RunFolder(folder / "plain").timing()) and "no times" not in page.text
@@ -158,6 +171,81 @@ def test_a_corpus_that_has_moved_can_be_named(tmp_path):
     assert "a sample of the train split" in page.text and "3 boards" in page.text and "<img" in page.source
 
 
+@pytest.fixture(scope="module")
+def tracks(tmp_path_factory):
+    """A run on references and angles, another program's model, and descriptors that are perfect or random."""
+    folder = tmp_path_factory.mktemp("tracks")
+    corpus = ingest(save_their_tracks(folder / "real.tracks"), folder / "corpus", val_boards=["08d", "5b6"])
+    assert patchmill("train", corpus.path, "--out", folder / "run", *TINY, "--steps", 2, "--loss", "reference") == 0
+    save_their_model(folder / f"{MARKUP}.onnx")
+    samples, _ = corpus.locate(source_order(corpus))
+    np.save(folder / "perfect.npy", np.eye(samples.max() + 1)[samples])
+    np.save(folder / "random.npy", np.random.default_rng(0).normal(size=(len(samples), 8)))
+    return folder
+
+
+def test_any_models_have_evals_scores_and_are_compared_with_the_first(tracks, monkeypatch, capsys):
+    monkeypatch.chdir(tracks)
+    models = f"{MARKUP}.onnx", "run", "run/last.pt", "perfect.npy", "random.npy"
+    assert patchmill("eval", *models, "corpus", "--threshold", 0.6, "--json", "--device", "cpu") == 0
+    evaluated = json.loads(capsys.readouterr().out)
+    page = report(tracks, *models, "--threshold", 0.6)
+    names = [models[0], "run step 2", "last.pt step 2", *models[3:]]
+
+    def cell(scores, name, differences=()):
+        paired = f" {verdict(differences, name)} {difference(differences, name)}" if name in differences else ""
+        return f"{figure(scores, name)} {interval(scores, name)}{paired}"
+
+    for table, part in (0, lambda scores: scores), (2, lambda scores: scores.get("reference", {})):
+        for model, name, row, at_threshold in zip(models, names, page.rows(table), page.rows(table + 1), strict=True):
+            scores, differences = part(evaluated["models"][model]), part(evaluated["differences"].get(model, {}))
+            assert row + at_threshold[1:] == [name, *(cell(scores, s, differences) for s in scores["intervals"])]
+        assert "better -" in page.rows(table)[3][1] and "worse +" in page.rows(table)[4][1]
+
+    by_angle = page.rows(4)
+    assert [row[0] for row in by_angle[::6]] == [f"{band}°, 12 patches" for band in ("0-10", "20-30", "60-70")]
+    steep = evaluated["models"]["run"]["angles"]["60-70"]
+    assert by_angle[14] == ["run", *(cell(steep, score) for score in steep["intervals"])]
+    assert page.charts()[:3] == ["By angle: FPR95", "By angle: top-1", "By angle: recall at 0.6"]
+    assert page.source.count('class="bars') == 1 and "u" not in dict(page.tags)
+
+
+def test_a_report_needs_no_run_if_it_is_told_the_corpus(tracks):
+    page = report(tracks, tracks / "run/best.pt", "pixels", "--corpus", tracks / "corpus")
+    assert [row[0] for row in page.rows(0)] == ["best.pt step 2", "pixels"] and "<img" in page.source
+    assert not any(f"<h2>{title}" in page.source for title in ("Training", "Where the time went", "Settings"))
+
+
+def test_only_models_on_the_same_patches_are_compared(folder, tracks, tmp_path):
+    copy = shutil.copytree(tracks / "run", tmp_path / "copy")
+    moved = shutil.copytree(tracks / "corpus", tmp_path / "moved")
+    (copy / "run.json").write_text(json.dumps(json.loads((copy / "run.json").read_text()) | {"corpus": str(moved)}))
+    page = report(tmp_path, folder / "plain", tracks / "run", "pixels", copy, "--mistakes", 1)
+    (plain, pixels), (run, same) = page.rows(0), page.rows(1)
+    assert (plain[0].split()[0], pixels[0], run[0], same[0]) == ("plain", "pixels", "run step 2", "copy step 2")
+    assert same[1] == f"{run[1]} no clear difference +0.00 (+0.00 to +0.00)"
+
+
+def test_a_model_of_masks_is_also_scored_as_its_exported_file(tmp_path):
+    make_corpus(tmp_path, masked=True, views=(4,) * 60)
+    assert patchmill("train", tmp_path / "corpus", "--out", tmp_path / "run", *TINY, "--steps", 4) == 0
+    assert patchmill("export", tmp_path / "run", "--out", tmp_path / "model.onnx", "--threshold", 0.5) == 0
+    write_source(tmp_path / "more.h5", masked=True, seed=1)
+    ingest(tmp_path / "more.h5", tmp_path / "corpus", append=True)  # the file too must get what the run held out
+    masked, unmasked, exported = report(tmp_path, tmp_path / "run", tmp_path / "model.onnx").rows(0)
+    assert (masked[0], unmasked[0]) == ("run step 4, with masks", "run without masks step 4, as it is exported")
+    assert unmasked[1:4] == exported[1:4] and masked[3].split()[0] != unmasked[3].split()[0]
+
+
+@pytest.mark.parametrize(("flags", "octaves"), [((), np.log2(96 / 2)), (("--octaves", 2), 2)])
+def test_patches_are_unwarped_by_the_corpus_radii_unless_told_otherwise(tracks, flags, octaves):
+    card = report(tracks, tracks / "random.npy", "--corpus", tracks / "corpus", *flags).first_card("pairs")
+    patch, disc = (
+        np.float32(Image.open(io.BytesIO(base64.b64decode(png)))) for png in re.findall('base64,(.*?)"', card)[:2]
+    )
+    np.testing.assert_allclose(disc[20:-20, 20:-20], unwarp(patch[None], len(disc), octaves)[0, 20:-20, 20:-20], atol=2)
+
+
 def test_a_long_curve_is_averaged_and_keeps_its_gaps(run):
     losses = [None if 3000 <= step < 4000 else step % 2 for step in range(8000)]
     (run / "metrics.jsonl").write_text("\n".join(json.dumps({"step": n, "loss": x}) for n, x in enumerate(losses)))
@@ -170,6 +258,9 @@ def test_a_long_curve_is_averaged_and_keeps_its_gaps(run):
     ("arguments", "message"),
     [
         (["corpus", "--out", "new.html"], "is not a run"),
+        (["pixels", "plain/best.pt", "--out", "new.html"], "give --corpus"),
+        (["plain", "gone.onnx", "--out", "new.html"], "gone.onnx"),
+        (["plain", "val.npz", "--out", "new.html"], "val.npz cannot be scored"),
         (["plain", "--out", "val.npz"], "ends in .html"),
         (["plain", "--out", "new.html", "--corpus", "nowhere"], "nowhere"),
         (["plain", "--out", "new.html", "--split", "tset"], "choose with --split from"),

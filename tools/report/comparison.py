@@ -11,6 +11,7 @@ from patchmill.tools.report.results import Results
 from patchmill.tools.report.templates import render
 from patchmill.tools.score_names import SCORE_NAMES, difference, figure, interval, verdict
 from patchmill.tools.wording import counted
+from patchmill.train.evaluate.assessment import AT_THRESHOLD
 
 BY_ANGLE = {
     "fpr95": Axis(percent=True, log=True),
@@ -29,6 +30,7 @@ def comparisons(results: Sequence[Results]) -> Iterator[Markup]:
             differences=[{}, *(found.assessment.minus(first.assessment) for found in others)],
             angle_charts=list(_angle_charts(models, names)),
             score_names=names,
+            at_threshold=AT_THRESHOLD,
             **{
                 function.__name__: function for function in (counted, difference, figure, interval, line_style, verdict)
             },
