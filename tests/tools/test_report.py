@@ -15,6 +15,7 @@ from PIL import Image
 from sklearn.metrics import roc_curve
 from sklearn.metrics.pairwise import cosine_similarity
 from theirs import save_their_model, save_their_tracks
+from track_files import clip, references, save_tracks
 from training import TINY, make_corpus, patchmill, write_source
 
 from patchmill.ingest import Corpus, ingest
@@ -214,6 +215,18 @@ def test_a_report_needs_no_run_if_it_is_told_the_corpus(tracks):
     page = report(tracks, tracks / "run/best.pt", "pixels", "--corpus", tracks / "corpus")
     assert [row[0] for row in page.rows(0)] == ["best.pt step 2", "pixels"] and "<img" in page.source
     assert not any(f"<h2>{title}" in page.source for title in ("Training", "Where the time went", "Settings"))
+
+
+def test_a_band_whose_patches_have_no_references_has_no_scores(tmp_path):
+    sequences = {"a": references([1, 2], 0), "clip_a": clip([1, 2, 3, 3], 30, [5, 5, 45, 45])}
+    ingest(save_tracks(tmp_path / "val.tracks", sequences), tmp_path / "corpus")
+    np.save(tmp_path / "perfect.npy", np.eye(4)[[1, 2, 1, 2, 3, 3]])
+    page = report(tmp_path, tmp_path / "perfect.npy", "--corpus", tmp_path / "corpus")
+    _, flat, _, steep = page.rows(2)
+    assert flat[2].startswith("100.00%") and steep[1:] == ["-"] * 3
+    assert (
+        sum(name == "circle" for name, _ in page.tags) >= 2 and ">nan" not in page.source and ">110%" not in page.source
+    )
 
 
 def test_only_models_on_the_same_patches_are_compared(folder, tracks, tmp_path):

@@ -47,6 +47,7 @@ class Axis:
         low, high = float(values.min()), float(values.max())
         if high - low <= 1e-6 * abs(high):
             low, high = low - (abs(low) / 10 or 0), high + (abs(high) / 10 or 1)
+        high = min(high, 1) if self.percent else high
         least = max((high - low) / 5, self.integer)
         step = next(s for n in (1, 2, 5, 10) if (s := n * 10.0 ** math.floor(math.log10(least))) >= least * 0.999)
         return [n * step for n in range(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1)]
