@@ -62,7 +62,7 @@ def radii_of(surveys: Sequence[Survey], flag: Radii | None, base: Manifest | Non
 
     silent = [str(found.source.path) for found in surveys if not all(part.scale for part in found.source.parts)]
     if flag is None and (silent := silent + ["the corpus"] * (base is not None and held is None)):
-        log.warning(f"{claim}, and so are those of {some_of(silent)} taken to be (--radii confirms it)")
+        log.warning(f"{claim}; the same are assumed for {some_of(silent)} (--radii confirms them)")
     return radii
 
 

@@ -1,13 +1,16 @@
 """JLD2, MATLAB 7.3, plain HDF5 and the `.tracks` layout."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from patchmill.ingest.sources.arrays.columns import RowCount, columns_of
 from patchmill.ingest.sources.arrays.container import Container, source_of
 from patchmill.ingest.sources.arrays.keys import Keys
-from patchmill.ingest.sources.arrays.tree import Array, Group, outline_of, walk
+from patchmill.ingest.sources.arrays.tree import Array, Group, ReadError, outline_of, walk
 from patchmill.ingest.sources.hdf5 import matlab
+from patchmill.ingest.sources.hdf5.objects import opened
 from patchmill.ingest.sources.hdf5.tracks import has_tracks, tracks_source
 from patchmill.ingest.sources.hdf5.tree import read_tree
 from patchmill.ingest.sources.labels.values import label_rows
@@ -36,10 +39,16 @@ def recognises(path: Path) -> bool:
 
 
 def outline(path: Path) -> list[str]:
-    return outline_of(read_tree(path))
+    with _small_cache(path):
+        return outline_of(read_tree(path))
 
 
 def open_source(path: Path, options: ReadOptions) -> Source:
+    with _small_cache(path):
+        return _source(path, options)
+
+
+def _source(path: Path, options: ReadOptions) -> Source:
     root, kind = read_tree(path), _format(path)
     if has_tracks(root):
         tracks = Container(path=path, format="HDF5 tracks", root=root, julia=True, known_layout=True)
@@ -50,6 +59,20 @@ def open_source(path: Path, options: ReadOptions) -> Source:
     container = Container(path=path, format=kind, root=root, julia=kind != "HDF5" or blobs, known_layout=blobs)
     source = source_of(container, Keys(path, root, options).picks(), options)
     return _with_boards_of_confusers(_with_references(source, root), root) if blobs else source
+
+
+@contextmanager
+def _small_cache(path: Path) -> Iterator[None]:
+    """HDF5's cache is held at its first size. Left to grow, it takes 250 MB for the chunk indexes of a large file."""
+    with ExitStack() as stack:
+        with suppress(ReadError):  # `read_tree` reports it
+            if _format(path) == "HDF5":
+                file = stack.enter_context(opened(path)).id  # every opening of a file shares one cache
+                stack.callback(file.set_mdc_config, file.get_mdc_config())
+                config = file.get_mdc_config()
+                config.max_size = config.initial_size
+                file.set_mdc_config(config)
+        yield
 
 
 def _with_references(source: Source, root: Group) -> Source:
