@@ -32,6 +32,7 @@ from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.remote.url import folder_to_change
 from patchmill.ingest.sources import open_source
 from patchmill.ingest.sources.folders import composed, some_of
+from patchmill.ingest.sources.labels.values import spaced_alike
 from patchmill.ingest.sources.source import ReadOptions, Source, board_of
 from patchmill.ingest.sources.splits import chosen_split
 from patchmill.ingest.sources.survey import Survey, survey
@@ -226,6 +227,9 @@ def _announce(plan: Plan, sources: Sequence[Source], request: Request) -> None:
     if plan.respelled:
         label, spelled = next(iter(plan.respelled.items()))
         log.warning(f"{len(plan.respelled):,} labels join others that read the same, as {label!r} joins {spelled!r}")
+    if alike := spaced_alike(plan.labels):
+        pairs = some_of([f"{a!r} and {b!r}" for a, b in alike], 3)
+        log.warning(f"these labels differ only in their spaces, and are separate identities: {pairs}")
     if len(sources) == 1 and plan.base is None:
         return
     if request.equal_labels == "distinct":

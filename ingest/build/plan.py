@@ -129,6 +129,7 @@ class Plan:
             for name, rows in _rows_by_split(split_of_part(source.path, part, split), by_board):
                 number_of_row[start : start + part.rows][rows] = numbering.of_rows(part, rows, name, scope)
         numbers = numbering.numbers
+        self.labels = [identity.label for identity in (*old, *numbers)]
         self.respelled = numbering.respelled
         """Labels that join an identity whose label reads the same but has another type, each with that label."""
 
@@ -221,10 +222,7 @@ class _Numbering:
 
     def of_rows(self, part: Part, rows: Indices | slice, split: str, scope: int | None) -> NDArray[np.int32]:
         if part.labels is None:
-            raise PatchmillError(
-                f"{part.file} has patches but no labels; name them with --labels-key "
-                "(`patchmill inspect` shows what is there)"
-            )
+            raise PatchmillError(f"{part.file} has patches but no labels; {part.remedy_unlabelled}")
         codes = part.labels.codes[rows]
         lookup = np.zeros(len(part.labels.values) + 1, np.int32)
         for code in np.flatnonzero(np.bincount(codes + 1)[1:]).tolist():

@@ -20,6 +20,18 @@ FORMATS = (
     "a folder of images for each identity, UBC PhotoTour and HPatches"
 )
 
+_REMEDIES = {
+    (".mat",): "MATLAB's files are read from version 7.3 on; save it again with -v7.3",
+    (".pt", ".pth", ".pkl", ".pickle", ".joblib"): "pickles are never loaded; save its arrays with np.savez",
+    (".zip", ".7z", ".rar", ".gz", ".bz2", ".xz", ".zst"): "it is packed; unpack it first",
+    (".xlsx", ".xls", ".ods"): "it is a spreadsheet; save it as a CSV",
+}
+
+
+def remedy_for(file: Path) -> str | None:
+    """For a file that no reader recognises, where its format is a familiar one."""
+    return next((remedy for suffixes, remedy in _REMEDIES.items() if file.suffix.lower() in suffixes), None)
+
 
 def find_reader(path: Path) -> Reader | None:
     for name in FOLDER_READERS if path.is_dir() else FILE_READERS:
@@ -51,6 +63,8 @@ def _reader_of(path: Path) -> Iterator[Reader]:
         if path.is_file() and path.stat().st_size == 0:
             raise DamagedSourceError(f"{path} is empty (0 bytes); copy or save it again")
         reader = find_reader(path)
+        if reader is None and path.is_file() and (remedy := remedy_for(path)):
+            raise PatchmillError(f"{path} is not in a format that Patchmill reads: {remedy}")
         if reader is None:
             raise PatchmillError(f"{path} holds no patches in a format that Patchmill reads: {FORMATS}")
         yield reader

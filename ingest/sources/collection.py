@@ -2,14 +2,15 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from patchmill.ingest.base.errors import DamagedSourceError, NoPatchesError, PatchmillError
-from patchmill.ingest.sources import find_reader
+from patchmill.ingest.sources import find_reader, remedy_for
 from patchmill.ingest.sources.folders import natural_order, printable, some_of, walk
 from patchmill.ingest.sources.images import listing
+from patchmill.ingest.sources.inventory import BOOKKEEPING, believed
 from patchmill.ingest.sources.source import Label, Part, ReadOptions, Source
 
 # A file with one of these suffixes that no reader recognises is a damaged source, and not a bystander.
@@ -28,6 +29,8 @@ class _Contents:
 
     files: list[str] = field(default_factory=list)
     unfinished: list[str] = field(default_factory=list)
+    unlisted: list[str] = field(default_factory=list)
+    """In a folder that lists its own files, and not these."""
     images: int = 0
     image_folders: int = 0
 
@@ -38,7 +41,7 @@ def recognises(path: Path) -> bool:
     contents = _contents(path)
     files = (path / name for name in contents.files)
     if not contents.images:
-        return any(_has_data_suffix(file) or _is_source(file) for file in files)
+        return any(_has_data_suffix(file) or remedy_for(file) or _is_source(file) for file in files)
     # Images in several folders are patches filed by identity, unless a list labels them, or they are the photos
     # that the other files' patches were cut from. Then the patches outnumber them.
     enough = contents.images if contents.image_folders > 1 else 0
@@ -69,20 +72,28 @@ def open_source(path: Path, options: ReadOptions) -> Source:
     contents = _contents(path)
     sources: dict[str, Source] = {}
     without_patches, errors = [], {}
+    unread: dict[str, list[str]] = {}
     for name in contents.files:
         try:
             if source := _open(path / name, options):
                 sources[name] = source
+            elif _is_binary(path / name):
+                unread.setdefault(remedy_for(path / name) or "not in a format that Patchmill reads", []).append(name)
+            else:
+                without_patches.append(name)
         except NoPatchesError:
             without_patches.append(name)
         except (PatchmillError, OSError) as error:
             errors[path / name] = error
+    left_out = [f"{some_of(names)}: {why}" for why, names in unread.items()]
     if not sources:
-        first = next(iter(errors.values()), PatchmillError(f"{some_of(without_patches)} hold none; check the path"))
+        none = "; ".join(left_out) or f"{some_of(without_patches)} hold none; check the path"
+        first = next(iter(errors.values()), PatchmillError(none))
         kind = type(first) if isinstance(first, PatchmillError) else DamagedSourceError
         raise kind(f"no file in {path} gives any patches: {first}")
     bad_files = [(file, str(error)) for file, error in errors.items()]
-    return _joined(path, sources, without_patches, bad_files, contents)
+    source = _joined(path, sources, without_patches, bad_files, contents)
+    return replace(source, left_out=[*source.left_out, *left_out])
 
 
 def _joined(
@@ -102,6 +113,8 @@ def _joined(
         reading.append("equal labels in different files are one identity")
     left_out = [f"{printable(name)}: {item}" for name, source in sources.items() for item in source.left_out]
     left_out += [f"{printable(name)}: unfinished or a backup, by its name" for name in contents.unfinished]
+    if contents.unlisted:
+        left_out.append(f"{some_of(contents.unlisted)}: not in the folder's own list of its files")
     if contents.images and not any(_is_list(path / name) for name in sources):
         left_out.append(f"{contents.images:,} image files")
     log_polar = {source.log_polar for source in sources.values()}
@@ -141,20 +154,34 @@ def _apart(part: Part, file: str) -> Part:
 def _contents(root: Path) -> _Contents:
     contents = _Contents()
     corpora: list[tuple[str, ...]] = []
+    folders = []
     for folder in walk(root):
         # A corpus inside its own source, perhaps being written now, is not more source.
         if folder.steps and _is_corpus(root.joinpath(*folder.steps)):
             corpora.append(folder.steps)
-        if any(folder.steps[: len(corpus)] == corpus for corpus in corpora):
+        if any(folder.steps[: len(corpus)] == corpus for corpus in corpora) or BOOKKEEPING & {*folder.steps}:
             continue
+        folders += ["/".join(folder.steps)] * (not folder.images)
         contents.images += len(folder.images)
         contents.image_folders += bool(folder.images)
         for name in folder.others:
             suffix = Path(name).suffix.lower()
-            if suffix not in _NOTE_SUFFIXES:
+            if suffix not in _NOTE_SUFFIXES and name not in BOOKKEEPING:
                 (contents.unfinished if suffix in _UNFINISHED_SUFFIXES else contents.files).append(folder.path_of(name))
-    contents.files.sort(key=lambda name: [natural_order(step) for step in name.split("/")])
+    found, listed = contents.files, believed(root, folders, contents.files)
+    contents.files, contents.unlisted = _in_order(listed), _in_order(set(found) - set(listed))
     return contents
+
+
+def _in_order(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: [natural_order(step) for step in name.split("/")])
+
+
+def _is_binary(file: Path) -> bool:
+    if not file.is_file():
+        return False
+    with file.open("rb") as stream:
+        return bool(remedy_for(file)) or b"\0" in stream.read(1024)
 
 
 def _has_data_suffix(file: Path) -> bool:
@@ -176,7 +203,7 @@ def _open(file: Path, options: ReadOptions) -> Source | None:
     if not _has_data_suffix(file):
         return None
     if not file.is_file():
-        raise DamagedSourceError(f"{file} is a broken link, or not a regular file; restore or remove it")
+        raise DamagedSourceError(f"{file} is missing, a broken link, or not a regular file; restore or remove it")
     state = "is damaged, or is not what its name says" if file.stat().st_size else "is empty (0 bytes)"
     raise DamagedSourceError(f"{file} {state}; copy or save it again")
 

@@ -20,9 +20,12 @@ def _seam(patches: NDArray[Any]) -> float:
     def jump(a: int, b: int) -> float:
         return float(np.abs(patches[:, a] - patches[:, b]).mean())
 
-    middle = patches.shape[1] // 2
+    middle, step = patches.shape[1] // 2, patches.shape[1] // 8
     near, far = (jump(0, 1) + jump(-1, -2)) / 2, (jump(0, middle) + jump(-1, middle - 1)) / 2
-    return (jump(0, -1) - near) / (far - near) if far > 1.2 * near else np.nan
+    seam = (jump(0, -1) - near) / (far - near) if far > 1.2 * near else np.nan
+    # The edges of a symmetric picture are alike too, but its rows do not drift apart on either side of the seam.
+    across, usual = jump(step, -1 - step), float(np.abs(patches - np.roll(patches, 2 * step + 1, 1)).mean())
+    return np.nan if seam < 0.25 and across - near < 0.5 * (usual - near) else seam
 
 
 def look_of(patches: NDArray[Any]) -> Look:

@@ -16,6 +16,7 @@ Label = int | str | tuple[int | str, ...]
 
 CONFUSER = -1
 NEGATIVE_LABELS = ("confusers", "identities")
+NAME_THE_LABELS = "name them with --labels-key (`patchmill inspect` shows what is there)"
 
 BLOCK_BYTES = 4 * 2**20
 """About how much a reader should yield at once: small enough to stay in the processor's cache."""
@@ -132,6 +133,9 @@ class Part:
     """The files besides `file` that pixels or masks are read from."""
     notices: Sequence[str] = ()
     """Choices about its labels that a user may have meant otherwise, each with its flag."""
+    held_back: str | None = None
+    """An unused column, or a value in one, which suggests that some rows are not for training."""
+    remedy_unlabelled: str = NAME_THE_LABELS
     is_reference: bool = False
     """Its labelled rows show the board's own rendering."""
     angles: NDArray[np.float32] | None = None

@@ -23,7 +23,7 @@ _HELD_BACK = re.compile(
 
 def split_named(name: str) -> str | None:
     """The split that a file, folder, group or cell is plainly named after: `val`, `Validation.h5`, `val-00012.tar`."""
-    stem = re.sub(r"[-_]\d+(-of-\d+)?$", "", name.strip().lower().split(".")[0])
+    stem = re.sub(r"[-_]\d+([-_]of[-_]\d+([-_][0-9a-f]+)?)?$", "", name.strip().lower().split(".")[0])
     return _NAMES.get(stem)
 
 
@@ -74,21 +74,29 @@ def split_of_part(source: Path, part: Part, choice: str | Mapping[str, str] | No
     split = part.split or split_by_path(source, part.file)
     if split == "train" and (name := next(filter(hints_held_back, _inner_names(part)), None)):
         raise _in_doubt(source, part.file, name)
+    if split == "train" and part.held_back:
+        raise PatchmillError(
+            f"{part.file}: {part.held_back} suggests rows that should not be trained on. Give each row's split in a "
+            f"column named split, or put all the rows into one with --split {source}=train"
+        )
     return split
 
 
 def _inner_names(part: Part) -> list[str]:
     """The groups that hold a part within its file, and the top folders of a list's or a tar's entries."""
-    if (
-        part.global_ids and part.boards is not None
-    ):  # such a group is named after a photo or a clip, and splits go by board
+    if part.global_ids and part.boards is not None:  # its group is named after a photo, and splits go by board
         return []
     entries = part.names if part.names and not part.file.is_dir() else ()
     return [*part.key.split("/"), *dict.fromkeys(name.partition("/")[0] for name in entries if "/" in name)]
 
 
 def _in_doubt(source: Path, file: Path, name: str) -> PatchmillError:
+    doubt = f"{file}: the name {name!r} suggests data that should not be trained on"
+    if name in file.relative_to(source).parts:
+        return PatchmillError(
+            f"{doubt}. Rename it train, val or test, or give the splits as separate sources, each with "
+            f"--split PATH=NAME. One --split for {source} would put all its files together"
+        )
     return PatchmillError(
-        f"{file}: the name {name!r} suggests data that should not be trained on. Say which split it is: "
-        f"--split {source}=val (or =test, or =train), or --split NAME for every source"
+        f"{doubt}. Say which split it is: --split {source}=val (or =test, or =train), or --split NAME for every source"
     )

@@ -1,6 +1,7 @@
 """Arrays of labels, flags and splits as columns with an entry for each patch."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -48,6 +49,13 @@ def columns_of(array: Array, rows: RowCount) -> Iterator[Column]:
         if rows.runs is not None and len(codes) == len(rows.runs) and (of_groups or len(codes) != rows.count):
             codes = np.repeat(codes, rows.runs)
         yield replace(column, codes=codes)
+
+
+def cells_of(array: Array) -> Iterator[Hashable]:
+    """The entries of an array that is not needed, as far as they can be read."""
+    with suppress(ReadError, OSError):
+        for values in array.slices():
+            yield from (cell if isinstance(cell, Hashable) else None for cell in values.tolist())
 
 
 def _as_fields(array: Array, rows: RowCount) -> Callable[[NDArray[np.int32]], NDArray[np.int32]]:

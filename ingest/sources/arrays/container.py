@@ -1,7 +1,8 @@
 """From the arrays chosen in a container to a source, with an account of every decision."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from patchmill.ingest.base.errors import NoPatchesError, PatchmillError
 from patchmill.ingest.sources.arrays.axes import LEGEND, Axes, axes_like, found_axes, given_axes, usual_axes
 from patchmill.ingest.sources.arrays.blocks import Stack, read_blocks
-from patchmill.ingest.sources.arrays.columns import RowCount, columns_of, label_counts
+from patchmill.ingest.sources.arrays.columns import RowCount, cells_of, columns_of, label_counts
 from patchmill.ingest.sources.arrays.keys import Pick, is_stack
 from patchmill.ingest.sources.arrays.tree import (
     Array,
@@ -21,8 +22,9 @@ from patchmill.ingest.sources.arrays.tree import (
     type_name,
 )
 from patchmill.ingest.sources.folders import some_of
+from patchmill.ingest.sources.labels.unused import check_not_row_numbers, chooses_rows, held_back
 from patchmill.ingest.sources.labels.values import NO_CONFUSERS, Column, RowLabels, label_rows
-from patchmill.ingest.sources.source import Part, ReadOptions, Source
+from patchmill.ingest.sources.source import CONFUSER, NAME_THE_LABELS, Labels, Part, ReadOptions, Source
 
 _CHANNELS = {1: "one, gray", 2: "two, pixels and validity mask", 3: "three, colour", 4: "four, colour (alpha ignored)"}
 
@@ -99,6 +101,8 @@ def _part(container: Container, pick: Pick, axes: Axes, options: ReadOptions) ->
     # A .npy file's own array has no key, and one from a file beside it goes by that file's name.
     key = pick.pixels.file.name if pick.pixels.file in companions else "" if pick.pixels.alias else pick.pixels.key
     passed_over = f"{some_of(pick.rivals)} could also label {pick.pixels.key}; --labels-key chooses"
+    guessed = axes["c"] > 1 and "v" not in axes.order and not (options.axes or container.known_layout)
+    views = _views_as_channels(axes, rows.labels) if guessed else None
     return Part(
         file=container.path,
         key=key,
@@ -109,7 +113,9 @@ def _part(container: Container, pick: Pick, axes: Axes, options: ReadOptions) ->
         read=lambda start: rows.checked(read_blocks(Stack(pick.pixels, axes), mask, start), start),
         split=rows.split or pick.split,
         other_files=lambda: companions,
-        notices=[*rows.notices, *[passed_over] * bool(pick.rivals)],
+        notices=[*rows.notices, *[passed_over] * bool(pick.rivals), *([views] if views and rows.labels else [])],
+        held_back=rows.held_back,
+        remedy_unlabelled=views or NAME_THE_LABELS,
     )
 
 
@@ -136,7 +142,26 @@ def _labels(container: Container, pick: Pick, axes: Axes, options: ReadOptions) 
         labels = [constant(pick.split)] if pick.split else []
         labels.append(Column("", range(first, first + len(rows.runs)), codes))
     split = None if pick.splits is None else columns(pick.splits)[0]
-    return label_rows(rows.count, labels, flags, split, options=options, locate=locate, from_arrays=True)
+    lengths, used = (rows.count, axes["n"]), {array.key for array in (*pick.labels, *pick.flags)}
+    others = [array for array in pick.others if array.shape[0] in lengths or chooses_rows(array.key)]
+    unused = {array.key: partial(cells_of, array) for array in others if array.key not in used}
+    if pick.labels and not options.labels_key:
+        check_not_row_numbers(container.path, labels[-1], unused)
+    found = label_rows(rows.count, labels, flags, split, options=options, locate=locate, from_arrays=True)
+    return found if split or pick.split else replace(found, held_back=held_back(unused))
+
+
+def _views_as_channels(axes: Axes, labels: Labels | None) -> str | None:
+    """A short axis is taken for channels. Labels that then pair up no patches say that it may hold views."""
+    flag = f"--axes {axes.order.replace('c', 'v')}"
+    taken = f"an axis of {axes['c']} is taken for {'pixels and mask' if axes['c'] == 2 else 'colours'}"
+    if labels is None:
+        return f"{taken}; if it holds the views of one identity, say {flag}, or else {NAME_THE_LABELS}"
+    if axes["c"] == 2 and set(labels.values) in ({0, 1}, {1}):
+        return f"{taken}; if it holds pairs and the labels flag the matches, save those alone, unlabelled, for {flag}"
+    if 1 < len(labels.values) == np.count_nonzero(labels.codes != CONFUSER):
+        return f"{taken}, which leaves every identity with one view; if it holds the views, say {flag}"
+    return None
 
 
 def _mask(mask: Array, pixels: Array, axes: Axes) -> Stack:
@@ -159,9 +184,7 @@ def _account(container: Container, picks: list[Pick], axes: list[Axes], parts: l
         yield f"splits: {', '.join(splits)}, by the names of the keys (--split)"
     if columns := [pick.splits.key for pick in picks if pick.splits is not None]:
         yield f"splits: from {some_of(columns)} (--split)"
-    origin = (
-        "Julia's and MATLAB's order, so each patch is transposed; " if container.julia and "wh" in axes[0].order else ""
-    )
+    origin = "Julia's order, so each patch is transposed; " if container.julia and "wh" in axes[0].order else ""
     yield f"axes as stored: {_distinct(order.order for order in axes)} ({origin}{LEGEND}) (--axes)"
     colour = ", turned to gray by luma 601" * any(order["c"] > 2 for order in axes)
     yield f"channels: {_distinct(_CHANNELS[order['c']] for order in axes)}{colour}"

@@ -1,9 +1,13 @@
 """Choosing the patches, labels, masks and confusers among a container's arrays: by the user's keys, or by name."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeGuard
+
+import numpy as np
 
 from patchmill.ingest.base.errors import AmbiguousSourceError, DamagedSourceError, NoPatchesError, PatchmillError
 from patchmill.ingest.sources.arrays.axes import MAX_CHANNELS
@@ -12,18 +16,22 @@ from patchmill.ingest.sources.arrays.names import Pixels, array_role, parsed, sp
 from patchmill.ingest.sources.arrays.tree import (
     Array,
     Group,
+    Held,
     Node,
     Unreadable,
     is_pixel_type,
     leaves,
     listed,
+    type_name,
     walk,
 )
-from patchmill.ingest.sources.labels.names import Choice, Role, choose_labels, unclear_labels
+from patchmill.ingest.sources.labels.names import Choice, Role, choose_labels, folded, unclear_labels
 from patchmill.ingest.sources.labels.values import NO_CONFUSERS
+from patchmill.ingest.sources.partitions import partition_of
 from patchmill.ingest.sources.source import ReadOptions
 
 _MASKS = (Pixels.MASKS, Pixels.CONFUSER_MASKS)
+_IMAGES = re.compile(r"(encoded)?(patch(es)?|images?|imgs?|crops?|pngs?|jpe?gs?)(bytes|data)?")
 _NEVER_LONE = (Role.CLASS, Role.POINT, Role.VAGUE)
 
 
@@ -43,6 +51,8 @@ class Pick:
     split: str | None = None
     rivals: tuple[str, ...] = ()
     """The keys of arrays that were passed over as labels."""
+    others: tuple[Array, ...] = ()
+    """Every vector of integers, flags or text beside the patches."""
 
 
 def is_stack(node: Node) -> bool:
@@ -60,6 +70,7 @@ class Keys:
     def __init__(self, path: Path, root: Group, options: ReadOptions) -> None:
         self.path, self.options = path, options
         keys = (options.patches_key, options.confusers_key, *options.labels_key)
+        root = replace(root, members=_partition(path) | root.members)
         self.root = _sealed(root, list(filter(None, keys)))
         self.by_names = {node.names: node for node in walk(self.root)}
         self.by_key = {node.key: node for node in self.by_names.values()}
@@ -87,6 +98,7 @@ class Keys:
             splits=self._splits(pixels),
             split=split_of(pixels.names),
             rivals=choice.rivals,
+            others=tuple(filter(_is_plain_vector, self._parent(pixels).members.values())),
         )
 
     def pick_of_confusers(self, node: Node) -> Pick:
@@ -221,6 +233,11 @@ class Keys:
 
     def _stack(self, node: Node) -> Array:
         array = self._array(node)
+        if array.size and _is_encoded(array):
+            raise PatchmillError(
+                f"{self.path}: {listed([array])} is not a stack of patches. Encoded images and paths are read only "
+                "from tables; decode them into one array (n, height, width), or save them as Parquet or a CSV"
+            )
         if array.size and not (is_pixel_type(array.dtype) and len(array.shape) >= 3):
             raise PatchmillError(
                 f"{self.path}: {listed([array])} is not a stack of patches, which is numbers with the axes "
@@ -229,13 +246,23 @@ class Keys:
         return array
 
     def _no_patches(self, scope: Node) -> PatchmillError:
-        for node in leaves(scope):
-            self._array(node)
+        for array in map(self._array, leaves(scope)):
+            if _is_encoded(array) and any(_IMAGES.fullmatch(folded(parsed(name)[0])) for name in array.names):
+                self._stack(array)
         error = NoPatchesError if self.options.patches_key is None else PatchmillError
         return error(
             f"{self.path} holds no patches (numbers with the axes n, height, width), only {listed(leaves(scope))}; "
             "check that it is the right file, or name the array with --patches-key"
         )
+
+
+def _partition(path: Path) -> dict[str, Node]:
+    """The columns in the folders' names, each one value for the whole file."""
+    values = {name: np.array(["" if value is None else value]) for name, value in partition_of(path).items()}
+    return {
+        name: Array(names=(name,), file=path, shape=(), dtype=value.dtype, storage=Held(value))
+        for name, value in values.items()
+    }
 
 
 def _sealed(group: Group, keys: list[str]) -> Group:
@@ -277,6 +304,14 @@ def _may_label(node: Node, pixels: Array) -> bool:
     if not isinstance(node, Array) or len(node.shape) != 1 or node.dtype.kind not in "uiOSU" or array_role(node.name):
         return False
     return pixels.runs is None and bool(label_counts([node]) & set(pixels.shape))
+
+
+def _is_encoded(array: Array) -> bool:
+    return len(array.shape) == 1 and type_name(array.dtype) in ("bytes", "text", "uint8")
+
+
+def _is_plain_vector(node: Node) -> TypeGuard[Array]:
+    return isinstance(node, Array) and len(node.shape) == 1 and node.size > 0 and node.dtype.kind in "buiOSU"
 
 
 def _may_be_patches(node: Node) -> bool:

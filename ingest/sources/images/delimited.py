@@ -13,6 +13,7 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.text import read_text
 from patchmill.ingest.sources.folders import composed
 from patchmill.ingest.sources.images.decoding import has_image_suffix
+from patchmill.ingest.sources.images.listed_paths import Finder
 from patchmill.ingest.sources.tables.columns import PATCHES, has_telling_name, is_named
 
 Row = tuple[int, list[str]]
@@ -35,21 +36,27 @@ class Listing:
     """How the text was understood."""
 
 
-def first_rows(text: str) -> tuple[str, list[Row]]:
+def first_rows(text: str, folder: Path) -> tuple[str, list[Row]]:
     """The delimiter that sets the most image names apart, and the rows of the text's start."""
     declared = _SEP_LINE.match(text)
     head = text[:HEAD_CHARACTERS]
     parses = {mark: _lenient_rows(head, mark) for mark in ([declared[1]] if declared else _DELIMITERS)}
-    delimiter = max(parses, key=lambda mark: _fit(parses[mark], mark))
+    delimiter = max(parses, key=lambda mark: _fit(parses[mark], mark, Finder(folder)))
     return delimiter, parses[delimiter]
 
 
-def _fit(rows: Sequence[Row], delimiter: str) -> tuple[int, int, int]:
-    if delimiter == " ":  # names hold spaces, so only `name.png 7` counts, and only where nothing else does
-        return 0, sum(len(cells) > 1 and has_image_suffix(cells[0]) for _, cells in rows) or -1, 0
+def _fit(rows: Sequence[Row], delimiter: str, finder: Finder) -> tuple[int, int, int]:
+    if delimiter == " ":  # names hold spaces too, so this counts only where nothing else does
+        return 0, sum(len(cells) > 1 and _has_whole_name(cells, finder) for _, cells in rows) or -1, 0
     widths = Counter(len(cells) for _, cells in rows if len(cells) > 1)
     apart = sum(len(cells) > 1 and names_image(cells) for _, cells in rows)
     return apart, 0, max(widths.values(), default=0)
+
+
+def _has_whole_name(cells: Sequence[str], finder: Finder) -> bool:
+    """`a.png 7` has. Whether `7 a.png` has, only the folder can tell."""
+    names = (cell.replace("\\", "/") for cell in cells if has_image_suffix(cell))
+    return has_image_suffix(cells[0]) or any(map(finder.existing, names))
 
 
 def _lenient_rows(text: str, delimiter: str) -> list[Row]:
@@ -103,7 +110,7 @@ def _is_comment(cells: Sequence[str]) -> bool:
 def read_listing(path: Path) -> Listing:
     text = read_text(path)
     try:
-        delimiter, head = first_rows(text)
+        delimiter, head = first_rows(text, path.parent)
         header = find_header(head)
         top = header[0] + 1 if header else next((line for line, cells in head if names_image(cells)), 1)
         names = header[1] if header else None

@@ -22,7 +22,7 @@ from patchmill.ingest.sources.images.delimited import (
 from patchmill.ingest.sources.images.files import ImageFiles, spread
 from patchmill.ingest.sources.images.listed_paths import Finder, localised, portable
 from patchmill.ingest.sources.labels.names import unclear_labels
-from patchmill.ingest.sources.labels.values import CONFUSER_NAMES, Column, RowLabels
+from patchmill.ingest.sources.labels.values import CONFUSER_NAMES, RowLabels
 from patchmill.ingest.sources.source import BadRows, Block, Part, ReadOptions, Source
 from patchmill.ingest.sources.splits import split_named
 from patchmill.ingest.sources.tables.columns import (
@@ -46,7 +46,7 @@ def recognises(path: Path) -> bool:
         text, _ = decode(file.read(HEAD_CHARACTERS))
     if "\0" in text or re.match(r'\s*(\{\s*"|\[\s*["{\[]|<[?!\w])', text):  # binary, JSON or markup
         return False
-    _, rows = first_rows(text)
+    _, rows = first_rows(text, path.parent)
     top, names = find_header(rows) or (0, [])
     body = [cells for line, cells in rows if line > top]
     listed = sum(map(names_image, body))
@@ -83,10 +83,10 @@ def open_source(path: Path, options: ReadOptions) -> Source:
 
     roles = _roles(path, listing, key, shaped, options)
 
-    def column(key: str) -> Column:
-        return Column.of(key, _labels(path, listing, key) if key in roles.labels else columns[key])
+    def cells(key: str) -> Sequence[Hashable]:
+        return _labels(path, listing, key) if key in roles.labels else columns[key]
 
-    rows = roles.read(len(names), column, options, locate)
+    rows = roles.read(len(names), cells, options, locate)
     read = partial(_read, images, rows, listing.lines)
     return Source(
         path=path,
@@ -102,6 +102,7 @@ def open_source(path: Path, options: ReadOptions) -> Source:
                 names=portable(names, path.parent),
                 other_files=images.files,
                 notices=rows.notices,
+                held_back=rows.held_back,
             )
         ],
         reading=[
@@ -119,12 +120,13 @@ def open_source(path: Path, options: ReadOptions) -> Source:
 def _roles(path: Path, listing: Listing, patches: str, shaped: Sequence[str], options: ReadOptions) -> Roles:
     """Where names do not tell, the split shows by its cells, and the label is the one column that is left."""
     roles = choose_roles(path, [key for key in listing.columns if key != patches], options)
+    own = [key for key in roles.unused if key in listing.columns]
     if roles.split is None:
-        splits = [key for key in roles.unused if all(map(split_named, set(listing.columns[key])))]
+        splits = [key for key in own if all(map(split_named, set(listing.columns[key])))]
         if len(splits) == 1:
             roles = replace(roles, split=splits[0], unused=tuple(key for key in roles.unused if key not in splits))
     # Under a header, a column that has no name is the index that pandas or R wrote.
-    left = [key for key in roles.unused if key not in shaped and not (listing.headed and key.isdigit())]
+    left = [key for key in own if key not in (*shaped, roles.split) and not (listing.headed and key.isdigit())]
     if roles.labels or not left:
         return roles
     if len(left) > 1:

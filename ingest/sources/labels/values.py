@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import MAX_LABEL_CHARACTERS
 from patchmill.ingest.sources.folders import composed, some_of
-from patchmill.ingest.sources.source import CONFUSER, BadRows, Block, Labels, ReadOptions
+from patchmill.ingest.sources.source import CONFUSER, BadRows, Block, Label, Labels, ReadOptions, label_text
 from patchmill.ingest.sources.splits import checked_split, split_named
 
 NO_CONFUSERS = "none"
@@ -22,7 +22,7 @@ NO_CONFUSERS = "none"
 CONFUSER_NAMES = ("-1", "confuser", "confusers")
 
 _YES = {"1", "1.0", "true", "t", "yes", "y", "x", "confuser"}
-_NO = {"0", "0.0", "false", "f", "no", "n", "", "none", "nan"}
+NO = {"0", "0.0", "false", "f", "no", "n", "", "none", "nan"}
 _NEGATIVE_NOTICES = {
     True: "labels below -1 are taken as confusers; --negative-labels identities keeps them, and "
     f"--confusers-key {NO_CONFUSERS} keeps -1 too",
@@ -72,6 +72,7 @@ class RowLabels:
     """By row, in order."""
     reading: Sequence[str]
     notices: Sequence[str]
+    held_back: str | None = None
 
     def checked(self, blocks: Iterable[Block | BadRows], start: int) -> Iterator[Block | BadRows]:
         """The blocks of the rows from `start` on, with BadRows in place of each row that has a fault."""
@@ -158,6 +159,21 @@ def _identities(
     return Labels(of_kind.values, codes, missing)
 
 
+def spaced_alike(labels: Iterable[Label | None]) -> list[tuple[Label, Label]]:
+    """Pairs of labels that differ only in their spaces, which nobody can see in a spreadsheet."""
+
+    def plain(field: int | str) -> str:
+        return " ".join(re.sub("[\u200b-\u200d\u2060\ufeff]", "", str(field)).split())
+
+    first: dict[tuple[str, ...], Label] = {}
+    pairs = []
+    for label in dict.fromkeys(label for label in labels if label is not None):
+        other = first.setdefault(tuple(map(plain, label if isinstance(label, tuple) else [label])), label)
+        if label_text(other) != label_text(label):
+            pairs.append((other, label))
+    return pairs
+
+
 def hashable(value: object) -> Hashable:
     if isinstance(value, dict):
         value = list(value.values())
@@ -173,7 +189,7 @@ def _fields(value: Hashable) -> Fields:
         case tuple():
             return tuple(field for item in value for field in _fields(item))
         case bytes():
-            return _fields(_text(value))
+            return _fields(text_of(value))
         case str() if len(value) <= MAX_LABEL_CHARACTERS:
             return (composed(value).encode(errors="backslashreplace").decode(),)  # JSON allows lone surrogates
         case float() if math.isnan(value):
@@ -186,14 +202,14 @@ def _fields(value: Hashable) -> Fields:
     )
 
 
-def _text(value: Hashable) -> str:
+def text_of(value: object) -> str:
     """Every container that stores text as bytes declares it to be UTF-8."""
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
 def _is_set(value: Hashable) -> bool:
-    word = _text(value).strip().lower()
-    if word not in _YES and word not in _NO:
+    word = text_of(value).strip().lower()
+    if word not in _YES and word not in NO:
         raise PatchmillError(
             "it is neither true nor false; write 1 or 0, choose another flag with --confusers-key, "
             f"or say --confusers-key {NO_CONFUSERS}"
@@ -202,5 +218,5 @@ def _is_set(value: Hashable) -> bool:
 
 
 def _split(value: Hashable) -> str | None:
-    name = "" if value is None or value != value else _text(value).strip()
+    name = "" if value is None or value != value else text_of(value).strip()
     return (split_named(name) or checked_split(name)) if name else None

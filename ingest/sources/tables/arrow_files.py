@@ -130,7 +130,9 @@ def _leaf(batch: Any, key: Key) -> Any:
         array = array.flatten()[array.type.get_field_index(name)]  # flatten carries the struct's nulls down
     if pa.types.is_struct(array.type):
         array = array.flatten()[array.type.get_field_index("bytes")]
-    return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+    # pyarrow cannot decode a dictionary of string views, as polars writes them; text and bytes are taken one by one.
+    encoded = pa.types.is_dictionary(array.type) and pa.types.is_nested(array.type.value_type)
+    return array.dictionary_decode() if encoded else array
 
 
 def _parquet_layout(path: Path) -> tuple[Any, list[int]]:

@@ -1,14 +1,18 @@
 """Which of a table's columns, or a sample's members, hold the patches, the labels and the rest. Names decide."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import repeat
 from pathlib import Path
 
 from patchmill.ingest.base.errors import AmbiguousSourceError, PatchmillError
 from patchmill.ingest.sources.folders import composed, some_of
 from patchmill.ingest.sources.labels.names import Role, choose_labels, folded, role_of, unclear_labels
+from patchmill.ingest.sources.labels.unused import check_not_row_numbers, held_back
 from patchmill.ingest.sources.labels.values import NO_CONFUSERS, Column, RowLabels, label_rows
+from patchmill.ingest.sources.partitions import partition_of
 from patchmill.ingest.sources.source import ReadOptions
 
 KEY_FLAGS = ("--patches-key", "--labels-key", "--confusers-key", "--negative-labels")
@@ -73,28 +77,42 @@ def choose_mask(path: Path, shaped: Sequence[str], patches: str) -> str | None:
 class Roles:
     """The keys that say what a row is."""
 
+    path: Path
     labels: tuple[str, ...]
     flags: tuple[str, ...]
     split: str | None
     unused: tuple[str, ...]
+    partition: dict[str, int | str | None]
+    """The keys that the folders' names give, each with its value for the whole file."""
 
     @property
     def keys(self) -> list[str]:
         return list(dict.fromkeys(key for key in (*self.labels, *self.flags, self.split) if key is not None))
 
     def read(
-        self, rows: int, column: Callable[[str], Column], options: ReadOptions, locate: Callable[[int], str]
+        self, rows: int, stored: Callable[[str], Iterable[Hashable]], options: ReadOptions, locate: Callable[[int], str]
     ) -> RowLabels:
+        def cells(key: str) -> Iterable[Hashable]:
+            return repeat(self.partition[key], rows) if key in self.partition else stored(key)
+
+        def column(key: str) -> Column:
+            return Column.of(key, cells(key))
+
         labels, flags = list(map(column, self.labels)), list(map(column, self.flags))
         split = None if self.split is None else column(self.split)
+        others = {key: partial(cells, key) for key in self.unused}
+        if labels and not options.labels_key:
+            check_not_row_numbers(self.path, labels[-1], others)
         found = label_rows(rows, labels, flags, split, options=options, locate=locate)
         unused = f"; not used: {some_of(self.unused, 8)}" if self.unused else ""
         line = f"labels: {', '.join(self.labels) or 'none'} (--labels-key K[,K] chooses others){unused}"
-        return replace(found, reading=[line, *found.reading])
+        return replace(found, reading=[line, *found.reading], held_back=None if split else held_back(others))
 
 
 def choose_roles(path: Path, keys: Sequence[str], options: ReadOptions) -> Roles:
     """`keys` hold one plain value a row."""
+    partition = {key: value for key, value in partition_of(path).items() if key not in keys}
+    keys = [*partition, *keys]
     given = [key for wanted in options.labels_key for key in find_keys(path, keys, "--labels-key", wanted)]
     labels = tuple(given or _labels_by_name(path, keys))
     rest = {key: role_of(_name(key)) for key in keys if key not in labels}
@@ -105,7 +123,8 @@ def choose_roles(path: Path, keys: Sequence[str], options: ReadOptions) -> Roles
     else:
         flags = find_keys(path, keys, "--confusers-key", options.confusers_key)
     split = _at_most_one(path, [key for key, role in rest.items() if role is Role.SPLIT], "split", "rename all but one")
-    return Roles(labels, tuple(flags), split, tuple(key for key in rest if key not in (*flags, split)))
+    unused = tuple(key for key in rest if key not in (*flags, split))
+    return Roles(path, labels, tuple(flags), split, unused, partition)
 
 
 def _labels_by_name(path: Path, keys: Sequence[str]) -> list[str]:

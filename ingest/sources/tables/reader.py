@@ -13,10 +13,10 @@ from patchmill.ingest.base.limits import MAX_SIDE
 from patchmill.ingest.sources.folders import some_of
 from patchmill.ingest.sources.images.cells import Cell, Layout, Preview, masked, merged
 from patchmill.ingest.sources.images.decoding import UnreadableError
-from patchmill.ingest.sources.labels.values import Column, RowLabels, hashable
+from patchmill.ingest.sources.labels.values import RowLabels, hashable
 from patchmill.ingest.sources.source import BLOCK_BYTES, BadRows, Block, Part, ReadOptions, Source
 from patchmill.ingest.sources.tables.arrow_cells import cells_of, declared_values, holds_arrays, holds_bytes, stacked
-from patchmill.ingest.sources.tables.arrow_files import ArrowFile, Key, format_of, refusing_damage
+from patchmill.ingest.sources.tables.arrow_files import ArrowFile, Key, format_of, is_text, refusing_damage
 from patchmill.ingest.sources.tables.columns import (
     KEY_FLAGS,
     PATCHES,
@@ -70,10 +70,14 @@ def open_source(path: Path, options: ReadOptions) -> Source:
     mask = choose_mask(path, shaped, name)
 
     roles = choose_roles(path, [key for key in keys if key != name and key not in shaped], options)
+
+    def cells(key: str) -> Iterable[Hashable]:
+        kind = leaves[keys[key]]
+        needed = key in roles.keys or is_text(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind)
+        return _values(table, keys[key]) if needed else [None]
+
     with refusing_damage(path):
-        rows = roles.read(
-            table.rows, lambda key: Column.of(key, _values(table, keys[key])), options, lambda row: f"{path}, row {row}"
-        )
+        rows = roles.read(table.rows, cells, options, lambda row: f"{path}, row {row}")
     step = max(1, min(1024, BLOCK_BYTES // (4 * max(height * width for height, width in preview.shapes))))
     patches = _Patches(table, [keys[name], keys[mask]] if mask else [keys[name]], layout, step, rows)
     part = Part(
@@ -86,6 +90,7 @@ def open_source(path: Path, options: ReadOptions) -> Source:
         read=patches.read,
         split=rows.split,
         notices=rows.notices,
+        held_back=rows.held_back,
     )
     return Source(
         path=path,

@@ -18,6 +18,7 @@ from patchmill.ingest.base.limits import MAX_DECODED_BYTES, MAX_NESTING
 from patchmill.ingest.sources.folders import is_litter, printable
 from patchmill.ingest.sources.images.cells import NPY_SIGNATURE, load_npy
 from patchmill.ingest.sources.images.decoding import SIGNATURE_BYTES, has_image_suffix, is_image
+from patchmill.ingest.sources.labels.unused import looks_held_back
 from patchmill.ingest.sources.labels.values import hashable
 
 PICKLES = ("pyd", "pkl", "pickle", "pth", "pt")
@@ -121,7 +122,7 @@ def _take(
             asked = wanted(key)
             if asked or len(index.fields) < _MAX_KINDS:
                 index.fields[key] = None
-            if asked:
+            if asked or looks_held_back(value):
                 yield key, hashable(value)
 
 

@@ -1,6 +1,6 @@
 """WebDataset tars with a sample a patch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from io import BufferedIOBase
@@ -9,13 +9,15 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.errors import AmbiguousSourceError, PatchmillError
 from patchmill.ingest.sources.folders import some_of
 from patchmill.ingest.sources.images.cells import Cell, Layout, Preview, merged
-from patchmill.ingest.sources.labels.values import Column, RowLabels
-from patchmill.ingest.sources.source import BadRows, Block, Part, ReadOptions, Source
+from patchmill.ingest.sources.labels.unused import chooses_rows
+from patchmill.ingest.sources.labels.values import RowLabels
+from patchmill.ingest.sources.source import NAME_THE_LABELS, BadRows, Block, Part, ReadOptions, Source
 from patchmill.ingest.sources.tables.columns import (
     KEY_FLAGS,
+    MASK,
     PATCHES,
     Roles,
     choose_mask,
@@ -38,6 +40,11 @@ from patchmill.ingest.sources.tables.tar_index import (
 
 _ABSENT = 0
 """No member's bytes start at offset 0, where the first header is."""
+
+_ONLY_PATCHES = (
+    "a tar is read as WebDataset, with each label in KEY.cls or KEY.json. "
+    "If its folders are the identities, unpack it and give the folder"
+)
 
 
 @dataclass(frozen=True)
@@ -75,6 +82,10 @@ def open_source(path: Path, options: ReadOptions) -> Source:
     previews = {kind: _preview(path, column, Layout()) for kind, column in columns.items()}
     shaped = [kind for kind, preview in previews.items() if preview.patch_shaped]
     pickles = [kind for kind in index.kinds if kind.rpartition(".")[2] in PICKLES]
+    dots = _dots_in_keys(index, columns)
+    plain = any(is_named(kind, PATCHES) and column.present.all() for kind, column in columns.items())
+    if dots and not plain and options.patches_key is None and sum(not is_named(kind, MASK) for kind in shaped) > 1:
+        raise AmbiguousSourceError(f"{path}: {dots}, or if that is meant, choose one with --patches-key")
     kind = choose_patches(
         path, columns, [kind for kind in columns if kind in shaped or is_named(kind, PATCHES)], options
     )
@@ -94,10 +105,10 @@ def open_source(path: Path, options: ReadOptions) -> Source:
     preview = _preview(path, patches, layout) if layout.axes else previews[kind]
     preview.require_patches(f"{path}, {names[0]}")
 
-    def column(key: str) -> Column:
-        return Column.of(key, (dict(index.values[sample]).get(key) for sample in samples))
+    def cells(key: str) -> Iterator[Hashable]:
+        return (dict(index.values[sample]).get(key) for sample in samples)
 
-    rows = roles.read(len(names), column, options, lambda row: f"{path}, row {row} ({names[row]})")
+    rows = roles.read(len(names), cells, options, lambda row: f"{path}, row {row} ({names[row]})")
     part = Part(
         file=path,
         rows=len(names),
@@ -108,6 +119,8 @@ def open_source(path: Path, options: ReadOptions) -> Source:
         split=rows.split,
         names=names,
         notices=rows.notices,
+        held_back=rows.held_back,
+        remedy_unlabelled=dots or (NAME_THE_LABELS if index.fields else _ONLY_PATCHES),
     )
     strays = index.unnamed + [index.keys[sample] for sample in np.flatnonzero(~taken)]
     return Source(
@@ -135,7 +148,8 @@ def _index(path: Path, options: ReadOptions) -> TarIndex:
 
     @lru_cache(maxsize=4096)
     def wanted(key: str) -> bool:
-        return has_telling_name(key) or any(lies_in(key, name) for name in asked)
+        doubted = key.startswith("json/") and (chooses_rows(key) or key.lower().endswith("id"))
+        return doubted or has_telling_name(key) or any(lies_in(key, name) for name in asked)
 
     index = index_tar(path, wanted)
     if "range.npy" in index.kinds and any(kind.startswith("pixels.") for kind in index.kinds):
@@ -156,6 +170,18 @@ def _columns(index: TarIndex, apart: Sequence[str]) -> dict[str, _Members]:
         column.spans[samples, :2], column.spans[samples, 2] = members[:, 1:], len(column.kinds)
         column.kinds.append(kind)
     return columns
+
+
+def _dots_in_keys(index: TarIndex, columns: dict[str, _Members]) -> str | None:
+    """Of `x1.5.png` and `x1.5.cls`, WebDataset makes the members `5.png` and `5.cls` of the sample `x1`."""
+    for kind, column in columns.items():
+        stem = kind.rpartition(".")[0]
+        if any(f"{stem}.{suffix}" in index.kinds for suffix in ("cls", "txt", "json")):
+            return (
+                f"a sample's key ends at the first dot, so {index.keys[column.present.argmax()]}.{kind} is read as "
+                f"a member called {kind}; write the tar with no dots in its keys"
+            )
+    return None
 
 
 def _samples_taken(path: Path, index: TarIndex, patches: _Members, roles: Roles) -> NDArray[np.bool_]:

@@ -28,6 +28,8 @@ SQUARE = scenes(*np.mgrid[-1:1:32j, -1:1:32j])
         (LOG_POLAR, "log-polar"),
         (LOG_POLAR.transpose(0, 2, 1), "transposed"),
         (SQUARE, "cartesian"),
+        (SQUARE + SQUARE[:, ::-1], "unclear"),
+        (SQUARE + SQUARE[:, :, ::-1] + floats(64, 32, 32) / 2, "unclear"),
         (LOG_POLAR[:3], "unclear"),
         (floats(64, 32, 32), "unclear"),
         (np.ones((64, 32, 32)), "unclear"),

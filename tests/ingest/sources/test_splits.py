@@ -19,6 +19,7 @@ PATCHES = floats(4, 8, 8)
         ("Validation.npz", "val"),
         ("val-00012.npz", "val"),
         ("test.npz", "test"),
+        ("validation-00000-of-00001-8a1b2c3d4e5f6071.npz", "val"),
         ("captures.npz", "train"),
         ("interval_latest.npz", "train"),
         ("val/train.npz", "train"),
@@ -38,6 +39,12 @@ def test_a_doubtful_name_needs_the_flag(tmp_path, name):
         ingest(source, tmp_path / "corpus")
     assert not (tmp_path / "corpus").exists()
     assert list(ingest(source, tmp_path / "corpus", split="val").splits) == ["val"]
+
+
+def test_a_doubtful_file_in_a_folder_is_not_advised_to_take_the_others_with_it(tmp_path):
+    save_npz(tmp_path / "set/blob_val.npz", PATCHES)
+    with pytest.raises(PatchmillError, match=r"Rename it.*separate sources"):
+        ingest(tmp_path / "set", tmp_path / "corpus")
 
 
 def grouped(path, *groups):

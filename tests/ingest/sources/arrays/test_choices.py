@@ -163,3 +163,14 @@ def test_many_labels_across_slices(saved, monkeypatch):
     boards, blobs = rng.integers(30, size=2000).astype(str), rng.integers(9, size=2000)
     rows = read(saved(patches=np.zeros((2000, 5, 5), np.uint8), board=boards, blob=blobs))
     assert rows.labels == list(zip(boards.tolist(), blobs.tolist(), strict=True))
+
+
+@pytest.mark.parametrize(("views", "labels"), [(2, range(6)), (3, range(6)), (4, range(6)), (2, [0, 1] * 3)])
+def test_views_that_were_taken_for_channels_get_a_notice(tmp_path, views, labels):
+    def notices(labels, **options):
+        np.savez(tmp_path / "a.npz", patches=patches(6, views, 8, 8), labels=labels)
+        return read(tmp_path / "a.npz", **options).source.parts[0].notices
+
+    assert "--axes nvhw" in notices(labels)[0]
+    assert not notices(labels, axes="nchw")
+    assert not notices(IDS)

@@ -223,3 +223,10 @@ def test_other_recurring_track_ids_need_the_flag(path):
     with pytest.raises(PatchmillError, match="--track-ids"):
         read(write_tracks(path, a=[1, 2], b=[2, 3]))
     assert read(path, track_ids="per-sequence").labels[:4] == [("a", 1), ("a", 2), ("b", 2), ("b", 3)]
+
+
+def test_encoded_images_are_named_as_the_cause(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("patches", (2,), h5py.vlen_dtype(np.uint8))[0] = list(b"\x89PNG")
+    with pytest.raises(PatchmillError, match=r"Encoded images.*decode them"):
+        read(tmp_path / "a.h5")

@@ -181,3 +181,16 @@ def test_refusals_name_the_place(listed, text, options, message):
 def test_other_files_are_not_lists(tmp_path, data):
     (tmp_path / "a.txt").write_bytes(data)
     assert not listing.recognises(tmp_path / "a.txt")
+
+
+@pytest.mark.parametrize(
+    "text", ["n class_id path\n1 7 img/a/0.png\n2 8 img/b/0.png\n", "7 img/a/0.png\n8 img/b/0.png"]
+)
+def test_the_path_may_come_last_after_spaces(listed, text):
+    (part,) = listed(text).parts
+    assert labels_of(part) == [7, 8]
+    assert_pixels(part, PIXELS[:2])
+
+
+def test_a_space_in_a_lone_path_is_no_delimiter(listed):
+    assert_pixels(listed("img/café 2.png\n").parts[0], PIXELS[2:])

@@ -159,3 +159,44 @@ def test_arrays_take_the_plainer_name_with_a_notice(tmp_path, notices):
     columns = {"labels": [1] * ROWS, "class": [2] * ROWS, "split": [10, 2]}
     assert list(ingested(tmp_path, as_npz, columns)) == [("train", 1)]
     assert "class could also label patches; --labels-key" in notices()
+
+
+FOURS = [row // 4 for row in range(ROWS)]
+
+
+@pytest.mark.parametrize("write", ARRAYS + TABLES)
+@pytest.mark.parametrize(
+    "column",
+    [
+        {"split_set": ["train"] * 8 + ["val-query"] * 4},
+        {"role": ["a"] * 11 + ["gallery"]},
+        {"is_test": [False] * 8 + [True] * 4},
+        {"is_training_image": [1] * 8 + [0] * 4},
+    ],
+)
+def test_rows_that_look_held_back_are_not_trained_on_unasked(tmp_path, write, column):
+    source = write(tmp_path, {"label": FOURS, **column})
+    with pytest.raises(PatchmillError, match=rf"{next(iter(column))} suggests rows that should not be trained on"):
+        ingest(source, tmp_path / "corpus")
+    assert ingest(source, tmp_path / "corpus", split="train").splits["train"]["patches"] == ROWS
+
+
+@pytest.mark.parametrize("write", ARRAYS + TABLES)
+def test_other_unused_columns_raise_no_question(tmp_path, write):
+    columns = {"id": FOURS, "is_test": [0] * ROWS, "test_score": FOURS, "camera": ["latest", "interval"] * 6}
+    assert set(ingested(tmp_path, write, columns)) == {("train", label) for label in FOURS}
+
+
+@pytest.mark.parametrize("write", ARRAYS + TABLES)
+def test_row_numbers_are_not_taken_for_labels_unasked(tmp_path, write):
+    source = write(tmp_path, {"id": list(range(ROWS)), "landmark_id": FOURS})
+    with pytest.raises(PatchmillError, match=r"differs in every row.*--labels-key.*landmark_id"):
+        ingest(source, tmp_path / "corpus")
+    key = "json/id" if write is as_tar else "id"
+    assert ingest(source, tmp_path / "corpus", labels_key=[key]).splits["train"]["identities"] == ROWS
+
+
+def test_labels_that_differ_only_in_their_spaces_are_named(tmp_path, caplog):
+    held = ingested(tmp_path, as_csv, {"label": ["north wall", "north\xa0wall", "northwall"] * 4})
+    assert len(held) == 3
+    assert r"separate identities: 'north wall' and 'north\xa0wall'" + "\n" in caplog.text

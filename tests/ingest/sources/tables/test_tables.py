@@ -2,6 +2,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from array_files import CASES
 from image_sources import assert_pixels, bad_rows, encoded, labels_of, noise, npy, rows_of, said
 
 from patchmill.ingest.base.errors import PatchmillError
@@ -184,3 +185,9 @@ def test_one_huge_row_group_is_streamed(tmp_path):
         row += len(block)
     assert row == len(pixels)
     (tmp_path / "t").unlink()
+
+
+def test_categories_as_polars_writes_them():
+    (part,) = open_source(CASES / "polars.arrow").parts
+    assert np.bincount(part.labels.codes).tolist() == [4] * 10
+    assert np.shape(rows_of(part)) == (40, 16, 16)

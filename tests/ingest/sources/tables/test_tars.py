@@ -8,6 +8,7 @@ import pytest
 import webdataset
 from image_sources import assert_pixels, bad_rows, encoded, labels_of, noise, npy, rows_of
 
+from patchmill.ingest import ingest
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.sources import FILE_READERS, FOLDER_READERS, open_source, outline
 from patchmill.ingest.sources.source import ReadOptions
@@ -139,3 +140,17 @@ def test_no_reader_imports_torch():
     modules = ", ".join(f"patchmill.ingest.sources.{name}" for name in FILE_READERS + FOLDER_READERS)
     script = f"import sys, {modules}; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    ("members", "cause"),
+    [
+        ({"a0.0.png": PNG, "a0.0.cls": b"1", "b1.5.png": PNG, "b1.5.cls": b"1"}, "no dots in its keys"),
+        ({"a.png": PNG, "a.cls": b"1", "b1.5.png": PNG, "b1.5.cls": b"1"}, "no dots in its keys"),
+        ({"a.jpg.png": PNG, "a.jpg.cls": b"1"}, "no dots in its keys"),
+        ({"cat/0.png": PNG, "dog/1.png": PNG}, "unpack it"),
+    ],
+)
+def test_a_tar_that_is_no_webdataset_is_told_the_cause(tmp_path, members, cause):
+    with pytest.raises(PatchmillError, match=cause):
+        ingest(packed(tmp_path / "a.tar", members), tmp_path / "corpus")
