@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Literal, Self
@@ -73,7 +73,7 @@ class Batches:
         confusers: int = 2048,
         seed: int = 0,
         split: str = "train",
-        exclude: Sequence[int] | Indices = (),
+        exclude: Iterable[int] = (),
         start: int = 0,
         steps: int | None = None,
         device: str | torch.device = "auto",
@@ -107,6 +107,15 @@ class Batches:
 
     def __iter__(self) -> Generator[Batch, None, None]:
         return self._stream(*self._steps)
+
+    def __len__(self) -> int:
+        start, stop = self._steps
+        if stop is None:
+            raise TypeError("these batches have no end; give steps=N")
+        return max(0, stop - start)
+
+    def __bool__(self) -> bool:
+        return True
 
     def __getitem__(self, step: int) -> Batch:
         if step < 0:

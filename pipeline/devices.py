@@ -1,5 +1,7 @@
 """Choosing a device, and how much memory it has left."""
 
+import resource
+
 import psutil
 import torch
 from torch import Tensor
@@ -56,7 +58,9 @@ def free_memory(device: torch.device) -> int:
         started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
         cap = torch.cuda.get_per_process_memory_fraction(device) if started else 1
         return min(unused + torch.cuda.memory_reserved(device), int(cap * total)) - torch.cuda.memory_allocated(device)
-    return int(min([psutil.virtual_memory().available, *cgroup_headroom()]))
+    addresses, _ = resource.getrlimit(resource.RLIMIT_AS)  # ulimit -v
+    unmapped = [addresses - psutil.Process().memory_info().vms] * (addresses != resource.RLIM_INFINITY)
+    return int(min([psutil.virtual_memory().available, *cgroup_headroom(), *unmapped]))
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

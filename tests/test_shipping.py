@@ -49,8 +49,8 @@ def in_folder(folder, monkeypatch):
 
 
 def test_a_loaded_model_is_an_ordinary_module(device):
-    variables = execute("docs/shipping.md", '"best"')
-    net, patches, wanted = variables["net"], variables["patches"], variables["descriptors"]
+    net, patches = load_model("run"), torch.rand(10, 1, 64, 64)
+    wanted = net(patches)
     assert not net.training and all(weight.requires_grad for weight in net.parameters())
     for twin in copy.deepcopy(net), pickle.loads(pickle.dumps(net)):
         assert torch.equal(twin(patches), wanted)
@@ -68,14 +68,14 @@ def test_no_patches_give_no_descriptors():
 
 
 def test_a_cartesian_model_serves_kornia():
-    variables = execute("docs/shipping.md", '"best"', "cartesian-run")
+    variables = execute("docs/shipping.md", "cartesian-run")
     net, images, lafs = (variables[name] for name in ("net", "images", "lafs"))
     wanted = net(KF.extract_patches_from_pyramid(images, lafs, 32)[0])
     torch.testing.assert_close(variables["descriptors"], wanted[None])
 
 
 def test_a_log_polar_model_serves_kornia_through_the_manuals_resampler():
-    variables = execute("docs/shipping.md", '"best"', "cartesian-run", "class LogPolar")
+    variables = execute("docs/shipping.md", "cartesian-run", "class LogPolar")
     assert variables["descriptors"].shape == (1, 2, 128)
     patches = Camera(torch.device("cpu")).photograph(torch.rand(6, *PATTERN), seed=0)
     images = torch.from_numpy(unwarp(patches.numpy(), 128))[:, None]
@@ -95,12 +95,23 @@ def test_an_exported_model_matches_at_its_own_threshold():
     assert np.array_equal(variables["matches"], np.eye(10, dtype=bool))
 
 
-def test_the_manuals_loop_learns(capsys):
-    execute("docs/shipping.md", "supcon_loss")
-    steps, losses = np.loadtxt(capsys.readouterr().out.splitlines()).T
-    assert steps.tolist() == list(range(20)) and losses[-1] < losses[0] / 2
+def test_the_manuals_loop_learns():
+    variables = execute("docs/own-code.md", "supcon_loss")
+    assert variables["batch"].step == 19 and variables["loss"] < 2
 
 
-def test_the_readmes_loop_trains_its_network():
-    optimizer = execute("README.md", "supcon_loss")["optimizer"]
-    assert {int(state["step"]) for state in optimizer.state.values()} == {20}
+def test_the_manuals_three_calls_train_score_and_export(folder, tmp_path, monkeypatch, capsys):
+    (tmp_path / "corpus").symlink_to(folder / "corpus")
+    monkeypatch.chdir(tmp_path)
+    execute("docs/own-code.md", "export_onnx")
+    assert 0 < float(capsys.readouterr().out) <= 1 and (tmp_path / "model.onnx").exists()
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    def anchors(page):
+        return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", page.read_text())}
+
+    for page in ROOT / "README.md", *ROOT.glob("docs/*.md"):
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, file, anchor)

@@ -26,7 +26,7 @@ from patchmill.tools.bench.storage import corpus_speed, folder_speed
 from patchmill.train.engine import start_device
 from patchmill.train.job.watchdog import Watchdog
 from patchmill.train.loss import loss_named
-from patchmill.train.network.making import new_network
+from patchmill.train.network.making import check_size, new_network
 from patchmill.train.plan import make_plan, resolve
 from patchmill.train.settings import Placement, Settings, from_values
 
@@ -88,6 +88,8 @@ def _plan(corpus: Corpus | None, device: torch.device, settings: Settings, place
     shape = (1, (64, 64)) if corpus is None else (corpus.channels, corpus.shape)
     if corpus is not None:
         settings, sampler = resolve(settings, corpus)
+    if settings.network is None:
+        check_size(settings, *shape)
     with Watchdog(placement.stall_seconds):
         net = new_network(settings, *shape, settings.network)
         made = make_plan(net, loss_named(settings.loss), settings, placement, device)

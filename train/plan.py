@@ -22,7 +22,7 @@ from patchmill.train.job.ranks import ALONE, Ranks
 from patchmill.train.loss import LOSSES, Loss
 from patchmill.train.memory import Footprint, MemoryEstimate
 from patchmill.train.network.base import Network
-from patchmill.train.network.making import new_network
+from patchmill.train.network.making import check_size, new_network
 from patchmill.train.run.fine_tuning import start_from
 from patchmill.train.settings import Placement, Settings
 from patchmill.train.user_code import Function
@@ -129,6 +129,8 @@ def resolve(settings: Settings, corpus: Corpus) -> tuple[Settings, Sampler]:
 
 
 def first_network(settings: Settings, corpus: Corpus, own: str | Function | None = None) -> Network:
+    if own is None:
+        check_size(settings, corpus.channels, corpus.shape)
     torch.manual_seed(chance.key(settings.seed, "weights"))
     net = new_network(settings, corpus.channels, corpus.shape, own)
     if not any(parameter.requires_grad for parameter in net.parameters()):

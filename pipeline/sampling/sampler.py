@@ -2,11 +2,12 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from numbers import Integral
 from typing import NamedTuple, Self
 
 import numpy as np
+from torch import Tensor
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
@@ -49,6 +50,14 @@ def _stock(name: str, corpus: Corpus, samples: Indices, counts: Indices, hand: i
     return Stock(name, shards, np.add.reduceat(counts, firsts), hand)
 
 
+def _numbers(identities: Iterable[int]) -> Indices:
+    given = np.asarray(identities.cpu() if isinstance(identities, Tensor) else list(identities))
+    if given.size and not (given.dtype.kind in "iu" or (given.dtype.kind == "f" and (given == given.round()).all())):
+        remedy = "; np.flatnonzero(mask) gives those of a mask" * (given.dtype.kind == "b")
+        raise PatchmillError(f"exclude takes identities' numbers, as in batch.labels, not {given.dtype} values{remedy}")
+    return given.astype(np.int64)
+
+
 def _with_references(references: References, pool: Indices, where: str, views: int) -> Indices:
     if views < 2:
         raise PatchmillError("with references a batch needs two views or more: the reference, and an image patch")
@@ -77,21 +86,20 @@ class Sampler:
         confusers: int,
         seed: int,
         split: str = "train",
-        exclude: Sequence[int] | Indices = (),
+        exclude: Iterable[int] = (),
         window: int | None = None,
         references: bool = False,
     ) -> None:
         if identities < 1 or views < 1 or confusers < 0:
             raise PatchmillError(f"a batch cannot have {identities} identities × {views} views + {confusers} confusers")
         self.corpus, self.seed, self.views = corpus, seed, views
-        self.pool = np.setdiff1d(drawable(corpus, split), np.asarray(exclude, np.int64))
+        exclude = _numbers(exclude)
+        self.pool = np.setdiff1d(drawable(corpus, split), exclude)
         self.blocks = corpus.confuser_blocks(split)
         self._references = References(corpus) if references else None
         if self._references is not None:
             self.pool = _with_references(self._references, self.pool, f"the {split} split of {corpus.path}", views)
-            untracked = np.setdiff1d(
-                self._references.untracked(corpus.identities(split)), np.asarray(exclude, np.int64)
-            )
+            untracked = np.setdiff1d(self._references.untracked(corpus.identities(split)), exclude)
             self.blocks = np.union1d(self.blocks, untracked)
         if len(self.pool) == 0:
             raise PatchmillError(

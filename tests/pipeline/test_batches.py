@@ -119,3 +119,13 @@ def test_a_jobs_memory_limit_counts_and_its_page_cache_does_not(tmp_path, member
         (tmp_path / level / limit).write_text(f"{value}\n")
         (tmp_path / level / "memory.stat").write_text(f"{stat} 300\nfile 650\n")
     assert cgroup_headroom(tmp_path / "cgroup", tmp_path) == [700]
+
+
+def test_ordinary_python_values_are_taken_and_a_mask_is_refused(tmp_path):
+    corpus, shape = make_corpus(tmp_path, views=(2,) * 6), {"identities": 3, "views": 2, "confusers": 0, "device": "cpu"}
+    for exclude in {0, 1, 2}, range(3), iter([2, 1, 0]), torch.arange(3), np.arange(3.0):
+        assert set(Batches(corpus, exclude=exclude, **shape)[0].labels.tolist()) == {3, 4, 5}
+    for exclude in np.arange(6) < 3, [True, False], torch.ones(6, dtype=torch.bool), ["b0-0"], [0.5]:
+        with pytest.raises(PatchmillError, match="exclude takes identities' numbers"):
+            Batches(corpus, exclude=exclude, **shape)
+    assert len(Batches(corpus, start=2, steps=5, **shape)) == 3 and Batches(corpus, **shape)

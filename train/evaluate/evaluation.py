@@ -19,6 +19,7 @@ from patchmill.train.evaluate.benchmarks import Benchmarks
 from patchmill.train.evaluate.describer import Describer
 from patchmill.train.evaluate.gallery import Gallery
 from patchmill.train.evaluate.holdout import EvalSet, split_set, validation_set
+from patchmill.train.evaluate.scores import RECALL
 from patchmill.train.evaluate.tally import tally
 from patchmill.train.evaluate.validation import Scores, Validation
 from patchmill.train.job.watchdog import Watchdog
@@ -105,9 +106,13 @@ def forewarn(describer: Describer, draw: Draw, benchmark_patches: int = 0) -> No
     few = _rows(draw, slice(describer.chunk))
     side = 4096 if describer.device.type == "cuda" else 1024
     descriptors = describer.gallery(few).descriptors
-    trial = Gallery(descriptors, np.arange(side) % len(descriptors), np.arange(side) // 2, describer.device)
+    rows = np.arange(side) % len(descriptors)
+    wrong, matching = (Gallery(descriptors, rows, np.arange(side) // views, describer.device) for views in (2, side))
     seconds = patches / len(few.labels) * _seconds(lambda: describer.gallery(few))
-    seconds += pairs / side**2 * _seconds(lambda: tally(trial, np.arange(1)))
+    # A matching pair costs more: the threshold takes two passes over it, and its rank is wanted.
+    own = int((np.bincount(draw.labels[draw.labels >= 0]) ** 2).sum())
+    seconds += (pairs - own) / side**2 * _seconds(lambda: tally(wrong, np.arange(1)))
+    seconds += own / side**2 * _seconds(lambda: tally(matching, matching.thresholds([RECALL])))
     if seconds >= LONG_SECONDS:
         skip = f", and --no-benchmarks leaves out {benchmark_patches:,} of these patches" * (benchmark_patches > 0)
         log.warning(

@@ -27,10 +27,13 @@ NO_PAIR = -2 * ONE
 
 TILES = {"cpu": (512, 4096), "cuda": (8192, 4096)}
 """The rows and columns of similarities that are held at once."""
+LOWEST_STRIP = 32
+"""With fewer rows, fetching the columns would cost more than the products."""
 HELD_BYTES = 2**28
 """More descriptors than this go to a temporary file, unless a GPU has room for them."""
 
-_DIGIT = 2**13
+_BITS = 13
+_DIGIT = 2**_BITS
 
 
 def keep(chunks: Iterable[Tensor], count: int, length: int, device: torch.device) -> Tensor:
@@ -123,9 +126,18 @@ class Gallery:
         return pieces(start, stop, TILES[self.device.type][1])
 
     def strips(self) -> Iterator[slice]:
-        """The labelled patches, so few at a time that their matching pairs fit a tile."""
-        rows, columns = TILES[self.device.type]
-        return pieces(0, self.labelled, max(1, min(rows, rows * columns // (4 * int(self.views.max())))))
+        """The labelled patches. A large identity has strips of its own, so low that their matching pairs fit a tile."""
+        (rows, columns), start = TILES[self.device.type], 0
+        for large in np.flatnonzero(4 * self.views > columns).tolist():
+            first, views = int(self.starts[large]), int(self.views[large])
+            yield from pieces(start, first, rows)
+            yield from pieces(first, start := first + views, min(rows, max(LOWEST_STRIP, rows * columns // (4 * views))))
+        yield from pieces(start, self.labelled, rows)
+
+    def across(self, queries: Tensor, patches: slice) -> Tensor:
+        """Similarities to any number of patches."""
+        parts = [self.similarities(queries, tile) for tile in self.tiles(patches.start, patches.stop)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
     def span(self, strip: slice) -> slice:
         """A strip, widened to whole identities."""
@@ -135,8 +147,10 @@ class Gallery:
     def matching(self, strip: slice) -> Tensor:
         """Each patch's similarity to view 0, 1, ... of its identity. Itself, and views that it lacks, are NO_PAIR."""
         span, queries, identity = self.span(strip), self.vectors(strip), self.identity[strip]
-        block = torch.cat([self.similarities(queries, tile) for tile in self.tiles(span.start, span.stop)], 1)
+        block = self.across(queries, span)
         block.diagonal(strip.start - span.start).fill_(NO_PAIR)
+        if identity[0] == identity[-1]:
+            return block
         first, views = (torch.from_numpy(n[identity, None]).to(self.device) for n in (self.starts, self.views))
         view = torch.arange(int(self.views[identity].max()), device=self.device)
         return block.gather(1, first - span.start + view % views).masked_fill_(view >= views, NO_PAIR)
@@ -148,19 +162,18 @@ class Gallery:
         """
 
         def shortfalls() -> Iterator[Tensor]:
-            for strip in self.strips():
-                own = self.matching(strip)
-                yield (ONE + _DIGIT - own[own != NO_PAIR]).long()
+            """NO_PAIR falls short by more than any pair, so no rank reaches it."""
+            return (ONE + _DIGIT - self.matching(strip).flatten() for strip in self.strips())
 
-        pairs, digits = self.matching_pairs, 2 * ONE // _DIGIT + 3
+        pairs, digits = self.matching_pairs, (ONE - NO_PAIR) // _DIGIT + 2
         ranks = 2 * rank_of(np.array(list(recalls)), pairs)  # a pair is met from both its ends
-        coarse = _histogram((values // _DIGIT for values in shortfalls()), digits)
+        coarse = _histogram((values >> _BITS for values in shortfalls()), digits)
         high = np.searchsorted(coarse.cumsum(), ranks)
         wanted, slots = np.unique(high, return_inverse=True)
         slot_of = np.full(digits, len(wanted))
         slot_of[wanted] = np.arange(len(wanted))
-        start_of = torch.from_numpy(slot_of * _DIGIT).to(self.device)
-        fine = _histogram((start_of[v // _DIGIT] + v % _DIGIT for v in shortfalls()), (len(wanted) + 1) * _DIGIT)
+        start_of = torch.from_numpy(slot_of * _DIGIT).to(self.device, torch.int32)
+        fine = _histogram((start_of.index_select(0, v >> _BITS) + (v & _DIGIT - 1) for v in shortfalls()), (len(wanted) + 1) * _DIGIT)
         within = ranks - (coarse.cumsum() - coarse)[high]
         low = (fine.reshape(-1, _DIGIT).cumsum(1)[slots] < within[:, None]).sum(1)
         found: Indices = ONE + _DIGIT - (high * _DIGIT + low)
@@ -170,5 +183,5 @@ class Gallery:
 def _histogram(chunks: Iterator[Tensor], bins: int) -> Indices:
     counts = torch.bincount(next(chunks), minlength=bins)
     for chunk in chunks:
-        counts.index_add_(0, chunk, torch.ones_like(chunk))
+        counts += torch.bincount(chunk, minlength=bins)
     return counts.cpu().numpy()

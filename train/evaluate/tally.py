@@ -9,7 +9,7 @@ from torch import Tensor
 
 from patchmill.ingest.base.progress import Progress
 from patchmill.ingest.corpus.reading import Indices
-from patchmill.train.evaluate.gallery import NO_PAIR, Gallery
+from patchmill.train.evaluate.gallery import NO_PAIR, TILES, Gallery, pieces
 
 POOLS = 4096
 """Identities are dealt into at most this many pools, which are counted and resampled in their place."""
@@ -44,23 +44,25 @@ def tally(gallery: Gallery, levels: Indices, progress: Progress | None = None, w
 
     for strip in gallery.strips():
         queries, span, own = gallery.vectors(strip), gallery.span(strip), sorted_rows(gallery.matching(strip))
-        # A patch's own similarities are levels too: the wrong patches that reach one are those ranked before that view.
-        marks = torch.cat([shared.expand(len(own), -1), own], 1)
-        reached = torch.zeros(3, *marks.shape, dtype=torch.int64, device=device)
-        reached[0] = reaching(own, marks)
-        for tile in (*gallery.tiles(0, known), *gallery.tiles(known, len(gallery))) if wrong_pairs else ():
-            similarity = gallery.similarities(queries, tile)
+        marks, pools = shared.repeat(len(own), 1), identity[strip] % POOLS
+        counts[0].index_add_(0, pools, reaching(own, marks))
+        # The wrong patches that reach a patch's own similarities are those ranked before these views.
+        wrong_before, width = torch.zeros_like(own, dtype=torch.int64), max(TILES[device.type][1], own.shape[1])
+        skipped = span if span.stop - span.start == own.shape[1] else slice(0, 0)  # the one identity of the strip
+        stretches = (0, skipped.start), (skipped.stop, known), (known, len(gallery))
+        for tile in (tile for ends in stretches for tile in pieces(*ends, width)) if wrong_pairs else ():
+            similarity = gallery.across(queries, tile)
             if confusers := tile.start >= known:
                 wrong[tile] = torch.maximum(wrong[tile], similarity.amax(0))
             elif tile.start < span.stop and span.start < tile.stop:
                 similarity.masked_fill_(identity[strip, None] == identity[tile], NO_PAIR)
             similarity = sorted_rows(similarity)
-            reached[1 + confusers] += reaching(similarity, marks)
+            counts[1 + confusers].index_add_(0, pools, reaching(similarity, marks))
+            wrong_before += reaching(similarity, own)
             wrong[strip] = torch.maximum(wrong[strip], similarity[:, -1])
-            if progress is not None:
-                progress.advance(similarity.numel())
-        counts.index_add_(1, identity[strip] % POOLS, reached[:, :, : len(levels)])
-        precision[strip] = _average_precision(own != NO_PAIR, reached[1:, :, len(levels) :].sum(0))
+        if progress is not None:
+            progress.advance(len(own) * len(gallery))
+        precision[strip] = _average_precision(own != NO_PAIR, wrong_before)
         right[strip] = own[:, -1]
     matching, non_matching, confusing = counts.cpu().numpy()
     return Tally(levels, matching, non_matching, confusing, *(t.cpu().numpy() for t in (precision, right, wrong)))

@@ -1,7 +1,10 @@
 """The network that a run's settings describe."""
 
+import torch
+
+from patchmill.pipeline.devices import HOST, free_memory
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.progress import log
+from patchmill.ingest.base.progress import format_bytes, log
 from patchmill.train.network.base import Network
 from patchmill.train.network.descriptor_net import DescriptorNet
 from patchmill.train.network.user_net import UserNet
@@ -28,3 +31,14 @@ def new_network(
         return DescriptorNet(channels=channels, size=shape, dropout=settings.dropout, **design)
     except ValueError as error:
         raise PatchmillError(str(error)) from error
+
+
+def check_size(settings: Settings, channels: int, shape: tuple[int, int]) -> None:
+    """Refuse weights that cannot fit, before any are made. Drawing them takes a few times their size."""
+    with torch.device("meta"):
+        weights = sum(parameter.numel() for parameter in new_network(settings, channels, shape).parameters())
+    if 3 * 4 * weights > (free := free_memory(HOST)):
+        raise PatchmillError(
+            f"this network has {weights:,} weights, which cannot be made in the {format_bytes(free)} of memory that "
+            "is free; lower --width or --descriptor-length"
+        )

@@ -55,7 +55,8 @@ def query_scores(vectors, labels, queries):
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(galleries, "TILES", dict.fromkeys(["cpu", "cuda"], (43, 11)))
+    for kind in "cpu", "cuda":
+        monkeypatch.setitem(galleries.TILES, kind, (43, 17))  # which gives identities of five views strips of their own
 
 
 def test_the_scores_are_scikit_learns(small_tiles, device):
