@@ -42,19 +42,34 @@ class Augmentation:
     """Relative to the patch's own deviation."""
     occlusion: float = 0.1
     """The share of patches that lose what lies beyond a straight edge."""
+    twins: bool = False
+    """Whether an identity may be mirrored, or made its negative, in all its views alike: four for the price of one."""
 
     def __call__(
-        self, patches: Tensor, seed: int, step: int, first_row: int = 0, radii: tuple[float, float] | None = None
+        self,
+        patches: Tensor,
+        seed: int,
+        step: int,
+        first_row: int = 0,
+        radii: tuple[float, float] | None = None,
+        views: int = 1,
     ) -> Tensor:
-        """A second channel is a mask. It moves with the pixels, and light leaves it. `radii` are the corpus's."""
+        """A second channel is a mask, which moves with the pixels and ignores the light.
+
+        `radii` are the corpus's, and `views` is how many rows an identity has.
+        """
         plane = plane_of((patches.shape[2], patches.shape[3]), self.log_polar, patches.device, radii)
         draws = _uniform(chance.key(seed, "augment", step), first_row + len(patches), DRAWS)[first_row:]
-        values = upload(torch.cat([self._affine(draws[:, :6]), draws[:, 6:]], 1), patches.device)
+        identities = torch.arange(first_row, first_row + len(patches)) // views
+        twin = (_uniform(chance.key(seed, "twins", step), first_row + len(patches), 2)[identities] < 0.5) & self.twins
+        values = upload(
+            torch.cat([self._affine(draws[:, :6], twin[:, 0]), draws[:, 6:], twin[:, 1:]], 1), patches.device
+        )
         patches = plane.warp(patches, values[:, :6].view(-1, 2, 3))
         blur, gamma, noise, grain = values[:, 6:10].T[..., None, None, None]
 
         mask = patches[:, 1:] if patches.shape[1] == 2 else None
-        untouched = _to_unit_range(patches[:, :1], mask)
+        untouched = _to_unit_range(patches[:, :1], mask, values[:, DRAWS:, None, None])
         pixels = untouched if mask is None else untouched.clamp(0, 1)
         blurred = plane.blur(pixels if mask is None else pixels * mask, BLUR_SIGMA)
         if mask is not None:  # invalid pixels must not bleed into valid ones
@@ -77,16 +92,18 @@ class Augmentation:
             mask.index_copy_(0, occluded, mask.index_select(0, occluded).masked_fill_(covered & (known < 0.5), 0))
         return patches
 
-    def _affine(self, draws: Tensor) -> Tensor:
-        """Flattened (2, 3) maps: a stretch along any axis, a zoom, a turn and a shift."""
+    def _affine(self, draws: Tensor, mirrored: Tensor) -> Tensor:
+        """Flattened (2, 3) maps: a mirroring, a stretch along any axis, a zoom, a turn and a shift."""
         turn, zoom, tilt, axis, x, y = (2 * draws - 1).T
         scales = 2 ** (self.zoom * zoom[:, None] + self.tilt * tilt[:, None] * torch.tensor([0.5, -0.5]))
         linear = _rotation(self.turn * turn - math.pi * axis) * scales[:, None] @ _rotation(math.pi * axis)
+        linear[mirrored, :, 1] *= -1
         return torch.cat([linear, self.shift * torch.stack([x, y], 1)[..., None]], 2).flatten(1)
 
 
 AUGMENTATIONS = {
     "log-polar": Augmentation(log_polar=True, turn=math.pi),
+    "log-polar-twins": Augmentation(log_polar=True, turn=math.pi, twins=True),
     "cartesian": Augmentation(log_polar=False, turn=math.radians(15), shift=0.05),
 }
 
@@ -102,15 +119,15 @@ def _rotation(angle: Tensor) -> Tensor:
     return torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], 1).view(-1, 2, 2)
 
 
-def _to_unit_range(pixels: Tensor, mask: Tensor | None) -> Tensor:
-    """In place, from 0 to 1 over the valid pixels. A flat patch stays flat, despite interpolation's rounding."""
+def _to_unit_range(pixels: Tensor, mask: Tensor | None, negative: Tensor) -> Tensor:
+    """In place, from 0 to 1 over the valid pixels, or from 1 to 0. A flat patch stays flat, despite any rounding."""
     valid = pixels
     if mask is not None:
         surest = pixels.flatten(2).gather(2, mask.flatten(2).argmax(2, keepdim=True))
         valid = torch.where(mask > 0.01, pixels, surest[..., None])
     low, high = valid.amin((2, 3), keepdim=True), valid.amax((2, 3), keepdim=True)
     gain = torch.where(high - low > 1e-5 * high.abs(), 1 / (high - low), 0)
-    return pixels.sub_(low).mul_(gain)
+    return pixels.sub_(torch.where(negative > 0, high, low)).mul_(gain * (1 - 2 * negative))
 
 
 def _deviation(pixels: Tensor) -> Tensor:

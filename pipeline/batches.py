@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.corpus.reading import Corpus, Indices
+from patchmill.ingest.corpus.reading import Corpus
 from patchmill.pipeline.augment import AUGMENTATIONS
 from patchmill.pipeline.devices import resolve_device, upload
 from patchmill.pipeline.sampling.sampler import Sampler
@@ -59,7 +59,7 @@ class Batches:
     alone. `exclude` lists identities, by their numbers in `batch.labels`, that are never drawn. `store` is "resident",
     "mapped", "streamed", or "auto" to choose by free memory. `memory` is the budget for streaming, in bytes or like
     "4GB". `window` is how many shards are drawn from at a time: None for all, or "auto" for as many as fit.
-    `augment` is "log-polar" or "cartesian" for the random other views that training with that setting sees.
+    `augment` names the random other views that training with that setting sees, such as "log-polar".
     With `references`, each identity's first row is its reference, and references with no tracks join the confusers.
     A corpus too small for the batch gets a smaller one, and a notice.
     """
@@ -129,7 +129,9 @@ class Batches:
                 if self._augmentation is not None:
                     batch = replace(
                         batch,
-                        patches=self._augmentation(batch.patches, self._seed, batch.step, radii=self.corpus.radii),
+                        patches=self._augmentation(
+                            batch.patches, self._seed, batch.step, 0, self.corpus.radii, self.views
+                        ),
                     )
                 yield batch
 

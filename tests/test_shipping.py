@@ -109,7 +109,10 @@ def test_the_manuals_three_calls_train_score_and_export(folder, tmp_path, monkey
 
 def test_every_link_in_the_manual_leads_somewhere():
     def anchors(page):
-        return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", page.read_text())}
+        return {
+            re.sub(r"[^\w -]", "", title).lower().replace(" ", "-")
+            for title in re.findall(r"(?m)^#+ (.*)", page.read_text())
+        }
 
     for page in ROOT / "README.md", *ROOT.glob("docs/*.md"):
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):

@@ -74,7 +74,9 @@ class Trainer:
         settings, ranks, rows = self.plan.settings, self.plan.ranks, len(batch.labels)
         patches, first_row = with_channels(batch.patches, self.net.channels), ranks.share(rows).start
         if settings.augment != "none":
-            patches = AUGMENTATIONS[settings.augment](patches, settings.seed, batch.step, first_row, self.radii)
+            patches = AUGMENTATIONS[settings.augment](
+                patches, settings.seed, batch.step, first_row, self.radii, settings.views
+            )
         torch.manual_seed(chance.key(settings.seed, "dropout", batch.step) ^ first_row)
         self.net.train()
         return ranks.gather(self.plan.engine(patches), rows)

@@ -1,6 +1,7 @@
 """The losses. To add one, write it here and give it an entry in `LOSSES`."""
 
 import inspect
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,6 +15,8 @@ from patchmill.train.network.operations import unit_length
 from patchmill.train.settings import Settings
 from patchmill.train.tiling import anchors_at_once, mean_over_anchors
 from patchmill.train.user_code import Function, blamed, load, name_of
+
+NEAREST, MARGIN, HARDEST_WEIGHT, SECOND_ORDER_WEIGHT = 8, 1.0, 2.0, 1.0
 
 Loss = Callable[[Tensor, Batch, Settings], Tensor]
 """From the whole batch's unit descriptors to a scalar. Every rank calls it with the same ones."""
@@ -58,6 +61,35 @@ def _supcon_terms(labels: Tensor, temperature: float, z: Tensor, tile: slice) ->
     return logits.logsumexp(1) - attraction, positives > 0
 
 
+def hard_supcon_loss(z: Tensor, batch: Batch, settings: Settings) -> Tensor:
+    """SupCon, and two terms on the wrong patches that are nearest to each view and to its partner, the next view.
+
+    The partners are to be nearer to each other than to any wrong patch, by a margin (Mishchuk et al. 2017). And each
+    near wrong patch is to be as far from one partner as from the other (after Tian et al. 2019).
+    """
+    labelled, views = settings.labelled, settings.views
+
+    def partners(values: Tensor) -> Tensor:
+        return torch.unflatten(values, 0, (-1, views)).roll(-1, 1).flatten(0, 1)
+
+    def distance(a: Tensor, b: Tensor) -> Tensor:
+        return (2 - 2 * (a * b).sum(-1)).clamp(min=1e-6).sqrt()
+
+    own, nearest = z[:labelled], _nearest_wrong(z, batch.labels, labelled, min(NEAREST, len(z) - views))
+    wrong = torch.unflatten(z.index_select(0, nearest.flatten()), 0, nearest.shape)
+    near, from_partner = distance(own[:, None], wrong), distance(partners(own)[:, None], wrong)
+    hardest = torch.relu(MARGIN + distance(own, partners(own)) - torch.minimum(near[:, 0], partners(near[:, 0])))
+    second_order = ((near - from_partner).square().sum(1) + 1e-8).sqrt()
+    return LOSSES["supcon"](z, batch, settings) + (HARDEST_WEIGHT * hardest + SECOND_ORDER_WEIGHT * second_order).mean()
+
+
+@torch.no_grad()
+def _nearest_wrong(z: Tensor, labels: Tensor, anchors: int, count: int) -> Tensor:
+    at_once = anchors_at_once(anchors, len(z))
+    tiles = zip(torch.split(z[:anchors], at_once), torch.split(labels[:anchors, None], at_once), strict=True)
+    return torch.cat([(some @ z.T).masked_fill_(own == labels, -2).topk(count).indices for some, own in tiles])
+
+
 def reference_loss(z: Tensor, batch: Batch, settings: Settings) -> Tensor:
     """SupCon in which only references are anchors, and only image patches and confusers are set against them.
 
@@ -76,6 +108,15 @@ def reference_loss(z: Tensor, batch: Batch, settings: Settings) -> Tensor:
     return mean_over_anchors(terms, z, settings.identities)
 
 
+def collapsed_loss(settings: Settings) -> float | None:
+    """What the loss is when all descriptors are one, where that is known."""
+    return {
+        "supcon": math.log(settings.batch_size - 1),
+        "supcon-hard": math.log(settings.batch_size - 1) + HARDEST_WEIGHT * MARGIN,
+        "reference": math.log(settings.batch_size - settings.identities),
+    }.get(settings.loss)
+
+
 def loss_bytes(anchors: int, rows: int, length: int) -> int:
     """The most memory that our loss of so many float32 descriptors takes, forward and backward."""
     # The descriptors; then the logits, three steps of their gradient, and the positives.
@@ -84,6 +125,7 @@ def loss_bytes(anchors: int, rows: int, length: int) -> int:
 
 LOSSES: dict[str, Loss] = {
     "supcon": lambda z, batch, settings: supcon_loss(z, batch.labels, settings.temperature, labelled=settings.labelled),
+    "supcon-hard": hard_supcon_loss,
     "reference": reference_loss,
 }
 

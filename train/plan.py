@@ -119,7 +119,7 @@ def make_plan(
 
 def resolve(settings: Settings, corpus: Corpus) -> tuple[Settings, Sampler]:
     """The settings with the batch that this corpus can fill, and the run's length in steps."""
-    if (settings.wrap or settings.augment == "log-polar") and not corpus.log_polar:
+    if (settings.wrap or settings.augment.startswith("log-polar")) and not corpus.log_polar:
         log.warning("these settings are for log-polar patches, but the corpus's are Cartesian; see --preset cartesian")
     if (settings.head == "grid" or settings.augment == "cartesian") and corpus.log_polar:
         log.warning("these settings are for Cartesian patches, but the corpus is marked log-polar (ingest --geometry)")

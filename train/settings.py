@@ -58,7 +58,9 @@ class Settings(_Checked):
     views: int = _setting(10, "views of each identity in a batch", least=2)
     confusers: int = _setting(2048, "confusers in a batch", least=0)
     window: int | None = _setting(None, "draw from this many shards at a time (default: by memory)", kind=int, least=1)
-    augment: str = _setting("none", "random other views of each patch", choices=("none", "log-polar", "cartesian"))
+    augment: str = _setting(
+        "none", "random other views of each patch", choices=("none", "log-polar", "log-polar-twins", "cartesian")
+    )
     init: str | None = _setting(None, "fine-tune this run's best model, or this checkpoint", kind=str, metavar="RUN")
     masks: str = _setting("use", "ignore trains a model that needs none", choices=("use", "ignore"))
     network: str | None = _setting(None, "your own: (channels, size) → nn.Module", kind=str, metavar="FILE.py:NAME")
@@ -70,7 +72,7 @@ class Settings(_Checked):
     descriptor_length: int = _setting(128, "values in a descriptor", least=1)
     dropout: float = _setting(0.1, "dropout before the head", least=0, below=1)
     loss: str = _setting(
-        "supcon", "supcon, reference, or your own: (descriptors, labels) → loss", metavar="NAME|FILE.py:NAME"
+        "supcon", "supcon, supcon-hard, reference, or (descriptors, labels) → loss", metavar="NAME|FILE.py:NAME"
     )
     temperature: float = _setting(0.07, "the loss's temperature", above=0)
     optimizer: str = _setting("adamw", "sgd has momentum 0.9", choices=("adamw", "sgd", "muon"))
@@ -143,6 +145,7 @@ DESIGN = "body", "width", "wrap", "blur_pool", "head", "descriptor_length"
 
 _BEST = {"wrap": True, "augment": "log-polar", "optimizer": "muon", "temperature": 0.1}
 _SMALL_NETWORK = _BEST | {"head": "harmonic", "dropout": 0.0, "masks": "ignore"}
+_SMALL_NETWORK |= {"augment": "log-polar-twins", "loss": "supcon-hard"}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "recipe": {},

@@ -9,7 +9,9 @@ from patchmill.pipeline.plane import plane_of
 from patchmill.train.network.operations import standardise
 
 CPU = torch.device("cpu")
-NOTHING = dict.fromkeys(["turn", "zoom", "tilt", "shift", "blur", "gamma", "noise", "occlusion"], 0.0)
+NOTHING = dict.fromkeys(["turn", "zoom", "tilt", "shift", "blur", "gamma", "noise", "occlusion"], 0.0) | {
+    "twins": False
+}
 kinds = pytest.mark.parametrize("kind", AUGMENTATIONS)
 
 
@@ -112,3 +114,16 @@ def test_a_released_augmentation_keeps_its_results(kind, channels, released):
     given = (torch.arange(24.0 * channels * 32 * 32).view(24, channels, 32, 32) ** 2 * 1e-5).sin().abs()
     found = AUGMENTATIONS[kind](given, 1, 2)[:, 0].unflatten(0, (4, 6))[..., 5::9, 3::11]
     assert found.mean((1, 2, 3)).tolist() == pytest.approx(released, abs=2e-4)
+
+
+def test_twins_mirror_and_invert_all_views_of_an_identity_alike():
+    given, twins = (
+        patches(1).repeat(96, 1, 1, 1),
+        replace(AUGMENTATIONS["log-polar-twins"], **NOTHING | {"twins": True}),
+    )
+    found, plain = twins(given, 0, 0, views=3), replace(twins, twins=False)(given[:1], 0, 0)[0]
+    mirrored = plain.flip(1).roll(1, 1)
+    kinds = (found[:, None] - torch.stack([plain, 1 - plain, mirrored, 1 - mirrored])).abs().amax((2, 3, 4)) < 1e-3
+    which = kinds.int().argmax(1).view(-1, 3)
+    assert kinds.any(1).all() and (which == which[:, :1]).all() and len(which.unique()) == 4
+    torch.testing.assert_close(twins(given[40:], 0, 0, 40, views=3), found[40:])

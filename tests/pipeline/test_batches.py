@@ -122,7 +122,10 @@ def test_a_jobs_memory_limit_counts_and_its_page_cache_does_not(tmp_path, member
 
 
 def test_ordinary_python_values_are_taken_and_a_mask_is_refused(tmp_path):
-    corpus, shape = make_corpus(tmp_path, views=(2,) * 6), {"identities": 3, "views": 2, "confusers": 0, "device": "cpu"}
+    corpus, shape = (
+        make_corpus(tmp_path, views=(2,) * 6),
+        {"identities": 3, "views": 2, "confusers": 0, "device": "cpu"},
+    )
     for exclude in {0, 1, 2}, range(3), iter([2, 1, 0]), torch.arange(3), np.arange(3.0):
         assert set(Batches(corpus, exclude=exclude, **shape)[0].labels.tolist()) == {3, 4, 5}
     for exclude in np.arange(6) < 3, [True, False], torch.ones(6, dtype=torch.bool), ["b0-0"], [0.5]:

@@ -93,7 +93,7 @@ def test_any_module_is_exported_and_left_alone(tmp_path, make, size):
         (lambda corpus, _: score(lambda patches: patches.sum(), corpus), "a row for each of 2 patches"),
         (lambda corpus, _: score(hard_net(), corpus), r"given patches of shape \(2, 1, 16, 16\)"),
         (lambda _, out: export_onnx(hard_net(), out / "model.onnx"), "give the size"),
-        (lambda corpus, _: Batches(corpus, augment=True), "choose from none, log-polar, cartesian"),
+        (lambda corpus, _: Batches(corpus, augment=True), "choose from none, log-polar, "),
     ],
 )
 def test_a_mistake_is_named(corpus, tmp_path, call, told):

@@ -8,8 +8,10 @@ from pytorch_metric_learning.reducers import DoNothingReducer
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode
 
+from patchmill.pipeline import Batch
 from patchmill.train import supcon_loss
-from patchmill.train.loss import loss_bytes
+from patchmill.train.loss import LOSSES, collapsed_loss, loss_bytes
+from patchmill.train.settings import Settings
 
 
 def force_tiles(monkeypatch, tile):
@@ -164,3 +166,32 @@ def test_just_beyond_the_default_batch_nothing_is_larger_than_a_tile():
     largest, peak = largest_and_peak_bytes(3840, 5889)
     assert largest == 4 * 256 * 5889 and peak < 4 * 3840 * 5889 / 2
     assert loss_bytes(38_400, 58_880, 128) <= 10 * loss_bytes(3840, 5889, 128) < 10 * loss_bytes(3840, 5888, 128)
+
+
+@pytest.mark.parametrize(("identities", "views", "confusers"), [(5, 2, 4), (4, 3, 0), (1, 2, 1)])
+def test_the_hard_loss_equals_a_loop_over_the_views(route, identities, views, confusers):
+    torch.manual_seed(0)
+    settings = Settings(identities=identities, views=views, confusers=confusers, loss="supcon-hard")
+    labels = torch.tensor([n for n in range(identities) for _ in range(views)] + [-1] * confusers)
+
+    def plain(z):
+        def nearest(i):
+            return sorted((z[j] for j in range(len(z)) if labels[j] != labels[i]), key=z[i].dist)[:8]
+
+        total = 0
+        for i in range(settings.labelled):
+            partner = i // views * views + (i + 1) % views
+            hardest = min(z[i].dist(nearest(i)[0]), z[partner].dist(nearest(partner)[0]))
+            total += 2 * torch.relu(1 + z[i].dist(z[partner]) - hardest)
+            total += torch.stack([z[i].dist(wrong) - z[partner].dist(wrong) for wrong in nearest(i)]).norm()
+        return supcon_loss(z, labels) + total / settings.labelled
+
+    def ours(z):
+        return LOSSES["supcon-hard"](z, Batch(patches=None, labels=labels, step=0), settings)
+
+    vectors = torch.randn(len(labels), 5, dtype=torch.float64)
+    found, wanted = (
+        value_and_gradient(lambda x, f=f: f(torch.nn.functional.normalize(x)), vectors) for f in (ours, plain)
+    )
+    torch.testing.assert_close(found, wanted, atol=1e-5, rtol=0)
+    assert ours(torch.full((len(labels), 4), 0.5)) == pytest.approx(collapsed_loss(settings), abs=1e-3)

@@ -181,6 +181,4 @@ def test_collapse_is_named_in_plain_words(corpus, tmp_path, capsys):
     assert patchmill("train", corpus, "--out", tmp_path / "sound", *TINY, "--steps", 25) == 0
     assert "collapsed" not in capsys.readouterr().err
     assert patchmill("train", corpus, "--out", tmp_path / "flat", *TINY, "--steps", 25, "--temperature", 1000) == 0
-    assert (
-        capsys.readouterr().err.count("the descriptors have collapsed: for 20 steps the loss has sat at ln(N−1)") == 1
-    )
+    assert capsys.readouterr().err.count("the descriptors have collapsed: for 20 steps the loss has sat at 3.04") == 1

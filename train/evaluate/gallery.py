@@ -131,7 +131,9 @@ class Gallery:
         for large in np.flatnonzero(4 * self.views > columns).tolist():
             first, views = int(self.starts[large]), int(self.views[large])
             yield from pieces(start, first, rows)
-            yield from pieces(first, start := first + views, min(rows, max(LOWEST_STRIP, rows * columns // (4 * views))))
+            yield from pieces(
+                first, start := first + views, min(rows, max(LOWEST_STRIP, rows * columns // (4 * views)))
+            )
         yield from pieces(start, self.labelled, rows)
 
     def across(self, queries: Tensor, patches: slice) -> Tensor:
@@ -173,7 +175,9 @@ class Gallery:
         slot_of = np.full(digits, len(wanted))
         slot_of[wanted] = np.arange(len(wanted))
         start_of = torch.from_numpy(slot_of * _DIGIT).to(self.device, torch.int32)
-        fine = _histogram((start_of.index_select(0, v >> _BITS) + (v & _DIGIT - 1) for v in shortfalls()), (len(wanted) + 1) * _DIGIT)
+        fine = _histogram(
+            (start_of.index_select(0, v >> _BITS) + (v & _DIGIT - 1) for v in shortfalls()), (len(wanted) + 1) * _DIGIT
+        )
         within = ranks - (coarse.cumsum() - coarse)[high]
         low = (fine.reshape(-1, _DIGIT).cumsum(1)[slots] < within[:, None]).sum(1)
         found: Indices = ONE + _DIGIT - (high * _DIGIT + low)

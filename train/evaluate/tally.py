@@ -50,7 +50,7 @@ def tally(gallery: Gallery, levels: Indices, progress: Progress | None = None, w
         wrong_before, width = torch.zeros_like(own, dtype=torch.int64), max(TILES[device.type][1], own.shape[1])
         skipped = span if span.stop - span.start == own.shape[1] else slice(0, 0)  # the one identity of the strip
         stretches = (0, skipped.start), (skipped.stop, known), (known, len(gallery))
-        for tile in (tile for ends in stretches for tile in pieces(*ends, width)) if wrong_pairs else ():
+        for tile in (tile for start, stop in stretches for tile in pieces(start, stop, width)) if wrong_pairs else ():
             similarity = gallery.across(queries, tile)
             if confusers := tile.start >= known:
                 wrong[tile] = torch.maximum(wrong[tile], similarity.amax(0))

@@ -2,9 +2,9 @@
 
 import torch
 
-from patchmill.pipeline.devices import HOST, free_memory
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import format_bytes, log
+from patchmill.pipeline.devices import HOST, free_memory
 from patchmill.train.network.base import Network
 from patchmill.train.network.descriptor_net import DescriptorNet
 from patchmill.train.network.user_net import UserNet

@@ -1,6 +1,5 @@
 """How a run is going. Every rank follows it and comes to the same conclusions; only rank 0 has a writer."""
 
-import math
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 
@@ -10,7 +9,7 @@ from patchmill.train.evaluate.validation import Scores, Validation
 from patchmill.train.guard import Outcome
 from patchmill.train.job.stopping import RunError, Status
 from patchmill.train.job.watchdog import waiting_for, working_on
-from patchmill.train.loss import LOSSES
+from patchmill.train.loss import collapsed_loss
 from patchmill.train.optimisers import Optimisers
 from patchmill.train.plan import Plan
 from patchmill.train.run.checkpoint import Checkpoint
@@ -99,14 +98,14 @@ class Recorder:
             self.writer.metrics.write(self.step, **values)
 
     def _watch_for_collapse(self, loss: float) -> None:
-        settings = self.plan.settings
-        chance = math.log(settings.batch_size - (settings.identities if settings.follows_references else 1))
+        if not (chance := collapsed_loss(self.plan.settings)):
+            return
         self._collapsed_in_a_row = self._collapsed_in_a_row + 1 if abs(loss / chance - 1) < COLLAPSED_MARGIN else 0
-        if self._collapsed_in_a_row == COLLAPSED_STEPS and settings.loss in LOSSES:
+        if self._collapsed_in_a_row == COLLAPSED_STEPS:
             log.warning(
-                f"the descriptors have collapsed: for {COLLAPSED_STEPS} steps the loss has sat at ln(N−1) = "
-                f"{chance:.2f}, so a patch is no nearer to its own identity than to any other. Look at the patches and "
-                "their labels with `patchmill show`; if they are right, try a lower --learning-rate or --temperature"
+                f"the descriptors have collapsed: for {COLLAPSED_STEPS} steps the loss has sat at {chance:.2f}, where "
+                "a patch is no nearer to its own identity than to any other. Look at the patches and their labels with "
+                "`patchmill show`; if they are right, try a lower --learning-rate or --temperature"
             )
 
     def _snapshot(self) -> Checkpoint:
