@@ -44,6 +44,13 @@ def refusing_damage(path: Path) -> Iterator[None]:
         ) from error
 
 
+@contextmanager
+def parquet_file(path: Path, **settings: Any) -> Iterator[Any]:
+    """pyarrow takes a name that is not UTF-8 only as bytes."""
+    with pa.OSFile(os.fsencode(path)) as file:
+        yield pq.ParquetFile(file, **settings)
+
+
 @dataclass(frozen=True)
 class ArrowFile:
     """It holds no file open. A group is a Parquet row group, or an IPC record batch."""
@@ -119,7 +126,7 @@ class ArrowFile:
             return
         names = [".".join(key) for key in keys]
         # With a buffer and no prefetching, a row group is read page by page, however large it is.
-        with pq.ParquetFile(self.path, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True) as file:
+        with parquet_file(self.path, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True) as file:
             for index in range(group, len(self.group_rows)):
                 yield from file.iter_batches(step, row_groups=[index], columns=names, use_threads=False)
 
@@ -136,7 +143,7 @@ def _leaf(batch: Any, key: Key) -> Any:
 
 
 def _parquet_layout(path: Path) -> tuple[Any, list[int]]:
-    with pq.ParquetFile(path) as file:
+    with parquet_file(path) as file:
         schema, groups = file.schema_arrow, [file.metadata.row_group(index) for index in range(file.num_row_groups)]
     # By whole rows: asked for a damaged column's own sizes, pyarrow aborts the process.
     if any(group.num_rows and group.total_byte_size > MAX_DECODED_BYTES * group.num_rows for group in groups):
@@ -145,7 +152,7 @@ def _parquet_layout(path: Path) -> tuple[Any, list[int]]:
 
 
 def _ipc_layout(path: Path, kind: str) -> tuple[Any, list[int]]:
-    with pa.memory_map(str(path)) as mapped:
+    with pa.memory_map(os.fsencode(path)) as mapped:
         schema = (pa.ipc.open_file if kind == ARROW_FILE else pa.ipc.open_stream)(mapped).schema
     # Counting rows decompresses one column, so it had better not be the pixels.
     narrow = [index for index, field in enumerate(schema) if pa.types.is_primitive(field.type) or is_text(field.type)]
@@ -154,7 +161,7 @@ def _ipc_layout(path: Path, kind: str) -> tuple[Any, list[int]]:
 
 def _ipc_batches(path: Path, kind: str, fields: list[int], first: int) -> Iterator[Any]:
     options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
-    with pa.memory_map(str(path)) as mapped:
+    with pa.memory_map(os.fsencode(path)) as mapped:
         if kind == ARROW_FILE:
             reader = pa.ipc.open_file(mapped, options=options)
             yield from map(reader.get_batch, range(first, reader.num_record_batches))

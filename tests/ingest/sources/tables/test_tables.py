@@ -191,3 +191,9 @@ def test_categories_as_polars_writes_them():
     (part,) = open_source(CASES / "polars.arrow").parts
     assert np.bincount(part.labels.codes).tolist() == [4] * 10
     assert np.shape(rows_of(part)) == (40, 16, 16)
+
+
+@pytest.mark.parametrize("form", ["parquet", "feather", "stream"])
+def test_a_name_that_is_not_utf_8(tmp_path, form):
+    path = write(tmp_path / "t", {"patch": PIXELS.tolist(), "label": LABELS}, form).rename(tmp_path / "caf\udce9")
+    np.testing.assert_array_equal(rows_of(open_source(path).parts[0]), PIXELS)
