@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from patchmill.ingest.base.errors import NoPatchesError, PatchmillError
 from patchmill.ingest.sources.arrays.axes import LEGEND, Axes, axes_like, found_axes, given_axes, usual_axes
 from patchmill.ingest.sources.arrays.blocks import Stack, read_blocks
+from patchmill.ingest.sources.arrays.candidates import is_stack
 from patchmill.ingest.sources.arrays.columns import RowCount, cells_of, columns_of, label_counts
-from patchmill.ingest.sources.arrays.keys import Pick, is_stack
+from patchmill.ingest.sources.arrays.keys import Pick
 from patchmill.ingest.sources.arrays.tree import (
     Array,
     Group,

@@ -1,38 +1,45 @@
 """Choosing the patches, labels, masks and confusers among a container's arrays: by the user's keys, or by name."""
 
-import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeGuard
-
-import numpy as np
 
 from patchmill.ingest.base.errors import AmbiguousSourceError, DamagedSourceError, NoPatchesError, PatchmillError
-from patchmill.ingest.sources.arrays.axes import MAX_CHANNELS
-from patchmill.ingest.sources.arrays.columns import label_counts
+from patchmill.ingest.sources.arrays.candidates import (
+    MASKS,
+    among_confusers,
+    belongs_with,
+    confusers_in,
+    is_encoded,
+    is_key_of,
+    is_plain_vector,
+    is_stack,
+    may_be_column,
+    may_be_flags,
+    may_be_patches,
+    may_be_splits,
+    may_label,
+    partition_arrays,
+    sealed,
+    siblings,
+)
 from patchmill.ingest.sources.arrays.names import Pixels, array_role, parsed, split_of
 from patchmill.ingest.sources.arrays.tree import (
     Array,
     Group,
-    Held,
     Node,
     Unreadable,
     is_pixel_type,
     leaves,
     listed,
-    type_name,
     walk,
 )
 from patchmill.ingest.sources.labels.names import Choice, Role, choose_labels, folded, unclear_labels
 from patchmill.ingest.sources.labels.values import NO_CONFUSERS
-from patchmill.ingest.sources.partitions import partition_of
 from patchmill.ingest.sources.source import ReadOptions
 
-_MASKS = (Pixels.MASKS, Pixels.CONFUSER_MASKS)
 _IMAGES = re.compile(r"(encoded)?(patch(es)?|images?|imgs?|crops?|pngs?|jpe?gs?)(bytes|data)?")
-_NEVER_LONE = (Role.CLASS, Role.POINT, Role.VAGUE)
 
 
 @dataclass(frozen=True)
@@ -55,23 +62,14 @@ class Pick:
     """Every vector of integers, flags or text beside the patches."""
 
 
-def is_stack(node: Node) -> bool:
-    """Whether an array is shaped like patches, unlike homographies or corner points."""
-    if not isinstance(node, Array) or not is_pixel_type(node.dtype) or not 3 <= len(node.shape) <= 5:
-        return False
-    shape = node.shape
-    sides = [shape[-2:], *([shape[-3:-1]] if len(shape) > 3 else []), *([shape[:2]] if shape[0] == shape[1] else [])]
-    return any(min(pair) > MAX_CHANNELS for pair in sides)
-
-
 class Keys:
     """The choices for one file."""
 
     def __init__(self, path: Path, root: Group, options: ReadOptions) -> None:
         self.path, self.options = path, options
         keys = (options.patches_key, options.confusers_key, *options.labels_key)
-        root = replace(root, members=_partition(path) | root.members)
-        self.root = _sealed(root, list(filter(None, keys)))
+        root = replace(root, members=partition_arrays(path) | root.members)
+        self.root = sealed(root, list(filter(None, keys)))
         self.by_names = {node.names: node for node in walk(self.root)}
         self.by_key = {node.key: node for node in self.by_names.values()}
 
@@ -98,7 +96,7 @@ class Keys:
             splits=self._splits(pixels),
             split=split_of(pixels.names),
             rivals=choice.rivals,
-            others=tuple(filter(_is_plain_vector, self._parent(pixels).members.values())),
+            others=tuple(filter(is_plain_vector, self._parent(pixels).members.values())),
         )
 
     def pick_of_confusers(self, node: Node) -> Pick:
@@ -111,11 +109,11 @@ class Keys:
         if not isinstance(scope, Group):
             return [scope]
         taken = {node.names for node in confusers}
-        outside = [node for node in leaves(scope) if node.names not in taken and not _among_confusers(node, scope)]
-        named = [node for node in outside if array_role(node.name) is Pixels.PATCHES and _may_be_patches(node)]
+        outside = [node for node in leaves(scope) if node.names not in taken and not among_confusers(node, scope)]
+        named = [node for node in outside if array_role(node.name) is Pixels.PATCHES and may_be_patches(node)]
         # A group that cannot be read may hide a split, or the patches themselves.
         hidden = [node for node in outside if isinstance(node, Unreadable) and array_role(node.name) is None]
-        found = named or [node for node in outside if is_stack(node) and array_role(node.name) not in _MASKS]
+        found = named or [node for node in outside if is_stack(node) and array_role(node.name) not in MASKS]
         return found + [node for node in hidden if parsed(node.name)[1]]
 
     def confusers(self, scope: Node) -> list[Node]:
@@ -123,12 +121,12 @@ class Keys:
         if key == NO_CONFUSERS and key not in self.by_key:
             return []
         if key is not None:
-            found = [node for node in self.by_key.values() if _is_key_of(node, key)]
+            found = [node for node in self.by_key.values() if is_key_of(node, key)]
             found = [self.by_key[key]] if key in self.by_key else found or [self._keyed(key, "--confusers-key", scope)]
-            return [leaf for node in found for leaf in _confusers_in(node)]
+            return [leaf for node in found for leaf in confusers_in(node)]
         named = [node for node in walk(self.root) if array_role(node.name) is Role.CONFUSER and node is not scope]
-        named = [node for node in named if _belongs_with(node, scope)]
-        return list({leaf.names: leaf for node in named for leaf in _confusers_in(node)}.values())
+        named = [node for node in named if belongs_with(node, scope)]
+        return list({leaf.names: leaf for node in named for leaf in confusers_in(node)}.values())
 
     def _labelled(self, stacks: list[Node]) -> list[Pick]:
         splits = {split_of(self._array(node).names) for node in stacks}
@@ -159,10 +157,10 @@ class Keys:
         for group in self._homes(pixels, alone):
             if group.kind == "Dict" and list(group.members) == ["keys", "values"]:
                 return Choice((group.members["keys"].key,))
-            names = {node.key: parsed(node.name)[0] for node in _siblings(group, pixels) if _may_be_column(node)}
+            names = {node.key: parsed(node.name)[0] for node in siblings(group, pixels) if may_be_column(node)}
             if (choice := choose_labels(self.path, pixels.key, names)).keys:
                 return choice
-        unnamed = [node for node in _siblings(self._parent(pixels), pixels) if _may_label(node, pixels)]
+        unnamed = [node for node in siblings(self._parent(pixels), pixels) if may_label(node, pixels)]
         if len(unnamed) > 1:
             raise unclear_labels(self.path, pixels.key, [listed([node]) for node in unnamed])
         return Choice(tuple(node.key for node in unnamed))
@@ -172,11 +170,11 @@ class Keys:
         if key == NO_CONFUSERS and key not in self.by_key:
             return ()
         found = self._beside(pixels, Role.CONFUSER) if key is None else [self._near(key, self._parent(pixels))]
-        return tuple(self._array(node) for node in found if node is not None and _may_be_flags(node))
+        return tuple(self._array(node) for node in found if node is not None and may_be_flags(node))
 
     def _splits(self, pixels: Array) -> Array | None:
         """An array of this name may hold the splits' sizes or rows instead."""
-        found = [node for node in self._beside(pixels, Role.SPLIT) if _may_be_splits(node, pixels)]
+        found = [node for node in self._beside(pixels, Role.SPLIT) if may_be_splits(node, pixels)]
         if len(found) > 1:
             raise PatchmillError(f"{self.path}: {listed(found)} could each hold the split; rename all but one")
         return self._array(found[0]) if found else None
@@ -192,7 +190,7 @@ class Keys:
             yield group
 
     def _beside(self, pixels: Array, role: Pixels | Role) -> list[Node]:
-        return [node for node in _siblings(self._parent(pixels), pixels) if array_role(node.name) is role]
+        return [node for node in siblings(self._parent(pixels), pixels) if array_role(node.name) is role]
 
     def _only(self, nodes: list[Node], what: str) -> Array | None:
         nodes = [node for node in nodes if not isinstance(node, Array) or len(node.shape) > 2]
@@ -233,7 +231,7 @@ class Keys:
 
     def _stack(self, node: Node) -> Array:
         array = self._array(node)
-        if array.size and _is_encoded(array):
+        if array.size and is_encoded(array):
             raise PatchmillError(
                 f"{self.path}: {listed([array])} is not a stack of patches. Encoded images and paths are read only "
                 "from tables; decode them into one array (n, height, width), or save them as Parquet or a CSV"
@@ -247,108 +245,10 @@ class Keys:
 
     def _no_patches(self, scope: Node) -> PatchmillError:
         for array in map(self._array, leaves(scope)):
-            if _is_encoded(array) and any(_IMAGES.fullmatch(folded(parsed(name)[0])) for name in array.names):
+            if is_encoded(array) and any(_IMAGES.fullmatch(folded(parsed(name)[0])) for name in array.names):
                 self._stack(array)
         error = NoPatchesError if self.options.patches_key is None else PatchmillError
         return error(
             f"{self.path} holds no patches (numbers with the axes n, height, width), only {listed(leaves(scope))}; "
             "check that it is the right file, or name the array with --patches-key"
         )
-
-
-def _partition(path: Path) -> dict[str, Node]:
-    """The columns in the folders' names, each one value for the whole file."""
-    values = {name: np.array(["" if value is None else value]) for name, value in partition_of(path).items()}
-    return {
-        name: Array(names=(name,), file=path, shape=(), dtype=value.dtype, storage=Held(value))
-        for name, value in values.items()
-    }
-
-
-def _sealed(group: Group, keys: list[str]) -> Group:
-    """The tree in which a wrapper that might be chosen cannot be read, unless one of the user's keys lies inside."""
-
-    def seal(node: Node) -> Node:
-        if not isinstance(node, Group):
-            return node
-        inner = [key for key in keys if not _is_key_of(node, key)]
-        wanted = array_role(node.name) or inner != keys or any(map(is_stack, walk(node)))
-        if node.refusal and wanted and not any(_is_key_of(member, key) for key in inner for member in walk(node)):
-            return Unreadable(names=node.names, reason=node.refusal)
-        return _sealed(node, keys)
-
-    return replace(group, members={name: seal(node) for name, node in group.members.items()})
-
-
-def _is_key_of(node: Node, key: str) -> bool:
-    return f"/{node.key}".endswith(f"/{key.strip('/')}")
-
-
-def _siblings(group: Group, pixels: Array) -> list[Node]:
-    """The group's other members, less those that are named after another split."""
-    split = parsed(pixels.name)[1]
-    return [node for node in group.members.values() if node is not pixels and parsed(node.name)[1] == split]
-
-
-def _may_be_column(node: Node) -> bool:
-    """One value for the whole file is a label only if it is plainly named as one."""
-    lone = isinstance(node, Array) and not node.shape
-    return not any(map(is_stack, walk(node))) and not (lone and array_role(node.name) in _NEVER_LONE)
-
-
-def _may_label(node: Node, pixels: Array) -> bool:
-    """Whether an array with an untelling name has one whole number or text for each patch."""
-    if isinstance(node, Group):
-        record = node.kind != "group" and not node.refusal and bool(node.members)
-        return record and all(_may_label(leaf, pixels) for leaf in leaves(node))
-    if not isinstance(node, Array) or len(node.shape) != 1 or node.dtype.kind not in "uiOSU" or array_role(node.name):
-        return False
-    return pixels.runs is None and bool(label_counts([node]) & set(pixels.shape))
-
-
-def _is_encoded(array: Array) -> bool:
-    return len(array.shape) == 1 and type_name(array.dtype) in ("bytes", "text", "uint8")
-
-
-def _is_plain_vector(node: Node) -> TypeGuard[Array]:
-    return isinstance(node, Array) and len(node.shape) == 1 and node.size > 0 and node.dtype.kind in "buiOSU"
-
-
-def _may_be_patches(node: Node) -> bool:
-    return not isinstance(node, Array) or len(node.shape) > 1 or not node.size
-
-
-def _may_be_flags(node: Node) -> bool:
-    return isinstance(node, Unreadable) or (isinstance(node, Array) and len(node.shape) == 1 and node.size > 0)
-
-
-def _may_be_splits(node: Node, pixels: Array) -> bool:
-    if not isinstance(node, Array):
-        return isinstance(node, Unreadable)
-    counts = {*pixels.shape, math.prod(pixels.shape[:2]), *([] if pixels.runs is None else [len(pixels.runs)])}
-    return (
-        node.dtype.kind in "OSU"
-        if not node.shape
-        else node.dtype.kind != "f" and node.size == max(node.shape) in counts
-    )
-
-
-def _confusers_in(node: Node) -> list[Node]:
-    if not isinstance(node, Group):
-        return [node] if _may_be_patches(node) else []
-    inside = [leaf for leaf in leaves(node) if array_role(leaf.name) not in _MASKS]
-    named = [leaf for leaf in inside if array_role(leaf.name) is Pixels.PATCHES]
-    return named or [leaf for leaf in inside if is_stack(leaf) or isinstance(leaf, Unreadable)]
-
-
-def _among_confusers(node: Node, scope: Node) -> bool:
-    return any(array_role(name) is Role.CONFUSER for name in node.names[len(scope.names) :])
-
-
-def _belongs_with(confusers: Node, scope: Node) -> bool:
-    """Whether confusers lie inside the user's choice of patches, or beside it, and are of its split."""
-    home, names = confusers.names[:-1], scope.names
-    if names[: len(confusers.names)] == confusers.names:
-        return False
-    inside = home[: len(names)] == names
-    return inside or (names[: len(home)] == home and split_of(confusers.names) in (None, split_of(names)))

@@ -16,9 +16,10 @@ from numpy.lib import format as npy
 
 from patchmill.ingest.base.errors import AmbiguousSourceError, DamagedSourceError, PatchmillError
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES, MAX_NESTING
+from patchmill.ingest.sources.arrays.candidates import is_stack
 from patchmill.ingest.sources.arrays.container import Container, source_of
 from patchmill.ingest.sources.arrays.flat import ByteSource, FileBytes, Flat, MemberBytes
-from patchmill.ingest.sources.arrays.keys import Keys, is_stack
+from patchmill.ingest.sources.arrays.keys import Keys
 from patchmill.ingest.sources.arrays.tree import (
     Array,
     Group,
