@@ -4,24 +4,29 @@ import errno
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import filelock
 
+from patchmill.ingest.base.claims import claim, remove_abandoned
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
 
-NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
-"""What `flock` answers on a file system that has none."""
+NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524)
+"""What `flock` answers on a file system that has none. The last is the kernel's own ENOTSUPP, from Cray's DVS."""
+
+_tidy_once = lru_cache(remove_abandoned)
 
 
 @contextmanager
 def atomic_write(path: Path, *, keep_old_as: Path | None = None) -> Iterator[BinaryIO]:
-    """Write beside `path`, sync, and only then take its name."""
-    partial = path.with_name(f".{path.name}.partial")
+    """Write beside `path`, sync, and only then take its name. Of several writers, the last to finish stays, whole."""
+    _tidy_once(path.parent)
+    partial = path.with_name(f".{path.name[:50]}.{claim()}.partial")  # a name has at most 255 bytes
     try:
-        with partial.open("wb") as file:
+        with partial.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
