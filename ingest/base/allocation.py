@@ -32,13 +32,19 @@ def usable_cores() -> int:
 
 
 def cgroup_headroom(membership: Path = MEMBERSHIP, root: Path = CGROUPS) -> list[int]:
-    """The memory that each control group above this process still allows."""
+    """The memory that each limit of the control groups above this process still allows.
+
+    The page cache gives way, but the kernel counts shared memory and tmpfs as part of it, and they do not. Past
+    `memory.high` a job is not killed, but slowed to a crawl.
+    """
     headroom = []
     for folder, unified in _groups("memory", membership, root):
-        limit, used = ("memory.max", "anon") if unified else ("memory.limit_in_bytes", "total_rss")
-        with suppress(OSError, ValueError, KeyError):
-            stat = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
-            headroom.append(int((folder / limit).read_text()) - int(stat[used]))
+        anonymous, shared = ("anon", "shmem") if unified else ("total_rss", "total_shmem")
+        for limit in ["memory.max", "memory.high"] if unified else ["memory.limit_in_bytes"]:
+            with suppress(OSError, ValueError, KeyError):
+                stat = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
+                used = int(stat[anonymous]) + int(stat.get(shared, 0))
+                headroom.append(max(0, int((folder / limit).read_text()) - used))
     return [room for room in headroom if room < 2**62]  # cgroup v1 writes "no limit" as a number
 
 
