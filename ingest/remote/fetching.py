@@ -5,8 +5,9 @@ import io
 import mmap
 import os
 import tempfile
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import BinaryIO
 
 import numpy as np
@@ -26,19 +27,22 @@ SMALL_FILES_AT_ONCE = 16
 SHARDS_AT_ONCE = 4
 
 
-def open_cached(url: Url, entry: FileEntry) -> BinaryIO:
+@contextmanager
+def open_cached(url: Url, entry: FileEntry) -> Iterator[BinaryIO]:
     def fetch(into: BinaryIO) -> None:
         if not _download_whole(url, entry, into):
             raise _damaged(url)
 
-    with _using_the_cache():
-        return Cache().open(entry, fetch)
+    with _using_the_cache(), Cache().open(entry, fetch) as file:
+        yield file
 
 
 def map_cached(url: Url, entry: FileEntry) -> Bytes:
     """The file cannot be evicted while these bytes are referred to, so let go of them soon."""
-    with open_cached(url, entry) as file:
-        return _mapped(file)
+    with ExitStack() as holding:
+        data = _mapped(holding.enter_context(open_cached(url, entry)))
+        weakref.finalize(data, holding.pop_all().close)
+    return data
 
 
 def fetch_together(folder: Url, manifest: Manifest, shards: list[int]) -> None:
@@ -48,7 +52,7 @@ def fetch_together(folder: Url, manifest: Manifest, shards: list[int]) -> None:
         _warn_of_thrashing(folder, cache.cap)
     elif len(missing := [name for name, entry in tars.items() if not cache.path(entry).exists()]) > 1:
         with Progress("fetching", len(missing), "shards") as progress:
-            for _ in ordered_map(lambda name: open_cached(folder / name, tars[name]).close(), missing, SHARDS_AT_ONCE):
+            for _ in ordered_map(lambda name: map_cached(folder / name, tars[name]), missing, SHARDS_AT_ONCE):
                 progress.advance()
 
 
@@ -86,7 +90,6 @@ def _download_whole(url: Url, entry: FileEntry, into: BinaryIO) -> bool:
 
 
 def _mapped(file: BinaryIO) -> Bytes:
-    """`mmap` keeps a descriptor of its own, and with it the file's lock."""
     if os.fstat(file.fileno()).st_size == 0:
         return np.empty(0, np.uint8)
     return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)

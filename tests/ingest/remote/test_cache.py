@@ -1,10 +1,12 @@
 """The cache keeps to its cap, serves many processes, and survives what happens to them and to it."""
 
+import errno
+import os
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
@@ -15,12 +17,22 @@ from patchmill.ingest import Corpus, PatchmillError
 from patchmill.ingest.remote.cache import Cache
 from patchmill.ingest.remote.fetching import map_cached
 
+READER = "import sys, patchmill.ingest as i; print(sum(int(s.pixels.sum()) for s in i.Corpus(sys.argv[1])))"
+
+# A node with a name of its own, where `flock` has nothing to do with the others.
+NODE = """
+import fcntl, os, socket
+def flock(*_):
+    if {errno}:
+        raise OSError({errno}, "no locks")
+fcntl.flock, socket.gethostname = flock, lambda: str(os.getpid())
+"""
+
 
 @contextmanager
-def reader(url):
+def reader(url, where=""):
     """Another process, which prints the sum of all pixels."""
-    code = "import sys, patchmill.ingest as i; print(sum(int(s.pixels.sum()) for s in i.Corpus(sys.argv[1])))"
-    with subprocess.Popen([sys.executable, "-c", code, url], stdout=subprocess.PIPE) as process:
+    with subprocess.Popen([sys.executable, "-c", where + READER, url], stdout=subprocess.PIPE) as process:
         try:
             yield process
         finally:
@@ -92,9 +104,10 @@ def test_a_damaged_file_is_fetched_again(server, url, original, tar, harm, notic
     assert "is damaged; fetching it again" in notices()
 
 
-def test_processes_share_one_download(server, url, original, tar):
+@pytest.mark.parametrize("where", ["", NODE.format(errno=0), NODE.format(errno=524)], ids=["one", "nolock", "dvs"])
+def test_processes_share_one_download(server, url, original, tar, where):
     server.faults[tar] = ["stall"]
-    with reader(url) as first, reader(url) as second, ThreadPoolExecutor() as pool:
+    with reader(url, where) as first, reader(url, where) as second, ThreadPoolExecutor() as pool:
         assert server.stalled.wait(PATIENCE)
         ours = pool.submit(everything_in, Corpus(url))
         with pytest.raises(TimeoutError):
@@ -104,6 +117,55 @@ def test_processes_share_one_download(server, url, original, tar):
         for process in first, second:
             assert int(process.communicate(timeout=PATIENCE)[0]) == sum(int(s.pixels.sum()) for s in original)
     assert {server.count(shard.tar) for shard in original.manifest.shards} == {1}
+
+
+def test_nodes_without_shared_locks_evict_nothing_that_another_has_mapped(url, original, tar, cap, cache):
+    corpus = Corpus(url)
+    held = map_cached(corpus.path / tar, corpus.manifest.files[tar])
+    with cached(corpus)[0].open("rb") as mapped, ExitStack() as nodes:
+        for node in [nodes.enter_context(reader(url, NODE.format(errno=0))) for _ in range(4)]:
+            assert int(node.communicate(timeout=PATIENCE)[0]) == sum(int(s.pixels.sum()) for s in original)
+        assert 0 in cached(corpus)
+        cached(corpus)[0].unlink()  # as by a node that looked a moment before it was mapped
+        assert os.fstat(mapped.fileno()).st_nlink == 1  # with no name left, NFS would answer a read with SIGBUS
+    assert held.tobytes() == (original.path / tar).read_bytes()
+    del held
+    assert not [path for path in cache.iterdir() if path.suffix]
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_a_forked_child_cannot_let_go_for_its_parent(url, tar, cap):
+    corpus = Corpus(url)
+    held = map_cached(corpus.path / tar, corpus.manifest.files[tar])
+    if (child := os.fork()) == 0:
+        del held
+        os._exit(0)
+    os.waitpid(child, 0)
+    use(corpus, 1, 2, 3)
+    assert 0 in cached(corpus)
+
+
+def test_a_file_system_without_hard_links(server, url, original, tar, cap, cache, monkeypatch):
+    def link(*_):
+        raise OSError(errno.EPERM, "as on exFAT")
+
+    monkeypatch.setattr(os, "link", link)
+    use(corpus := Corpus(url), 0, 1, 0)
+    assert server.count(tar) == 1
+    assert everything_in(corpus) == everything_in(original)
+    assert sum(path.stat().st_size for path in cache.iterdir()) <= cap
+
+
+def test_a_waiting_reader_carries_on_when_the_download_is_killed(server, url, original, tar, notices):
+    server.faults[tar] = ["stall"]
+    with reader(url) as process, ThreadPoolExecutor() as pool:
+        assert server.stalled.wait(PATIENCE)
+        ours = pool.submit(everything_in, Corpus(url))
+        with pytest.raises(TimeoutError):
+            ours.result(0.1)
+        process.kill()
+        assert ours.result(PATIENCE) == everything_in(original)
+    assert not notices()
 
 
 def test_a_killed_download_neither_blocks_nor_leaks(server, url, original, tar, cache):
