@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+LOWEST ?= .venv/lowest
 
 # `make install TORCH=2.11.0+cu128` chooses another torch than that of constraints.txt, and .venv remembers it.
 PINNED := $(shell sed -n 's/^torch==//p' constraints.txt)
@@ -11,7 +12,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint .venv/constraints.txt
 # DALI's extra follows the CUDA of the torch that is installed; on a CPU build either would do.
 CUDA_EXTRA = $$($(BIN)/python -c 'from torch.version import cuda; print("cuda" + (cuda or "13").split(".")[0])')
 
-.PHONY: install demo test rehearse lint types
+.PHONY: install demo test test-lowest rehearse lint types
 
 install: .venv/base
 
@@ -21,6 +22,11 @@ demo: .venv/base
 test: .venv/test
 	$(PYTEST)
 	@if $(BIN)/python -c 'import sys, torch; sys.exit(torch.cuda.is_available())'; then $(MAKE) -s rehearse; fi
+
+# The tests with every dependency at its lower bound in pyproject.toml, in an environment of their own.
+test-lowest: BIN := $(LOWEST)/bin
+test-lowest: $(LOWEST)/installed
+	$(PYTEST)
 
 # The tests that need a GPU, on the pretend one.
 rehearse: .venv/test
@@ -62,4 +68,13 @@ endif
 
 .venv/test .venv/lint: .venv/%: .venv/base
 	$(INSTALL) --editable ".[$*]"
+	@touch $@
+
+# The bounds become exact pins first, so that no test tool can raise one unseen.
+$(LOWEST)/installed: pyproject.toml
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/pip install --quiet uv
+	$(LOWEST)/bin/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct --no-deps pyproject.toml \
+		$(addprefix --extra ,cuda13 export remote tiff) > $(LOWEST)/bounds.txt
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --constraint $(LOWEST)/bounds.txt --editable ".[cuda13,test]"
 	@touch $@
