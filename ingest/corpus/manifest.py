@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from patchmill.ingest.base.errors import DamagedCorpusError, PatchmillError
-from patchmill.ingest.remote.protocols import MissingFileError
+from patchmill.ingest.remote.failures import MissingFileError
 from patchmill.ingest.remote.transfer import download
 from patchmill.ingest.remote.url import Place, Url, place_of
 

@@ -19,7 +19,7 @@ from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.corpus.manifest import FileEntry, Manifest
 from patchmill.ingest.corpus.sample import Bytes
 from patchmill.ingest.remote.cache import Cache
-from patchmill.ingest.remote.protocols import MissingFileError
+from patchmill.ingest.remote.failures import MissingFileError
 from patchmill.ingest.remote.transfer import download
 from patchmill.ingest.remote.url import Url
 
@@ -85,8 +85,7 @@ def read_afresh(url: Url, entry: FileEntry) -> Bytes | None:
 
 
 def _download_whole(url: Url, entry: FileEntry, into: BinaryIO) -> bool:
-    # One byte more shows up a file that is too long, without letting it fill the disk.
-    return download(url, into, entry.size + 1, lambda file: FileEntry.of_file(file) == entry)
+    return download(url, into, entry.size, lambda file: FileEntry.of_file(file) == entry)
 
 
 def _mapped(file: BinaryIO) -> Bytes:

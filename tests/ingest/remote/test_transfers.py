@@ -5,17 +5,16 @@ import json
 import pickle
 import re
 import socket
-import ssl
 import threading
 
 import numpy as np
 import pytest
 from corpora import everything_in, floats, save_npz
-from servers import PATIENCE, Server, running
+from servers import PATIENCE
 
 from patchmill.ingest import Corpus, DamagedCorpusError, PatchmillError, ingest
 from patchmill.ingest.corpus.manifest import Manifest, digest_of
-from patchmill.ingest.remote import protocols, transfer
+from patchmill.ingest.remote import transfer
 
 
 def test_a_remote_corpus_equals_the_local_one(url, original):
@@ -115,22 +114,6 @@ def test_secrets_go_to_the_server_and_into_no_message(server, url, tar, notices)
     for text in str(refusal.value), notices(), corpus.location, f"{corpus.path} {corpus.path!r}":
         assert url in text
         assert "cret" not in text
-
-
-def test_https_needs_a_trusted_certificate(served, original, tmp_path, monkeypatch):
-    from werkzeug.serving import make_ssl_devcert
-
-    certificate, key = make_ssl_devcert(str(tmp_path / "tls"), host="localhost")
-    context, server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), Server(served)
-    context.load_cert_chain(certificate, key)
-    server.socket = context.wrap_socket(server.socket, server_side=True)
-    with running(server):
-        with pytest.raises(PatchmillError, match=r"bad certificate.*SSL_CERT_FILE"):
-            Corpus(url := f"https://localhost:{server.server_port}")
-        monkeypatch.setenv("SSL_CERT_FILE", certificate)
-        protocols._tls.cache_clear()
-        assert everything_in(Corpus(url)) == everything_in(original)
-    protocols._tls.cache_clear()
 
 
 @pytest.mark.parametrize(

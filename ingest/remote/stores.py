@@ -1,0 +1,101 @@
+"""One attempt at reading a file from an object store, or from anywhere else that fsspec reaches."""
+
+import os
+import ssl
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from typing import Any
+
+from patchmill.ingest.base.environment import stall_seconds
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.threads import ordered_map
+from patchmill.ingest.remote import failures
+from patchmill.ingest.remote.failures import TransferError
+from patchmill.ingest.remote.url import Url
+
+S3 = ("s3", "s3a")
+
+PIECE_BYTES = 2**20
+RANGE_BYTES, RANGES_AT_ONCE = 8 * 2**20, 4
+"""One connection to an object store is slow, so several fetch a range each."""
+
+
+def pieces(url: Url, start: int, stop: int, gently: bool) -> Generator[bytes, None, None]:
+    """The file's bytes from `start` up to `stop` or its end. `gently` asks for little at a time, for a poor line."""
+    store, path = _open(url)
+    try:
+        if store.async_impl:
+            yield from _ranges(store, path, start, stop, gently)
+        else:
+            with store.open(path) as file:
+                file.seek(start)
+                while piece := file.read(min(PIECE_BYTES, stop - file.tell())):
+                    yield piece
+    except Exception as error:  # each store has its own, with no common base
+        raise _failure(url, error) from None
+
+
+def _ranges(store: Any, path: str, start: int, stop: int, gently: bool) -> Iterator[bytes]:
+    timeout, (size, workers) = stall_seconds(), (PIECE_BYTES, 1) if gently else (RANGE_BYTES, RANGES_AT_ONCE)
+    stop = min(stop, store.info(path, timeout=timeout)["size"])
+
+    def fetch(at: int) -> bytes:
+        piece: bytes = store.cat_file(path, start=at, end=min(at + size, stop), timeout=timeout)
+        if len(piece) != min(size, stop - at):
+            raise ConnectionError("the connection was cut")
+        return piece
+
+    with closing(ordered_map(fetch, range(start, stop, size), workers)) as fetched:
+        yield from fetched
+
+
+def _open(url: Url) -> tuple[Any, str]:
+    try:
+        from fsspec.core import url_to_fs
+
+        store, path = url_to_fs(os.fspath(url), use_listings_cache=False)
+    except ImportError as error:
+        remedy = "run `pip install 'patchmill[remote]'`" if url.scheme in S3 else "install it"
+        raise PatchmillError(f"{url.scheme}:// needs a package that is missing ({error}); {remedy}") from None
+    except OSError as error:
+        raise TransferError(failures.reason(url, error)) from None
+    except Exception as error:
+        raise PatchmillError(f"{url} cannot be opened ({failures.reason(url, error)}); check the URL") from None
+    return store, path
+
+
+def _failure(url: Url, error: Exception) -> Exception:
+    for cause in _causes(error):
+        # aiohttp's wrapper is of the same type, but lacks the code.
+        if isinstance(cause, ssl.SSLCertVerificationError) and hasattr(cause, "verify_code"):
+            return failures.bad_certificate(url, cause, "AWS_CA_BUNDLE" if url.scheme in S3 else "SSL_CERT_FILE")
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return failures.missing(url)
+    if url.scheme in S3 and (failure := _s3_failure(url, error)):
+        return failure
+    if isinstance(error, PermissionError | ValueError):
+        return failures.refused(url, failures.reason(url, error))
+    return TransferError(failures.reason(url, error))
+
+
+def _s3_failure(url: Url, error: Exception) -> Exception | None:
+    """s3fs turns the server's answers into OSErrors that do not tell a lasting one from a passing one."""
+    from botocore import exceptions as boto
+
+    reason = failures.reason(url, error)
+    if isinstance(error.__cause__, boto.ClientError):
+        code, reply = error.__cause__.response["Error"].get("Code"), error.__cause__.response["ResponseMetadata"]
+        if code == "RequestTimeout":  # the one 400 that passes. An answer to HEAD has no body, and so no code
+            return TransferError(reason)
+        status = reply["HTTPStatusCode"]
+        return failures.of_status(url, status, f"HTTP {status} {reason}", reply["HTTPHeaders"].get("retry-after", ""))
+    in_transit = boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError, boto.FlexibleChecksumError
+    if isinstance(error, boto.BotoCoreError) and not isinstance(error, in_transit):  # credentials, or other settings
+        return failures.refused(url, reason)
+    return None
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__

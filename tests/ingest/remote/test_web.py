@@ -1,0 +1,145 @@
+"""What web servers and proxies do, short of failing: redirects, login pages, missing lengths, and certificates."""
+
+import ssl
+import time
+from email.utils import formatdate
+from types import SimpleNamespace
+
+import pytest
+from corpora import everything_in, flip_bit
+from servers import Reply, Server, running
+
+from patchmill.ingest import Corpus, DamagedCorpusError, PatchmillError
+from patchmill.ingest.corpus.verify import verify
+from patchmill.ingest.remote import transfer, web
+
+LOGIN_PAGE = Reply(200, {"Content-Type": "text/html; charset=utf-8"}, b"<!DOCTYPE html><form>Sign in</form>" * 200)
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    monkeypatch.setattr(transfer, "time", SimpleNamespace(sleep=(waits := []).append))
+    return waits
+
+
+@pytest.fixture
+def fresh_authorities():
+    web._tls.cache_clear()
+    yield
+    web._tls.cache_clear()
+
+
+def test_a_login_follows_a_redirect_only_within_its_origin(server, url, served, original):
+    def moved_to(origin):
+        return Reply(302, {"Location": f"{origin}/my%20corpus/manifest.json"})
+
+    with running(Server(served.parent)) as other:
+        server.faults["manifest.json"] = [moved_to(""), moved_to(other.url)]
+        other.faults["manifest.json"] = [moved_to(server.url)]
+        assert Corpus(url.replace("//", "//ada:secret@")).manifest == original.manifest
+    assert server.count("manifest.json") == 3
+    assert {asked.authorization for asked in server.asked} == {"Basic YWRhOnNlY3JldA=="}
+    assert [asked.authorization for asked in other.asked] == [None]
+
+
+@pytest.mark.parametrize(
+    ("given", "redirected", "follows"),
+    [
+        ("http://lab/", "https://LAB/", True),
+        ("https://lab/", "https://lab:443/", True),
+        ("https://lab/", "http://lab/", False),
+        ("https://lab:8443/", "http://lab:8443/", False),
+    ],
+)
+def test_a_login_goes_up_to_https_and_never_down(given, redirected, follows):
+    request = web._Login("ada:secret", given).http_request(web.Request(redirected))  # nothing is sent
+    assert request.has_header("Authorization") == follows
+
+
+def test_a_login_page_is_not_damage(server, url, original, tar):
+    for name in "manifest.json", original.manifest.shards[0].sample_index, tar:
+        for use in lambda: Corpus(url)[0], lambda: verify(url):
+            server.faults = {name: [Reply(302, {"Location": "/login"})], "login": [LOGIN_PAGE]}
+            with pytest.raises(PatchmillError, match=f"{name} is answered with a web page.*credentials") as refusal:
+                use()
+            assert not isinstance(refusal.value, DamagedCorpusError)
+
+
+def test_a_server_may_call_every_file_html(server, url, original):
+    server.extra_headers["Content-Type"] = "text/html"
+    assert everything_in(Corpus(url)) == everything_in(original)
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_reply_without_a_length_is_carried_on_where_it_was_cut(server, url, original, tar, ranges, notices):
+    server.extra_headers["Content-Length"], server.ranges = None, ranges
+    server.faults = {"manifest.json": ["cut"] * 4, tar: ["cut"] * 4}
+    assert everything_in(Corpus(url)) == everything_in(original)
+    assert (server.count(tar), server.count(original.manifest.shards[1].tar)) == (5, 1)
+    assert "wrong checksum" not in notices()
+
+
+@pytest.mark.parametrize("name", ["manifest.json", None])
+def test_replies_that_are_always_cut_are_not_damage(server, url, tar, name):
+    server.extra_headers["Content-Length"], server.ranges, server.faults[name or tar] = None, False, ["cut"] * 100
+    with pytest.raises(PatchmillError, match=r"could not be fetched \(the reply gives no length"):
+        Corpus(url)[0]
+
+
+@pytest.mark.parametrize("harm", [lambda path: flip_bit(path, 1000), lambda path: path.write_bytes(b"short")])
+def test_damage_is_still_found_without_lengths(server, url, served, tar, harm):
+    server.extra_headers["Content-Length"] = None
+    harm(served / tar)
+    with pytest.raises(DamagedCorpusError, match="fails its checksum each time"):
+        Corpus(url)[0]
+
+
+def test_a_server_may_send_less_than_the_range_asked_for(server, url, original, tar, notices):
+    server.longest_range, server.faults[tar] = original.shard_size(0) // 5, ["cut"]
+    assert everything_in(Corpus(url)) == everything_in(original)
+    assert "wrong checksum" not in notices()
+
+
+def test_the_server_is_given_the_time_that_it_asks_for(server, url, waits):
+    now = time.time()
+    asked = "120", formatdate(now + 200, usegmt=True), formatdate(now - 200, usegmt=True), "soon", "nan"
+    server.faults["manifest.json"] = [Reply(429, {"Retry-After": value}) for value in asked]
+    Corpus(url)
+    assert [int(seconds) for seconds in waits] == [120, pytest.approx(170, abs=30), 0, 0, 0]
+
+
+def test_a_server_that_asks_for_hours_is_not_waited_for(server, url, waits):
+    server.faults["manifest.json"] = [Reply(503, {"Retry-After": "7200"})]
+    with pytest.raises(PatchmillError, match="come back in 120 minutes"):
+        Corpus(url)
+    assert not waits
+
+
+def test_no_proxy_may_answer_from_its_own_cache(server, url):
+    Corpus(url)[0]
+    assert {asked.cache_control for asked in server.asked} == {"no-cache"}
+
+
+def test_a_labs_own_authority_is_trusted_once_it_is_named(served, original, tmp_path, monkeypatch, fresh_authorities):
+    def as_from_python_3_13(usual=ssl.create_default_context):
+        (context := usual()).verify_flags |= ssl.VERIFY_X509_STRICT
+        return context
+
+    monkeypatch.setattr(ssl, "create_default_context", as_from_python_3_13)
+    authority = (server := Server(served)).secure(tmp_path)
+    with running(server), running(Server(served)) as plain:
+        with pytest.raises(PatchmillError, match=r"bad certificate.*SSL_CERT_FILE"):
+            Corpus(server.url)
+        monkeypatch.setenv("SSL_CERT_FILE", authority)
+        web._tls.cache_clear()
+        assert everything_in(Corpus(server.url)) == everything_in(original)
+        plain.faults["manifest.json"] = [Reply(301, {"Location": f"{server.url}/manifest.json"})]
+        assert Corpus(plain.url).manifest == original.manifest
+
+
+@pytest.mark.parametrize(("flaw", "remedy"), [({"days": -1}, "renewed"), ({"address": "127.0.0.2"}, "by the name in")])
+def test_a_trusted_authority_excuses_no_flaw(served, tmp_path, monkeypatch, fresh_authorities, flaw, remedy, notices):
+    monkeypatch.setenv("SSL_CERT_FILE", (server := Server(served)).secure(tmp_path, **flaw))
+    with running(server), pytest.raises(PatchmillError, match=f"bad certificate.*{remedy}"):
+        Corpus(server.url)
+    assert not notices()
