@@ -9,9 +9,7 @@ from patchmill.pipeline.plane import plane_of
 from patchmill.train.network.operations import standardise
 
 CPU = torch.device("cpu")
-NOTHING = dict.fromkeys(["turn", "zoom", "tilt", "shift", "blur", "gamma", "noise", "occlusion"], 0.0) | {
-    "twins": False
-}
+NOTHING = dict.fromkeys(["turn", "zoom", "tilt", "shift", "blur", "gamma", "noise", "occlusion"], 0.0)
 kinds = pytest.mark.parametrize("kind", AUGMENTATIONS)
 
 
@@ -59,7 +57,7 @@ def test_a_row_depends_on_the_seed_the_step_and_its_place_alone(kind, channels, 
 
 @kinds
 def test_each_change_acts_and_none_changes_nothing(kind):
-    batch, idle = patches(64), replace(AUGMENTATIONS[kind], **NOTHING)
+    batch, idle = patches(64), replace(AUGMENTATIONS[kind], twins=False, **NOTHING)
     torch.testing.assert_close(standardise(idle(batch, 0, 0)), standardise(batch), atol=1e-3, rtol=0)
     for name in NOTHING:
         one = replace(idle, **{name: getattr(AUGMENTATIONS[kind], name)})
@@ -69,7 +67,7 @@ def test_each_change_acts_and_none_changes_nothing(kind):
 @kinds
 def test_a_mask_moves_with_its_pixels(kind):
     batch = patches(channels=1).repeat(1, 2, 1, 1) / 2 + 0.25
-    moved = replace(AUGMENTATIONS[kind], blur=0.0, gamma=0.0, noise=0.0, occlusion=0.0)(batch, 0, 0)
+    moved = replace(AUGMENTATIONS[kind], twins=False, blur=0.0, gamma=0.0, noise=0.0, occlusion=0.0)(batch, 0, 0)
     assert (moved[:, 1] - batch[:, 1]).abs().mean() > 0.05
     torch.testing.assert_close(standardise(moved[:, 1:]), standardise(moved[:, :1]), atol=1e-4, rtol=0)
 
@@ -80,7 +78,7 @@ def test_what_lies_under_a_mask_does_not_reach_valid_pixels(kind):
     batch[:, 1, :, :12], batch[:, 1, :, 12:] = 1, 0
     other = batch.clone()
     other[:, 0, :, 12:] = -1000
-    augment = replace(AUGMENTATIONS[kind], turn=0.0, zoom=0.0, tilt=0.0, shift=0.0, occlusion=0.0)
+    augment = replace(AUGMENTATIONS[kind], twins=False, turn=0.0, zoom=0.0, tilt=0.0, shift=0.0, occlusion=0.0)
     torch.testing.assert_close(augment(other, 0, 0)[..., :11], augment(batch, 0, 0)[..., :11], atol=0.02, rtol=0)
 
 
@@ -88,7 +86,7 @@ def test_what_lies_under_a_mask_does_not_reach_valid_pixels(kind):
 def test_some_occlusions_are_marked_in_the_mask(kind):
     batch = patches(64, channels=2)
     batch[:, 1] = 1
-    masks = replace(AUGMENTATIONS[kind], occlusion=1.0)(batch, 0, 0)[:, 1]
+    masks = replace(AUGMENTATIONS[kind], twins=False, occlusion=1.0)(batch, 0, 0)[:, 1]
     assert 16 < (masks == 0).flatten(1).any(1).sum() < 48 and masks.mean() > 0.8
 
 
@@ -98,7 +96,7 @@ def test_flat_patches_and_empty_masks_stay_finite(kind, shape):
     batch = torch.full((4, 2, *shape), 200.3)
     batch[:2, 1], batch[2:, 1] = 0, 1
     assert AUGMENTATIONS[kind](batch, 0, 0).isfinite().all()
-    assert not replace(AUGMENTATIONS[kind], occlusion=0.0)(batch[:, :1], 0, 0).any()
+    assert not replace(AUGMENTATIONS[kind], twins=False, occlusion=0.0)(batch[:, :1], 0, 0).any()
 
 
 @pytest.mark.parametrize(

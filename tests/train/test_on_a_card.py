@@ -45,7 +45,7 @@ def run(folder):
         ("masked/corpus", ["--preset", "best", "--head", "harmonic", "--masks", "ignore"], "fast path"),
         ("masked/corpus", ["--preset", "compact"], "reference network"),
         ("corpus", ["--preset", "precise"], "reference network"),
-        ("corpus", ["--preset", "blobboards", "--width", 8], "reference network"),
+        ("corpus", ["--preset", "blobboards", "--width", "8"], "reference network"),
         ("corpus", ["--preset", "cpu"], "reference network"),
         ("masked/corpus", ["--preset", "best", "--recompute"], "fast path"),
         ("masked/corpus", ["--preset", "best", "--preset", "cpu", "--blur-pool"], "reference network"),

@@ -169,8 +169,12 @@ def test_code_as_people_write_it_trains(train_with, tmp_path, flags):
 
 @pytest.mark.gpu
 def test_it_trains_on_a_card_beside_the_fast_path(tmp_path, capsys):
+    """In float32, where its layout costs no copies. That is its author's choice, and the rehearsal would object."""
     corpus = make_corpus(tmp_path, side=64).path
-    assert patchmill("train", corpus, "--out", tmp_path / "run", *ON_CARD, *NETWORK, "--steps", 2) == 0
+    assert (
+        patchmill("train", corpus, "--out", tmp_path / "run", *ON_CARD, *NETWORK, "--steps", 2, "--precision", "fp32")
+        == 0
+    )
     assert "the fast path is for Patchmill's own network" in capsys.readouterr().err
     assert patchmill("embed", tmp_path / "run", corpus, "--out", tmp_path / "d.npy", *NETWORK) == 0
     assert np.linalg.norm(np.load(tmp_path / "d.npy"), axis=1) == pytest.approx(1, abs=1e-5)
