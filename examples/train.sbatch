@@ -1,13 +1,20 @@
 #!/bin/bash
 # Trains until the run has finished, over as many jobs as that takes. Submit it where `patchmill` is on the PATH:
-#   sbatch examples/train.sbatch CORPUS --out RUN
-#   sbatch --nodes=2 --ntasks-per-node=8 examples/train.sbatch CORPUS --out RUN
+#   sbatch --mem=32G examples/train.sbatch CORPUS --out RUN
+#   sbatch --mem-per-gpu=32G --nodes=2 --ntasks-per-node=8 --gpus-per-task=h100:1 examples/train.sbatch CORPUS --out RUN
+#
+# SLURM refuses a job that asks for one thing in two ways. So memory is left to you or to the cluster's default, and a
+# GPU's type goes into --gpus-per-task, not --gres.
 #
 #SBATCH --job-name=patchmill
 #SBATCH --nodes=1 --ntasks-per-node=1
-#SBATCH --gpus-per-task=1 --cpus-per-task=8 --mem-per-cpu=4G
+#SBATCH --gpus-per-task=1 --cpus-per-task=8
 #SBATCH --time=04:00:00 --signal=USR1@120
 #SBATCH --requeue --open-mode=append
+
+# A job that is submitted from within another inherits that one's requests, which srun would mix with its own.
+# Without them, the step has all that this job was given.
+unset "${!SLURM_MEM_@}" "${!SLURM_CPU_BIND@}" SLURM_GPUS SLURM_GPUS_PER_NODE SLURM_CPUS_PER_GPU
 
 # --cpus-per-task     some versions of srun do not inherit it
 # --gpu-bind          NCCL needs to see the node's other GPUs; each rank picks its own

@@ -34,6 +34,8 @@ MailProg=/bin/true
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SelectType=select/cons_tres
+SelectTypeParameters=CR_Core_Memory
+DefMemPerCPU=1000
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdParameters=config_overrides
 MessageTimeout=60
@@ -42,7 +44,7 @@ KillOnBadExit=1
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 GresTypes=gpu
-NodeName=localhost NodeHostname={host} NodeAddr=127.0.0.1 CPUs=16 RealMemory=65536 Gres=gpu:2
+NodeName=localhost NodeHostname={host} NodeAddr=127.0.0.1 CPUs=16 RealMemory=65536 Gres=gpu:big:2
 PartitionName=usual Nodes=ALL Default=YES
 PartitionName=graceful Nodes=ALL GraceTime=600
 PartitionName=urgent Nodes=ALL PriorityTier=2
@@ -131,7 +133,7 @@ def _configure(folder):
         ports = one.getsockname()[1], other.getsockname()[1]
     host, user = socket.gethostname().split(".")[0], getpass.getuser()
     (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder, host=host, user=user, ports=ports))
-    (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1]\n")
+    (folder / "gres.conf").write_text(f"Name=gpu Type=big File={folder}/gpu[0-1]\n")
     for name in "gpu0", "gpu1", "munge.key":
         (folder / name).touch(0o600)
     (folder / "munge.key").write_bytes(os.urandom(128))

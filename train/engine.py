@@ -10,12 +10,11 @@ import pyarrow
 import torch
 from torch import Tensor
 
-from patchmill.ingest.base.allocation import usable_cores
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
 from patchmill.pipeline.devices import resolve_device
 from patchmill.train.job.allocators import grow_segments, keep_freed_memory
-from patchmill.train.job.launch import Launch
+from patchmill.train.job.launch import Launch, threads_for
 from patchmill.train.job.ranks import ALONE, Ranks
 from patchmill.train.job.watchdog import phase, waiting_for
 from patchmill.train.kernels.recognition import unrecognised
@@ -63,8 +62,8 @@ def chunk_size(device: torch.device, shape: tuple[int, int]) -> int:
 def start_device(placement: Placement, launch: Launch | None = None) -> torch.device:
     """Choose the device, and set torch's process-wide switches to match."""
     # Left alone, both libraries count the node's cores, and then fight over the few that the job has.
-    torch.set_num_threads(placement.threads or min(torch.get_num_threads(), usable_cores()))
-    pyarrow.set_cpu_count(min(pyarrow.cpu_count(), usable_cores()))
+    torch.set_num_threads(placement.threads or threads_for(torch.get_num_threads()))
+    pyarrow.set_cpu_count(threads_for(pyarrow.cpu_count()))
     if placement.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import psutil
 
+from patchmill.ingest.base.allocation import usable_cores
 from patchmill.ingest.base.errors import PatchmillError
 
 
@@ -54,6 +55,21 @@ def _meeting(environment: Mapping[str, str]) -> dict[str, str]:
 def first_node(nodes: str) -> str:
     """`gpu07` of SLURM's `gpu[07-09,12],big3`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
+
+
+def threads_for(own_count: int) -> int:
+    """For a library that has counted the node's cores or read OMP_NUM_THREADS."""
+    return usable_cores() if _torchrun_chose_one_thread() else min(own_count, usable_cores())
+
+
+def _torchrun_chose_one_thread() -> bool:
+    """It sets OMP_NUM_THREADS=1 unless the user has set it, which shows in the environment that it started with."""
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1":
+        with suppress(psutil.Error):
+            for parent in psutil.Process().parents():
+                if "TORCHELASTIC_RUN_ID" not in (inherited := parent.environ()):  # past any wrapper, torchrun itself
+                    return "OMP_NUM_THREADS" not in inherited
+    return False
 
 
 def choose_interface(launch: Launch, store: Any) -> None:

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from cluster import PATIENCE, UnavailableError, private_cluster
+from cluster import PATIENCE, Job, UnavailableError, private_cluster
 from training import TINY, make_corpus, patchmill, start_training
 
 from patchmill.train.job import launch
@@ -42,6 +42,17 @@ STAND_IN = """#!/bin/bash
 trap 'trap "" USR1 TERM; sleep 0.$((3 * SLURM_PROCID)); echo saved; exit 75' USR1 TERM
 echo training
 while true; do sleep 0.05; done
+"""
+
+THREAD_COUNTER = """
+import pyarrow, torch
+from patchmill.ingest.base import allocation
+from patchmill.train.engine import start_device
+from patchmill.train.settings import Placement
+
+allocation.core_limits = lambda: {"affinity": 6}
+start_device(Placement(device="cpu"))
+print(f"{torch.get_num_threads(), pyarrow.cpu_count()}")
 """
 
 
@@ -117,6 +128,38 @@ def test_a_cancelled_job_saves_and_stays_cancelled(cluster, submit, stand_in):
 
 def test_a_diverged_run_is_not_requeued(submit, stand_in):
     assert submit(3).ending() == ("FAILED", 3, 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "memory"),
+    [
+        (["--mem=8G", "--gpus-per-task=big:1"], "8G"),
+        (["--mem-per-cpu=2G"], "32G"),
+        (["--mem-per-gpu=3G"], None),
+        (["--gpus-per-task=", "--gres=gpu:big:2"], None),
+    ],
+)
+def test_memory_and_a_gpus_type_can_be_asked_for(submit, install, options, memory):
+    install('#!/bin/bash\necho "$SLURM_GPUS_ON_NODE GPUs"')
+    job = submit(options=options)
+    assert job.ending() == ("COMPLETED", 0, 0) and job.log().count("2 GPUs") == 2, job.log()
+    assert memory is None or f"mem={memory}" in job.facts()["TRES"]
+
+
+def test_a_job_can_be_submitted_from_within_another(cluster, stand_in):
+    inner = "sbatch", "--parsable", "--mem-per-cpu=1G", EXAMPLE, 0
+    job = Job(cluster, cluster.run("srun", "--mem=1G", "--gpus-per-node=big:1", "--cpus-per-task=2", *inner))
+    assert job.ending() == ("COMPLETED", 0, 0), job.log()
+
+
+@pytest.mark.parametrize(("asked", "threads"), [({}, 3), ({"OMP_NUM_THREADS": "1"}, 1)])
+def test_torchruns_workers_share_the_cores_unless_the_user_says_otherwise(tmp_path, asked, threads):
+    (script := tmp_path / "worker.py").write_text(THREAD_COUNTER)
+    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"} | asked
+    meeting = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+    command = sys.executable, "-m", "torch.distributed.run", *meeting, "--nproc-per-node=2", script
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=PATIENCE)
+    assert result.stdout.count(f"({threads}, {threads})") == 2, result.stdout + result.stderr
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no usable GPU")
