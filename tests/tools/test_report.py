@@ -24,7 +24,7 @@ from patchmill.tools.inspect.unwarp import unwarp
 from patchmill.tools.report.entries import entries_of
 from patchmill.tools.report.history import History
 from patchmill.tools.report.results import EDGES, Options, results_of
-from patchmill.tools.score_names import difference, figure, interval, verdict
+from patchmill.tools.scores.names import difference, figure, interval, verdict
 from patchmill.train import load_model
 from patchmill.train.run.checkpoint import choose
 from patchmill.train.run.folder import RunFolder

@@ -9,7 +9,7 @@ from patchmill.ingest.base.entry import at_least
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.tools.commands.model_arguments import add_scoring_arguments
-from patchmill.tools.score_tables import comparison_lines, model_lines
+from patchmill.tools.scores.tables import comparison_lines, model_lines
 from patchmill.tools.wording import print_report
 from patchmill.train.settings import from_values
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from patchmill.tools.report.charts import Axis, Line, chart, line_style
 from patchmill.tools.report.results import Results
 from patchmill.tools.report.templates import render
-from patchmill.tools.score_names import SCORE_NAMES, difference, figure, interval, verdict
+from patchmill.tools.scores.names import SCORE_NAMES, difference, figure, interval, verdict
 from patchmill.tools.wording import counted
 from patchmill.train.evaluate.assessment import AT_THRESHOLD
 

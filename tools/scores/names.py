@@ -1,4 +1,4 @@
-"""Scores as a person reads them, in `eval` and in a report."""
+"""The names and the figures of scores, in `eval` and in a report."""
 
 import math
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from patchmill.tools.score_names import SCORE_NAMES, difference, figure, interval, verdict, worst_first
+from patchmill.tools.scores.names import SCORE_NAMES, difference, figure, interval, verdict, worst_first
 from patchmill.tools.wording import Report, bounded, counted, holdings, section, table, written
 
 
