@@ -191,8 +191,9 @@ def test_newer_formats_are_refused(corpus, unbroken, tmp_path, capsys):
     assert "run format version 3, which is newer" in capsys.readouterr().err
 
 
-def test_a_stored_run_of_format_1_opens_and_resumes_with_its_recorded_losses(tmp_path):
-    stored = shutil.copytree(DATA / "run-v1", tmp_path / "stored")
+@pytest.mark.parametrize("sample", ["run-v1", "run-v2"])
+def test_a_stored_run_opens_and_resumes_with_its_recorded_losses(tmp_path, sample):
+    stored = shutil.copytree(DATA / sample, tmp_path / "stored")
     expected = json.loads((stored / "expected.json").read_text())
     patches = torch.from_numpy(Corpus(stored / "corpus")[0].patches[:1, None])
     np.testing.assert_allclose(load_model(stored / "run")(patches).detach()[0, :8], expected["descriptor"], atol=1e-5)
