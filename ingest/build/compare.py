@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +13,9 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import Progress
 from patchmill.ingest.build.geometry import same_radius
 from patchmill.ingest.build.plan import SourceRows
-from patchmill.ingest.build.quantise import largest_value
-from patchmill.ingest.corpus.index import printable
+from patchmill.ingest.build.quantise import largest_value, quantise
+from patchmill.ingest.build.repeats import Digests, Flags, label_keys, stored_keys
+from patchmill.ingest.corpus.index import patch_digests, printable
 from patchmill.ingest.corpus.manifest import Encoding, SourceEntry, digest_of
 from patchmill.ingest.corpus.reading import Corpus, Indices, Rows, groups
 from patchmill.ingest.corpus.sample import VALID, dequantise
@@ -40,6 +42,8 @@ class Comparison:
     compared: int = 0
     skipped: int = 0
     """Rows that are bad in the source, and that the corpus rightly lacks."""
+    repeats: int = 0
+    """Rows that the corpus holds from another file."""
     largest_error: float = 0.0
     differences: int = 0
     examples: list[str] = field(default_factory=list)
@@ -68,6 +72,10 @@ def compare(corpus: Corpus, path: str | os.PathLike[str]) -> Comparison:
                 origins = rows.origins(start + first + np.arange(len(block)))
                 found = np.concatenate([stored.find(origin.file, origin.key, origin.rows) for origin in origins])
                 held[first : first + len(block)] = found >= 0
+                if (found < 0).any():
+                    repeated = (found < 0) & stored.has_alike(patches, part, first)
+                    held[first : first + len(block)] |= repeated
+                    result.repeats += int(repeated.sum())
                 bad[[first + row for row in patches.bad]] = True
                 if isinstance(block, BadRows) and block.spoils_part:
                     bad[:] = True
@@ -175,7 +183,7 @@ class _StoredRows:
 
     def __init__(self, corpus: Corpus, source: int) -> None:
         patches = np.flatnonzero(corpus.patch_index["source"].to_numpy() == source)
-        self.count = len(patches)
+        self.count, self._corpus = len(patches), corpus
         files, keys = (corpus.patch_index[name].combine_chunks() for name in ("file", "key"))
         rows = corpus.patch_index["row"].to_numpy()
         file_names, key_names = files.dictionary.to_pylist(), keys.dictionary.to_pylist()
@@ -191,6 +199,21 @@ class _StoredRows:
         held, patches = self._places.get((_within_source(printable(file)), printable(key)), (np.array([-1]),) * 2)
         at = np.searchsorted(held, rows).clip(max=len(held) - 1)
         return np.where(held[at] == rows, patches[at], -1)
+
+    def has_alike(self, patches: Patches, part: Part, first: int) -> Flags:
+        """Whether the corpus has each of these patches under its label, from whichever file."""
+        assert part.labels is not None
+        records = quantise(patches, self._corpus.manifest.encoding)
+        codes = part.labels.codes[first : first + len(patches)].tolist()
+        keys = label_keys(None if code == CONFUSER else part.labels.values[code] for code in codes)
+        keys ^= patch_digests(records["pixels"], records["range"])
+        alike: Flags = self._keys[np.searchsorted(self._keys, keys).clip(max=len(self._keys) - 1)] == keys
+        alike[records["skipped"]] = False
+        return alike
+
+    @cached_property
+    def _keys(self) -> Digests:
+        return np.sort(stored_keys(self._corpus))
 
 
 def _within_source(file: str) -> str:

@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict
@@ -16,12 +15,14 @@ import numpy as np
 
 from patchmill.ingest.base.durable import atomic_write, sole_writer, write_atomically
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.progress import Progress, format_bytes, log
+from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.threads import default_workers, ordered_map
-from patchmill.ingest.build.boards import held_boards, stored_boards, torn_boards
+from patchmill.ingest.build.boards import held_boards
 from patchmill.ingest.build.geometry import Radii
+from patchmill.ingest.build.notices import announce, last_look
 from patchmill.ingest.build.plan import Plan
-from patchmill.ingest.build.request import Request, check_each_source_is_new
+from patchmill.ingest.build.repeats import RepeatedSourceError, find_repeats
+from patchmill.ingest.build.request import Request
 from patchmill.ingest.build.shard_writer import Receipt, write_file, write_shard
 from patchmill.ingest.build.spill import Spill
 from patchmill.ingest.build.workspace import Workspace, remove_unlisted
@@ -31,10 +32,8 @@ from patchmill.ingest.corpus.pairs import pairs_table
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.remote.url import folder_to_change
 from patchmill.ingest.sources import open_source
-from patchmill.ingest.sources.folders import composed, some_of
-from patchmill.ingest.sources.labels.values import spaced_alike
-from patchmill.ingest.sources.source import ReadOptions, Source, board_of
-from patchmill.ingest.sources.splits import chosen_split
+from patchmill.ingest.sources.folders import composed
+from patchmill.ingest.sources.source import ReadOptions, Source
 from patchmill.ingest.sources.survey import Survey, survey
 
 AnyPath = str | os.PathLike[str]
@@ -131,6 +130,8 @@ def build(sources: Sequence[Source], out: Path, request: Request, workers: int |
             if request.overwrite:
                 remove_unlisted(out, corpus.manifest)
             workspace.end()
+            for doubt in last_look(Corpus(out)):  # its own, so that the caller's does not keep the patches' index
+                log.warning(doubt)
             return corpus
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -147,9 +148,9 @@ def _write_generation(surveys: Sequence[Survey], workspace: Workspace, request: 
     out, sources = workspace.out, [found.source for found in surveys]
     base = Corpus(out) if request.append else None
     old = base.manifest if base else None
-    check_each_source_is_new(surveys, old)
     held = held_boards(request.held_boards, sources, base)
-    plan = Plan(
+    planned = partial(
+        Plan,
         sources,
         request.encoding(surveys, old),
         split=request.split,
@@ -159,18 +160,33 @@ def _write_generation(surveys: Sequence[Survey], workspace: Workspace, request: 
         generation=workspace.generation,
         base=base,
     )
-    _announce(plan, sources, request)
+    plan = planned()
+    announce(plan, sources, request)
 
     workspace.begin()
+    writers = workers + 2  # a writer spends much of its time waiting for the disk
+
+    def spilled(plan: Plan, shards: Sequence[int], noting: bool = False) -> Spill:
+        if shards:
+            workspace.check_space(_space_needed(plan, writers))
+        spill = Spill(workspace.folder, plan, shards, noting=noting)
+        spill.fill(resize=request.size is not None, skip_bad=request.skip_bad, workers=workers)
+        return spill
+
+    spill = None
+    if workspace.repeats() is None and (old or len({(n, part.file) for n, _, part in plan.rows.parts}) > 1):
+        # Repeats show only once all is read. Unless some are expected, that reading is also the spill's.
+        expected = old is not None and _look_familiar(surveys, old)
+        spill = _settle_repeats(spilled(plan, range(0 if expected else len(plan.shards)), noting=True), workspace)
+    if (repeats := workspace.repeats()) is not None and repeats.any():
+        plan = planned(repeats=repeats)
+    if old and request.equal_labels == "same":
+        log.info(f"{plan.known:,} known identities gain views, so {len(plan.replaced):,} shards are written anew")
+
     receipts = [Receipt.load(workspace.folder, number, out) for number in range(len(plan.shards))]
     missing = [number for number, receipt in enumerate(receipts) if receipt is None]
-    writers = workers + 2  # a writer spends much of its time waiting for the disk
-    # A spill is deleted once its shard is written, so only the shards in hand take room twice.
-    sizes = sorted(shard.size for shard in plan.shards)
-    workspace.check_space(sum(sizes) + sum(sizes[-writers:]) + 64 * len(plan.rows))
-
-    spill = Spill(workspace.folder, plan, missing)
-    reasons = spill.fill(resize=request.size is not None, skip_bad=request.skip_bad, workers=workers)
+    spill = spill or spilled(plan, missing)
+    reasons = spill.reasons
     write = partial(write_shard, out, spill, np.fromiter(reasons, np.int64))
     with (
         Progress("writing", len(receipts), "shards", len(receipts) - len(missing)) as progress,
@@ -208,39 +224,30 @@ def _write_generation(surveys: Sequence[Survey], workspace: Workspace, request: 
     write_atomically(out / MANIFEST, manifest.to_bytes())
 
 
-def _announce(plan: Plan, sources: Sequence[Source], request: Request) -> None:
-    splits = Counter(identity.split for identity in plan.identities if identity.label is not None)
-    size = format_bytes(sum(shard.size for shard in plan.shards))
-    log.info(f"identities by split: {', '.join(f'{name} {n:,}' for name, n in splits.items()) or 'none'}; about {size}")
-    for name in splits.keys() - {"train", "val", "test"}:
-        log.warning(f"the split {name!r} is kept under that name: training draws only from train")
-    for _, source, part in plan.rows.parts:
-        declared = {part.split} if isinstance(part.split, str) else set(part.split or ())
-        if chosen_split(source.path, request.split) == "train" and (held := sorted(declared - {"train"})):
-            log.warning(f"{part.file} declares the split {', '.join(held)}, but --split puts it into train")
-    if any(part.is_reference for _, _, part in plan.rows.parts) or (plan.base and plan.base.has_references):
-        placed = {(board_of(identity.label), identity.split) for identity in plan.identities}
-        if torn := some_of(torn_boards(placed | stored_boards(plan.base))):
-            log.warning(
-                f"the boards {torn} lie in several splits, but a reference serves only its own; see --val-boards"
-            )
-    if plan.respelled:
-        label, spelled = next(iter(plan.respelled.items()))
-        log.warning(f"{len(plan.respelled):,} labels join others that read the same, as {label!r} joins {spelled!r}")
-    if alike := spaced_alike(plan.labels):
-        pairs = some_of([f"{a!r} and {b!r}" for a, b in alike], 3)
-        log.warning(f"these labels differ only in their spaces, and are separate identities: {pairs}")
-    if len(sources) == 1 and plan.base is None:
-        return
-    if request.equal_labels == "distinct":
-        log.info("equal labels in different sources are distinct identities (--equal-labels same would join them)")
-        return
-    log.info("equal labels in different sources of a split are one identity (--equal-labels distinct keeps them apart)")
-    for source in sources:
-        if source.local_labels:
-            log.info(f"the labels of {source.path} only count its own identities, so they join no other source's")
-    if plan.base is not None:
-        log.info(f"{plan.known:,} known identities gain views, so {len(plan.replaced):,} shards are written anew")
+def _settle_repeats(spill: Spill, workspace: Workspace) -> Spill | None:
+    """Returns the spill, if the shards can still be written from it."""
+    try:
+        repeats = find_repeats(spill.plan, spill.contents)
+    except RepeatedSourceError:
+        workspace.end()
+        raise
+    if not (usable := bool(spill.rows) and not repeats.any()):
+        spill.clear()
+    workspace.keep_repeats(repeats)
+    return spill if usable else None
+
+
+def _space_needed(plan: Plan, writers: int) -> int:
+    """A spill is deleted once its shard is written, so only the shards in hand take room twice."""
+    sizes = sorted(shard.size for shard in plan.shards)
+    return sum(sizes) + sum(sizes[-writers:]) + 64 * len(plan.rows)
+
+
+def _look_familiar(surveys: Sequence[Survey], base: Manifest) -> bool:
+    """Whether a source is probably one that the corpus holds, or a folder that has grown since."""
+    names, signatures = {entry.name for entry in base.sources}, {entry.signature for entry in base.sources}
+    folders = {found.source.name_of(found.source.path) for found in surveys if found.source.path.is_dir()}
+    return bool(folders & names or signatures & {found.signature for found in surveys})
 
 
 def _source_entry(found: Survey, request: Request) -> SourceEntry:

@@ -114,7 +114,9 @@ class Plan:
         shard_size: int,
         generation: int,
         base: Corpus | None,
+        repeats: NDArray[np.bool_] | None = None,
     ) -> None:
+        """The rows of `repeats` are left out: they go to a sample and a shard past the last."""
         self.encoding, self.base = encoding, base
         self.rows = SourceRows(sources, len(base.manifest.sources) if base else 0)
         self.first_key = base.manifest.next_key if base else 0
@@ -122,11 +124,13 @@ class Plan:
         old = _identities_of(base) if base else {}
         tracks = {} if distinct_labels else track_spellings(sources, base)
         numbering = _Numbering(old, tracks)
-        number_of_row = np.empty(len(self.rows), np.int32)
+        number_of_row = np.full(len(self.rows), -1, np.int32)
         held = (splits for source in sources for splits in held_splits(source, held_boards, tracks))
         for start, (ordinal, source, part), by_board in zip(self.rows.starts, self.rows.parts, held, strict=False):
             scope = ordinal if distinct_labels or source.local_labels else None
             for name, rows in _rows_by_split(split_of_part(source.path, part, split), by_board):
+                if repeats is not None:
+                    rows = np.arange(part.rows)[rows][~repeats[start : start + part.rows][rows]]
                 number_of_row[start : start + part.rows][rows] = numbering.of_rows(part, rows, name, scope)
         numbers = numbering.numbers
         self.labels = [identity.label for identity in (*old, *numbers)]
@@ -143,13 +147,13 @@ class Plan:
             numbering.of(identity)
 
         self.identities = sorted(numbers, key=_place)
-        rank = np.empty(len(numbers), np.int32)
+        rank = np.full(len(numbers) + 1, len(numbers), np.int32)
         rank[[numbers[identity] for identity in self.identities]] = np.arange(len(numbers))
         self.sample_of_row = rank[number_of_row]
         self.shards = self._deal(shard_size, generation)
-        self.shard_of_sample = np.repeat(
-            np.arange(len(self.shards), dtype=np.int32), [len(s.samples) for s in self.shards]
-        )
+        lengths = [*(len(shard.samples) for shard in self.shards), 1]
+        self.shard_of_sample = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+        self.repeats = repeats
 
     def rows_by_shard(self) -> list[Indices]:
         """Each shard's rows, in the order of reading."""

@@ -70,7 +70,10 @@ class Request:
         return digest_of([asdict(self), sources, stamps])
 
     def check(self, sources: Sequence[Source], out: Path) -> None:
+        paths = Counter(source.path.resolve() for source in sources)
         for source in sources:
+            if paths[source.path.resolve()] > 1:
+                raise PatchmillError(f"{source.path} is given twice; give it once")
             if out.resolve().is_relative_to(source.path.resolve()):
                 raise PatchmillError(f"{out} lies inside the source {source.path}; write the corpus elsewhere")
             if source.bad_files and not self.skip_bad:
@@ -110,18 +113,3 @@ class Request:
         ):
             if asked not in (None, stored):
                 raise PatchmillError(f"{flag} {asked} differs from the corpus's {stored}; an append cannot change it")
-
-
-def check_each_source_is_new(surveys: Sequence[Survey], base: Manifest | None) -> None:
-    """Patches ingested twice would be each other's perfect positives."""
-    held = {entry.signature: entry.name for entry in base.sources} if base else {}
-    paths = Counter(survey.source.path.resolve() for survey in surveys)
-    for survey in surveys:
-        path = survey.source.path
-        if paths[path.resolve()] > 1:
-            raise PatchmillError(f"{path} is given twice; give it once")
-        if survey.signature in held:
-            raise PatchmillError(
-                f"{path} has the labels and the first patches of {held[survey.signature]}, which the corpus "
-                "already holds; leave it out"
-            )

@@ -39,15 +39,17 @@ class Receipt:
     @classmethod
     def load(cls, work: Path, shard: int, out: Path) -> Self | None:
         """The shard's receipt, if it has one and its files are still there."""
-        if not cls.path(work, shard).exists():
+        try:
+            fields = json.loads(cls.path(work, shard).read_bytes())
+            files = {name: FileEntry(**entry) for name, entry in fields["files"].items()}
+            receipt = cls(fields["shard"] and ShardEntry.from_json(fields["shard"]), files)
+        except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
             return None
-        fields = json.loads(cls.path(work, shard).read_bytes())
-        files = {name: FileEntry(**entry) for name, entry in fields["files"].items()}
         if not all(
             (out / name).exists() and FileEntry.of(map_file(out / name)) == entry for name, entry in files.items()
         ):
             return None
-        return cls(fields["shard"] and ShardEntry.from_json(fields["shard"]), files)
+        return receipt
 
 
 def write_file(path: Path, data: bytes) -> dict[str, FileEntry]:

@@ -23,8 +23,9 @@ from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.build.plan import Plan
 from patchmill.ingest.build.quantise import Records, largest_value, quantise, record_type
-from patchmill.ingest.corpus.index import map_file, row_digests
-from patchmill.ingest.corpus.reading import groups
+from patchmill.ingest.build.repeats import Contents
+from patchmill.ingest.corpus.index import map_file, patch_digests, row_digests
+from patchmill.ingest.corpus.reading import Indices, groups
 from patchmill.ingest.corpus.sample import Bytes
 from patchmill.ingest.sources.patches import blocks_of, prepare
 from patchmill.ingest.sources.source import BadRows, Block, Part
@@ -42,6 +43,12 @@ class _Placed(NamedTuple):
     block: Block | BadRows
 
 
+class _Quantised(NamedTuple):
+    start: int
+    records: Records
+    skipped: dict[int, str]
+
+
 class _Batch(NamedTuple):
     """Consecutive records that are written together, with the rows found bad meanwhile."""
 
@@ -51,8 +58,13 @@ class _Batch(NamedTuple):
 
 
 class Spill:
-    def __init__(self, folder: Path, plan: Plan, shards: Iterable[int]) -> None:
+    def __init__(self, folder: Path, plan: Plan, shards: Iterable[int], *, noting: bool = False) -> None:
         """`shards` are those still to be written; the rows of the others are passed over."""
+        count = len(plan.rows) if noting else 0
+        self.contents = Contents(np.zeros(count, np.uint64), np.zeros(count, bool), np.zeros(count, bool))
+        """If `noting`, what `fill` has found each row to hold."""
+        self.reasons: dict[int, str] = {}
+        """Why `fill` has found each bad row to be so."""
         self.folder, self.plan, self.record = folder, plan, record_type(plan.encoding)
         rows = plan.rows_by_shard()
         self.rows = {shard: rows[shard] for shard in shards}
@@ -66,8 +78,8 @@ class Spill:
         count = min(len(data) // self.record.itemsize, len(self.rows[shard]))
         return data[: count * self.record.itemsize].view(self.record)
 
-    def fill(self, *, resize: bool, skip_bad: bool, workers: int) -> dict[int, str]:
-        """Spill every row that is still missing. Returns the reason for each row that is left out."""
+    def fill(self, *, resize: bool, skip_bad: bool, workers: int) -> None:
+        """Spill every row that is still missing."""
         start, total = self._first_missing_row(), len(self.plan.rows)
         if start:
             log.info(f"carrying on from row {start:,} of {total:,}")
@@ -79,26 +91,42 @@ class Spill:
             closing(ordered_map(work, self._blocks(start), workers, ahead=BLOCKS_AHEAD)) as quantised,
             closing(ordered_map(self._write, _batches(quantised, start), 1)) as written,
         ):
-            for count in written:
-                progress.advance(count)
-        return self._noted_as_skipped()
+            for stop in written:
+                progress.advance(stop - start)
+                start = stop
+        self.reasons = self._noted_as_skipped()
+        if len(self.contents.bad):
+            self.contents.bad[list(self.reasons)] = True
+
+    def clear(self) -> None:
+        for path in self.folder / "skipped", *self.folder.glob("*.spill"):
+            path.unlink(missing_ok=True)
 
     def _blocks(self, start: int) -> Iterator[_Placed]:
         for first, (_, _, part) in zip(self.plan.rows.starts.tolist(), self.plan.rows.parts, strict=False):
+            if self.plan.repeats is not None and self.plan.repeats[first : first + part.rows].all():
+                continue
             for row, block in blocks_of(part, max(0, start - first)):
                 yield _Placed(part, first, row, block)
 
-    def _quantised(self, placed: _Placed, *, resize: bool, skip_bad: bool) -> tuple[Records, dict[int, str]]:
+    def _quantised(self, placed: _Placed, *, resize: bool, skip_bad: bool) -> _Quantised:
         (part, first, row, block), encoding = placed, self.plan.encoding
         patches = prepare(block, encoding.shape, resize=resize, largest=largest_value(encoding))
         if patches.bad and not skip_bad:
             bad, reason = next(iter(patches.bad.items()))
             raise PatchmillError(f"{part.locate(row + bad)}: {reason}. Mend it, or leave it out with --skip-bad")
         records = quantise(patches, encoding)
-        records["checksum"] = _checksums(records, range(first + row, first + row + len(records)))
+        start = first + row
+        records["checksum"] = _checksums(records, range(start, start + len(records)))
+        self._note_contents(slice(start, start + len(records)), records)
         if isinstance(block, BadRows) and block.spoils_part:
-            return records, dict.fromkeys(range(first, first + part.rows), block.reason)
-        return records, {first + row + bad: reason for bad, reason in patches.bad.items()}
+            return _Quantised(start, records, dict.fromkeys(range(first, first + part.rows), block.reason))
+        return _Quantised(start, records, {start + bad: reason for bad, reason in patches.bad.items()})
+
+    def _note_contents(self, rows: Indices | slice, records: Records) -> None:
+        if len(self.contents.digests):
+            self.contents.digests[rows] = patch_digests(records["pixels"], records["range"])
+            self.contents.flat[rows] = records["low"] == records["high"]
 
     def _note_skipped(self, skipped: dict[int, str]) -> None:
         if skipped:
@@ -125,14 +153,15 @@ class Spill:
             if shard in self.rows:
                 offset = int(np.searchsorted(self.rows[shard], start)) * self.record.itemsize
                 _write_rows(self.path(shard), offset, [rows[row] for row in among.tolist()])
-        return len(rows)
+        return start + len(rows)
 
     def _first_missing_row(self) -> int:
-        first = len(self.plan.rows)
+        first = 0 if len(self.contents.digests) and not self.rows else len(self.plan.rows)
         for shard, rows in self.rows.items():
             records = self.records(shard)
             wrong = np.flatnonzero(records["checksum"] != _checksums(records, rows[: len(records)].tolist()))
             whole = wrong[0] if len(wrong) else len(records)
+            self._note_contents(rows[:whole], records[:whole])
             if whole < len(rows):
                 first = min(first, int(rows[whole]))
         return first
@@ -143,9 +172,12 @@ def _keep_freed_memory() -> None:
     np.empty(31 * 2**20, np.uint8)
 
 
-def _batches(blocks: Iterable[tuple[Records, dict[int, str]]], start: int) -> Iterator[_Batch]:
+def _batches(blocks: Iterable[_Quantised], start: int) -> Iterator[_Batch]:
     batch = _Batch(start, [], {})
-    for records, skipped in blocks:
+    for first, records, skipped in blocks:
+        if first != batch.start + len(batch.rows):
+            yield batch
+            batch = _Batch(first, [], {})
         batch.rows.extend(_as_bytes(records))
         batch.skipped.update(skipped)
         if len(batch.rows) * records.itemsize >= FLUSH_BYTES:

@@ -5,6 +5,10 @@ import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from patchmill.ingest.base.durable import sole_writer, write_atomically
 from patchmill.ingest.base.errors import DamagedCorpusError, PatchmillError
@@ -19,11 +23,16 @@ class Workspace:
     def __init__(self, out: Path, job: str, *, append: bool, overwrite: bool) -> None:
         self.out, self.folder, self.job = out, out / WORK_FOLDER, job
         self._note = self.folder / "job.json"
-        note = json.loads(self._note.read_bytes()) if self._note.exists() else None
+        note = _read_note(self._note)
         current = Manifest.of_corpus(out) if append else None
         if current is None and (out / MANIFEST).exists():
             with suppress(DamagedCorpusError):
                 current = Manifest.read(out / MANIFEST)
+
+        if note is None and self._note.exists():  # damaged: what no manifest can have listed is unfinished
+            newest = max(corpus_files(out).values(), default=-1)
+            if newest > current.generation if current else not (out / MANIFEST).exists():
+                note = {"job": None, "generation": newest}
 
         swapped = note is not None and current is not None and note["generation"] == current.generation
         self._unfinished: int | None = note["generation"] if note is not None and not swapped else None
@@ -52,6 +61,14 @@ class Workspace:
         self.folder.mkdir()
         write_atomically(self._note, json.dumps({"job": self.job, "generation": self.generation}).encode())
 
+    def repeats(self) -> NDArray[np.bool_] | None:
+        """The rows to leave out, once all have been read."""
+        path = self.folder / "repeats"
+        return np.unpackbits(np.fromfile(path, np.uint8)).view(bool) if path.exists() else None
+
+    def keep_repeats(self, repeats: NDArray[np.bool_]) -> None:
+        write_atomically(self.folder / "repeats", np.packbits(repeats).tobytes())
+
     def check_space(self, needed: int) -> None:
         made = [path for path, generation in corpus_files(self.out).items() if generation == self.generation]
         needed -= sum(path.stat().st_size for path in [*made, *self.folder.glob("*.spill")])
@@ -69,6 +86,13 @@ class Workspace:
             for path in sorted(self.folder.iterdir(), key=lambda path: path == self._note):
                 path.unlink()
             self.folder.rmdir()
+
+
+def _read_note(path: Path) -> dict[str, Any] | None:
+    with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
+        note = json.loads(path.read_bytes())
+        return {"job": note["job"], "generation": int(note["generation"])}
+    return None
 
 
 def unlisted(folder: Path, manifest: Manifest) -> dict[Path, int]:

@@ -56,11 +56,16 @@ def row_digests(rows: Iterable[Any], seeds: Iterable[int]) -> Iterator[int]:
     return map(xxhash.xxh3_64_intdigest, rows, seeds)
 
 
+def patch_digests(pixels: NDArray[Any], ranges: NDArray[np.float32]) -> NDArray[np.uint64]:
+    """Equal for patches that are stored alike, whatever their masks."""
+    seeds = np.ascontiguousarray(ranges).view(np.uint64).ravel().tolist()
+    return np.fromiter(row_digests(pixels, seeds), np.uint64, len(pixels))
+
+
 def index_shard(tar: Bytes, name: str, encoding: Encoding) -> Indexes:
     samples: list[dict[str, Any]] = []
     origins: list[Origin] = []
-    digests: list[int] = []
-    flat, is_reference, angles = [], [], []
+    digests, flat, is_reference, angles = [], [], [], []
     walked = list(extents(tar))
     for extent in walked:
         sample = decode(tar, extent, encoding)
@@ -81,7 +86,7 @@ def index_shard(tar: Bytes, name: str, encoding: Encoding) -> Indexes:
         )
         origins += sample.origins
         rows = sample.pixels.reshape(len(sample), -1)
-        digests += row_digests(rows, sample.range.view(np.uint64).ravel().tolist())
+        digests.append(patch_digests(rows, sample.range))
         flat.append(_are_flat(rows))
         is_reference.append(sample.is_reference)
         angles.append(sample.angles)
@@ -92,7 +97,7 @@ def index_shard(tar: Bytes, name: str, encoding: Encoding) -> Indexes:
         "file": pa.array([printable(origin.file) for origin in origins]).dictionary_encode().take(origin_of),
         "key": pa.array([printable(origin.key) for origin in origins]).dictionary_encode().take(origin_of),
         "row": pa.array([row for origin in origins for row in origin.rows], pa.int64()),
-        "digest": pa.array(digests, pa.uint64()),
+        "digest": np.concatenate(digests),
         "flat": np.concatenate(flat),
     }
     # A shard without these has the index of format version 1.

@@ -39,7 +39,9 @@ def pairs_of(corpus: Corpus) -> dict[str, Indices]:
                 patch_of_row = _patch_of_row(corpus, source)
                 for name, among in groups(names.indices.to_numpy()[of_source]):
                     pairs = patch_of_row[rows[of_source[among]]]
-                    found[f"{corpus.manifest.sources[source].name}/{names.dictionary[name]}"] = pairs[pairs.min(1) >= 0]
+                    if patch_of_row.max() >= 0:  # or else the source only repeated another
+                        title = f"{corpus.manifest.sources[source].name}/{names.dictionary[name]}"
+                        found[title] = pairs[pairs.min(1) >= 0]
     return found
 
 

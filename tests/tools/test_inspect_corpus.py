@@ -49,7 +49,7 @@ def test_many_view_counts_are_binned_by_doublings(tmp_path):
 def test_each_planted_hazard_is_found_and_named(tmp_path):
     train, val, confusers = noise(9), noise(4, seed=1), noise(6, seed=2)
     train[2] = train[0]  # under another identity
-    train[5] = train[4]  # within one identity, which is harmless
+    train[5] = train[4]  # within one identity
     train[3] = train[7] = confusers[5] = 9  # flat, and so not also copies
     confusers[0], confusers[2], confusers[3], val[1] = train[1], confusers[1], confusers[1], train[6]
     corpus = corpus_of(
@@ -61,6 +61,7 @@ def test_each_planted_hazard_is_found_and_named(tmp_path):
     assert harms(corpus) == {
         "leaked_identities": (1, [[("Zoë", t, 6), ("Zoë", v, 0)]]),
         "copies_under_different_identities": (1, [[("a", t, 0), ("b", t, 2)]]),
+        "copies_within_an_identity": (1, [[("c", t, 4), ("c", t, 5)]]),
         "copies_of_views_among_confusers": (1, [[("None", t, 0), ("a", t, 1)]]),
         "copies_among_confusers": (1, [[("None", t, 1), ("None", t, 2)]]),
         "copies_across_splits": (1, [[("Zoë", t, 6), ("Zoë", v, 1)]]),

@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from training import ON_CARD, assert_same_run, make_corpus, metrics, patchmill, start_training
+from training import ON_CARD, assert_same_run, make_corpus, metrics, patchmill, start_training, write_source
 
 from patchmill.ingest import ingest
 from patchmill.train import load_model
@@ -101,7 +101,8 @@ def test_embed_agrees_with_the_cpus(folder, run, tmp_path, source):
 
 
 def test_export_computes_its_threshold_on_the_card(folder, tmp_path, capsys):
-    corpus = ingest([folder / "train.h5", shutil.copy(folder / "masked/train.h5", tmp_path / "val.h5")], tmp_path / "c")
+    write_source(tmp_path / "val.h5", side=64, masked=True, seed=1)
+    corpus = ingest([folder / "train.h5", tmp_path / "val.h5"], tmp_path / "c")
     flags = "--steps", 2, "--validate-every", 0
     assert patchmill("train", corpus.path, "--out", tmp_path / "run", *ON_CARD, *flags) == 0
     capsys.readouterr()

@@ -105,6 +105,7 @@ def _comparison_lines(comparison: Report) -> Iterator[str]:
         yield from (f"  {example}" for example in examples)
     else:
         skipped = f"; {counted(comparison['skipped'], 'bad row')} skipped" if comparison["skipped"] else ""
+        skipped += f"; {counted(comparison['repeats'], 'row')} held from another file" if comparison["repeats"] else ""
         yield (
             f"{source} agrees with the corpus in every label and pixel of {compared}, "
             f"with a rounding error of {comparison['largest_error']:.3g} at most{skipped}"

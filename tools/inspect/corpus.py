@@ -34,6 +34,10 @@ HAZARDS = {
         "identical patches under different identities",
         "The loss pushes each away from its own copy. Merge the identities, or drop a copy.",
     ),
+    "copies_within_an_identity": (
+        "identical patches within one identity",
+        "Each matches its copy perfectly, which flatters the scores. Drop the copies.",
+    ),
     "copies_of_views_among_confusers": (
         "labelled patches with an identical copy among the confusers",
         "The loss pushes each away from its own copy. Drop the confuser.",

@@ -93,8 +93,12 @@ def _copies(corpus: Corpus, labels: Indices, splits: Indices, flat: NDArray[np.b
     samples = np.repeat(np.arange(len(corpus), dtype=np.int32), corpus.views)[patches]
     labels, everywhere = labels[samples], slice(None)
     confuser = labels == CONFUSER
+    # Equal digests keep the corpus's order, so an identity's own copies lie side by side.
+    twins = (digests[1:] == digests[:-1]) & (samples[1:] == samples[:-1]) & ~confuser[1:]
+    has_twin = (np.r_[twins, False] | np.r_[False, twins])[: len(patches)]
     for kind, among, owners in (
         ("copies_under_different_identities", ~confuser, labels),
+        ("copies_within_an_identity", has_twin, patches),
         ("copies_of_views_among_confusers", everywhere, confuser),
         ("copies_among_confusers", confuser, patches),
         ("copies_across_splits", everywhere, splits[samples]),

@@ -24,8 +24,8 @@ PIXELS = noise(9, 12, 10)
 LABELS = [4, 7, 4, -1, 7, 9, 4, -1, 9]
 
 
-def as_hdf5(folder):
-    return write_hdf5(folder / "a.h5", patches=PIXELS, labels=LABELS)
+def as_hdf5(folder, pixels=PIXELS):
+    return write_hdf5(folder / "a.h5", patches=pixels, labels=LABELS)
 
 
 def as_npz(folder):
@@ -224,7 +224,7 @@ def test_a_pair_with_a_skipped_patch_is_left_out(tmp_path):
 
 @pytest.mark.parametrize("append", [False, True])
 def test_a_number_and_its_text_are_one_label(tmp_path, folder, caplog, append):
-    sources, out = [as_images(folder), as_hdf5(folder)], tmp_path / "corpus"
+    sources, out = [as_images(folder), as_hdf5(folder, 255 - PIXELS)], tmp_path / "corpus"
     for some in ([sources[0]], [sources[1]]) if append else (sources,):
         ingest(some, out, append=out.exists())
     assert views_by_label(Corpus(out)) == {"4": 6, "7": 4, "9": 4}
@@ -233,7 +233,7 @@ def test_a_number_and_its_text_are_one_label(tmp_path, folder, caplog, append):
 
 
 def test_equal_labels_can_be_kept_apart(tmp_path, folder):
-    corpus = ingest([as_images(folder), as_hdf5(folder)], tmp_path / "corpus", equal_labels="distinct")
+    corpus = ingest([as_images(folder), as_hdf5(folder, 255 - PIXELS)], tmp_path / "corpus", equal_labels="distinct")
     assert sorted(corpus.views[corpus.identities()]) == [2, 2, 2, 2, 3, 3]
 
 

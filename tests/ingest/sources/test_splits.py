@@ -88,7 +88,8 @@ def test_forcing_declared_splits_into_train_is_said_aloud(tmp_path, table, caplo
 
 
 def test_sources_get_their_own_splits_and_confusers_keep_them(tmp_path):
-    sources = [save_npz(tmp_path / f"{name}.npz", PATCHES, confusers=PATCHES[:n]) for n, name in enumerate("ab", 1)]
+    patches = {"a": (PATCHES, PATCHES[:1]), "b": (1 - PATCHES, 1 - PATCHES[:2])}
+    sources = [save_npz(tmp_path / f"{name}.npz", views, confusers=rest) for name, (views, rest) in patches.items()]
     corpus = ingest(sources, tmp_path / "corpus", split={"b.npz": "validation"})
     assert corpus.splits == {
         "train": {"patches": 4, "identities": 2, "confusers": 1},

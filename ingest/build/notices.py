@@ -1,0 +1,86 @@
+"""What ingest says of its plan, and of the corpus that came of it."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from patchmill.ingest.base.progress import format_bytes, log
+from patchmill.ingest.build.boards import stored_boards, torn_boards
+from patchmill.ingest.build.plan import Plan
+from patchmill.ingest.build.request import Request
+from patchmill.ingest.corpus.reading import Corpus, Indices
+from patchmill.ingest.sources.folders import some_of
+from patchmill.ingest.sources.labels.values import spaced_alike
+from patchmill.ingest.sources.source import Source, board_of
+from patchmill.ingest.sources.splits import chosen_split
+
+NEARLY_ALL = 0.9
+MANY_COPIES = 0.05
+"""As a share of the patches that are not flat."""
+
+
+def announce(plan: Plan, sources: Sequence[Source], request: Request) -> None:
+    splits = Counter(identity.split for identity in plan.identities if identity.label is not None)
+    size = format_bytes(sum(shard.size for shard in plan.shards))
+    log.info(f"identities by split: {', '.join(f'{name} {n:,}' for name, n in splits.items()) or 'none'}; about {size}")
+    for name in splits.keys() - {"train", "val", "test"}:
+        log.warning(f"the split {name!r} is kept under that name: training draws only from train")
+    for _, source, part in plan.rows.parts:
+        declared = {part.split} if isinstance(part.split, str) else set(part.split or ())
+        if chosen_split(source.path, request.split) == "train" and (held := sorted(declared - {"train"})):
+            log.warning(f"{part.file} declares the split {', '.join(held)}, but --split puts it into train")
+    if any(part.is_reference for _, _, part in plan.rows.parts) or (plan.base and plan.base.has_references):
+        placed = {(board_of(identity.label), identity.split) for identity in plan.identities}
+        if torn := some_of(torn_boards(placed | stored_boards(plan.base))):
+            log.warning(
+                f"the boards {torn} lie in several splits, but a reference serves only its own; see --val-boards"
+            )
+    if plan.respelled:
+        label, spelled = next(iter(plan.respelled.items()))
+        log.warning(f"{len(plan.respelled):,} labels join others that read the same, as {label!r} joins {spelled!r}")
+    if alike := spaced_alike(plan.labels):
+        pairs = some_of([f"{a!r} and {b!r}" for a, b in alike], 3)
+        log.warning(f"these labels differ only in their spaces, and are separate identities: {pairs}")
+    if len(sources) == 1 and plan.base is None:
+        return
+    if request.equal_labels == "distinct":
+        log.info("equal labels in different sources are distinct identities (--equal-labels same would join them)")
+        return
+    log.info("equal labels in different sources of a split are one identity (--equal-labels distinct keeps them apart)")
+    for source in sources:
+        if source.local_labels:
+            log.info(f"the labels of {source.path} only count its own identities, so they join no other source's")
+
+
+def last_look(corpus: Corpus) -> Iterator[str]:
+    """Signs that a source was misread, whatever its format."""
+    for split in corpus.splits:
+        identities = corpus.identities(split)
+        has_reference = corpus.reference_view[identities] >= 0
+        tracked = identities[~has_reference | (corpus.views[identities] > 1)]  # a reference may await its tracks
+        yield from (f"in {split}, {doubt}" for doubt in _odd_views(corpus.views[tracked]))
+    digests = corpus.patch_index["digest"].to_numpy()[~corpus.patch_index["flat"].to_numpy()]
+    digests.sort()
+    if (copies := np.count_nonzero(digests[1:] == digests[:-1])) > MANY_COPIES * len(digests):
+        yield (
+            f"{copies:,} of {corpus.views.sum():,} patches are exact copies of others, which flatters every score. "
+            "If a source holds its patches twice, choose one set with --patches-key or --confusers-key, or leave a "
+            f"file out; `patchmill inspect {corpus.path}` shows where they are"
+        )
+
+
+def _odd_views(views: Indices) -> Iterator[str]:
+    singles, largest = np.count_nonzero(views == 1), np.sort(views)[-2:].sum()
+    if len(views) > 2 and singles >= NEARLY_ALL * len(views):
+        yield (
+            f"{singles:,} of {len(views):,} identities have one view, and so nothing to match. If the labels number "
+            "the rows, choose others with --labels-key; if the views lie along another axis, name it with --axes"
+        )
+    elif len(views) and largest >= NEARLY_ALL * views.sum():
+        alone = views.max() >= NEARLY_ALL * views.sum()
+        few = f"one identity holds {views.max():,}" if alone else f"two identities hold {largest:,}"
+        yield (
+            f"{few} of the {views.sum():,} labelled patches. If the labels are a flag or a class, choose others with "
+            "--labels-key, or mark confusers with --confusers-key; if a row holds several views, say so with --axes"
+        )

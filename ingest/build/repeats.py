@@ -1,0 +1,147 @@
+"""Rows that another file has already given: stored twice, they would be each other's perfect positives.
+
+A row is known by its pixels as stored and the last field of its label. Every corpus's indexes hold both, and neither
+depends on a file's name or place.
+"""
+
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import log
+from patchmill.ingest.build.plan import Plan, SourceRows
+from patchmill.ingest.corpus.reading import Corpus, Indices
+from patchmill.ingest.sources.folders import some_of
+from patchmill.ingest.sources.source import Label, last_field
+
+Digests = NDArray[np.uint64]
+Flags = NDArray[np.bool_]
+
+
+class RepeatedSourceError(PatchmillError):
+    """Leaving the repeats out is no remedy: nothing would be left, or it is unclear which to keep."""
+
+
+class Contents(NamedTuple):
+    """What reading has shown of each row."""
+
+    digests: Digests
+    flat: Flags
+    bad: Flags
+
+
+def label_keys(labels: Iterable[Label | None]) -> Digests:
+    """What a patch's digest is combined with. The fields before the last may be a file's name."""
+    return _hashes(None if label is None else str(last_field(label)) for label in labels)
+
+
+def stored_keys(corpus: Corpus) -> Digests:
+    of_samples = label_keys(map(corpus.label, range(len(corpus))))
+    keys: Digests = corpus.patch_index["digest"].to_numpy() ^ of_samples.repeat(corpus.views)
+    return keys
+
+
+def find_repeats(plan: Plan, contents: Contents) -> Flags:
+    """The rows to leave out. Files that merely have some patches in common are kept whole."""
+    rows, keys = plan.rows, _keys(plan, contents)
+    old, repeats = len(keys) - len(rows), np.zeros(len(rows), bool)
+    if np.diff(np.sort(keys)).all():
+        return repeats
+    first = _first_alike(keys)
+    part_of = np.concatenate([_stored_parts(plan.base), old + np.arange(len(rows.parts)).repeat(np.diff(rows.starts))])
+    sizes, distinct = np.bincount(part_of), np.bincount(part_of[first == np.arange(len(keys))], minlength=1)
+    file_starts: dict[object, int] = {}
+    holders: dict[str, str] = {}
+    for (number, _, part), (start, stop) in zip(rows.parts, pairwise(rows.starts.tolist()), strict=True):
+        originals, bad, flat = first[old + start : old + stop], contents.bad[start:stop], contents.flat[start:stop]
+        known = (originals < old + file_starts.setdefault((number, part.file), start)) & ~bad
+        if not known.any():
+            continue
+        earlier, shared = np.unique(part_of[np.unique(originals[known])], return_counts=True)
+        # Blank patches are alike by chance, so they prove nothing, unless they are as many too.
+        telling, original = part_of[originals[known & ~flat]], int(originals[np.argmax(known)])
+        if (known | bad).all() and (len(telling) or part.rows in sizes[earlier]):
+            repeats[start:stop] = True
+            if original >= old and not part.is_reference:
+                _check_same_split(plan, original - old, start + int(np.argmax(known)))
+        elif np.isin(earlier[shared == distinct[earlier]], telling).any():  # it has grown from an earlier part
+            repeats[start:stop] = known
+        else:
+            continue
+        holders.setdefault(str(part.file), _file_of(plan, original, old))
+    _keep_own_references(plan, repeats)
+    _report(rows, repeats, contents.bad, holders)
+    return repeats
+
+
+def _hashes(values: Iterable[str | None]) -> Digests:
+    return np.fromiter((xxhash.xxh3_64_intdigest(ascii(value).encode()) for value in values), np.uint64)
+
+
+def _keys(plan: Plan, contents: Contents) -> Digests:
+    """The corpus's rows, then the sources'. A reference serves only its own split, so each split may have it."""
+    keys = contents.digests ^ label_keys(identity.label for identity in plan.identities)[plan.sample_of_row]
+    keys[contents.bad] = np.flatnonzero(contents.bad)
+    base, references = plan.base, np.flatnonzero(plan.rows.is_reference)
+    stored = stored_keys(base) if base else keys[:0]
+    if base and base.has_references:
+        held = np.flatnonzero(base.patch_index["reference"].fill_null(False).to_numpy())
+        stored[held] ^= _hashes(base.index["split"].to_pylist())[base.locate(held)[0]]
+    references = references[~np.isin(keys[references], stored)]  # format version 1 holds references as plain views
+    keys[references] ^= _hashes(identity.split for identity in plan.identities)[plan.sample_of_row[references]]
+    return np.concatenate([stored, keys])
+
+
+def _first_alike(keys: Digests) -> Indices:
+    _, firsts, kinds = np.unique(keys, return_index=True, return_inverse=True)
+    return firsts[kinds]
+
+
+def _stored_parts(base: Corpus | None) -> Indices:
+    """A number for each array, table or image that a corpus's patches came from."""
+    if base is None:
+        return np.empty(0, np.int64)
+    parts: Indices = base.patch_index["source"].to_numpy().astype(np.int64)
+    for name in "file", "key":
+        names = base.patch_index[name].combine_chunks()
+        parts = np.unique(parts * len(names.dictionary) + names.indices.to_numpy(), return_inverse=True)[1]
+    return parts
+
+
+def _file_of(plan: Plan, row: int, old: int) -> str:
+    if plan.base is not None and row < old:
+        return f"{plan.base.patch_index['file'][row]}, which the corpus already holds"
+    return plan.rows.origins(np.array([row - old]))[0].file
+
+
+def _check_same_split(plan: Plan, *alike: int) -> None:
+    files = [plan.rows.origins(np.array([row]))[0].file for row in alike]
+    splits = [plan.identities[plan.sample_of_row[row]].split for row in alike]
+    if splits[0] != splits[1]:
+        raise RepeatedSourceError(
+            f"{files[1]} repeats the patches of {files[0]}, so they would be in both {splits[0]} and {splits[1]}; "
+            "leave one of the two out"
+        )
+
+
+def _keep_own_references(plan: Plan, repeats: Flags) -> None:
+    """An identity that joins no other source's cannot borrow its reference."""
+    alone = np.array([identity.scope is not None for identity in plan.identities])
+    alone &= np.bincount(plan.sample_of_row[~repeats], minlength=len(alone)) > 0
+    repeats[plan.rows.is_reference & alone[plan.sample_of_row]] = False
+
+
+def _report(rows: SourceRows, repeats: Flags, bad: Flags, holders: dict[str, str]) -> None:
+    if not repeats.any():
+        return
+    file, holder = next(iter(holders.items()))
+    example = f"{file} has the patches of {holder}"
+    if (repeats | bad).all():
+        raise RepeatedSourceError(f"there is nothing new to add: {example}")
+    others = f"; the others are in {some_of(list(holders)[1:], 3)}" if len(holders) > 1 else ""
+    log.warning(f"left out {repeats.sum():,} of {len(rows):,} patches as repeats: {example}{others}")
