@@ -1,37 +1,15 @@
 """Turn source files into a corpus. If it is cut off, the same command carries on."""
 
 import argparse
-import re
 from dataclasses import asdict
 
-from patchmill.ingest.base.environment import byte_size
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import format_bytes
+from patchmill.ingest.build.arguments import patch_size, radii, shard_size
 from patchmill.ingest.build.passes import ingest
 from patchmill.ingest.build.request import CHOICES, Request
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.sources.source import NEGATIVE_LABELS, ReadOptions
-
-
-def patch_size(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"(\d+)(?:[x×](\d+))?", text.strip().lower())
-    if match is None:
-        raise argparse.ArgumentTypeError(f"{text!r} is no patch size; write it like 64, or 64x32 for height and width")
-    return int(match[1]), int(match[2] or match[1])
-
-
-def shard_size(text: str) -> int:
-    if text.strip().isdecimal() and int(text) < 4096:
-        raise argparse.ArgumentTypeError(f"{text} bytes is less than one sample; give a unit, like {text}MB")
-    return byte_size(text)
-
-
-def radii(text: str) -> tuple[float, float]:
-    try:
-        inner, outer = map(float, text.split(","))
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is no pair of radii; write them like 2,96") from None
-    return inner, outer
 
 
 def boards(text: str) -> list[str]:

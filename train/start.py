@@ -10,6 +10,7 @@ import torch
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
+from patchmill.ingest.corpus.runs import forget_run
 from patchmill.train.engine import start_device
 from patchmill.train.evaluate.validation import Scores, open_validation
 from patchmill.train.job.launch import Launch
@@ -67,6 +68,7 @@ def run_training(
             settings = same_run(run, last or best, settings, corpus, placement.extend)
         if last is not None and last.step == settings.steps:
             log.info(f"{out} has already finished")
+            forget_run(corpus.path, out)
             return Ending(last.step, Scores(**best.scores) if best and best.scores else None)
 
         net = last.network(network) if last else first_network(settings, corpus, network)
@@ -90,6 +92,8 @@ def run_training(
         batches = stack.enter_context(closing(feed.stream(recorder.step, settings.steps)))
         reason = trainer.run(batches, validation, recorder, Pacer(stopper, ranks, device, bool(plan.engine.compiled)))
         recorder.finish()
+        if ranks.leads and recorder.step == settings.steps:
+            forget_run(corpus.path, out)
         return Ending(recorder.step, recorder.best, name_of(reason) if reason else None)
 
 

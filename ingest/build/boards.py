@@ -78,11 +78,12 @@ def held_splits(source: Source, held: Mapping[str, str], tracks: Mapping[Label, 
             of_files[part.file].update(np.unique(rows.codes[part.labels.codes != CONFUSER]).tolist())
     left = 0
     for part, rows in zip(source.parts, found, strict=True):
-        if part.labels is not None and part.boards is None:
+        if part.labels is not None:
+            loose = (part.labels.codes == CONFUSER) & (part.boards is None or part.boards.codes == CONFUSER)
             if len(codes := of_files[part.file]) == 1:
-                rows.codes[part.labels.codes == CONFUSER] = min(codes)
+                rows.codes[loose] = min(codes)
             elif codes:
-                left += part.labels.confuser_count
+                left += max(0, int(loose.sum()) - part.labels.missing)
     if left:
         log.warning(f"{source.path}: {left:,} confusers name no board and lie among several, so they keep their split")
     return list(found)

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Literal, cast
+from typing import Literal
 
 import numpy as np
 
@@ -17,8 +17,9 @@ from patchmill.ingest.base.durable import atomic_write, sole_writer, write_atomi
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.threads import default_workers, ordered_map
+from patchmill.ingest.build import arguments
+from patchmill.ingest.build.arguments import converted
 from patchmill.ingest.build.boards import held_boards
-from patchmill.ingest.build.geometry import Radii
 from patchmill.ingest.build.notices import announce, last_look
 from patchmill.ingest.build.plan import Plan
 from patchmill.ingest.build.repeats import RepeatedSourceError, find_repeats
@@ -32,7 +33,6 @@ from patchmill.ingest.corpus.pairs import pairs_table
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.remote.url import folder_to_change
 from patchmill.ingest.sources import open_source
-from patchmill.ingest.sources.folders import composed
 from patchmill.ingest.sources.source import ReadOptions, Source
 from patchmill.ingest.sources.survey import Survey, survey
 
@@ -46,8 +46,8 @@ def ingest(
     split: str | Mapping[str, str] | None = None,
     pixels: str | None = None,
     compress: str | None = None,
-    shard_size: int = Request.shard_size,
-    size: int | tuple[int, int] | None = None,
+    shard_size: int | str = Request.shard_size,
+    size: int | str | tuple[int, int] | None = None,
     geometry: str | None = None,
     patches_key: str | None = None,
     labels_key: str | Sequence[str] = (),
@@ -71,27 +71,29 @@ def ingest(
     """
     options = ReadOptions(
         patches_key=patches_key,
-        labels_key=tuple(labels_key.split(",") if isinstance(labels_key, str) else labels_key),
+        labels_key=converted("labels_key", arguments.names, labels_key) or (),
         confusers_key=confusers_key,
         axes=axes,
         track_ids=track_ids,
         negative_labels=negative_labels,
     )
+    shard_bytes = converted("shard_size", arguments.shard_size, shard_size)
+    workers = converted("workers", arguments.whole_number, workers)
     request = Request(
         options=options,
-        split={str(key): name for key, name in split.items()} if isinstance(split, Mapping) else split,
+        split=converted("split", arguments.splits, split),
         pixels=pixels,
         compress=compress,
-        shard_size=shard_size,
-        size=(size, size) if isinstance(size, int) else size and (size[0], size[1]),
+        shard_size=Request.shard_size if shard_bytes is None else shard_bytes,
+        size=converted("size", arguments.patch_size, size),
         geometry=geometry,
-        radii=None if radii is None else cast(Radii, tuple(map(float, radii))),
-        val_boards=_boards(val_boards),
-        test_boards=_boards(test_boards),
+        radii=converted("radii", arguments.radii, radii),
+        val_boards=converted("val_boards", arguments.boards, val_boards) or (),
+        test_boards=converted("test_boards", arguments.boards, test_boards) or (),
         equal_labels=equal_labels,
-        skip_bad=skip_bad,
-        append=append,
-        overwrite=overwrite,
+        skip_bad=bool(skip_bad),
+        append=bool(append),
+        overwrite=bool(overwrite),
     )
     folder, opened = folder_to_change(out, "ingest into a folder, and upload that"), []
     for path in [sources] if isinstance(sources, str | os.PathLike) else sources:
@@ -100,11 +102,6 @@ def ingest(
     if not opened:
         raise PatchmillError("there are no sources to ingest")
     return build(opened, folder, request, workers)
-
-
-def _boards(given: str | Iterable[str]) -> tuple[str, ...]:
-    names = [name.strip() for name in given.split(",")] if isinstance(given, str) else given
-    return tuple(composed(str(name)) for name in names)
 
 
 def build(sources: Sequence[Source], out: Path, request: Request, workers: int | None = None) -> Corpus:

@@ -14,6 +14,7 @@ from patchmill.ingest.base.durable import sole_writer, write_atomically
 from patchmill.ingest.base.errors import DamagedCorpusError, PatchmillError
 from patchmill.ingest.base.progress import format_bytes, log
 from patchmill.ingest.corpus.manifest import MANIFEST, WORK_FOLDER, Manifest, corpus_files
+from patchmill.ingest.corpus.runs import run_notes
 from patchmill.ingest.remote.url import folder_to_change
 
 
@@ -103,17 +104,35 @@ def unlisted(folder: Path, manifest: Manifest) -> dict[Path, int]:
     return {path: path.stat().st_size for path in old if path.name not in kept}
 
 
+def prunable(folder: Path, manifest: Manifest) -> dict[Path, int]:
+    """The unlisted files that no unfinished run needs."""
+    needed = {name for note in run_notes(folder) for name in note.files}
+    return {path: size for path, size in unlisted(folder, manifest).items() if path.name not in needed}
+
+
 def remove_unlisted(folder: Path, manifest: Manifest) -> int:
     """Returns the bytes freed."""
-    sizes = unlisted(folder, manifest)
+    sizes = prunable(folder, manifest)
     for path in sizes:
         path.unlink()
+    left = unlisted(folder, manifest)
+    for note in run_notes(folder):
+        if spared := sum(size for path, size in left.items() if path.name in note.files):
+            log.warning(
+                f"spared {format_bytes(spared)} of replaced shards for the unfinished run {note.run}. Prune once it "
+                f"has finished; or give it up by deleting {note.path}, or all runs with `patchmill prune --force`"
+            )
     return sum(sizes.values())
 
 
-def prune(corpus: str | os.PathLike[str]) -> int:
-    """Delete the shards that appends have replaced. Runs that started before those appends cannot resume after it."""
+def prune(corpus: str | os.PathLike[str], *, force: bool = False) -> int:
+    """Delete the shards that have been replaced. With `force`, also those that unfinished runs need."""
     folder = folder_to_change(corpus, "prune the folder that was uploaded, and sync it again")
     Manifest.of_corpus(folder)
     with sole_writer(folder, "ingest"):
-        return remove_unlisted(folder, Manifest.of_corpus(folder))
+        manifest = Manifest.of_corpus(folder)
+        for note in run_notes(folder) if force else ():
+            if not note.files <= manifest.files.keys():
+                log.warning(f"the unfinished run {note.run} can no longer resume")
+                note.path.unlink(missing_ok=True)
+        return remove_unlisted(folder, manifest)

@@ -27,7 +27,7 @@ def read_file(path: Place, entry: FileEntry, remedy: str = "restore it from a co
     if isinstance(path, Url):
         with open_cached(path, entry) as file:  # copied, so that the cache is free to evict it
             return np.frombuffer(file.read(), np.uint8)
-    data = read_unchecked(path, entry)
+    data = np.fromfile(path, np.uint8) if path.is_file() else None  # a mapped file could change while it is in use
     if data is None or FileEntry.of(data) != entry:
         raise DamagedCorpusError(f"{path} is {'missing' if data is None else 'damaged'}; {remedy}")
     return data

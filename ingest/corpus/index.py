@@ -1,6 +1,7 @@
 """A shard's Arrow and DALI indexes. They are a function of its tar alone, so a lost one can be made again."""
 
 import json
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,7 +43,7 @@ class Indexes(NamedTuple):
 
 def map_file(path: Path) -> Bytes:
     """A file's bytes, mapped read-only. Unlike `mmap`, Arrow keeps no descriptor open, so shards may be many."""
-    with pa.memory_map(str(path)) as file:
+    with pa.memory_map(os.fsencode(path)) as file:
         return np.frombuffer(file.read_buffer(), np.uint8)
 
 

@@ -5,7 +5,8 @@ import os
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +25,12 @@ from patchmill.ingest.corpus.sample import Bytes, Sample, decode, extents, label
 from patchmill.ingest.remote.fetching import SMALL_FILES_AT_ONCE, fetch_together, map_cached
 from patchmill.ingest.remote.url import Place, Url, place_of
 from patchmill.ingest.sources.source import Label
+
+
+class _Mapped(NamedTuple):
+    path: str
+    stamp: tuple[int, ...]
+    data: Bytes
 
 
 class Corpus:
@@ -59,7 +66,8 @@ class Corpus:
         self._at = {name: self.index[name].to_numpy() for name in columns}
         self._checksums = self.index["checksum"].to_numpy()
         self._verified = np.zeros(len(self), bool)
-        self._maps: dict[int, Bytes] = {}
+        self._maps: dict[int, _Mapped] = {}
+        self._doubts = 0
         self._tar_of: Callable[[int], Bytes] | None = None
 
     def __len__(self) -> int:
@@ -173,6 +181,7 @@ class Corpus:
     def distrust(self, shard: int) -> None:
         """Have a shard's samples checked again, because its bytes have been read anew."""
         self._verified[self.shard_of == shard] = False
+        self._doubts += 1
 
     @cached_property
     def _is_reference(self) -> NDArray[np.bool_]:
@@ -202,12 +211,12 @@ class Corpus:
         # A batch touches every shard, so all that can be is worked out once and only sliced for each.
         rows = np.argsort(self.shard_of[samples].astype(np.min_scalar_type(len(self.manifest.shards))), kind="stable")
         samples, views = samples[rows], views[rows]
-        shards, unverified = self.shard_of[samples], not self._verified[samples].all()
+        shards, doubts, unverified = self.shard_of[samples], self._doubts, not self._verified[samples].all()
         ranges = self._at["range_offset"][samples] + views * 8
         pixels = self._at["pixels_offset"][samples] + views * self.manifest.encoding.patch_bytes
         for first, stop in pairwise([*np.flatnonzero(np.diff(shards, prepend=-1)).tolist(), len(rows)]):
             tar, some = self._tar(int(shards[first])), slice(first, stop)
-            for sample in np.unique(samples[some]) if unverified else ():
+            for sample in np.unique(samples[some]) if unverified or self._doubts != doubts else ():
                 self._verify(sample, tar)
             yield Picks(tar, self._at, samples[some], views[some], rows[some], ranges[some], pixels[some])
 
@@ -235,12 +244,20 @@ class Corpus:
     def _tar(self, shard: int) -> Bytes:
         if self._tar_of is not None:
             return self._tar_of(shard)[: self.shard_size(shard)]
-        if shard not in self._maps:
-            path, entry = self._tar_file(shard)
-            if isinstance(path, Url):
-                return map_cached(path, entry)  # not kept, since the cache cannot evict what is mapped
-            self._maps[shard] = map_file(path)
-        return self._maps[shard]
+        # Touching a mapping past the end of its file is SIGBUS, so the file is looked at before each use.
+        if (mapped := self._maps.get(shard)) and _stamp(mapped.path) == mapped.stamp:
+            return mapped.data
+        path, entry = self._tar_file(shard)
+        if isinstance(path, Url):
+            return map_cached(path, entry)  # not kept, since the cache cannot evict what is mapped
+        whole_path = f"{self.location}/{path.name}"
+        stamp = _stamp(whole_path)
+        if stamp is None or len(data := map_file(Path(whole_path))) != entry.size:
+            raise self._damage(f"{path} has {'changed' if stamp else 'been deleted'} since the corpus was opened")
+        if mapped:
+            self.distrust(shard)
+        self._maps[shard] = _Mapped(whole_path, stamp, data)
+        return data
 
     def _stored(self, sample: int, tar: Bytes) -> Bytes:
         """Just the bytes that the sample's checksum covers: its neighbour's header may be damaged."""
@@ -260,6 +277,15 @@ class Corpus:
         return DamagedCorpusError(
             f"{what}. `patchmill verify {self.path}` lists the damage; restore those files or ingest again"
         )
+
+
+def _stamp(path: str) -> tuple[int, ...] | None:
+    """What changes whenever a file is written to or replaced."""
+    try:
+        found = os.stat(path)  # noqa: PTH116 (once a shard and a batch)
+    except FileNotFoundError:
+        return None
+    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
 def groups(keys: NDArray[Any]) -> Iterator[tuple[int, Indices]]:

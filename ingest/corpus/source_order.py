@@ -1,5 +1,6 @@
 """A corpus's patches, put back in the order of its sources."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -33,10 +34,16 @@ def write_labels(corpus: Corpus, patches: Indices, out: Path) -> None:
     """A CSV with a line for each of these rows of `patch_index`."""
     samples = corpus.index.select(["label", "split"]).take(corpus.locate(patches)[0])
     origins = corpus.patch_index.select(["file", "key", "row"]).take(patches)
+    columns = [*samples.columns, _as_text(origins["file"]), _as_text(origins["key"]), origins["row"]]
     with atomic_write(out) as file:
-        pyarrow.csv.write_csv(
-            pa.table(samples.columns + origins.columns, samples.schema.names + origins.schema.names), file
-        )
+        pyarrow.csv.write_csv(pa.table(columns, samples.schema.names + origins.schema.names), file)
+
+
+def _as_text(names: pa.ChunkedArray) -> pa.Array:
+    """An apostrophe goes before what a spreadsheet would run as a formula. No JSON label starts like one."""
+    coded = names.combine_chunks()
+    texts = [f"'{name}" if re.match(r"\s*[-+=@]|['\t\r]", name) else name for name in coded.dictionary.to_pylist()]
+    return pa.DictionaryArray.from_arrays(coded.indices, pa.array(texts, pa.string()))
 
 
 def _repeats(group: Indices, row: Indices) -> NDArray[np.bool_]:

@@ -9,8 +9,8 @@ from training import TINY, patchmill, write_source
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("slips")
-    for name in "train.h5", "val.h5":
-        write_source(folder / name)  # the same identities in both
+    for name, views in ("train.h5", (4, 4)), ("val.h5", (3, 5)):
+        write_source(folder / name, views=views * 15)  # the same identities in both
     assert patchmill("ingest", folder / "train.h5", folder / "val.h5", "--out", folder / "corpus") == 0
     assert patchmill("train", folder / "corpus", "--out", folder / "run", *TINY, "--steps", 1) == 0
     np.save(folder / "patches.npy", np.zeros((3, 16, 16), np.float32))

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
+from patchmill.ingest.build.arguments import patch_size
 from patchmill.ingest.build.request import Request
-from patchmill.ingest.command import add_read_arguments, patch_size, read_options
+from patchmill.ingest.command import add_read_arguments, read_options
 from patchmill.ingest.corpus.manifest import is_corpus
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.corpus.source_order import source_order, write_labels

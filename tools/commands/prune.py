@@ -1,6 +1,6 @@
-"""Delete the shards that appends have replaced.
+"""Delete the shards that appends have replaced, but for those that unfinished runs need.
 
-A run that started before those appends can then neither resume, nor be scored on identities that it held out of train.
+A finished run that started before those appends can then not be scored on identities that it held out of train.
 `patchmill inspect` says how much would be freed.
 """
 
@@ -13,9 +13,10 @@ from patchmill.ingest.remote.url import place_of
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("corpus", type=place_of, metavar="CORPUS", help="the corpus's folder")
+    parser.add_argument("--force", action="store_true", help="spare none, so that those runs can no longer resume")
     parser.set_defaults(command=command)
 
 
 def command(arguments: argparse.Namespace) -> None:
-    freed = prune(arguments.corpus)
+    freed = prune(arguments.corpus, force=arguments.force)
     print(f"{arguments.corpus}: {f'freed {format_bytes(freed)}' if freed else 'nothing to prune'}")

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from patchmill.ingest.base.progress import format_bytes
-from patchmill.ingest.build.workspace import unlisted
+from patchmill.ingest.build.workspace import prunable
 from patchmill.ingest.corpus.files import read_file
 from patchmill.ingest.corpus.pairs import pairs_of
 from patchmill.ingest.corpus.reading import Corpus
@@ -101,7 +101,7 @@ def _sizes(corpus: Corpus) -> dict[str, int]:
         "total": total,
         "shards": shards,
         "indexes": total - shards,
-        "prunable": sum(unlisted(corpus.path, corpus.manifest).values()) if isinstance(corpus.path, Path) else 0,
+        "prunable": sum(prunable(corpus.path, corpus.manifest).values()) if isinstance(corpus.path, Path) else 0,
     }
 
 

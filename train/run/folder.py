@@ -14,6 +14,7 @@ from patchmill.ingest.base.errors import DamagedCorpusError, PatchmillError
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.manifest import Manifest, is_corpus
 from patchmill.ingest.corpus.reading import Corpus
+from patchmill.ingest.corpus.runs import is_noted, note_run
 from patchmill.ingest.remote.url import place_of
 from patchmill.train.job.lease import Lease, leased
 from patchmill.train.run.checkpoint import BEST, LAST, PREVIOUS, Checkpoint, DamagedCheckpointError, latest
@@ -71,13 +72,14 @@ class RunFolder:
         return Manifest.read(self.path / MANIFEST) if (self.path / MANIFEST).is_file() else None
 
     def open_corpus(self, path: str | os.PathLike[str]) -> Corpus:
-        """The corpus at `path`: as it was when this run started, if it has been appended to since."""
+        """The corpus at `path`: as it was when this run started, if it has been appended to or overwritten since."""
         current, kept = Manifest.of_corpus(path), self.started_with()
-        if kept is None or kept.fingerprint not in current.ancestors:
+        if kept is None or kept.fingerprint == current.fingerprint:
             return Corpus(path, manifest=current)
-        log.warning(
-            f"{place_of(path)} has been appended to since this run started; the run keeps to the corpus as it was"
-        )
+        if not ((appended := kept.fingerprint in current.ancestors) or is_noted(place_of(path), self.path)):
+            return Corpus(path, manifest=current)
+        change = "appended to" if appended else "overwritten"
+        log.warning(f"{place_of(path)} has been {change} since this run started; the run keeps to the corpus as it was")
         try:
             return Corpus(path, manifest=kept)
         except DamagedCorpusError as error:
@@ -108,6 +110,7 @@ class RunFolder:
         write_atomically(self.path / RUN, json.dumps(about).encode() + b"\n")
         write_atomically(self.path / SETTINGS, settings.to_toml().encode())
         write_atomically(self.path / MANIFEST, corpus.manifest.to_bytes())
+        note_run(corpus.path, self.path, corpus.manifest)
 
     def save_last(self, checkpoint: bytes) -> None:
         self._confirm_lease()

@@ -116,6 +116,7 @@ def _part(container: Container, pick: Pick, axes: Axes, options: ReadOptions) ->
         other_files=lambda: companions,
         notices=[*rows.notices, *[passed_over] * bool(pick.rivals), *([views] if views and rows.labels else [])],
         held_back=rows.held_back,
+        boards=rows.boards,
         remedy_unlabelled=views or NAME_THE_LABELS,
     )
 

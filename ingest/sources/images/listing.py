@@ -103,6 +103,7 @@ def open_source(path: Path, options: ReadOptions) -> Source:
                 other_files=images.files,
                 notices=rows.notices,
                 held_back=rows.held_back,
+                boards=rows.boards,
             )
         ],
         reading=[

@@ -73,6 +73,8 @@ class RowLabels:
     reading: Sequence[str]
     notices: Sequence[str]
     held_back: str | None = None
+    boards: Labels | None = None
+    """The board of each confuser whose label names one."""
 
     def checked(self, blocks: Iterable[Block | BadRows], start: int) -> Iterator[Block | BadRows]:
         """The blocks of the rows from `start` on, with BadRows in place of each row that has a fault."""
@@ -139,7 +141,20 @@ def label_rows(
     if faults:
         row = min(faults)
         reading.append(f"rows that cannot be taken: {len(faults):,}, the first being {locate(row)}: {faults[row]}")
-    return RowLabels(found, splits, dict(sorted(faults.items())), reading, notices)
+    boards = _boards_of_confusers(labels, fields, confuser)
+    return RowLabels(found, splits, dict(sorted(faults.items())), reading, notices, boards=boards)
+
+
+def _boards_of_confusers(
+    columns: Sequence[Column], fields: list[list[Fields]], confuser: NDArray[np.bool_]
+) -> Labels | None:
+    if not columns or not confuser.any():
+        return None
+    names = (value[0] if len(columns) > 1 or len(value) > 1 else None for value in fields[0])
+    # A filler, as in (-1, -1), names no board.
+    boards = Labels.of(None if name is None or str(name).lower() in CONFUSER_NAMES else str(name) for name in names)
+    codes = np.where(confuser, boards.codes[columns[0].codes], CONFUSER)
+    return Labels(boards.values, codes) if (codes != CONFUSER).any() else None
 
 
 def _identities(

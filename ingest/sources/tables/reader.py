@@ -91,6 +91,7 @@ def open_source(path: Path, options: ReadOptions) -> Source:
         split=rows.split,
         notices=rows.notices,
         held_back=rows.held_back,
+        boards=rows.boards,
     )
     return Source(
         path=path,

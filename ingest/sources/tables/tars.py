@@ -120,6 +120,7 @@ def open_source(path: Path, options: ReadOptions) -> Source:
         names=names,
         notices=rows.notices,
         held_back=rows.held_back,
+        boards=rows.boards,
         remedy_unlabelled=dots or (NAME_THE_LABELS if index.fields else _ONLY_PATCHES),
     )
     strays = index.unnamed + [index.keys[sample] for sample in np.flatnonzero(~taken)]

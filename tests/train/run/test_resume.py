@@ -130,17 +130,21 @@ def test_another_recipe_or_corpus_is_refused_by_name(corpus, unbroken, tmp_path,
     assert {path: path.read_bytes() for path in unbroken.iterdir()} == before
 
 
-def test_a_run_keeps_its_corpus_through_an_append(corpus, unbroken, tmp_path, capsys):
-    grown = shutil.copytree(corpus, tmp_path / "corpus")
+@pytest.mark.parametrize("change", ["append", "overwrite"])
+def test_a_run_keeps_its_corpus_until_it_finishes_or_is_given_up(corpus, unbroken, tmp_path, capsys, change):
+    grown = shutil.copytree(corpus, tmp_path / "corpus", ignore=shutil.ignore_patterns(".run-*"))
     for run in "kept", "pruned":
         train_until(3, grown, "--out", tmp_path / run, *SHORT)
     write_source(tmp_path / "more.h5", views=(3,) * 40)
-    ingest(tmp_path / "more.h5", grown, append=True)
+    ingest(tmp_path / "more.h5", grown, **{change: True})
+    assert patchmill("prune", grown) == 0
+    assert f"for the unfinished run {tmp_path / 'kept'}" in capsys.readouterr().err
     assert patchmill("train", grown, "--out", tmp_path / "kept", *SHORT) == 0
     assert_same_run(tmp_path / "kept", unbroken)
-    prune(grown)
+    assert len(list(grown.glob(".run-*"))) == 1
+    assert prune(grown) == 0 < prune(grown, force=True)
     assert patchmill("train", grown, "--out", tmp_path / "pruned", *SHORT) == 2
-    assert "since been pruned" in capsys.readouterr().err
+    assert {"append": "since been pruned", "overwrite": "holds another run"}[change] in capsys.readouterr().err
 
 
 def test_a_checkpoint_cannot_run_code(tmp_path):
