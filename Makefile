@@ -24,8 +24,14 @@ test: .venv/test
 	@if $(BIN)/python -c 'import sys, torch; sys.exit(torch.cuda.is_available())'; then $(MAKE) -s rehearse; fi
 
 # The tests with every dependency at its lower bound in pyproject.toml, in an environment of their own.
+# The bounds become exact pins first, so that no test tool can raise one unseen.
 test-lowest: BIN := $(LOWEST)/bin
-test-lowest: $(LOWEST)/installed
+test-lowest:
+	$(PYTHON) -m venv $(LOWEST)
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct --no-deps pyproject.toml \
+		$(addprefix --extra ,cuda13 export remote tiff) > $(LOWEST)/bounds.txt
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --constraint $(LOWEST)/bounds.txt --editable ".[cuda13,test]"
 	$(PYTEST)
 
 # The tests that need a GPU, on the pretend one.
@@ -68,13 +74,4 @@ endif
 
 .venv/test .venv/lint: .venv/%: .venv/base
 	$(INSTALL) --editable ".[$*]"
-	@touch $@
-
-# The bounds become exact pins first, so that no test tool can raise one unseen.
-$(LOWEST)/installed: pyproject.toml
-	$(PYTHON) -m venv $(LOWEST)
-	$(LOWEST)/bin/pip install --quiet uv
-	$(LOWEST)/bin/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct --no-deps pyproject.toml \
-		$(addprefix --extra ,cuda13 export remote tiff) > $(LOWEST)/bounds.txt
-	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --constraint $(LOWEST)/bounds.txt --editable ".[cuda13,test]"
 	@touch $@
