@@ -24,10 +24,10 @@ from patchmill.ingest.build.notices import announce, last_look
 from patchmill.ingest.build.plan import Plan
 from patchmill.ingest.build.repeats import RepeatedSourceError, find_repeats
 from patchmill.ingest.build.request import Request
-from patchmill.ingest.build.shard_writer import Receipt, write_file, write_shard
+from patchmill.ingest.build.shard_writer import Receipt, write_shard, writers_that_fit
 from patchmill.ingest.build.spill import Spill
 from patchmill.ingest.build.workspace import Workspace, remove_unlisted
-from patchmill.ingest.corpus.index import map_file, table_bytes
+from patchmill.ingest.corpus.index import map_file, write_table
 from patchmill.ingest.corpus.manifest import MANIFEST, FileEntry, Manifest, SourceEntry
 from patchmill.ingest.corpus.pairs import pairs_table
 from patchmill.ingest.corpus.reading import Corpus
@@ -187,7 +187,7 @@ def _write_generation(surveys: Sequence[Survey], workspace: Workspace, request: 
     write = partial(write_shard, out, spill, np.fromiter(reasons, np.int64))
     with (
         Progress("writing", len(receipts), "shards", len(receipts) - len(missing)) as progress,
-        closing(ordered_map(write, missing, writers)) as written,
+        closing(ordered_map(write, missing, min(writers, writers_that_fit(plan)))) as written,
     ):
         for number, receipt in zip(missing, written, strict=True):
             receipts[number] = receipt
@@ -202,7 +202,7 @@ def _write_generation(surveys: Sequence[Survey], workspace: Workspace, request: 
         files |= _list_skipped(listing, _skipped(plan, reasons, sources), skipped)
     if any(source.pairs for source in sources):
         pairs = pairs_table(sources, len(old.sources) if old else 0)
-        files |= write_file(out / f"pairs-g{workspace.generation:03}.arrow", table_bytes(pairs))
+        files |= write_table(out / f"pairs-g{workspace.generation:03}.arrow", pairs)
     entries = [_source_entry(found, request) for found in surveys]
     if old is not None:
         shards = [shard for shard in old.shards if shard.name not in plan.replaced] + shards

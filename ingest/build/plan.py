@@ -37,13 +37,15 @@ class Identity(NamedTuple):
     block: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass
 class ShardPlan:
     name: str
     split: str
     samples: range
     size: int
     """About how large the tar will be, uncompressed."""
+    patches: int
+    largest_sample: int
 
 
 class SourceRows:
@@ -180,9 +182,15 @@ class Plan:
             size = views[sample] * (patch_bytes + 16) + ALIGNMENT * encoding.channels
             stem = f"{identity.split}{'-confusers' if identity.label is None else ''}-g{generation:03}-"
             if shards and (last := shards[-1]).name.startswith(stem) and last.size + size <= shard_size:
-                shards[-1] = ShardPlan(last.name, last.split, range(last.samples.start, sample + 1), last.size + size)
+                last.samples, last.largest_sample = (
+                    range(last.samples.start, sample + 1),
+                    max(last.largest_sample, size),
+                )
+                last.size += size
+                last.patches += views[sample]
             else:
-                shards.append(ShardPlan(f"{stem}{counts[stem]:05}", identity.split, range(sample, sample + 1), size))
+                name = f"{stem}{counts[stem]:05}"
+                shards.append(ShardPlan(name, identity.split, range(sample, sample + 1), size, views[sample], size))
                 counts[stem] += 1
         return shards
 

@@ -1,6 +1,7 @@
 """Patches as stored: `value = low + step × pixel`."""
 
-from functools import cache
+from functools import cache, reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from patchmill.ingest.corpus.sample import VALID
 from patchmill.ingest.sources.patches import CACHED_PIXELS, LARGEST_VALUE, Patches
 
 PIXEL_TYPES = ("uint8", "float16", "float32")
+ROWS_AT_ONCE = 2**15
+"""Where patches are tiny, what is kept for each row outweighs its pixels."""
 
 Records = NDArray[np.void]
 
@@ -73,8 +76,11 @@ def _round_to_steps(values: NDArray[Any], low: NDArray[Any], step: NDArray[Any],
 
 
 def precision_of(records: Records, kept: NDArray[np.intp]) -> Precision | None:
-    if not len(kept):
-        return None
+    pieces = [_precision(records, kept[start : start + ROWS_AT_ONCE]) for start in range(0, len(kept), ROWS_AT_ONCE)]
+    return reduce(or_, pieces) if pieces else None
+
+
+def _precision(records: Records, kept: NDArray[np.intp]) -> Precision:
     low, high, error = (records[name][kept].astype(np.float64) for name in ("low", "high", "error"))
     relative = error / np.where(high > low, high - low, np.inf)
     return Precision(

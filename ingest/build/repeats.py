@@ -65,10 +65,16 @@ def find_repeats(plan: Plan, contents: Contents) -> Flags:
         earlier, shared = np.unique(part_of[np.unique(originals[known])], return_counts=True)
         # Blank patches are alike by chance, so they prove nothing, unless they are as many too.
         telling, original = part_of[originals[known & ~flat]], int(originals[np.argmax(known)])
+        splits = _splits(plan, original - old, start + int(np.argmax(known))) if original >= old else []
+        if len(splits) > 1 and part.labels is not None and not part.labels.values:
+            continue  # splits may be meant to share their confusers
         if (known | bad).all() and (len(telling) or part.rows in sizes[earlier]):
             repeats[start:stop] = True
-            if original >= old and not part.is_reference:
-                _check_same_split(plan, original - old, start + int(np.argmax(known)))
+            if len(splits) > 1:
+                raise RepeatedSourceError(
+                    f"{part.file} repeats the patches of {_file_of(plan, original, old)}, so they would be in both "
+                    f"{' and '.join(splits)}; leave one of the two out"
+                )
         elif np.isin(earlier[shared == distinct[earlier]], telling).any():  # it has grown from an earlier part
             repeats[start:stop] = known
         else:
@@ -119,14 +125,8 @@ def _file_of(plan: Plan, row: int, old: int) -> str:
     return plan.rows.origins(np.array([row - old]))[0].file
 
 
-def _check_same_split(plan: Plan, *alike: int) -> None:
-    files = [plan.rows.origins(np.array([row]))[0].file for row in alike]
-    splits = [plan.identities[plan.sample_of_row[row]].split for row in alike]
-    if splits[0] != splits[1]:
-        raise RepeatedSourceError(
-            f"{files[1]} repeats the patches of {files[0]}, so they would be in both {splits[0]} and {splits[1]}; "
-            "leave one of the two out"
-        )
+def _splits(plan: Plan, *rows: int) -> list[str]:
+    return sorted({plan.identities[plan.sample_of_row[row]].split for row in rows})
 
 
 def _keep_own_references(plan: Plan, repeats: Flags) -> None:

@@ -17,12 +17,14 @@ from patchmill.ingest.base.page_cache import evict
 from patchmill.ingest.build.plan import Plan, ShardPlan
 from patchmill.ingest.build.quantise import Records, precision_of
 from patchmill.ingest.build.spill import Spill
-from patchmill.ingest.corpus.index import index_shard, map_file, table_bytes
+from patchmill.ingest.corpus.index import index_shard, map_file, write_table
 from patchmill.ingest.corpus.manifest import Encoding, FileEntry, Precision, ShardEntry
 from patchmill.ingest.corpus.reading import Indices, groups
 from patchmill.ingest.corpus.sample import END_OF_TAR, VALID, Sample, encode
 
 WRITE_BEHIND_BYTES = 8 * 2**20
+WRITERS_BYTES = 200 * 2**20
+"""The memory that the shards in hand may take together."""
 
 
 @dataclass(frozen=True)
@@ -63,21 +65,29 @@ def write_indexes(folder: Path, shard: ShardEntry, encoding: Encoding, tar: Path
     samples, patches, dali = index_shard(data, shard.name, encoding)
     return {
         shard.tar: FileEntry.of(data),
-        **write_file(folder / shard.sample_index, table_bytes(samples)),
-        **write_file(folder / shard.patch_index, table_bytes(patches)),
+        **write_table(folder / shard.sample_index, samples),
+        **write_table(folder / shard.patch_index, patches),
         **write_file(folder / shard.dali_index, dali),
     }
+
+
+def writers_that_fit(plan: Plan) -> int:
+    """A writer holds its shard's indexes, and up to two samples: the one that it writes, and the next."""
+    needs = (50 * shard.patches + 2000 * len(shard.samples) + 2 * shard.largest_sample for shard in plan.shards)
+    return max(1, WRITERS_BYTES // (max(needs) + WRITE_BEHIND_BYTES))
 
 
 def write_shard(out: Path, spill: Spill, skipped: Indices, number: int) -> Receipt:
     plan, shard, records = spill.plan, spill.plan.shards[number], spill.records(number)
     kept = np.flatnonzero(~records["skipped"] & ~np.isin(spill.rows[number], skipped))
+    precision = precision_of(records, kept)
     samples = _samples(plan, shard.samples, spill.rows[number], records, kept)
+    del kept  # it goes with the last sample, and so makes room for the indexes
     receipt = Receipt(None, {})
     if (first := next(samples, None)) is not None:
         with atomic_write(out / f"{shard.name}.tar") as tar:
             counts = _write_tar(tar, chain([first], samples), plan.encoding.codec)
-            entry = _entry(plan, shard, counts, precision_of(records, kept))
+            entry = _entry(plan, shard, counts, precision)
             # Indexed before the sync, while the disk is still catching up.
             receipt = Receipt(entry, write_indexes(out, entry, plan.encoding, Path(tar.name)))
     write_atomically(Receipt.path(spill.folder, number), json.dumps(asdict(receipt)).encode())

@@ -22,7 +22,7 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.build.plan import Plan
-from patchmill.ingest.build.quantise import Records, largest_value, quantise, record_type
+from patchmill.ingest.build.quantise import ROWS_AT_ONCE, Records, largest_value, quantise, record_type
 from patchmill.ingest.build.repeats import Contents
 from patchmill.ingest.corpus.index import map_file, patch_digests, row_digests
 from patchmill.ingest.corpus.reading import Indices, groups
@@ -107,7 +107,11 @@ class Spill:
             if self.plan.repeats is not None and self.plan.repeats[first : first + part.rows].all():
                 continue
             for row, block in blocks_of(part, max(0, start - first)):
-                yield _Placed(part, first, row, block)
+                if isinstance(block, BadRows):
+                    yield _Placed(part, first, row, block)
+                    continue
+                for at in range(0, len(block), ROWS_AT_ONCE):
+                    yield _Placed(part, first, row + at, block[at : at + ROWS_AT_ONCE])
 
     def _quantised(self, placed: _Placed, *, resize: bool, skip_bad: bool) -> _Quantised:
         (part, first, row, block), encoding = placed, self.plan.encoding
@@ -159,7 +163,7 @@ class Spill:
         first = 0 if len(self.contents.digests) and not self.rows else len(self.plan.rows)
         for shard, rows in self.rows.items():
             records = self.records(shard)
-            wrong = np.flatnonzero(records["checksum"] != _checksums(records, rows[: len(records)].tolist()))
+            wrong = np.flatnonzero(records["checksum"] != _checksums(records, map(int, rows[: len(records)])))
             whole = wrong[0] if len(wrong) else len(records)
             self._note_contents(rows[:whole], records[:whole])
             if whole < len(rows):
@@ -180,7 +184,7 @@ def _batches(blocks: Iterable[_Quantised], start: int) -> Iterator[_Batch]:
             batch = _Batch(first, [], {})
         batch.rows.extend(_as_bytes(records))
         batch.skipped.update(skipped)
-        if len(batch.rows) * records.itemsize >= FLUSH_BYTES:
+        if len(batch.rows) >= min(FLUSH_BYTES / records.itemsize, ROWS_AT_ONCE):
             yield batch
             batch = _Batch(batch.start + len(batch.rows), [], {})
     yield batch

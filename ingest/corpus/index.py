@@ -2,8 +2,10 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from sys import intern
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +13,9 @@ import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
-from patchmill.ingest.corpus.manifest import Encoding
-from patchmill.ingest.corpus.sample import Bytes, Extent, Origin, decode, extents
+from patchmill.ingest.base.durable import atomic_write
+from patchmill.ingest.corpus.manifest import Encoding, FileEntry
+from patchmill.ingest.corpus.sample import Bytes, Extent, decode, extents
 
 MEMBERS = ("pixels", "range", "mask", "sizes")
 
@@ -65,8 +68,8 @@ def patch_digests(pixels: NDArray[Any], ranges: NDArray[np.float32]) -> NDArray[
 
 def index_shard(tar: Bytes, name: str, encoding: Encoding) -> Indexes:
     samples: list[dict[str, Any]] = []
-    origins: list[Origin] = []
-    digests, flat, is_reference, angles = [], [], [], []
+    origins: list[tuple[int, str, str, int]] = []
+    source_rows, digests, flat, is_reference, angles = array("q"), array("Q"), bytearray(), bytearray(), array("f")
     walked = list(extents(tar))
     for extent in walked:
         sample = decode(tar, extent, encoding)
@@ -85,28 +88,35 @@ def index_shard(tar: Bytes, name: str, encoding: Encoding) -> Indexes:
                 **{f"{m}_offset": extent.members[m].start if m in extent.members else -1 for m in MEMBERS},
             }
         )
-        origins += sample.origins
+        for source, file, key, numbers in sample.origins:
+            origins.append((source, intern(file), key, len(numbers)))
+            source_rows.extend(numbers)
         rows = sample.pixels.reshape(len(sample), -1)
-        digests.append(patch_digests(rows, sample.range))
-        flat.append(_are_flat(rows))
-        is_reference.append(sample.is_reference)
-        angles.append(sample.angles)
+        digests.frombytes(patch_digests(rows, sample.range).tobytes())
+        flat += _are_flat(rows).tobytes()
+        is_reference += sample.is_reference.tobytes()
+        angles.frombytes(sample.angles.tobytes())
 
-    origin_of = np.repeat(np.arange(len(origins)), [len(origin.rows) for origin in origins])
+    sources, files, keys, counts = zip(*origins, strict=True)
     patches = {
-        "source": pa.array([origin.source for origin in origins], pa.int32()).take(origin_of),
-        "file": pa.array([printable(origin.file) for origin in origins]).dictionary_encode().take(origin_of),
-        "key": pa.array([printable(origin.key) for origin in origins]).dictionary_encode().take(origin_of),
-        "row": pa.array([row for origin in origins for row in origin.rows], pa.int64()),
-        "digest": np.concatenate(digests),
-        "flat": np.concatenate(flat),
+        "source": np.array(sources, np.int32).repeat(counts),
+        "file": _repeated(files, counts),
+        "key": _repeated(keys, counts),
+        "row": np.frombuffer(source_rows, np.int64),
+        "digest": np.frombuffer(digests, np.uint64),
+        "flat": np.frombuffer(flat, bool),
     }
     # A shard without these has the index of format version 1.
-    if (column := np.concatenate(is_reference)).any():
+    if (column := np.frombuffer(is_reference, bool)).any():
         patches["reference"] = column
-    if not np.isnan(column := np.concatenate(angles)).all():
-        patches["angle"] = pa.array(column, mask=np.isnan(column))
+    if not np.isnan(radians := np.frombuffer(angles, np.float32)).all():
+        patches["angle"] = pa.array(radians, mask=np.isnan(radians))
     return Indexes(pa.Table.from_pylist(samples, SAMPLES), pa.table(patches), _dali_index(walked))
+
+
+def _repeated(names: Sequence[str], counts: Sequence[int]) -> pa.Array:
+    coded = pa.array(map(printable, names), pa.string()).dictionary_encode()
+    return pa.DictionaryArray.from_arrays(coded.indices.to_numpy().repeat(counts), coded.dictionary)
 
 
 def _dali_index(walked: list[Extent]) -> bytes:
@@ -125,8 +135,7 @@ def printable(name: str) -> str:
     return name.encode(errors="backslashreplace").decode()
 
 
-def table_bytes(table: pa.Table) -> bytes:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_file(sink, table.schema) as writer:
+def write_table(path: Path, table: pa.Table) -> dict[str, FileEntry]:
+    with atomic_write(path) as file, pa.ipc.new_file(file, table.schema) as writer:
         writer.write_table(table)
-    return bytes(sink.getvalue())
+    return {path.name: FileEntry.of(map_file(path))}

@@ -48,6 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--gigabytes", type=float, default=6.0, metavar="GB", help="the size of the source (default: 6)")
     add("--views", type=at_least(1), default=64, metavar="N", help="views an identity (default: 64)")
+    about = f"of the patches in pixels; 1.1 GB of 8×8 are as many as a large corpus has (default: {SIDE})"
+    add("--side", type=at_least(2), default=SIDE, metavar="N", help=about)
     add("--folder", type=Path, metavar="DIR", help="a folder on the disk to measure (default: the temporary folder)")
     about = f"instead, ingest .tracks files of N and of {GROWTH} N patches, beside plain h5py (N: {TRACKS_PATCHES})"
     add("--tracks", type=at_least(1), nargs="?", const=TRACKS_PATCHES, metavar="N", help=about)
@@ -60,7 +62,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.tracks:
         results = _measure_growth(arguments.tracks, folder)
     else:
-        results = _measure_shuffled(arguments.gigabytes * 1e9, arguments.views, folder)
+        results = _measure_shuffled(arguments.gigabytes * 1e9, arguments.views, arguments.side, folder)
     return results | {
         "private_memory_measure": f"RssAnon, sampled every {1000 * SAMPLING_SECONDS:.0f} ms",
         "processor": _processor(),
@@ -99,14 +101,15 @@ def _measure_tracks(patches: int, folder: Path) -> dict[str, float]:
         }
 
 
-def _measure_shuffled(size: float, views: int, folder: Path) -> dict[str, Any]:
-    if not size >= views * PATCH_BYTES:
-        raise PatchmillError(f"--gigabytes must be at least {views * PATCH_BYTES / 1e9:g}, to hold one identity")
-    _check_space(1.6 * size, folder, "--gigabytes")
+def _measure_shuffled(size: float, views: int, side: int, folder: Path) -> dict[str, Any]:
+    patch_bytes = 4 * side * side
+    if not size >= views * patch_bytes:
+        raise PatchmillError(f"--gigabytes must be at least {views * patch_bytes / 1e9:g}, to hold one identity")
+    _check_space(1.6 * size + 200 * size / patch_bytes, folder, "--gigabytes")
     with tempfile.TemporaryDirectory(prefix="patchmill-bench-", dir=folder) as scratch:
         source, corpus = Path(scratch, "train.h5"), Path(scratch, "corpus")
         log.info(f"writing a source of {format_bytes(size)}")
-        rows = write_source(source, int(size / PATCH_BYTES), views)
+        rows = write_source(source, int(size / patch_bytes), views, side)
         source_bytes = source.stat().st_size
 
         log.info("ingesting it")
@@ -123,6 +126,7 @@ def _measure_shuffled(size: float, views: int, folder: Path) -> dict[str, Any]:
         write_seconds = _time_writing(Path(scratch, "floor"), output_bytes)
     return {
         "patches": rows,
+        "side": side,
         "views_an_identity": views,
         "source_bytes": source_bytes,
         "output_bytes": output_bytes,
@@ -139,20 +143,20 @@ def _measure_shuffled(size: float, views: int, folder: Path) -> dict[str, Any]:
     }
 
 
-def write_source(path: Path, rows: int, views: int) -> int:
+def write_source(path: Path, rows: int, views: int, side: int) -> int:
     """The users' layout, with an identity's rows scattered through the file. Returns the rows written."""
     rng = np.random.default_rng(0)
     identities, confusers = max(1, round(rows * (1 - CONFUSER_SHARE) / views)), round(rows * CONFUSER_SHARE)
     boards, blobs = np.divmod(rng.permutation(identities * views) // views, BLOBS_A_BOARD)
     # Nothing that ingest does depends on what the pixels show, so one chunk of noise serves throughout.
-    noise = rng.random((CHUNK_BYTES // PATCH_BYTES, 1, SIDE, SIDE), np.float32)
+    noise = rng.random((max(1, CHUNK_BYTES // (4 * side * side)), 1, side, side), np.float32)
     with h5py.File(path, "w") as file:
         names = np.array([f"{board:03x}" for board in range(boards.max() + 1)], h5py.string_dtype())
         file["board_uid"], file["blob_id"] = names[boards], blobs.astype(np.int32) + 1
         for key, count in ("patches", len(boards)), ("confusers", confusers):
-            stack = file.create_dataset(key, (count, 1, SIDE, SIDE), np.float32)
+            stack = file.create_dataset(key, (count, 1, side, side), np.float32)
             for start in range(0, count, len(noise)):
-                noise[:, 0, :2] = rng.random((len(noise), 2, SIDE), np.float32)  # no two patches are equal
+                noise[:, 0, :2] = rng.random((len(noise), 2, side), np.float32)  # no two patches are equal
                 stack[start : start + len(noise)] = noise[: count - start]
     return len(boards) + confusers
 

@@ -79,6 +79,12 @@ def test_a_copy_in_another_split_is_refused(tmp_path):
     assert not (tmp_path / "corpus").exists()
 
 
+def test_splits_may_share_their_confusers(tmp_path):
+    for seed, split in enumerate(["train", "val"]):
+        save_npz(tmp_path / f"data/{split}.npz", floats(6, 8, 8, seed=seed), confusers=floats(3, 8, 8, seed=9))
+    assert [split["confusers"] for split in ingest(tmp_path / "data", tmp_path / "corpus").splits.values()] == [3, 3]
+
+
 @pytest.mark.parametrize("at_once", [False, True])
 @pytest.mark.parametrize("kept", [0, 1], ids=["references", "sequences"])
 def test_tracks_files_may_repeat_references_and_sequences(tmp_path, at_once, kept):

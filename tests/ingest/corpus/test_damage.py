@@ -11,9 +11,8 @@ from corpora import files_of, flip_bit, floats, save_npz
 
 from patchmill.ingest import Corpus, DamagedCorpusError, ingest
 from patchmill.ingest.build.compare import compare
-from patchmill.ingest.build.shard_writer import write_file
 from patchmill.ingest.corpus.files import read_table
-from patchmill.ingest.corpus.index import table_bytes
+from patchmill.ingest.corpus.index import write_table
 from patchmill.ingest.corpus.verify import rebuild_indexes, verify
 
 
@@ -123,7 +122,7 @@ def test_an_index_that_disagrees_with_its_shard(copy, whole):
     table = read_table(copy / name, whole.manifest.files[name])
     labels = table["label"].to_pylist()
     wrong = table.set_column(1, "label", [[labels[1], labels[0], *labels[2:]]])
-    files = whole.manifest.files | write_file(copy / name, table_bytes(wrong))
+    files = whole.manifest.files | write_table(copy / name, wrong)
     (copy / "manifest.json").write_bytes(replace(whole.manifest, files=files).to_bytes())
     (damage,) = verify(copy)
     assert (damage.file, damage.identities) == (name, labels[:2])
