@@ -21,6 +21,7 @@ from patchmill.train.optimisers import Optimisers
 from patchmill.train.plan import Plan
 from patchmill.train.run.checkpoint import Checkpoint
 from patchmill.train.run.recorder import Recorder
+from patchmill.train.tiling import shared_among
 
 
 class Trainer:
@@ -84,7 +85,8 @@ class Trainer:
     def loss(self, descriptors: Tensor, batch: Batch) -> Tensor:
         """Seeded, so that a loss which draws lots draws the same on every rank, and after resuming."""
         torch.manual_seed(chance.key(self.plan.settings.seed, "loss", batch.step))
-        return self.plan.loss(descriptors, batch, self.plan.settings)
+        with shared_among(self.plan.ranks):
+            return self.plan.loss(descriptors, batch, self.plan.settings)
 
     @contextmanager
     def tensor_cores(self) -> Iterator[None]:

@@ -13,7 +13,7 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.pipeline import Batch
 from patchmill.train.network.operations import unit_length
 from patchmill.train.settings import Settings
-from patchmill.train.tiling import anchors_at_once, mean_over_anchors
+from patchmill.train.tiling import anchors_at_once, for_each_anchor, mean_over_anchors
 from patchmill.train.user_code import Function, blamed, load, name_of
 
 NEAREST, MARGIN, HARDEST_WEIGHT, SECOND_ORDER_WEIGHT = 8, 1.0, 2.0, 1.0
@@ -75,19 +75,16 @@ def hard_supcon_loss(z: Tensor, batch: Batch, settings: Settings) -> Tensor:
     def distance(a: Tensor, b: Tensor) -> Tensor:
         return (2 - 2 * (a * b).sum(-1)).clamp(min=1e-6).sqrt()
 
-    own, nearest = z[:labelled], _nearest_wrong(z, batch.labels, labelled, min(NEAREST, len(z) - views))
+    def nearest_wrong(tile: slice) -> Tensor:
+        similarities = (z[tile] @ z.T).masked_fill_(batch.labels[tile, None] == batch.labels, -2)
+        return similarities.topk(min(NEAREST, len(z) - views)).indices
+
+    own, nearest = z[:labelled], for_each_anchor(nearest_wrong, labelled, len(z))
     wrong = torch.unflatten(z.index_select(0, nearest.flatten()), 0, nearest.shape)
     near, from_partner = distance(own[:, None], wrong), distance(partners(own)[:, None], wrong)
     hardest = torch.relu(MARGIN + distance(own, partners(own)) - torch.minimum(near[:, 0], partners(near[:, 0])))
     second_order = ((near - from_partner).square().sum(1) + 1e-8).sqrt()
     return LOSSES["supcon"](z, batch, settings) + (HARDEST_WEIGHT * hardest + SECOND_ORDER_WEIGHT * second_order).mean()
-
-
-@torch.no_grad()
-def _nearest_wrong(z: Tensor, labels: Tensor, anchors: int, count: int) -> Tensor:
-    at_once = anchors_at_once(anchors, len(z))
-    tiles = zip(torch.split(z[:anchors], at_once), torch.split(labels[:anchors, None], at_once), strict=True)
-    return torch.cat([(some @ z.T).masked_fill_(own == labels, -2).topk(count).indices for some, own in tiles])
 
 
 def reference_loss(z: Tensor, batch: Batch, settings: Settings) -> Tensor:

@@ -1,10 +1,17 @@
-"""A loss that is a mean over anchors, taken a tile of them at a time so that memory is linear in the batch."""
+"""A loss that is a mean over anchors, taken a tile of them at a time so that memory is linear in the batch.
 
-from collections.abc import Callable
+Inside `shared_among`, the ranks share the anchors out, and each gets the whole loss and the whole gradient.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, cast
 
 import torch
 from torch import Tensor
+
+from patchmill.train.job.ranks import ALONE, Ranks
 
 MOST_LOGITS = 3840 * 5888
 """The default batch's anchors × rows. A larger matrix is never made."""
@@ -15,12 +22,36 @@ Terms = Callable[[Tensor, slice], tuple[Tensor, Tensor]]
 """From all descriptors and some anchors, to those anchors' losses and which of them count."""
 
 
+_ranks: ContextVar[Ranks] = ContextVar("ranks", default=ALONE)
+
+
+@contextmanager
+def shared_among(ranks: Ranks) -> Iterator[None]:
+    """For a loss that every rank calls with the same descriptors."""
+    outer = _ranks.set(ranks)
+    try:
+        yield
+    finally:
+        _ranks.reset(outer)
+
+
+def _own_tiles(anchors: int, rows: int) -> list[slice]:
+    own, length = _ranks.get().share(anchors), anchors_at_once(anchors, rows)
+    return [slice(start, min(start + length, own.stop)) for start in range(own.start, own.stop, length or 1)] or [own]
+
+
+@torch.no_grad()
+def for_each_anchor(work: Callable[[slice], Tensor], anchors: int, rows: int) -> Tensor:
+    """`work` gives a row for each of some anchors."""
+    return _ranks.get().gather(torch.cat(list(map(work, _own_tiles(anchors, rows)))), anchors)
+
+
 def anchors_at_once(anchors: int, rows: int) -> int:
     return anchors if anchors * rows <= MOST_LOGITS else min(TILE, anchors)
 
 
 def mean_over_anchors(terms: Terms, z: Tensor, anchors: int) -> Tensor:
-    if anchors_at_once(anchors, len(z)) == anchors:
+    if anchors_at_once(anchors, len(z)) == anchors and _ranks.get().size == 1:
         losses, counted = terms(z, slice(0, anchors))
         return (losses * counted).sum() / counted.sum().clamp(min=1)
     return cast(Tensor, _Sweep.apply(z, terms, anchors, torch.is_grad_enabled()))  # type: ignore[no-untyped-call]
@@ -33,13 +64,14 @@ class _Sweep(torch.autograd.Function):
     def forward(ctx: Any, z: Tensor, terms: Terms, anchors: int, wants_gradient: bool) -> Tensor:
         z = z.detach().requires_grad_(wants_gradient and z.requires_grad)
         total, count, gradient = z.new_zeros(()), z.new_zeros(()), torch.zeros_like(z)
-        for start in range(0, anchors, TILE):
+        for tile in _own_tiles(anchors, len(z)):
             with torch.enable_grad():
-                losses, counted = terms(z, slice(start, min(start + TILE, anchors)))
+                losses, counted = terms(z, tile)
                 part = (losses * counted).sum()
             if z.requires_grad:
                 gradient += torch.autograd.grad(part, z)[0]
             total, count = total + part, count + counted.sum()
+        _ranks.get().sum_each([total, count, gradient])
         ctx.save_for_backward(gradient.div_(count.clamp_(min=1)))
         return total / count
 

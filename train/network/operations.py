@@ -7,15 +7,17 @@ from torch import Tensor
 
 def standardise(patches: Tensor) -> Tensor:
     """Give each patch zero mean and unit variance. A second channel is a mask: it weights both, and is passed on."""
-    if patches.shape[1] == 1:
+    # ONNX Runtime's LayerNormalization, in 1.23 and before, gives NaN for a flat patch.
+    if patches.shape[1] == 1 and not (torch.compiler.is_exporting() or torch._C._is_tracing()):
         return F.layer_norm(patches, patches.shape[1:], eps=1e-7)
     pixels, mask = patches[:, :1], patches[:, 1:]
-    weight = mask + 1e-12  # a patch with no valid pixel gets plain statistics
+    weight = with_channels(patches, 2)[:, 1:] + 1e-12  # a patch with no valid pixel gets plain statistics
     weight = weight / weight.sum((2, 3), keepdim=True)
     centred = pixels - (weight * pixels).sum((2, 3), keepdim=True)
     centred = centred - (weight * centred).sum((2, 3), keepdim=True)  # or a flat patch would keep the mean's rounding
     variance = (weight * centred.square()).sum((2, 3), keepdim=True)
-    return torch.cat([centred * torch.rsqrt(variance + 1e-7), mask], 1)
+    pixels = centred * torch.rsqrt(variance + 1e-7)
+    return torch.cat([pixels, mask], 1) if mask.shape[1] else pixels
 
 
 def with_channels(patches: Tensor, channels: int) -> Tensor:

@@ -29,12 +29,13 @@ from patchmill.train.run.checkpoint import Checkpoint
 
 UNEVEN = [*TINY, "--confusers", 5, "--dropout", 0, "--validate-every", 5]  # 23 rows
 ONE_STEP = ["--steps", 1, "--optimizer", "sgd"]  # which leaves the gradients in the checkpoint, as the momentum
+COMPACT = ["--preset", "compact", "--augment", "none"]  # which is in float32, and so has a job of its own
 JOBS = {
     "fp32": [*UNEVEN, *ONE_STEP],
-    "augmented": [*UNEVEN, *ONE_STEP, "--augment", "log-polar", "--wrap"],
+    "augmented": [*UNEVEN, *ONE_STEP, "--augment", "log-polar-twins", "--wrap"],
     "fp64": [*UNEVEN, "--steps", 10, "--precision", "fp64"],
     "muon": [*UNEVEN, "--steps", 10, "--precision", "fp64", "--optimizer", "muon"],
-    "compact": [*UNEVEN, "--steps", 4, "--precision", "fp64", "--preset", "compact"],
+    "compact": [*UNEVEN, "--steps", 4, "--precision", "fp64", *COMPACT],
     "own": [*UNEVEN, "--steps", 10, "--precision", "fp64", "--network", OWN_NETWORK, "--loss", OWN_LOSS],
 }
 FAST = ["--identities", 2, "--views", 2, "--confusers", 1, "--dropout", 0, "--validate-every", 0, *ONE_STEP]
@@ -114,10 +115,11 @@ def test_any_number_of_ranks_learns_the_same(corpus, alone, tmp_path, size):
 
 
 def test_two_ranks_follow_references_as_one_does(tmp_path):
-    flags = make_tracked_corpus(tmp_path).path, *JOBS["fp64"], "--preset", "compact", "--loss", "reference", "--out"
+    flags = make_tracked_corpus(tmp_path).path, *JOBS["fp64"], *COMPACT, "--loss", "reference", "--out"
     assert patchmill("train", *flags, tmp_path / "alone") == 0
-    run_jobs(2, [[*flags, tmp_path / "split"]])
+    run_jobs(2, [[*flags, tmp_path / "split"], [*flags, tmp_path / "one anchor", "--identities", 1]])
     assert_same_weights(tmp_path / "split", tmp_path / "alone")
+    assert metrics(tmp_path / "one anchor")[0]["loss"] > 0
 
 
 @pytest.mark.skipif(find_spec("triton") is None or torch.cuda.is_available(), reason="needs Triton's interpreter")
