@@ -66,6 +66,9 @@ def hard_supcon_loss(z: Tensor, batch: Batch, settings: Settings) -> Tensor:
 
     The partners are to be nearer to each other than to any wrong patch, by a margin (Mishchuk et al. 2017). And each
     near wrong patch is to be as far from one partner as from the other (after Tian et al. 2019).
+
+    Both count only for partners that are already each other's nearest. For others, the cheapest way to lower them is to
+    shrink all distances, and on hard data the descriptors collapse.
     """
     labelled, views = settings.labelled, settings.views
 
@@ -82,9 +85,10 @@ def hard_supcon_loss(z: Tensor, batch: Batch, settings: Settings) -> Tensor:
     own, nearest = z[:labelled], for_each_anchor(nearest_wrong, labelled, len(z))
     wrong = torch.unflatten(z.index_select(0, nearest.flatten()), 0, nearest.shape)
     near, from_partner = distance(own[:, None], wrong), distance(partners(own)[:, None], wrong)
-    hardest = torch.relu(MARGIN + distance(own, partners(own)) - torch.minimum(near[:, 0], partners(near[:, 0])))
+    lead = torch.minimum(near[:, 0], partners(near[:, 0])) - distance(own, partners(own))
     second_order = ((near - from_partner).square().sum(1) + 1e-8).sqrt()
-    return LOSSES["supcon"](z, batch, settings) + (HARDEST_WEIGHT * hardest + SECOND_ORDER_WEIGHT * second_order).mean()
+    terms = HARDEST_WEIGHT * torch.relu(MARGIN - lead) + SECOND_ORDER_WEIGHT * second_order
+    return LOSSES["supcon"](z, batch, settings) + (terms * (lead > 0)).mean()
 
 
 def reference_loss(z: Tensor, batch: Batch, settings: Settings) -> Tensor:
@@ -109,7 +113,7 @@ def collapsed_loss(settings: Settings) -> float | None:
     """What the loss is when all descriptors are one, where that is known."""
     return {
         "supcon": math.log(settings.batch_size - 1),
-        "supcon-hard": math.log(settings.batch_size - 1) + HARDEST_WEIGHT * MARGIN,
+        "supcon-hard": math.log(settings.batch_size - 1),
         "reference": math.log(settings.batch_size - settings.identities),
     }.get(settings.loss)
 

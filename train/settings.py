@@ -144,8 +144,7 @@ DESIGN = "body", "width", "wrap", "blur_pool", "head", "descriptor_length"
 """The settings that shape our network."""
 
 _BEST = {"wrap": True, "augment": "log-polar", "optimizer": "muon", "temperature": 0.1}
-_SMALL_NETWORK = _BEST | {"head": "harmonic", "dropout": 0.0, "masks": "ignore"}
-_SMALL_NETWORK |= {"augment": "log-polar-twins", "loss": "supcon-hard"}
+_SMALL_NETWORK = _BEST | {"head": "harmonic", "dropout": 0.0, "masks": "ignore", "loss": "supcon-hard"}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "recipe": {},

@@ -178,18 +178,20 @@ def test_the_hard_loss_equals_a_loop_over_the_views(route, identities, views, co
         def nearest(i):
             return sorted((z[j] for j in range(len(z)) if labels[j] != labels[i]), key=z[i].dist)[:8]
 
-        total = 0
+        total = torch.zeros((), dtype=z.dtype)
         for i in range(settings.labelled):
             partner = i // views * views + (i + 1) % views
             hardest = min(z[i].dist(nearest(i)[0]), z[partner].dist(nearest(partner)[0]))
-            total += 2 * torch.relu(1 + z[i].dist(z[partner]) - hardest)
-            total += torch.stack([z[i].dist(wrong) - z[partner].dist(wrong) for wrong in nearest(i)]).norm()
+            if z[i].dist(z[partner]) < hardest:
+                total += 2 * torch.relu(1 + z[i].dist(z[partner]) - hardest)
+                total += torch.stack([z[i].dist(wrong) - z[partner].dist(wrong) for wrong in nearest(i)]).norm()
+        assert total > 0
         return supcon_loss(z, labels) + total / settings.labelled
 
     def ours(z):
         return LOSSES["supcon-hard"](z, Batch(patches=None, labels=labels, step=0), settings)
 
-    vectors = torch.randn(len(labels), 5, dtype=torch.float64)
+    vectors = (torch.randn(9, 5)[labels] + 0.6 * torch.randn(len(labels), 5)).double()
     found, wanted = (
         value_and_gradient(lambda x, f=f: f(torch.nn.functional.normalize(x)), vectors) for f in (ours, plain)
     )
