@@ -1,6 +1,7 @@
 """A trained model in other people's programs, as the README and the manual show it."""
 
 import copy
+import json
 import pickle
 import re
 from pathlib import Path
@@ -104,7 +105,8 @@ def test_the_manuals_three_calls_train_score_and_export(folder, tmp_path, monkey
     (tmp_path / "corpus").symlink_to(folder / "corpus")
     monkeypatch.chdir(tmp_path)
     execute("docs/own-code.md", "export_onnx")
-    assert 0 < float(capsys.readouterr().out) <= 1 and (tmp_path / "model.onnx").exists()
+    assert 0 < float(capsys.readouterr().out) <= 1
+    assert {"threshold", "geometry"} <= json.loads((tmp_path / "model.json").read_text()).keys()
 
 
 def test_every_link_in_the_manual_leads_somewhere():

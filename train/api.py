@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.pipeline.devices import resolve_device
 from patchmill.train.evaluate.describer import Describer
@@ -92,6 +93,8 @@ def score(
     "ignore", on `device`: by default that of a module's weights, or the CPU. Without a val split, "val" is the
     identities that a run would hold out. `patches` asks for a fixed sample of at most so many.
     """
+    if not callable(model):
+        raise PatchmillError(f"score takes a module or a function first, not {model!r}; load_model(run) gives a run's")
     corpus, masks = corpus if isinstance(corpus, Corpus) else Corpus(corpus), Settings(masks=masks).masks
     if patches is not None and patches < 8:
         raise PatchmillError(f"a sample needs at least 8 patches, not {patches}")
@@ -137,5 +140,7 @@ def export_onnx(
     with needing_the_extra():
         from patchmill.train.export.onnx_file import export
 
+        if threshold is None:
+            log.warning(f"{out} records no threshold; score(model, corpus)['threshold'] gives one, for threshold=")
         given = Threshold(threshold, "unknown" if threshold is None else "given on export")
         export(net, Path(out), facts_of(net, channels, given, None), precision)

@@ -29,6 +29,7 @@ def folder(tmp_path_factory):
         ("embed run corpus --out d.npy --labels list.csv", "list.csv exists, and does not hold the labels"),
         ("eval model.onnx corpus", "cannot load model.onnx"),
         ("embed model.onnx corpus --out d.npy", "model.onnx is not a checkpoint"),
+        ("train run --out corpus", "run is a run, where a corpus belongs"),
         ("eval nope corpus", "nope does not exist"),
         ("eval corpus run", "the run comes first"),
         ("train corpus --out corpus --preset cpu --device cpu", "corpus is a corpus"),

@@ -92,6 +92,7 @@ def test_any_module_is_exported_and_left_alone(tmp_path, make, size):
         (lambda corpus, out: train(corpus, out, preset="bset"), "there is no preset 'bset'"),
         (lambda corpus, _: score(lambda patches: patches.sum(), corpus), "a row for each of 2 patches"),
         (lambda corpus, _: score(hard_net(), corpus), r"given patches of shape \(2, 1, 16, 16\)"),
+        (lambda corpus, _: score("run", corpus), "load_model"),
         (lambda _, out: export_onnx(hard_net(), out / "model.onnx"), "give the size"),
         (lambda corpus, _: Batches(corpus, augment=True), "choose from none, log-polar, "),
     ],

@@ -36,7 +36,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
             net, file = new_network(layered(PRESETS[preset])[0], 1, (64, 64)).eval(), Path(scratch, "model.onnx")
             with FlopCounterMode(display=False) as counter:
                 net(torch.zeros(1, 1, 64, 64))
-            export_onnx(net, file, precision=arguments.precision)
+            export_onnx(net, file, threshold=0.5, precision=arguments.precision)
             session = open_session(file, device.type == "cuda")
             models[preset] = {"mflop": counter.get_total_flops() / 1e6, "file_mb": file.stat().st_size / 1e6}
             runs[preset] = partial(session.run, None, patches)

@@ -12,6 +12,7 @@ from patchmill.train.export.threshold import Threshold
 from patchmill.train.network.base import Network
 from patchmill.train.network.descriptor_net import DescriptorNet
 from patchmill.train.run.checkpoint import Checkpoint
+from patchmill.train.settings import DESIGN
 
 FORMAT, VERSION = "patchmill-model", 1
 
@@ -21,12 +22,15 @@ Facts = dict[str, Any]
 def facts_of(net: Network, channels: int, threshold: Threshold, checkpoint: Checkpoint | None) -> Facts:
     (height, width), run = net.size, {}
     geometry, rows, columns = None, "row", "column"
-    if checkpoint is not None:
-        corpus, settings = checkpoint.corpus, asdict(checkpoint.settings)
-        log_polar = corpus["log_polar"] and checkpoint.settings.head != "grid"  # ingest may only have guessed
+    if (corpus := net.trained_on) is not None:
+        log_polar = corpus["log_polar"] and getattr(net, "head", None) != "grid"  # ingest may only have guessed
         geometry, rows, columns = ("log-polar", "angle", "log-radius") if log_polar else ("cartesian", "y", "x")
-        run = {"step": checkpoint.step, "settings": settings, "corpus_fingerprint": corpus["fingerprint"]}
-        run |= zip(("inner_radius_sigmas", "outer_radius_sigmas"), corpus.get("radii") or (), strict=False)
+        run = dict(zip(("inner_radius_sigmas", "outer_radius_sigmas"), corpus.get("radii") or (), strict=False))
+        run["corpus_fingerprint"] = corpus["fingerprint"]
+    if checkpoint is not None:
+        idle = (*DESIGN, "dropout") if checkpoint.settings.network else ()
+        settings = {name: value for name, value in asdict(checkpoint.settings).items() if name not in idle}
+        run |= {"step": checkpoint.step, "settings": settings}
     masks = {
         (2, 1): "trained with masks; every pixel is taken as valid",
         (2, 2): "the second channel: 1 is valid and 0 is invalid",

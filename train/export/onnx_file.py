@@ -1,5 +1,6 @@
 """A network as one ONNX file that says how it is to be used, and has been checked against PyTorch."""
 
+import logging
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -70,6 +71,7 @@ def to_onnx(net: Network, channels: int) -> onnx.ModelProto:
     if isinstance(net, DescriptorNet):
         with suppress(UnknownOperatorError):
             return traced(shipped, shape)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):  # they are about torch's own insides
             program = torch.onnx.export(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -10,6 +11,8 @@ class Network(nn.Module):
     """Patches (N, `channels`, *`size`) to descriptors (N, `descriptor_length`) of unit length."""
 
     descriptor_length: int
+    trained_on: dict[str, Any] | None = None
+    """What its checkpoint says of the corpus, if it came from one."""
 
     def __init__(self, channels: int, size: int | tuple[int, int]) -> None:
         super().__init__()

@@ -87,14 +87,15 @@ class Checkpoint:
         """A checkpoint never runs code, so a user's `own` network must be given again."""
         if own is None and (recorded := self.settings.network) is not None:
             raise PatchmillError(
-                f"this model is a user's own network, and a checkpoint never runs code; give --network, which was "
-                f"{recorded!r} in its training"
+                "this model is a user's own network, and a checkpoint never runs code; give --network, or network= in "
+                f"Python, which was {recorded!r} in its training"
             )
         if own is not None and self.settings.network is None:
             raise PatchmillError("this model is Patchmill's own network; leave out --network")
         with torch.random.fork_rng(devices=[]):
             net = new_network(self.settings, self.corpus["channels"], self.corpus["shape"], own)
         self.fill(net)
+        net.trained_on = self.corpus
         return net
 
     def fill(self, net: Network) -> None:

@@ -73,6 +73,10 @@ class RunFolder:
 
     def open_corpus(self, path: str | os.PathLike[str]) -> Corpus:
         """The corpus at `path`: as it was when this run started, if it has been appended to or overwritten since."""
+        if (Path(path) / RUN).is_file():
+            raise PatchmillError(
+                f"{path} is a run, where a corpus belongs; the corpus comes first, and the run is --out"
+            )
         current, kept = Manifest.of_corpus(path), self.started_with()
         if kept is None or kept.fingerprint == current.fingerprint:
             return Corpus(path, manifest=current)
@@ -152,6 +156,10 @@ def same_run(run: RunFolder, known: Checkpoint | None, settings: Settings, corpu
         validation_patches=settings.validation_patches or old.validation_patches,
     )
     is_longer = settings.last_step > old.last_step
+    if extend and settings.steps == old.steps and settings.epochs > old.epochs:
+        raise PatchmillError(
+            f"--steps {settings.steps} overrides --epochs, so the run would be no longer; raise --steps"
+        )
     if extend and is_longer:
         known = replace(known, settings=replace(old, steps=settings.steps, epochs=settings.epochs))
     if differences := _differences(known, settings, corpus):
@@ -176,4 +184,5 @@ def _differences(known: Checkpoint, settings: Settings, corpus: Corpus) -> list[
         return [f"its corpus had {summary(known.corpus)}, but {corpus.path} has {summary(describe_corpus(corpus))}"]
     old, new = asdict(known.settings), asdict(settings)
     same = {name: (same_name if name in ("network", "loss") else eq)(old[name], new[name]) for name in new}
-    return [f"{flag(name)} was {old[name]} and is now {new[name]}" for name in new if not same[name]]
+    was, now = ({name: "not given" if value is None else value for name, value in each.items()} for each in (old, new))
+    return [f"{flag(name)} was {was[name]} and is now {now[name]}" for name in new if not same[name]]
