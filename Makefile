@@ -30,7 +30,7 @@ test-lowest:
 	$(PYTHON) -m venv $(LOWEST)
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct --no-deps pyproject.toml \
-		$(addprefix --extra ,cuda13 export remote tiff) > $(LOWEST)/bounds.txt
+		$(addprefix --extra ,cuda13 export photos remote tiff) > $(LOWEST)/bounds.txt
 	$(BIN)/uv pip install --quiet --python $(LOWEST) --constraint $(LOWEST)/bounds.txt --editable ".[cuda13,test]"
 	$(PYTEST)
 
@@ -64,7 +64,7 @@ endif
 ifneq ($(TORCH_INDEX),)
 	$(INSTALL) torch --index-url $(TORCH_INDEX)
 endif
-	$(INSTALL) --editable ".[export]"
+	$(INSTALL) --editable ".[export,photos]"
 # The four folders are one package only through an import hook, which mypy and editors cannot follow.
 	mkdir -p .venv/source/patchmill && ln -sf $(addprefix ../../../,ingest pipeline train tools) .venv/source/patchmill
 ifeq ($(shell uname -s),Linux)

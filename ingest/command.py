@@ -41,9 +41,9 @@ def read_options(arguments: argparse.Namespace) -> ReadOptions:
     )
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_corpus_arguments(parser: argparse.ArgumentParser) -> None:
+    """Those of any command that writes a corpus."""
     add = parser.add_argument
-    add("sources", nargs="+", metavar="SOURCE", help="a file or a folder")
     add("--out", required=True, metavar="CORPUS", help="the corpus's folder")
     add(
         "--split",
@@ -54,9 +54,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for split in "val", "test":
         about = f"put these boards into {split}, with their references and confusers"
         add(f"--{split}-boards", type=boards, action="extend", default=[], metavar="A,B", help=about)
-    add("--pixels", choices=CHOICES["pixels"], help="how pixels are stored (default: uint8)")
     add("--compress", choices=CHOICES["compress"], help="compress each patch")
     add("--shard-size", type=shard_size, default=Request.shard_size, metavar="S", help="(default: 256MB)")
+    add("--skip-bad", action="store_true", help="leave out bad patches and files, and list them in the corpus")
+    add("--append", action="store_true", help="add to an existing corpus")
+    add("--overwrite", action="store_true", help="replace an existing corpus, once the new one is complete")
+    add("--workers", type=int, metavar="N", help="threads (default: the cores, up to 4)")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("sources", nargs="+", metavar="SOURCE", help="a file or a folder")
+    add_corpus_arguments(parser)
+    add("--pixels", choices=CHOICES["pixels"], help="how pixels are stored (default: uint8)")
     add("--size", type=patch_size, metavar="N|HxW", help="resize every patch")
     add("--geometry", choices=CHOICES["geometry"], help="what the patches are (default: by source, else by their look)")
     add("--radii", type=radii, metavar="INNER,OUTER", help="the patches' radii in blob sigmas, where no source says")
@@ -66,15 +76,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="same",
         help="whether equal labels in different sources are the same identity (default: same)",
     )
-    add("--skip-bad", action="store_true", help="leave out bad patches and files, and list them in the corpus")
-    add("--append", action="store_true", help="add to an existing corpus")
-    add("--overwrite", action="store_true", help="replace an existing corpus, once the new one is complete")
-    add("--workers", type=int, metavar="N", help="threads (default: the cores, up to 4)")
     add_read_arguments(parser)
     parser.set_defaults(command=command)
 
 
-def _split_choice(given: list[str], sources: list[str]) -> str | dict[str, str] | None:
+def split_choice(given: list[str], sources: list[str]) -> str | dict[str, str] | None:
     general = {text for text in given if "=" not in text}
     if len(general) > 1:
         raise PatchmillError("--split names several splits; say which source has which: --split SOURCE=NAME")
@@ -109,7 +115,7 @@ def command(arguments: argparse.Namespace) -> None:
     corpus = ingest(
         arguments.sources,
         arguments.out,
-        split=_split_choice(arguments.split or [], arguments.sources),
+        split=split_choice(arguments.split or [], arguments.sources),
         **asdict(read_options(arguments)),
         **{name: getattr(arguments, name) for name in plain},
     )

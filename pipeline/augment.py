@@ -20,6 +20,8 @@ DRAWS = 16
 NOISE_PATCHES = 1024
 BLUR_SIGMA, GRAIN_SIGMA = 0.06, 0.012
 """In patch radii."""
+UPRIGHT_TURN = math.radians(6)
+"""For a network that does not ignore turns."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""Training, scoring and exporting from Python, each in one call."""
+"""Training, scoring, describing and exporting from Python, each in one call."""
 
 import copy
 import os
@@ -8,22 +8,29 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.extras import needing_the_extra
+from patchmill.ingest.base.limits import DETECTED_SIDE, KEYPOINTS
 from patchmill.ingest.base.progress import log
+from patchmill.ingest.build import arguments
+from patchmill.ingest.build.arguments import converted
 from patchmill.ingest.corpus.reading import Corpus
-from patchmill.pipeline.devices import resolve_device
+from patchmill.pipeline.devices import HOST, resolve_device
 from patchmill.train.evaluate.describer import Describer
 from patchmill.train.evaluate.evaluation import assess, eval_set_for
-from patchmill.train.export.extra import needing_the_extra
 from patchmill.train.export.facts import facts_of
+from patchmill.train.export.onnx_model import OnnxModel
 from patchmill.train.export.threshold import Threshold
 from patchmill.train.job.launch import Launch
 from patchmill.train.job.stopping import Stopper
 from patchmill.train.job.watchdog import Watchdog
 from patchmill.train.network.base import Network, evaluating
+from patchmill.train.network.folding import fold
 from patchmill.train.network.operations import with_channels
 from patchmill.train.network.user_net import UserNet
 from patchmill.train.run.checkpoint import load_model
@@ -114,6 +121,41 @@ def score(
     return scores | {"split": split, "held_out": eval_set.held_out}
 
 
+def describe(
+    model: nn.Module | Location,
+    image: Any,
+    keypoints: Any = None,
+    *,
+    max_keypoints: int = KEYPOINTS,
+    radii: tuple[float, float] | None = None,
+    size: int | tuple[int, int] | None = None,
+) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    """An image's keypoints, as rows of x, y, σ and the angle in degrees; and their descriptors, as rows of unit length.
+
+    `model` is a module, a run or an ONNX file. `image` is a path, a Pillow image, a gray or RGB array, or a tensor.
+    `keypoints` are OpenCV's, kornia's frames, or rows as above with or without the angle; by default they are detected.
+    A model that does not record them needs its patches' `radii`, and a module that is not Patchmill's their `size`.
+    """
+    from patchmill.ingest.photos.keypoints import keypoints_from  # these need an extra
+    from patchmill.ingest.photos.reading import Photo
+    from patchmill.train.export.describing import PhotoModel
+
+    radii, shape = converted("radii", arguments.radii, radii), converted("size", arguments.patch_size, size)
+    if max_keypoints < 1:
+        raise PatchmillError(f"max_keypoints must be at least 1, not {max_keypoints}")
+    if isinstance(model, nn.Module):
+        opened = PhotoModel.of_module(model, radii, shape)
+    elif not isinstance(model, str | os.PathLike):
+        raise PatchmillError(f"describe takes a module, a run or an ONNX file first, not {type(model).__name__}")
+    elif Path(model).suffix.lower() == ".onnx":
+        opened = PhotoModel.of_onnx(OnnxModel(Path(model), HOST), radii)
+    else:
+        opened = PhotoModel.of_module(fold(load_model(model)), radii, shape)
+    photo = Photo.of(image)
+    found = opened.detect(photo, max_keypoints, DETECTED_SIDE) if keypoints is None else keypoints_from(keypoints)
+    return found, opened.describe(photo, found)
+
+
 def export_onnx(
     model: nn.Module,
     out: Location,
@@ -137,7 +179,7 @@ def export_onnx(
         raise PatchmillError(
             f"the model takes patches of shape {(net.channels, *net.size)}; leave out size and channels"
         )
-    with needing_the_extra():
+    with needing_the_extra("export"):
         from patchmill.train.export.onnx_file import export
 
         if threshold is None:

@@ -3,13 +3,14 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.pipeline import Batch
-from patchmill.pipeline.augment import AUGMENTATIONS
+from patchmill.pipeline.augment import AUGMENTATIONS, UPRIGHT_TURN
 from patchmill.pipeline.sampling import chance
 from patchmill.train.evaluate.validation import Validation
 from patchmill.train.guard import Guard, Outcome
@@ -27,6 +28,9 @@ from patchmill.train.tiling import shared_among
 class Trainer:
     def __init__(self, plan: Plan, radii: tuple[float, float] | None = None, last: Checkpoint | None = None) -> None:
         self.plan, self.net, self.radii = plan, plan.engine.net, radii
+        self.augmentation = AUGMENTATIONS.get(plan.settings.augment)
+        if self.augmentation and plan.settings.head == "upright":
+            self.augmentation = replace(self.augmentation, turn=UPRIGHT_TURN)
         share_statistics(self.net, plan.ranks, plan.settings.batch_size)
         self.optimisers, self.guard = Optimisers(self.net, plan.settings, plan.engine.dtype), Guard(self.net)
         if last is not None:
@@ -74,10 +78,8 @@ class Trainer:
         """The whole batch's descriptors, of which this rank computes its share."""
         settings, ranks, rows = self.plan.settings, self.plan.ranks, len(batch.labels)
         patches, first_row = with_channels(batch.patches, self.net.channels), ranks.share(rows).start
-        if settings.augment != "none":
-            patches = AUGMENTATIONS[settings.augment](
-                patches, settings.seed, batch.step, first_row, self.radii, settings.views
-            )
+        if self.augmentation:
+            patches = self.augmentation(patches, settings.seed, batch.step, first_row, self.radii, settings.views)
         torch.manual_seed(chance.key(settings.seed, "dropout", batch.step) ^ first_row)
         self.net.train()
         return ranks.gather(self.plan.engine(patches), rows)

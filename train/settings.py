@@ -68,7 +68,9 @@ class Settings(_Checked):
     width: int = _setting(32, "the first layer's channels", least=1)
     wrap: bool = _setting(False, "pad around the angle axis, in place of zeros")
     blur_pool: bool = _setting(False, "blur-pooling in place of strides")
-    head: str = _setting("max", "max, fourier or harmonic over the angle; or grid, 4×4, for Cartesian patches")
+    head: str = _setting(
+        "max", "max, fourier or harmonic; upright, for photos that are never turned; grid, if Cartesian"
+    )
     descriptor_length: int = _setting(128, "values in a descriptor", least=1)
     dropout: float = _setting(0.1, "dropout before the head", least=0, below=1)
     loss: str = _setting(

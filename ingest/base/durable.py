@@ -22,14 +22,18 @@ _tidy_once = lru_cache(remove_abandoned)
 
 @contextmanager
 def atomic_write(path: Path, *, keep_old_as: Path | None = None) -> Iterator[BinaryIO]:
+    with atomic_path(path, keep_old_as=keep_old_as) as partial, partial.open("xb") as file:
+        yield file
+
+
+@contextmanager
+def atomic_path(path: Path, *, keep_old_as: Path | None = None) -> Iterator[Path]:
     """Write beside `path`, sync, and only then take its name. Of several writers, the last to finish stays, whole."""
     _tidy_once(path.parent)
     partial = path.with_name(f".{path.name[:50]}.{claim()}.partial")  # a name has at most 255 bytes
     try:
-        with partial.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
+        yield partial
+        _sync(partial)
         if keep_old_as is not None and path.exists():
             path.replace(keep_old_as)
         partial.replace(path)
@@ -39,11 +43,15 @@ def atomic_write(path: Path, *, keep_old_as: Path | None = None) -> Iterator[Bin
         raise
     finally:
         partial.unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
+    _sync(path.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(folder)
+        os.fsync(descriptor)
     finally:
-        os.close(folder)
+        os.close(descriptor)
 
 
 def write_buffers(descriptor: int, offset: int, buffers: Sequence[Any]) -> None:

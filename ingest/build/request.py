@@ -69,13 +69,20 @@ class Request:
         sources = [(survey.source.name_of(survey.source.path), survey.signature) for survey in surveys]
         return digest_of([asdict(self), sources, stamps])
 
-    def check(self, sources: Sequence[Source], out: Path) -> None:
-        paths = Counter(source.path.resolve() for source in sources)
+    def check_paths(self, sources: Sequence[Path], out: Path) -> None:
+        paths = Counter(source.resolve() for source in sources)
         for source in sources:
-            if paths[source.path.resolve()] > 1:
-                raise PatchmillError(f"{source.path} is given twice; give it once")
-            if out.resolve().is_relative_to(source.path.resolve()):
-                raise PatchmillError(f"{out} lies inside the source {source.path}; write the corpus elsewhere")
+            if paths[source.resolve()] > 1:
+                raise PatchmillError(f"{source} is given twice; give it once")
+            if out.resolve().is_relative_to(source.resolve()):
+                raise PatchmillError(f"{out} lies inside the source {source}; write the corpus elsewhere")
+        for key in self.split if isinstance(self.split, Mapping) else ():
+            if not any(names_source(key, source) for source in sources):
+                raise PatchmillError(f"--split names {key}, which is not one of the sources")
+
+    def check(self, sources: Sequence[Source], out: Path) -> None:
+        self.check_paths([source.path for source in sources], out)
+        for source in sources:
             if source.bad_files and not self.skip_bad:
                 more = f" ({len(source.bad_files) - 1} more files are bad)" if len(source.bad_files) > 1 else ""
                 file, reason = source.bad_files[0]
@@ -83,9 +90,6 @@ class Request:
                 raise PatchmillError(f"{cause}{more}. Mend it, or leave it out with --skip-bad")
             if not any(part.rows for part in source.parts):
                 raise PatchmillError(f"{source.path} holds no patches; leave it out")
-        for key in self.split if isinstance(self.split, Mapping) else ():
-            if not any(names_source(key, source.path) for source in sources):
-                raise PatchmillError(f"--split names {key}, which is not one of the sources")
 
     def encoding(self, surveys: Sequence[Survey], base: Manifest | None) -> Encoding:
         sources = [survey.source for survey in surveys]

@@ -43,10 +43,7 @@ class Workspace:
 
         others = [generation for generation in corpus_files(out).values() if generation != self._unfinished]
         if (others or (out / MANIFEST).exists()) and not (append or overwrite or self.finished):
-            raise PatchmillError(
-                f"{out} already holds a corpus; add to it with --append, replace it with --overwrite, "
-                "or choose another folder"
-            )
+            raise already_a_corpus(out)
         self.generation = max([*others, current.generation if current else -1]) + 1
 
     def begin(self) -> None:
@@ -87,6 +84,12 @@ class Workspace:
             for path in sorted(self.folder.iterdir(), key=lambda path: path == self._note):
                 path.unlink()
             self.folder.rmdir()
+
+
+def already_a_corpus(out: Path) -> PatchmillError:
+    return PatchmillError(
+        f"{out} already holds a corpus; add to it with --append, replace it with --overwrite, or choose another folder"
+    )
 
 
 def _read_note(path: Path) -> dict[str, Any] | None:

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from patchmill.ingest.base.extras import needing_the_extra
 from patchmill.pipeline.devices import HOST, device_name
 from patchmill.tools.bench.clock import Clock
 from patchmill.train.api import export_onnx
 from patchmill.train.engine import start_device
-from patchmill.train.export.extra import needing_the_extra
 from patchmill.train.network.making import new_network
 from patchmill.train.settings import PRESETS, from_values, layered
 
@@ -24,7 +24,7 @@ ROUND_SECONDS = 0.3
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     """The weights are untrained, which changes no time. The models take turns, so that a drift hits all alike."""
-    with needing_the_extra():
+    with needing_the_extra("export"):
         from patchmill.train.export.runtime import open_session
     device = start_device(
         from_values({name: value for name, value in vars(arguments).items() if name != "precision"})[1]

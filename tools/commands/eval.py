@@ -1,30 +1,80 @@
 """Score one model or several on a split of a corpus: FPR95, top-1, mAP, and the threshold to match at.
 
-`patchmill eval pixels CORPUS` scores the raw pixels, as a baseline.
+`patchmill eval pixels CORPUS` scores the raw pixels, as a baseline. Given photos with homographies or a COLMAP model
+in place of a corpus, it counts the right matches between them, beside RootSIFT's.
 """
 
 import argparse
+from pathlib import Path
 
 from patchmill.ingest.base.entry import at_least
+from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
+from patchmill.ingest.corpus.manifest import MANIFEST, is_corpus
 from patchmill.ingest.corpus.reading import Corpus
+from patchmill.ingest.remote.url import place_of
+from patchmill.ingest.sources.folders import walk
 from patchmill.tools.commands.model_arguments import add_scoring_arguments
+from patchmill.tools.commands.photo_arguments import add_describing_arguments, add_model_photos
 from patchmill.tools.scores.tables import comparison_lines, model_lines
 from patchmill.tools.wording import print_report
 from patchmill.train.settings import from_values
+
+KEYPOINTS, PAIRS = 1000, 100
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_scoring_arguments(parser)
     add = parser.add_argument
-    add("corpus", metavar="CORPUS")
+    add("corpus", metavar="CORPUS", help="or a folder of scenes")
     add("--patches", type=at_least(8), metavar="N", help="score a fixed sample of at most N (default: all)")
     add("--no-benchmarks", action="store_true", help="leave out PhotoTour's pair lists and HPatches' matching task")
     add("--json", action="store_true", help="print JSON, with the scores as fractions")
+    scenes = parser.add_argument_group("for scenes")
+    add_describing_arguments(scenes, KEYPOINTS)
+    add_model_photos(scenes)
+    about = f"score at most so many pairs of photos a scene, spread evenly (default: {PAIRS})"
+    scenes.add_argument("--pairs", type=at_least(1), default=PAIRS, metavar="N", help=about)
     parser.set_defaults(command=command)
 
 
 def command(arguments: argparse.Namespace) -> None:
+    place = place_of(arguments.corpus)
+    if (
+        isinstance(place, Path)
+        and place.is_dir()
+        and not (is_corpus(place) or (place / MANIFEST).exists())
+        and _has_scenes(place)
+    ):
+        _score_scenes(arguments, place)
+    else:
+        _score_corpus(arguments)
+
+
+def _has_scenes(place: Path) -> bool:
+    return any(
+        folder.images or "images.bin" in folder.others or "images.txt" in folder.others for folder in walk(place)
+    )
+
+
+def _score_scenes(arguments: argparse.Namespace, source: Path) -> None:
+    from patchmill.tools.matching.scoring import lines, score_scenes
+    from patchmill.train.evaluate.models import Model
+    from patchmill.train.export.describing import PhotoModel
+
+    if given := [name for name in ("split", "patches", "threshold") if getattr(arguments, name) is not None]:
+        raise PatchmillError(f"--{given[0]} is for a corpus, but {source} holds photos; leave it out")
+    placement, models = from_values(vars(arguments))[1], []
+    for path in dict.fromkeys(arguments.models):
+        network = Model.open(path, arguments.checkpoint).network_among(arguments.networks)
+        models.append(PhotoModel.open(path, arguments.radii, placement, arguments.checkpoint, network))
+    report = score_scenes(
+        models, source, arguments.photos, arguments.max_keypoints, arguments.max_side, arguments.pairs
+    )
+    print_report(report, lines, as_json=arguments.json)
+
+
+def _score_corpus(arguments: argparse.Namespace) -> None:
     from patchmill.train.evaluate.evaluation import assess, eval_set_for
     from patchmill.train.evaluate.holdout import leak
     from patchmill.train.evaluate.models import Model

@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.extras import needing_the_extra
 from patchmill.ingest.base.progress import log
 from patchmill.tools.commands.model_arguments import add_model_arguments, similarity
-from patchmill.train.export.extra import needing_the_extra
 from patchmill.train.settings import from_values
 
 
@@ -28,7 +28,7 @@ def command(arguments: argparse.Namespace) -> None:
     from patchmill.train.export.threshold import Threshold, find_threshold
     from patchmill.train.run.checkpoint import choose
 
-    with needing_the_extra():
+    with needing_the_extra("export"):
         from patchmill.train.export.onnx_file import export
 
     half = arguments.precision == "fp16"
@@ -45,7 +45,7 @@ def command(arguments: argparse.Namespace) -> None:
         threshold = find_threshold(arguments.run, checkpoint, channels, placement, arguments.network)
     else:
         threshold = Threshold(arguments.threshold, "given with --threshold")
-    with needing_the_extra():
+    with needing_the_extra("export"):
         difference = export(net, out, facts_of(net, channels, threshold, checkpoint), "fp16" if half else "fp32")
     shape = ", ".join(map(str, (channels, *checkpoint.corpus["shape"])))
     print(f"{out}: the model of step {checkpoint.step:,}, for (batch, {shape}), within {difference:.1g} of PyTorch")

@@ -14,8 +14,9 @@ def similarity(text: str) -> float:
     return float(text)
 
 
-def add_model_arguments(parser: argparse.ArgumentParser, precision: bool = True) -> None:
-    parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or a checkpoint file")
+def add_model_arguments(parser: argparse.ArgumentParser, precision: bool = True, onnx: bool = False) -> None:
+    about = f"a run's folder{', an exported model,' if onnx else ','} or a checkpoint file"
+    parser.add_argument("run", type=Path, metavar="RUN", help=about)
     parser.add_argument("--checkpoint", choices=["best", "last"], default="best", help="(default: best)")
     parser.add_argument("--network", metavar="FILE.py:NAME", help=OWN_NETWORK)
     add_flags(parser, ["device", *["precision"] * precision, "kernels", "threads"])

@@ -19,14 +19,21 @@ FORMAT, VERSION = "patchmill-model", 1
 Facts = dict[str, Any]
 
 
+def geometry_facts(net: Network) -> Facts:
+    """How its corpus was cut, as far as that is known."""
+    if (corpus := net.trained_on) is None:
+        return {}
+    log_polar = corpus["log_polar"] and getattr(net, "head", None) != "grid"  # ingest may only have guessed
+    radii = zip(("inner_radius_sigmas", "outer_radius_sigmas"), corpus.get("radii") or (), strict=False)
+    return {"geometry": "log-polar" if log_polar else "cartesian", **dict(radii)}
+
+
 def facts_of(net: Network, channels: int, threshold: Threshold, checkpoint: Checkpoint | None) -> Facts:
-    (height, width), run = net.size, {}
-    geometry, rows, columns = None, "row", "column"
-    if (corpus := net.trained_on) is not None:
-        log_polar = corpus["log_polar"] and getattr(net, "head", None) != "grid"  # ingest may only have guessed
-        geometry, rows, columns = ("log-polar", "angle", "log-radius") if log_polar else ("cartesian", "y", "x")
-        run = dict(zip(("inner_radius_sigmas", "outer_radius_sigmas"), corpus.get("radii") or (), strict=False))
-        run["corpus_fingerprint"] = corpus["fingerprint"]
+    (height, width), run = net.size, geometry_facts(net)
+    geometry = run.pop("geometry", None)
+    rows, columns = {"log-polar": ("angle", "log-radius"), "cartesian": ("y", "x")}.get(geometry, ("row", "column"))
+    if net.trained_on is not None:
+        run["corpus_fingerprint"] = net.trained_on["fingerprint"]
     if checkpoint is not None:
         idle = (*DESIGN, "dropout") if checkpoint.settings.network else ()
         settings = {name: value for name, value in asdict(checkpoint.settings).items() if name not in idle}

@@ -80,9 +80,22 @@ class Harmonic(nn.Module):
         return mixed.transpose(0, 1).unsqueeze(2).permute(0, 3, 1, 2)
 
 
+class Upright(nn.Module):
+    """The spectrum itself, phases and all, for photos that are never turned."""
+
+    def __init__(self, channels: int, angles: int, _radii: int) -> None:
+        super().__init__()
+        self.channels, self.spectrum = channels, Spectrum(angles)
+
+    def forward(self, x: Tensor) -> Tensor:
+        real, imaginary = self.spectrum(x)
+        return torch.unflatten(torch.cat([real, imaginary[:, 1:]], 1), 2, (-1, self.channels)).permute(0, 3, 1, 2)
+
+
 HEADS: dict[str, Callable[[int, int, int], nn.Module]] = {
     "max": lambda *_: Maximum(),
     "grid": grid,
     "fourier": Fourier,
     "harmonic": Harmonic,
+    "upright": Upright,
 }

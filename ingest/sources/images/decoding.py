@@ -5,7 +5,7 @@ which go to tifffile. imagecodecs reads them all, but installs 80 MB and cannot 
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -29,6 +29,7 @@ from patchmill.ingest.base.limits import MAX_DECODED_BYTES, MAX_SIDE
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".pgm", ".ppm", ".pnm")
 SIGNATURE_BYTES = 16
+CUT_PHOTOS = "To make patches from whole photos, use `patchmill cut`"
 
 _SIGNATURES: dict[type[ImageFile], re.Pattern[bytes]] = {
     PngImageFile: re.compile(rb"\x89PNG\r\n\x1a\n"),
@@ -70,7 +71,9 @@ def has_image_suffix(name: str) -> bool:
 
 def check_patch_size(height: int, width: int) -> None:
     if not 0 < min(height, width) <= max(height, width) <= MAX_SIDE:
-        raise UnreadableError(f"it is {height}×{width}, and a patch's side is 1 to {MAX_SIDE}; crop or shrink it")
+        raise UnreadableError(
+            f"it is {height}×{width}, and a patch's side is 1 to {MAX_SIDE}; crop or shrink it. {CUT_PHOTOS}"
+        )
 
 
 def luma(colour: NDArray[Any]) -> NDArray[Any]:
@@ -88,22 +91,31 @@ def read_header(source: Path | bytes) -> Header:
 
 def read_image(source: Path | bytes, *, sheet: bool = False) -> NDArray[Any]:
     """(height, width), upright. A `sheet` holds many patches, so only its bytes are limited."""
-    with _opened(source) as (stream, plugin):
-        image = _with_pillow(stream, plugin)
-        header = _tifffile_header(stream) if image is None else _pillow_header(image)
+
+    def check(header: Header) -> None:
         height, width = header.shape
         if not sheet:
             check_patch_size(height, width)
         if height * width * header.channels * header.bits > 8 * MAX_DECODED_BYTES:
             raise UnreadableError(f"its {height}×{width} pixels exceed {MAX_DECODED_BYTES >> 20} MB; cut it up")
+
+    return decode(source, check)[0]
+
+
+def decode(source: Path | bytes, check: Callable[[Header], None]) -> tuple[NDArray[Any], int]:
+    """The upright pixels of an image whose header passes `check`, and the EXIF orientation that they were stored in."""
+    with _opened(source) as (stream, plugin):
+        image = _with_pillow(stream, plugin)
+        check(header := _tifffile_header(stream) if image is None else _pillow_header(image))
         if image is None:
             return _tifffile_pixels(stream)
         if plugin is PngImageFile:
             image.verify()  # decoding alone skips the checksums
             image = _reopened(stream, plugin)
         if header.bits == 16 and header.channels > 1:
-            return _deep_colour_pixels(stream, image)
-        return _pillow_pixels(image, header)
+            return _deep_colour_pixels(stream, image), image.getexif().get(Tag.Orientation, 1)
+        orientation = image.getexif().get(Tag.Orientation, 1)  # turning the pixels removes it
+        return _pillow_pixels(image, header), orientation
 
 
 @contextmanager
@@ -244,7 +256,7 @@ def _tifffile_header(stream: IO[bytes]) -> Header:
         )
 
 
-def _tifffile_pixels(stream: IO[bytes]) -> NDArray[Any]:
+def _tifffile_pixels(stream: IO[bytes]) -> tuple[NDArray[Any], int]:
     with _tiff_page(stream) as page:
         try:
             pixels: NDArray[Any] = page.asarray(maxworkers=1)
@@ -260,4 +272,5 @@ def _tifffile_pixels(stream: IO[bytes]) -> NDArray[Any]:
         orientation = page.tags.valueof("Orientation", 1)
     if orientation > 4:
         pixels = pixels.T
-    return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+    down, across = (-1 if orientation in flipped else 1 for flipped in ((3, 4, 7, 8), (2, 3, 6, 7)))
+    return pixels[::down, ::across], int(orientation)

@@ -1,0 +1,89 @@
+"""The one cutter. Patches for training and for describing both come from here, so they cannot disagree."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.photos.keypoints import Gray, Keypoints, Points, one_per_spot, positions
+
+MOST_COLUMNS = 2**14
+"""That are read at once. OpenCV takes fewer than twice as many."""
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Where a patch's pixels lie around its keypoint.
+
+    A log-polar patch's columns are rings from the inner radius to the outer one. Its first row points along +x,
+    whatever the keypoint's angle, and the rows advance towards +y. A Cartesian patch has the inner radius 0. It is a
+    square with the outer radius as half its side, and is turned so that the keypoint's angle points along its rows.
+    """
+
+    shape: tuple[int, int]
+    radii: tuple[float, float]
+    """In the keypoint's σ."""
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.radii[0] < self.radii[1] < math.inf:
+            raise PatchmillError("the radii must be an inner one of 0 or more and a larger outer one, like 0.5,16")
+
+    def __str__(self) -> str:
+        (height, width), (inner, outer) = self.shape, self.radii
+        return f"{height}×{width} {'log-polar' if self.log_polar else 'Cartesian'} patches of radii {inner:g},{outer:g}"
+
+    @property
+    def log_polar(self) -> bool:
+        return self.radii[0] > 0
+
+    def distinct(self, keypoints: Keypoints) -> Keypoints:
+        """Those whose patches differ."""
+        return one_per_spot(keypoints) if self.log_polar else keypoints
+
+    def columns(self, keypoints: Keypoints) -> tuple[Points, Points, Points, NDArray[Any]]:
+        """A column samples the image at `origin + factor * curve`. Also its samples' spacing, in pixels."""
+        (height, width), centres, sigmas = self.shape, positions(keypoints)[:, None], keypoints[:, 2:3]
+        if self.log_polar:
+            radii, curve = sigmas * np.geomspace(*self.radii, width), np.exp(1j * math.tau / height * np.arange(height))
+            pitch = max(math.tau / height, math.log(self.radii[1] / self.radii[0]) / max(1, width - 1))
+            return centres.repeat(width), radii.ravel() + 0j, curve, pitch * radii.ravel()
+        across, down = ((2 * np.arange(side) + 1) / side - 1 for side in (width, height))
+        axis = self.radii[1] * sigmas * np.exp(1j * np.deg2rad(keypoints[:, 3:], dtype=float))
+        return (
+            (centres + axis * across).ravel(),
+            axis.repeat(width),
+            1j * down,
+            abs(axis).repeat(width) * 2 / min(self.shape),
+        )
+
+
+def cut(image: Gray, keypoints: Keypoints, geometry: Geometry, at_once: int = 64) -> Iterator[Gray]:
+    """(patches, height, width), a few at a time. Beyond the image, its border goes on.
+
+    Against aliasing, each column is a blend of the two levels of a pyramid whose pixels bracket its spacing.
+    """
+    pyramid: list[Any] = [image]
+    while max(pyramid[-1].shape) > 1:
+        pyramid.append(cv2.pyrDown(pyramid[-1]))
+    (height, width), at_once = geometry.shape, max(1, min(at_once, MOST_COLUMNS // geometry.shape[1]))
+    for start in range(0, len(keypoints), at_once):
+        *lines, spacing = geometry.columns(keypoints[start : start + at_once])
+        origin, factor, curve = (values.astype(np.complex64) for values in lines)
+        coarseness = np.log2(spacing).clip(0, len(pyramid) - 1)
+        finer, columns = coarseness.astype(int), np.empty((len(spacing), height), np.uint8)
+        for level in np.unique(np.concatenate([finer, np.ceil(coarseness).astype(int)])).tolist():
+            begun, ended = np.flatnonzero(finer == level), np.flatnonzero((finer == level - 1) & (coarseness > finer))
+            chosen = np.concatenate([begun, ended])
+            points = factor[chosen, None] / 2**level * curve
+            points += origin[chosen, None] / 2**level
+            places = points.view(np.float32).reshape(-1, height, 2)
+            read = cv2.remap(pyramid[level], places, np.empty(0), cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
+            columns[begun] = read[: len(begun)]
+            weight = (256 * (coarseness - finer)[ended, None]).astype(np.uint16)
+            columns[ended] = (columns[ended] * (256 - weight) + read[len(begun) :] * weight + 128) >> 8
+        yield columns.reshape(-1, width, height).transpose(0, 2, 1)

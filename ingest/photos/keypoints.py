@@ -1,0 +1,86 @@
+"""Keypoints: rows of x, y, the scale σ, and the angle in degrees from +x towards +y. A pixel's centre is whole."""
+
+from collections.abc import Callable
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from patchmill.ingest.base.errors import PatchmillError
+
+Keypoints = NDArray[np.float32]
+Points = NDArray[np.complexfloating[Any, Any]]
+"""x + iy."""
+Gray = NDArray[np.uint8]
+Warp = Callable[[Points], Points]
+
+KORNIA_SIGMAS = 6.0
+"""The radius of a frame from kornia's detectors."""
+
+
+def positions(keypoints: Keypoints) -> Points:
+    return keypoints[:, 0].astype(float) + 1j * keypoints[:, 1]
+
+
+def keypoints_at(points: Points, sigmas: Any, degrees: Any) -> Keypoints:
+    return np.stack(np.broadcast_arrays(points.real, points.imag, sigmas, degrees % 360), 1, dtype=np.float32)
+
+
+def spots_of(keypoints: Keypoints) -> NDArray[np.intp]:
+    """For each keypoint, the first that differs from it in its angle at most."""
+    _, firsts, kinds = np.unique(keypoints[:, :3], axis=0, return_index=True, return_inverse=True)
+    return firsts[kinds.ravel()]
+
+
+def one_per_spot(keypoints: Keypoints) -> Keypoints:
+    return keypoints[np.unique(spots_of(keypoints))]
+
+
+def homography(matrix: NDArray[np.floating[Any]]) -> Warp:
+    def warp(points: Points) -> Points:
+        x, y, w = matrix @ np.stack([points.real, points.imag, np.ones(len(points))])
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return np.asarray((x + 1j * y) / w)
+
+    return warp
+
+
+def carried(keypoints: Keypoints, warp: Warp) -> Keypoints:
+    """Where the same blobs lie in a warped image. An angle is a gradient's, so it stays square to its edge."""
+    points, gradient = positions(keypoints), np.exp(1j * np.deg2rad(keypoints[:, 3], dtype=float))
+    moved = warp(points)
+    across, along = warp(points + gradient) - moved, warp(points + 1j * gradient) - moved
+    area = (across.conj() * along).imag
+    return keypoints_at(moved, keypoints[:, 2] * np.sqrt(abs(area)), np.angle(-1j * along * np.sign(area), deg=True))
+
+
+def inside(points: Points, size: tuple[int, int], margin: float = 0.0) -> NDArray[np.bool_]:
+    """Whether they lie on an image of this width and height."""
+    (width, height), reach = size, 0.5 - margin
+    return (abs(points.real - (width - 1) / 2) <= (width - 1) / 2 + reach) & (
+        abs(points.imag - (height - 1) / 2) <= (height - 1) / 2 + reach
+    )
+
+
+def keypoints_from(given: Any) -> Keypoints:
+    """From OpenCV's, from kornia's frames, or from rows of x, y, σ and optionally the angle."""
+    if isinstance(given, list | tuple) and all(isinstance(point, cv2.KeyPoint) for point in given):
+        rows = [(*point.pt, point.size / 2, max(point.angle, 0)) for point in given]  # -1 is no angle
+        given = np.reshape(rows, (-1, 4))
+    try:
+        values = np.asarray(given.detach().cpu().float() if hasattr(given, "detach") else given, np.float32)
+    except (TypeError, ValueError) as error:
+        raise PatchmillError(f"the keypoints are not an array of numbers: {error}") from error
+    if values.shape[-2:] == (2, 3) and (values.ndim == 3 or values.shape[:-3] == (1,)):
+        (a, b, x), (c, d, y) = values.reshape(-1, 2, 3).transpose(1, 2, 0)
+        values = keypoints_at(x + 1j * y, np.sqrt(abs(a * d - b * c)) / KORNIA_SIGMAS, np.rad2deg(np.arctan2(c, a)))
+    if values.ndim != 2 or values.shape[1] not in (3, 4):
+        raise PatchmillError(
+            f"keypoints of shape {values.shape} cannot be described; give rows of x, y, the scale σ and optionally the "
+            "angle in degrees, OpenCV's keypoints, or kornia's frames of one image"
+        )
+    if (bad := ~(np.isfinite(values).all(1) & (values[:, 2] > 0))).any():
+        row = bad.argmax()
+        raise PatchmillError(f"keypoint {row} is {values[row].tolist()}, but it must be finite, with a scale above 0")
+    return np.pad(values, [(0, 0), (0, 4 - values.shape[1])])

@@ -1,0 +1,84 @@
+"""Which keypoints of several views show the same spot, and which spots become identities and confusers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchmill.ingest.photos.keypoints import Keypoints, Points, positions
+from patchmill.ingest.sources.source import CONFUSER
+
+Numbers = NDArray[np.intp]
+
+PIXELS, SIGMAS, OCTAVES, DEGREES = 2.0, 0.6, 1.0, 30.0
+"""How far two detections of one spot may lie apart: in the place by the larger of the first two."""
+UNUSED = -2
+CONFUSER_SHARE = 0.1
+
+
+def near_pairs(a: Points, b: Points, reach: Any) -> tuple[Numbers, Numbers]:
+    """Every pair that lies within the reach of its point of `a`."""
+    order, reach = np.argsort(b.real), np.broadcast_to(reach, len(a))
+    starts, stops = (np.searchsorted(b.real[order], a.real + side * reach) for side in (-1, 1))
+    counts = stops - starts
+    i = np.arange(len(a)).repeat(counts)
+    j = order[np.arange(len(i)) + (starts - counts.cumsum() + counts).repeat(counts)]
+    near = abs(a[i] - b[j]) <= reach[i]
+    return i[near], j[near]
+
+
+def cheapest(owners: Numbers, costs: NDArray[Any]) -> Numbers:
+    """For each distinct owner, where its least cost is."""
+    order = np.argsort(costs, kind="stable")
+    return order[np.unique(owners[order], return_index=True)[1]]
+
+
+def degrees_apart(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(abs((a - b + 180) % 360 - 180))
+
+
+def link(views: Sequence[Keypoints], pixels: Sequence[NDArray[Any]], oriented: bool) -> tuple[Numbers, Keypoints]:
+    """The spot of every keypoint, view after view; and the spots, each as it was first seen.
+
+    The keypoints have been carried into one frame, in which a pixel around each has the side given by `pixels`.
+    """
+    spots, numbers = np.empty((0, 4), np.float32), []
+    for keypoints, pixel in zip(views, pixels, strict=True):
+        reach = np.maximum(PIXELS * np.maximum(pixel, 1), SIGMAS * keypoints[:, 2])
+        i, j = near_pairs(positions(keypoints), positions(spots), reach)
+        errors = np.stack(
+            [
+                abs(positions(keypoints[i]) - positions(spots[j])) / reach[i],
+                abs(np.log2(keypoints[i, 2] / spots[j, 2])) / OCTAVES,
+                degrees_apart(keypoints[i, 3], spots[j, 3]) / DEGREES * oriented,
+            ]
+        )
+        i, j, costs = (values[errors.max(0) <= 1] for values in (i, j, errors.sum(0)))
+        mutual = np.intersect1d(cheapest(i, costs), cheapest(j, costs))
+        number = np.full(len(keypoints), -1)
+        number[i[mutual]] = j[mutual]
+        new = np.flatnonzero(number < 0)
+        number[new] = len(spots) + np.arange(len(new))
+        spots = np.concatenate([spots, keypoints[new]])
+        numbers.append(number)
+    return np.concatenate(numbers), spots
+
+
+def crowded(keypoints: Keypoints, rank: NDArray[Any]) -> NDArray[np.bool_]:
+    """Those that could be another detection of one with a higher rank. Set against it, they would teach a falsehood."""
+    points = positions(keypoints)
+    i, j = near_pairs(points, points, 1.5 * np.maximum(PIXELS, SIGMAS * keypoints[:, 2]))
+    found = np.zeros(len(keypoints), bool)
+    found[np.where(rank[i] < rank[j], i, j)[rank[i] != rank[j]]] = True
+    return found
+
+
+def choose(views: NDArray[Any], usable: NDArray[np.bool_], most: int, rng: np.random.Generator) -> Numbers:
+    """A label for each spot that is seen in so many `views`: an identity's number, CONFUSER or UNUSED."""
+    labels = np.full(len(views), UNUSED)
+    identities = rng.permutation(np.flatnonzero(usable & (views > 1)))[:most]
+    labels[identities] = np.arange(len(identities))
+    confusers = round(views[identities].sum() * CONFUSER_SHARE / (1 - CONFUSER_SHARE))
+    labels[rng.permutation(np.flatnonzero(usable & (views == 1)))[:confusers]] = CONFUSER
+    return labels

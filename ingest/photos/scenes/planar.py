@@ -1,0 +1,130 @@
+"""Scenes whose views are related by homographies: real sequences, and a photo with warps of itself."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.text import read_text
+from patchmill.ingest.photos.cutter import Geometry
+from patchmill.ingest.photos.detector import detect, reduced
+from patchmill.ingest.photos.keypoints import Keypoints, Points, carried, homography, inside, positions
+from patchmill.ingest.photos.linking import UNUSED, choose, crowded, link
+from patchmill.ingest.photos.reading import BadPhotoError, Photo
+from patchmill.ingest.photos.scenes.scene import Pair, Scene, View
+from patchmill.ingest.photos.warps import another_view
+from patchmill.ingest.sources.folders import Folder
+
+Matrix = NDArray[np.float64]
+
+WARPS = 5
+RIGHT_PIXELS = 3.0
+LAYOUTS = {r"H1to(\d+)p(?:\.txt)?": "img{}", r"H_1_(\d+)(?:\.txt)?": "{}"}
+"""Oxford's and HPatches': a homography's file, and the stem of the photo that it leads to."""
+
+
+@dataclass
+class SequenceScene(Scene):
+    kind = "sequence"
+    homographies: dict[Path, Matrix]
+    """From the first photo to each."""
+    files: list[Path]
+
+    @classmethod
+    def within(cls, path: Path, folder: Folder) -> Self | None:
+        for pattern, stem in LAYOUTS.items():
+            named = {int(match[1]): name for name in folder.others if (match := re.fullmatch(pattern, name))}
+            if named:
+                matrices = {1: np.eye(3)} | {n: _read_homography(path / named[n]) for n in sorted(named)}
+                photos = [_photo_named(stem.format(n), path, folder) for n in matrices]
+                return cls(
+                    path,
+                    photos,
+                    dict(zip(photos, matrices.values(), strict=True)),
+                    [path / named[n] for n in sorted(named)],
+                )
+        return None
+
+    def truth(self) -> list[Path]:
+        return self.files
+
+    def views(self, geometry: Geometry, identities: int, rng: np.random.Generator, workers: int) -> list[View]:
+        if not (found := self.detect(workers)):
+            return []
+        back = [np.linalg.inv(self.homographies[file]) for file in found]
+        views = _linked(list(found), list(found.values()), back, geometry, identities, rng)
+        if sum(map(len, found.values())) > 1000 and sum(np.count_nonzero(view.labels >= 0) for view in views) < 2:
+            raise PatchmillError(
+                f"{self.path}: its homographies link no keypoints; they must lead from the first photo"
+            )
+        return views
+
+    def pairs(self) -> list[Pair]:
+        first, *others = self.photos
+        return [Pair(first, other, partial(_lands_near, self.homographies[other])) for other in others]
+
+
+class WarpedPhoto(Scene):
+    kind = "photo"
+
+    def views(self, geometry: Geometry, identities: int, rng: np.random.Generator, workers: int) -> list[View]:
+        try:
+            image = reduced(self.read(self.path).pixels)
+        except BadPhotoError as error:
+            self.bad[self.path] = error
+            return []
+        images, back = zip((image, np.eye(3)), *(another_view(image, rng) for _ in range(WARPS)), strict=True)
+        found = [
+            keypoints[inside(homography(matrix)(positions(keypoints)), (image.shape[1], image.shape[0]))]
+            for keypoints, matrix in zip(map(detect, images), back, strict=True)
+        ]
+        return _linked(list(map(Photo, images)), found, back, geometry, identities, rng)
+
+
+def _linked(
+    photos: Sequence[Path | Photo],
+    found: Sequence[Keypoints],
+    back: Sequence[Matrix],
+    geometry: Geometry,
+    identities: int,
+    rng: np.random.Generator,
+) -> list[View]:
+    """`back` leads from each photo to the scene's own frame."""
+    found = [geometry.distinct(keypoints) for keypoints in found]
+    in_scene = [carried(keypoints, homography(matrix)) for keypoints, matrix in zip(found, back, strict=True)]
+    pixels = [there[:, 2] / here[:, 2] for there, here in zip(in_scene, found, strict=True)]
+    spot_of, spots = link(in_scene, pixels, oriented=not geometry.log_polar)
+    seen = np.bincount(spot_of)
+    labels = choose(seen, ~crowded(spots, seen + rng.random(len(seen))), identities, rng)[spot_of]
+    each = np.split(labels, np.cumsum([len(keypoints) for keypoints in found])[:-1])
+    return [
+        View(photo, keypoints[own != UNUSED], own[own != UNUSED])
+        for photo, keypoints, own in zip(photos, found, each, strict=True)
+    ]
+
+
+def _lands_near(matrix: Matrix, first: Points, second: Points) -> NDArray[np.bool_]:
+    return abs(homography(matrix)(first) - second) <= RIGHT_PIXELS
+
+
+def _read_homography(file: Path) -> Matrix:
+    try:
+        matrix = np.array(read_text(file).split(), float).reshape(3, 3)
+        if np.isfinite(matrix).all() and np.linalg.matrix_rank(matrix) == 3:
+            return matrix
+    except ValueError:
+        pass
+    raise PatchmillError(f"{file} is no homography; it must hold the nine numbers of an invertible matrix, and spaces")
+
+
+def _photo_named(stem: str, path: Path, folder: Folder) -> Path:
+    if len(names := [name for name in folder.images if Path(name).stem == stem]) != 1:
+        has = f"both {' and '.join(names)}" if names else "none"
+        raise PatchmillError(f"the homographies in {path} need one photo named {stem}, but it has {has}")
+    return path / names[0]

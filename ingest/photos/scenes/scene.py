@@ -1,0 +1,77 @@
+"""What `cut` and `eval` ask of a scene."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchmill.ingest.base.threads import ordered_map
+from patchmill.ingest.photos.cutter import Geometry
+from patchmill.ingest.photos.detector import detect
+from patchmill.ingest.photos.keypoints import Keypoints, Points
+from patchmill.ingest.photos.linking import Numbers
+from patchmill.ingest.photos.reading import BadPhotoError, Photo
+from patchmill.ingest.sources.folders import composed, printable
+
+
+class View(NamedTuple):
+    """The patches to cut from one image. A large scene's photos do not fit in memory, so each is read again."""
+
+    photo: Path | Photo
+    keypoints: Keypoints
+    """In the stored frame."""
+    labels: Numbers
+
+
+class Pair(NamedTuple):
+    """Two photos, and a judge of whether matched points, in their stored frames, are right."""
+
+    first: Path
+    second: Path
+    is_right: Callable[[Points, Points], NDArray[np.bool_]]
+
+
+@dataclass
+class Scene(ABC):
+    kind: ClassVar[str]
+    path: Path
+    """The photo or folder that it is named after."""
+    photos: list[Path]
+    bad: dict[Path, BadPhotoError] = field(default_factory=dict, kw_only=True)
+    """The photos that it had to do without."""
+
+    @abstractmethod
+    def views(self, geometry: Geometry, identities: int, rng: np.random.Generator, workers: int) -> list[View]:
+        """With at most so many `identities`."""
+
+    def board(self, source: Path) -> str:
+        """Its name, among the scenes of `source`."""
+        return composed(printable("/".join(self.path.relative_to(source).parts) or source.resolve().name))
+
+    def pairs(self) -> list[Pair]:
+        return []
+
+    def truth(self) -> list[Path]:
+        """The files that relate its photos."""
+        return []
+
+    def read(self, file: Path) -> Photo:
+        return Photo.read(file)
+
+    def detect(self, workers: int) -> dict[Path, Keypoints]:
+        """The keypoints of each photo that can be read, in its stored frame."""
+
+        def attempt(file: Path) -> Keypoints | None:
+            try:
+                photo = self.read(file)
+                return photo.to_stored(detect(photo.pixels))
+            except BadPhotoError as error:
+                self.bad[file] = error
+                return None
+
+        found = zip(self.photos, ordered_map(attempt, self.photos, workers), strict=True)
+        return {file: keypoints for file, keypoints in found if keypoints is not None}

@@ -1,0 +1,78 @@
+"""What COLMAP does for matches: it verifies them, and takes them in a database."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pycolmap
+from numpy.typing import NDArray
+
+from patchmill.ingest.base.durable import atomic_path
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.photos.scenes.colmap import FIRST_PIXEL
+from patchmill.tools.matching.hloc import FeatureFile, Size
+from patchmill.tools.matching.neighbours import Matches
+
+Points = NDArray[np.float32]
+
+
+def unknown_camera(size: Size) -> pycolmap.Camera:
+    """With COLMAP's own guess of the focal length."""
+    width, height = size
+    return pycolmap.Camera(
+        model="SIMPLE_PINHOLE", width=width, height=height, params=[1.2 * max(size), width / 2, height / 2]
+    )
+
+
+def verify(
+    cameras: tuple[pycolmap.Camera, pycolmap.Camera], first: Points, second: Points, matches: Matches
+) -> tuple[pycolmap.TwoViewGeometry, Matches]:
+    """The two photos' geometry, and the matches that fit it. There are none unless at least 15 do."""
+    options = pycolmap.TwoViewGeometryOptions()
+    options.ransac.random_seed = 0
+    a, b = (points.astype(float) + FIRST_PIXEL for points in (first, second))
+    geometry = pycolmap.estimate_two_view_geometry(
+        cameras[0], a, cameras[1], b, matches.pairs.astype(np.uint32), options
+    )
+    if len(geometry.inlier_matches) < options.min_num_inliers:
+        geometry = pycolmap.TwoViewGeometry()
+    return geometry, matches.only(np.isin(matches.pairs[:, 0], geometry.inlier_matches[:, 0]))
+
+
+class Database:
+    """Photos, cameras, keypoints and matches. It needs no descriptors, so the mapper is the next step."""
+
+    def __init__(self, database: pycolmap.Database, features: FeatureFile, photos: Path) -> None:
+        self._database = database
+        images = {image.name: image for image in database.read_all_images()}
+        self._ids = {name: image.image_id for name, image in images.items()}
+        self.cameras = {name: database.read_camera(image.camera_id) for name, image in images.items()}
+        for name in features.names:
+            if name not in images:
+                raise PatchmillError(f"COLMAP cannot read {photos / name}; save it as an 8-bit JPEG or PNG")
+            if (size := (self.cameras[name].width, self.cameras[name].height)) != features.size(name):
+                raise PatchmillError(
+                    f"COLMAP reads {photos / name} as {size}, but its features are of {features.size(name)}; give the "
+                    "photos that were described"
+                )
+            database.write_keypoints(self._ids[name], features.points(name) + np.float32(FIRST_PIXEL))
+
+    def add(self, first: str, second: str, matches: Matches, geometry: pycolmap.TwoViewGeometry) -> None:
+        self._database.write_matches(self._ids[first], self._ids[second], matches.pairs.astype(np.uint32))
+        self._database.write_two_view_geometry(self._ids[first], self._ids[second], geometry)
+
+
+@contextmanager
+def new_database(path: Path, features: FeatureFile, photos: Path, cameras: str) -> Iterator[Database]:
+    """`cameras` says which photos share one, as COLMAP's camera mode does."""
+    if missing := next((name for name in features.names if not (photos / name).is_file()), None):
+        raise PatchmillError(f"{photos / missing} does not exist; --photos is the folder that was described")
+    mode = pycolmap.CameraMode.__members__[cameras.upper().replace("-", "_")]
+    with atomic_path(path) as partial:
+        pycolmap.Database.open(partial).close()
+        pycolmap.import_images(partial, photos, mode, features.names)
+        with pycolmap.Database.open(partial) as database:
+            yield Database(database, features, photos)
+        for journal in "wal", "shm":  # SQLite would apply an earlier database's to this one
+            Path(f"{path}-{journal}").unlink(missing_ok=True)

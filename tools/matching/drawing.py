@@ -1,0 +1,35 @@
+"""Two photos side by side, with lines between their matches."""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+
+from patchmill.ingest.photos.detector import reduced, rescaling
+from patchmill.ingest.photos.keypoints import Gray, Keypoints, positions
+from patchmill.ingest.photos.reading import Photo
+
+SIDE, GAP, LINES = 900, 8, 60
+FRACTION_BITS = 4
+
+
+def draw_matches(photos: Sequence[Photo], matched: Sequence[Keypoints]) -> Gray:
+    """In RGB. Every match has two dots, coloured by where it lies in the first photo. A few have a line too."""
+    images = [reduced(photo.pixels, SIDE) for photo in photos]
+    lefts = 0, images[0].shape[1] + GAP
+    canvas = np.full((max(map(len, images)), lefts[1] + images[1].shape[1], 3), 255, np.uint8)
+    ends = []
+    for photo, image, keypoints, left in zip(photos, images, matched, lefts, strict=True):
+        canvas[: len(image), left : left + image.shape[1]] = image[..., None]
+        points = (rescaling(photo.pixels, image)(positions(photo.to_upright(keypoints))) + left) * 2**FRACTION_BITS
+        ends.append(np.stack([points.real, points.imag], 1).round().astype(int).tolist())
+
+    ramp = cv2.applyColorMap(np.linspace(30, 235, 256).astype(np.uint8), cv2.COLORMAP_TURBO).reshape(-1, 3).tolist()
+    from_the_top = sorted(zip(*ends, strict=True), key=lambda match: match[0][::-1])
+    for number, (start, end) in enumerate(from_the_top):
+        colour = ramp[number * len(ramp) // len(from_the_top)]
+        if number % -(-len(from_the_top) // LINES) == 0:
+            cv2.line(canvas, start, end, colour, 1, cv2.LINE_AA, FRACTION_BITS)
+        for point in start, end:
+            cv2.circle(canvas, point, 2 << FRACTION_BITS, colour, cv2.FILLED, cv2.LINE_AA, FRACTION_BITS)
+    return canvas

@@ -1,0 +1,129 @@
+"""hloc's files: features, lists of pairs, and matches."""
+
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from patchmill.ingest.base.durable import atomic_path
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.text import read_text
+from patchmill.ingest.photos.keypoints import Keypoints, keypoints_from
+from patchmill.ingest.sources.folders import composed, natural_order, printable, some_of
+from patchmill.tools.matching.neighbours import Matches
+
+Size = tuple[int, int]
+
+
+class Features(NamedTuple):
+    points: NDArray[np.float32]
+    descriptors: NDArray[np.float32]
+    """(N, length)."""
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[h5py.File]:
+    with atomic_path(path) as partial, h5py.File(partial, "w", locking=False) as file:
+        yield file
+
+
+def write_features(file: h5py.File, name: str, size: Size, keypoints: Keypoints, descriptors: NDArray[Any]) -> None:
+    group = file.create_group(printable(name))
+    group["keypoints"], group["scales"], group["oris"] = keypoints[:, :2], keypoints[:, 2], keypoints[:, 3]
+    group["descriptors"], group["image_size"] = descriptors.T, size
+    group["keypoints"].attrs["uncertainty"] = 1.0  # in pixels; hloc's triangulation scales its threshold by it
+
+
+def write_matches(file: h5py.File, first: str, second: str, keypoints: int, matches: Matches) -> None:
+    """`keypoints` is how many the first photo has."""
+    if (key := "/".join(name.replace("/", "-") for name in (first, second))) in file:
+        raise PatchmillError(f"two pairs would be called {key}, as hloc writes - for / in a name; rename a photo")
+    partners, scores = np.full(keypoints, -1, np.int32), np.zeros(keypoints, np.float32)
+    partners[matches.pairs[:, 0]], scores[matches.pairs[:, 0]] = matches.pairs[:, 1], (matches.similarities + 1) / 2
+    file[f"{key}/matches0"], file[f"{key}/matching_scores0"] = partners, scores
+
+
+class FeatureFile:
+    """A group for each photo, under its path."""
+
+    def __init__(self, path: Path) -> None:
+        path.stat()
+        try:
+            self.path, self.file = path, h5py.File(path, locking=False)
+        except OSError as error:
+            raise PatchmillError(f"{path} is not a whole HDF5 file, as `patchmill describe` and hloc write") from error
+        keys: list[str] = []
+        self.file.visit(keys.append)
+        self.names = sorted(
+            (key.removesuffix("/keypoints") for key in keys if key.endswith("/keypoints")), key=natural_order
+        )
+        self._spelled = {composed(name): name for name in self.names}
+        if not self.names:
+            raise PatchmillError(f"{path} holds no keypoints in hloc's layout, which has a group for each photo")
+
+    def close(self) -> None:
+        self.file.close()
+
+    def find(self, name: str) -> str | None:
+        """Its own spelling of a photo's name."""
+        return self._spelled.get(composed(printable(name)))
+
+    def has(self, name: str, key: str) -> bool:
+        return key in self.file[name]
+
+    def size(self, name: str) -> Size:
+        width, height = self._array(name, "image_size", (2,)).astype(int).tolist()
+        return width, height
+
+    def points(self, name: str) -> NDArray[np.float32]:
+        return self._array(name, "keypoints", (None, 2))
+
+    def keypoints(self, name: str, scale: float | None) -> Keypoints:
+        """`scale` serves where it has none."""
+        count = len(points := self.points(name))
+        if scale is None and not self.has(name, "scales"):
+            raise PatchmillError(f"{self.path}: the keypoints of {name} have no scales; give them one, like --scale 2")
+        scales = self._array(name, "scales", (count,)) if self.has(name, "scales") else np.full(count, scale)
+        angles = self._array(name, "oris", (count,)) if self.has(name, "oris") else np.zeros(count)
+        return keypoints_from(np.column_stack([points, scales, angles]))
+
+    def features(self, name: str) -> Features:
+        points = self.points(name)
+        return Features(points, self._array(name, "descriptors", (None, len(points))).T)
+
+    def _array(self, name: str, key: str, shape: tuple[int | None, ...]) -> NDArray[np.float32]:
+        found = self.file[name].get(key)
+        if not isinstance(found, h5py.Dataset) or found.dtype.kind not in "fiu":
+            raise PatchmillError(f"{self.path}: {name} has no {key}")
+        if found.ndim != len(shape) or any(
+            side not in (None, own) for side, own in zip(shape, found.shape, strict=True)
+        ):
+            wanted = ", ".join("any" if side is None else str(side) for side in shape)
+            raise PatchmillError(f"{self.path}: the {key} of {name} have the shape {found.shape}, not ({wanted})")
+        if not np.isfinite(values := np.asarray(found, np.float32)).all():
+            raise PatchmillError(f"{self.path}: the {key} of {name} are not all finite")
+        return values
+
+
+def read_pairs(path: Path, features: FeatureFile) -> Collection[tuple[str, str]]:
+    """Two names a line. A name may hold spaces, so a line is split wherever that gives two known ones."""
+    pairs: dict[frozenset[str], tuple[str, str]] = {}
+    for number, line in enumerate(map(str.strip, read_text(path).splitlines()), 1):
+        halves = ((line[: gap.start()], line[gap.end() :]) for gap in re.finditer(r"\s+", line))
+        named = ((features.find(first), features.find(second)) for first, second in halves)
+        readings = [(first, second) for first, second in named if first and second]
+        if len(readings) == 1:
+            pairs.setdefault(frozenset(readings[0]), readings[0])
+        elif readings:
+            raise PatchmillError(f"{path}, line {number}: {line!r} can be split into two photos in several ways")
+        elif line and not line.startswith("#"):
+            raise PatchmillError(
+                f"{path}, line {number}: {line!r} is not two photos of {features.path} with a space between them; "
+                f"those are {some_of(features.names)}"
+            )
+    return [pair for both, pair in pairs.items() if len(both) == 2]
