@@ -30,7 +30,7 @@ def mutual_neighbours(first: NDArray[np.float32], second: NDArray[np.float32], r
 
 
 def _distinct(descriptors: NDArray[np.float32]) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
-    """At unit length, with their rows. A keypoint that is listed once for each angle would be its own second nearest."""
+    """At unit length, with their rows. A keypoint listed once for each angle would be its own second nearest."""
     firsts = {row.tobytes(): number for number, row in reversed(list(enumerate(np.ascontiguousarray(descriptors))))}
     rows = np.array(sorted(firsts.values()), np.intp)
     lengths = np.linalg.norm(descriptors[rows], axis=1)

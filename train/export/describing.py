@@ -1,4 +1,4 @@
-"""A model on whole photos. Their patches are cut by the geometry that it records, with the cutter that cut its corpus."""
+"""A model on whole photos. Their patches are cut by the geometry that it records, as its corpus was."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
