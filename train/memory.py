@@ -83,7 +83,8 @@ class MemoryEstimate:
         else:  # also each activation, but for the last, and that layer's gradients
             values = net.maps[0] + 2 * sum(net.maps[1:6]) + net.maps[5]
         patch = values * self.itemsize
-        patch += patch // 16 * settings.wrap + 4 * (4 + channels) * height * width  # the batch, and augmenting it
+        planes = 2 + 2 * channels if settings.augment == "none" else 4 + channels  # of the batch itself, in float32
+        patch += patch // 16 * settings.wrap + 4 * planes * height * width
         rows = math.ceil(settings.batch_size / self.ranks)
         loss = loss_bytes(settings.labelled, settings.batch_size, net.descriptor_length)
         step = rows * patch + loss + 5 * 4 * net.weights + WORKSPACE

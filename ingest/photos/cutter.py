@@ -82,7 +82,7 @@ def cut(image: Gray, keypoints: Keypoints, geometry: Geometry, at_once: int = 64
             points = factor[chosen, None] / 2**level * curve
             points += origin[chosen, None] / 2**level
             places = points.view(np.float32).reshape(-1, height, 2)
-            read = cv2.remap(pyramid[level], places, np.empty(0), cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
+            read = cv2.remap(pyramid[level], places, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
             columns[begun] = read[: len(begun)]
             weight = (256 * (coarseness - finer)[ended, None]).astype(np.uint16)
             columns[ended] = (columns[ended] * (256 - weight) + read[len(begun) :] * weight + 128) >> 8

@@ -50,7 +50,7 @@ def root_sift(image: Gray, keypoints: Keypoints, side: int = DETECTED_SIDE) -> N
         )
     ]
     histograms = np.asarray(_sift().compute(small, points)[1], np.float32)
-    return np.sqrt(histograms / histograms.sum(1, keepdims=True).clip(min=1))
+    return np.asarray(np.sqrt(histograms / histograms.sum(1, keepdims=True).clip(min=1)))
 
 
 def _sift() -> cv2.SIFT:

@@ -20,7 +20,7 @@ KORNIA_SIGMAS = 6.0
 
 
 def positions(keypoints: Keypoints) -> Points:
-    return keypoints[:, 0].astype(float) + 1j * keypoints[:, 1]
+    return np.asarray(keypoints[:, 0] + 1j * keypoints[:, 1], complex)
 
 
 def keypoints_at(points: Points, sigmas: Any, degrees: Any) -> Keypoints:

@@ -241,12 +241,12 @@ def test_only_models_on_the_same_patches_are_compared(folder, tracks, tmp_path):
 
 def test_a_model_of_masks_is_also_scored_as_its_exported_file(tmp_path):
     make_corpus(tmp_path, masked=True, views=(4,) * 60)
-    assert patchmill("train", tmp_path / "corpus", "--out", tmp_path / "run", *TINY, "--steps", 4) == 0
+    assert patchmill("train", tmp_path / "corpus", "--out", tmp_path / "run", *TINY, "--steps", 30) == 0
     assert patchmill("export", tmp_path / "run", "--out", tmp_path / "model.onnx", "--threshold", 0.5) == 0
     write_source(tmp_path / "more.h5", masked=True, seed=1)
     ingest(tmp_path / "more.h5", tmp_path / "corpus", append=True)  # the file too must get what the run held out
     masked, unmasked, exported = report(tmp_path, tmp_path / "run", tmp_path / "model.onnx").rows(0)
-    assert (masked[0], unmasked[0]) == ("run step 4, with masks", "run without masks step 4, as it is exported")
+    assert (masked[0], unmasked[0]) == ("run step 30, with masks", "run without masks step 30, as it is exported")
     assert unmasked[1:4] == exported[1:4] and masked[3].split()[0] != unmasked[3].split()[0]
 
 

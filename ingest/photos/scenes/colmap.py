@@ -187,11 +187,13 @@ def _near_line(
     a: pycolmap.Camera, b: pycolmap.Camera, essential: Any, first: Points, second: Points
 ) -> NDArray[np.bool_]:
     """Whether each point lies near the other's epipolar line, once the lenses' distortion is undone."""
-    ours, theirs = (
-        np.pad(camera.cam_from_img(np.stack([at.real, at.imag], 1) + FIRST_PIXEL), [(0, 0), (0, 1)], constant_values=1)
-        for camera, at in ((a, first), (b, second))
-    )
+    ours, theirs = _rays(a, first), _rays(b, second)
     in_b, in_a = ours @ essential.T, theirs @ essential
     gap = abs((theirs * in_b).sum(1))
     pixels = (camera.mean_focal_length() * gap / np.hypot(*lines.T[:2]) for camera, lines in ((a, in_a), (b, in_b)))
     return np.asarray(np.maximum(*pixels) <= RIGHT_PIXELS)
+
+
+def _rays(camera: pycolmap.Camera, points: Points) -> Floats:
+    undistorted = camera.cam_from_img(np.stack([points.real, points.imag], 1) + FIRST_PIXEL)
+    return np.column_stack([np.asarray(undistorted, float), np.ones(len(points))])

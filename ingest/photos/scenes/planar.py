@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,7 @@ from patchmill.ingest.photos.scenes.scene import Pair, Scene, View
 from patchmill.ingest.photos.warps import another_view
 from patchmill.ingest.sources.folders import Folder
 
-Matrix = NDArray[np.float64]
+Matrix = NDArray[np.floating[Any]]
 
 WARPS = 5
 RIGHT_PIXELS = 3.0
