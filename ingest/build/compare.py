@@ -224,6 +224,10 @@ def _within_source(file: str) -> str:
 def _reopen(corpus: Corpus, path: str | os.PathLike[str]) -> tuple[int, Source]:
     """Which of the corpus's sources `path` is, and `path` read with the flags that that one was read with."""
     entries, failure = corpus.manifest.sources, None
+    if all(entry.format == "photos" for entry in entries):
+        raise PatchmillError(
+            f"{corpus.path} was cut from photos, which hold no patches to compare; leave out --against"
+        )
     candidates: list[tuple[bool, bool, int, Source]] = []
     for options in {digest_of(entry.options): entry.options for entry in entries}.values():
         try:

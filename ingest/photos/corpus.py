@@ -87,7 +87,8 @@ def _fresh(entries: Sequence[_Entry], base: Corpus | None, skip_bad: bool, worke
     fresh: dict[str, _Entry] = {}
     stored, copies = 0, []
     with closing(ordered_map(content_of, (entry.scene for entry in entries), workers)) as contents:
-        for entry, entry.content in zip(entries, contents, strict=True):
+        for entry, content in zip(entries, contents, strict=True):
+            entry.content = content
             _check(entry.scene, skip_bad)
             if len(entry.scene.bad) == len(entry.scene.photos):
                 continue

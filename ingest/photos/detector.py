@@ -27,7 +27,7 @@ def rescaling(source: Gray, target: Gray) -> Warp:
 def detect(image: Gray, most: int | None = None, side: int = DETECTED_SIDE) -> Keypoints:
     """The `most` strongest spots of a copy no larger than `side`, strongest first, each once for each of its angles."""
     small = reduced(image, side)
-    found = _sift().detect(small)
+    found = new_sift().detect(small)
     keypoints = keypoints_from(found)[np.argsort([-point.response for point in found], kind="stable")]
     if most is not None:
         spots = spots_of(keypoints)
@@ -49,9 +49,9 @@ def root_sift(image: Gray, keypoints: Keypoints, side: int = DETECTED_SIDE) -> N
             keypoints.tolist(), octaves.tolist(), layers.tolist(), strict=True
         )
     ]
-    histograms = np.asarray(_sift().compute(small, points)[1], np.float32)
+    histograms = np.asarray(new_sift().compute(small, points)[1], np.float32)
     return np.asarray(np.sqrt(histograms / histograms.sum(1, keepdims=True).clip(min=1)))
 
 
-def _sift() -> cv2.SIFT:
-    return cv2.SIFT.create(0, LAYERS, CONTRAST, 10, BASE_SIGMA, enable_precise_upscale=True)
+def new_sift(most: int = 0) -> cv2.SIFT:
+    return cv2.SIFT.create(most, LAYERS, CONTRAST, 10, BASE_SIGMA, enable_precise_upscale=True)

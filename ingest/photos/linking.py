@@ -20,8 +20,8 @@ CONFUSER_SHARE = 0.1
 def near_pairs(a: Points, b: Points, reach: Any) -> tuple[Numbers, Numbers]:
     """Every pair that lies within the reach of its point of `a`."""
     order, reach = np.argsort(b.real), np.broadcast_to(reach, len(a))
-    starts, stops = (np.searchsorted(b.real[order], a.real + side * reach) for side in (-1, 1))
-    counts = stops - starts
+    starts = np.searchsorted(b.real[order], a.real - reach)
+    counts = np.searchsorted(b.real[order], a.real + reach, "right") - starts
     i = np.arange(len(a)).repeat(counts)
     j = order[np.arange(len(i)) + (starts - counts.cumsum() + counts).repeat(counts)]
     near = abs(a[i] - b[j]) <= reach[i]

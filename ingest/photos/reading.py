@@ -14,7 +14,7 @@ from PIL import Image
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import MAX_PHOTO_PIXELS, MAX_PHOTO_SIDE
 from patchmill.ingest.base.progress import log
-from patchmill.ingest.photos.keypoints import Gray, Keypoints, carried, homography
+from patchmill.ingest.photos.keypoints import Gray, Keypoints, carried, homography, keypoints_at, positions
 from patchmill.ingest.sources.folders import Folder, some_of, walk
 from patchmill.ingest.sources.images.decoding import UnreadableError, decode, has_image_suffix, luma, read_header
 
@@ -82,6 +82,11 @@ class Photo:
 
     def to_upright(self, keypoints: Keypoints) -> Keypoints:
         return keypoints if self.orientation == 1 else carried(keypoints, homography(np.linalg.inv(self._storing)))
+
+    def unturned(self, keypoints: Keypoints) -> Keypoints:
+        """With angles that point to the right in the upright photo."""
+        angles = self.to_stored(np.array([[0, 0, 1, 0]], np.float32))[:, 3]
+        return keypoints_at(positions(keypoints), keypoints[:, 2], angles)
 
     @property
     def _storing(self) -> NDArray[np.float64]:

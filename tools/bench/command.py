@@ -1,8 +1,9 @@
-"""Put this machine's card to the test, or measure a training step, learning, inference, the loader or ingest."""
+"""Put this machine's card to the test, or measure a step, learning, inference, photos, the loader or ingest."""
 
 import argparse
 import json
 from importlib import import_module
+from pathlib import Path
 
 from patchmill.ingest.base.entry import at_least
 from patchmill.ingest.base.environment import byte_size
@@ -68,6 +69,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     learning.add_argument("corpus", type=place_of, metavar="CORPUS")
     learning.add_argument("--top1", type=float, metavar="X", help="the score to reach instead, such as 0.95")
     add_flags(learning, ["steps", "seed", "device", "precision", "threads"])
+    photos = add("photos", "photos", "describe beside OpenCV's SIFT, and cut beside its detection alone")
+    photos.add_argument("photos", type=Path, metavar="PHOTOS", help="a folder of plain photos, to cut")
+    photos.add_argument("--photo", type=Path, metavar="FILE", help="the one to describe (default: the first)")
+    photos.add_argument("--rounds", type=at_least(1), default=7, metavar="N", help="of describing (default: 7)")
+    photos.add_argument("--copies", type=at_least(1), default=1, metavar="N", help="also cut N times as many")
     ingest_speed.add_arguments(
         add("ingest", "ingest", "ingest of a shuffled file from a cold disk, beside the disk's own speed")
     )

@@ -6,15 +6,11 @@ With `--tracks`: how its time and memory grow with a `.tracks` file, beside the 
 import argparse
 import os
 import platform
-import resource
-import subprocess
-import sys
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 from shutil import disk_usage
-from typing import Any, NamedTuple
+from typing import Any
 
 import h5py
 import numpy as np
@@ -26,6 +22,7 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.page_cache import CAN_EVICT, evict, evict_file, read_ahead
 from patchmill.ingest.base.progress import format_bytes, log
 from patchmill.ingest.corpus.manifest import Manifest
+from patchmill.tools.bench.processes import SAMPLING_SECONDS, cost_of, proc_field
 from patchmill.tools.bench.tracks_file import read_with_h5py, write_tracks
 
 SIDE = 64
@@ -34,14 +31,7 @@ CONFUSER_SHARE = 0.165
 """As in the users' corpus: 709k of 4.3M rows."""
 BLOBS_A_BOARD = 256
 CHUNK_BYTES = 4 * 2**20
-SAMPLING_SECONDS = 0.02
 TRACKS_PATCHES, GROWTH = 40_000, 10
-
-
-class Cost(NamedTuple):
-    seconds: float
-    cpu_seconds: float
-    peak_private_bytes: int
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -88,7 +78,7 @@ def _measure_tracks(patches: int, folder: Path) -> dict[str, float]:
         read_with_h5py(source)
         h5py_seconds = time.perf_counter() - began
         evict_file(source, dirty_too=True)
-        ingest = _run("patchmill.ingest", source, "--out", Path(scratch, "corpus"))
+        ingest = cost_of("patchmill.ingest", source, "--out", Path(scratch, "corpus"))
         return {
             "patches": rows,
             "source_bytes": source.stat().st_size,
@@ -114,9 +104,9 @@ def _measure_shuffled(size: float, views: int, side: int, folder: Path) -> dict[
 
         log.info("ingesting it")
         evict_file(source, dirty_too=True)
-        ingest = _run("patchmill.ingest", source, "--out", corpus)
+        ingest = cost_of("patchmill.ingest", source, "--out", corpus)
         output_bytes = sum(entry.size for entry in Manifest.of_corpus(corpus).files.values())
-        inspect = _run("patchmill.tools", "inspect", corpus)
+        inspect = cost_of("patchmill.tools", "inspect", corpus)
 
         log.info("timing the floor")
         for file in corpus.iterdir():
@@ -190,38 +180,5 @@ def _time_writing(path: Path, size: int) -> float:
     return time.perf_counter() - began
 
 
-def _run(module: str, *arguments: str | Path) -> Cost:
-    """A whole process, its start included."""
-    with tempfile.TemporaryFile() as output:
-        began, cpu_before, peak = time.perf_counter(), _cpu_of_children(), 0
-        with subprocess.Popen([sys.executable, "-m", module, *arguments], stdout=output, stderr=output) as process:
-            while process.poll() is None:
-                peak = max(peak, _private_bytes(process.pid))
-                time.sleep(SAMPLING_SECONDS)
-        cost = Cost(time.perf_counter() - began, _cpu_of_children() - cpu_before, peak)
-        if process.returncode:
-            output.seek(0)
-            raise PatchmillError(f"`python -m {module}` failed:\n{output.read().decode(errors='replace')}")
-    return cost
-
-
-def _cpu_of_children() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
-def _private_bytes(pid: int) -> int:
-    """Unlike the resident size, this leaves out mapped files, which the kernel can take back at any time."""
-    return 1024 * int(_field(Path(f"/proc/{pid}/status"), "RssAnon", "0").split()[0])
-
-
 def _processor() -> str:
-    return _field(Path("/proc/cpuinfo"), "model name", platform.machine())
-
-
-def _field(path: Path, name: str, default: str) -> str:
-    with suppress(OSError):
-        for line in path.read_text().splitlines():
-            if line.startswith(name):
-                return line.partition(":")[2].strip()
-    return default
+    return proc_field(Path("/proc/cpuinfo"), "model name", platform.machine())

@@ -14,7 +14,7 @@ from patchmill.ingest.remote.url import folder_to_change
 from patchmill.tools.commands.photo_arguments import add_model_photos
 
 SHAPE, IDENTITIES = (64, 64), 200
-RADII = {"log-polar": (0.375, 12.0), "cartesian": (0.0, 6.0)}
+RADII = {"log-polar": (0.5, 16.0), "cartesian": (0.0, 6.0)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,5 +66,5 @@ def _shape_and_radii(arguments: argparse.Namespace, out: Path) -> tuple[tuple[in
         if asked and held and asked != held:
             raise PatchmillError(f"{flag} {asked} differs from the corpus's {held}; an append cannot change it")
     if not (known := stored.radii or arguments.radii):
-        raise PatchmillError(f"{out} does not record its patches' radii; give them, like --radii 0.375,12")
+        raise PatchmillError(f"{out} does not record its patches' radii; give them, like --radii 0.5,16")
     return stored.shape, known

@@ -51,7 +51,7 @@ def command(arguments: argparse.Namespace) -> None:
             photo = Photo.read(files[name])
             if given is None:
                 return photo, model.detect(photo, arguments.max_keypoints, arguments.max_side)
-            return photo, _given_keypoints(given, name, files[name], photo, arguments.scale, model.geometry.log_polar)
+            return photo, _given_keypoints(given, name, files[name], photo, arguments.scale)
         except BadPhotoError as error:
             return error
 
@@ -80,9 +80,7 @@ def command(arguments: argparse.Namespace) -> None:
     print(f"{arguments.out}: {counted(sum(counts.values()), 'keypoint')} of {counted(len(counts), 'photo')}")
 
 
-def _given_keypoints(
-    given: "FeatureFile", name: str, file: Path, photo: "Photo", scale: float | None, log_polar: bool
-) -> "Keypoints":
+def _given_keypoints(given: "FeatureFile", name: str, file: Path, photo: "Photo", scale: float | None) -> "Keypoints":
     from patchmill.ingest.photos.reading import BadPhotoError
 
     if (own := given.find(name)) is None:
@@ -93,6 +91,4 @@ def _given_keypoints(
             f"stored as {photo.size}; they must be at its full size, before any EXIF rotation"
         )
     keypoints = given.keypoints(own, scale)
-    if not (log_polar or given.has(own, "oris")):  # upright, however the photo is stored
-        keypoints[:, 3] = photo.to_stored(photo.to_upright(keypoints) * [1, 1, 1, 0])[:, 3]
-    return keypoints
+    return keypoints if given.has(own, "oris") else photo.unturned(keypoints)

@@ -35,10 +35,11 @@ def score_scenes(
     if len(scored) < len(scenes):
         log.warning(f"left out {counted(len(scenes) - len(scored), 'photo')} with no homography or pose")
 
-    def sift(photo: Photo, keypoints: Keypoints, turned: bool = True) -> Descriptors:
-        return root_sift(photo.pixels, photo.to_upright(keypoints) * np.array([1, 1, 1, turned], np.float32), side)
+    def sift(photo: Photo, keypoints: Keypoints) -> Descriptors:
+        return root_sift(photo.pixels, photo.to_upright(keypoints), side)
 
-    describers: dict[str, Describe] = {BASELINE: sift, f"upright {BASELINE}": lambda *what: sift(*what, turned=False)}
+    describers: dict[str, Describe] = {BASELINE: sift}
+    describers[f"upright {BASELINE}"] = lambda photo, keypoints: sift(photo, photo.unturned(keypoints))
     describers |= {model.name: model.describe for model in models}
     report: Report = {}
     with Progress("matching", sum(len(pairs) for _, pairs in scored), "pairs") as progress:

@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import log
 from patchmill.ingest.base.text import read_text
 from patchmill.ingest.photos.cutter import Geometry
 from patchmill.ingest.photos.detector import detect, reduced
-from patchmill.ingest.photos.keypoints import Keypoints, Points, carried, homography, inside, positions
-from patchmill.ingest.photos.linking import UNUSED, choose, crowded, link
+from patchmill.ingest.photos.keypoints import Keypoints, Points, carried, homography, inside, one_per_spot, positions
+from patchmill.ingest.photos.linking import PIXELS, UNUSED, choose, crowded, link, near_pairs
 from patchmill.ingest.photos.reading import BadPhotoError, Photo
 from patchmill.ingest.photos.scenes.scene import Pair, Scene, View
 from patchmill.ingest.photos.warps import another_view
@@ -57,13 +58,24 @@ class SequenceScene(Scene):
     def views(self, geometry: Geometry, identities: int, rng: np.random.Generator, workers: int) -> list[View]:
         if not (found := self.detect(workers)):
             return []
+        for file in self.photos[1:]:
+            if self.photos[0] in found and file in found:
+                self._check_homography(file, found[self.photos[0]], found[file])
         back = [np.linalg.inv(self.homographies[file]) for file in found]
-        views = _linked(list(found), list(found.values()), back, geometry, identities, rng)
-        if sum(map(len, found.values())) > 1000 and sum(np.count_nonzero(view.labels >= 0) for view in views) < 2:
-            raise PatchmillError(
-                f"{self.path}: its homographies link no keypoints; they must lead from the first photo"
-            )
-        return views
+        return _linked(list(found), list(found.values()), back, geometry, identities, rng)
+
+    def _check_homography(self, file: Path, first: Keypoints, own: Keypoints) -> None:
+        """Keypoints lie so close that a wrong one links many too, so it is held against its inverse, and chance."""
+
+        def landing(matrix: Matrix, shift: float = 0) -> int:
+            return len(near_pairs(homography(matrix)(positions(first)) + shift, positions(own), PIXELS / 2)[0])
+
+        first, own, matrix = one_per_spot(first), one_per_spot(own), self.homographies[file]
+        right, chance = landing(matrix), landing(matrix, 10 * PIXELS)
+        if landing(np.linalg.inv(matrix)) > 2 * right + 20 and right < 1.5 * chance + 10:
+            raise PatchmillError(f"the homography of {file} is inverted; it must lead from the first photo to this one")
+        if chance > 20 and right < 1.1 * chance:
+            log.warning(f"the homography of {file} fits its keypoints no better than chance; were the photos resized?")
 
     def pairs(self) -> list[Pair]:
         first, *others = self.photos

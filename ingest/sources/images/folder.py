@@ -11,6 +11,7 @@ import numpy as np
 from patchmill.ingest.base.errors import AmbiguousSourceError, PatchmillError
 from patchmill.ingest.sources.folders import Folder, composed, natural_order, printable, some_of, walk
 from patchmill.ingest.sources.images.cells import Layout, Preview
+from patchmill.ingest.sources.images.decoding import CUT_PHOTOS
 from patchmill.ingest.sources.images.files import ImageFiles, spread
 from patchmill.ingest.sources.labels.values import CONFUSER_NAMES
 from patchmill.ingest.sources.source import Label, Labels, Part, ReadOptions, Source
@@ -20,6 +21,7 @@ from patchmill.ingest.sources.tables.columns import unused_flags
 Steps = tuple[str, ...]
 
 _OUTLINED = 12
+_LARGEST_USUAL_PATCH = 256
 
 
 @dataclass(frozen=True)
@@ -191,6 +193,8 @@ def _part(path: Path, run: Sequence[_Placed], images: ImageFiles, levels: Sequen
         read=images.read,
         names=[printable(name) for name in images.names],
         other_files=images.files,
+        notices=[f"the images are large for patches. {CUT_PHOTOS}"] * (max(overall.shape) > _LARGEST_USUAL_PATCH),
+        remedy_unlabelled=f"put each identity's images into a folder of its own. {CUT_PHOTOS}",
     )
 
 

@@ -26,6 +26,7 @@ DESIGNS = [
     {"wrap": True, "blur_pool": True, "head": "fourier"},
     {"wrap": True, "head": "harmonic", "body": "light", "descriptor_length": 33},
     {"blur_pool": True, "head": "harmonic", "body": "deep"},
+    {"wrap": True, "head": "upright", "body": "light"},
 ]
 
 PLAIN_OPERATORS = {

@@ -1,0 +1,107 @@
+"""Where a patch's pixels come from, and keypoints in their several forms."""
+
+import cv2
+import kornia
+import numpy as np
+import pytest
+import torch
+from photo_scenes import painting
+
+from patchmill.ingest import PatchmillError
+from patchmill.ingest.photos.cutter import Geometry, cut
+from patchmill.ingest.photos.detector import detect, root_sift
+from patchmill.ingest.photos.keypoints import carried, homography, keypoints_from, one_per_spot
+from patchmill.ingest.photos.linking import near_pairs
+from patchmill.tools.inspect.unwarp import unwarp
+
+LOG_POLAR, CARTESIAN = Geometry((32, 24), (0.5, 16)), Geometry((16, 16), (0, 6))
+
+
+def patches(image, keypoints, geometry):
+    return np.concatenate(list(cut(image, np.float32(keypoints), geometry, 3))).astype(float)
+
+
+@pytest.mark.parametrize("sigma", [0.7, 2, 4])
+def test_each_pixel_lies_where_the_manual_says(sigma):
+    y, x = np.mgrid[:256, :256].astype(np.uint8)  # images that spell out their own coordinates
+    rings = sigma * np.geomspace(0.5, 16, 24) * np.exp(2j * np.pi * np.arange(32) / 32)[:, None]
+    steps = (np.arange(16) - 7.5) * 12 * sigma / 16
+    for geometry, wanted in (LOG_POLAR, rings), (CARTESIAN, (steps + 1j * steps[:, None]) * np.exp(1j * np.pi / 6)):
+        keypoints = [[120.3, 131.8, sigma, 30]] * 4
+        found = patches(x, keypoints, geometry) + 1j * patches(y, keypoints, geometry)
+        assert abs(found - (120.3 + 131.8j + wanted)).max() < 1.3
+        assert abs((found - (120.3 + 131.8j + wanted)).mean()) < 0.25
+
+
+@pytest.mark.parametrize("geometry", [LOG_POLAR, CARTESIAN])
+def test_fine_detail_averages_out_in_place_of_aliasing(geometry):
+    board = np.uint8(np.indices((900, 900)).sum(0) % 2 * 255)
+    assert abs(patches(board, [[450, 450, 24, 0]], geometry) - 127.5).max() < 2
+
+
+def test_show_unwarps_what_is_cut():
+    image = cv2.GaussianBlur(painting(0), (0, 0), 2)
+    (disc,) = unwarp(np.float32(patches(image, [[100, 90, 2, 0]], Geometry((64, 64), (0.5, 16)))), 65, 5)
+    assert np.corrcoef(disc[12:-12, 12:-12].ravel(), image[70:111, 80:121].ravel())[0, 1] > 0.97
+
+
+def test_a_blob_is_found_at_its_place_and_scale_in_a_reduced_copy():
+    y, x = np.mgrid[:600, :800]
+    image = np.uint8(220 - 180 * np.exp(-((x - 401.3) ** 2 + (y - 250.6) ** 2) / (2 * 16**2)))
+    for side in 200, 400:
+        found_x, found_y, sigma, _ = detect(image, 1, side)[0]
+        assert (found_x, found_y) == pytest.approx((401.3, 250.6), abs=0.3) and sigma == pytest.approx(16, rel=0.15)
+
+
+def test_the_most_counts_spots_and_keeps_the_strongest():
+    every, some = (one_per_spot(detect(painting(0), most)) for most in (None, 50))
+    np.testing.assert_array_equal(some, every[:50])
+
+
+def test_root_sift_is_opencvs_own_at_its_keypoints():
+    found, histograms = cv2.SIFT.create(enable_precise_upscale=True).detectAndCompute(painting(0), None)
+    wanted = np.sqrt(histograms / histograms.sum(1, keepdims=True))
+    assert np.median(abs(root_sift(painting(0), keypoints_from(found)) - wanted).max(1)) < 1e-6
+    assert (root_sift(painting(0), keypoints_from(found)) * wanted).sum(1).min() > 0.98
+
+
+def test_kornias_frames_give_kornias_patches():
+    image = cv2.GaussianBlur(painting(0), (0, 0), 2)
+    centres, scales, angles = torch.tensor([[[100.0, 80]]]), torch.tensor([[[[15.0]]]]), torch.tensor([[[40.0]]])
+    frames = kornia.feature.laf_from_center_scale_ori(centres, scales, angles)
+    theirs = kornia.feature.extract_patches_simple(torch.tensor(image)[None, None].float(), frames, 32)
+    ours = patches(image, keypoints_from(frames), Geometry((32, 32), (0, 6)))
+    assert np.corrcoef(ours.ravel(), theirs.ravel())[0, 1] > 0.98
+
+
+def test_carried_keypoints_are_those_found_in_the_warped_image():
+    image = painting(0, (181, 181))
+    ours = carried(detect(image, 40), homography(np.array([[0, 1, 0], [-1, 0, 180], [0, 0, 1.0]])))
+    theirs = detect(np.rot90(image).copy())
+    gaps = abs(ours[:, None] - theirs) @ [1, 1, 1, 0.1]
+    assert np.median(gaps.min(1)) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (np.ones((5, 2)), "give rows of x, y, the scale"),
+        (np.ones((2, 5, 2, 3)), "frames of one image"),
+        ([[1, 2, 0]], "keypoint 0 .* a scale above 0"),
+        ([[1, 2, 3], [np.nan, 2, 3]], "keypoint 1"),
+        ("keypoints.h5", "not an array of numbers"),
+    ],
+)
+def test_keypoints_that_cannot_be_meant_are_refused(given, message):
+    with pytest.raises(PatchmillError, match=message):
+        keypoints_from(given)
+
+
+@pytest.mark.parametrize("counts", [(0, 5), (5, 0), (60, 80)])
+def test_near_pairs_are_all_of_them(counts):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(0, 12, (count, 2)) @ [1, 1j] for count in counts)
+    reach = rng.integers(0, 4, len(a))
+    assert sorted(zip(*near_pairs(a, b, reach), strict=True)) == list(
+        map(tuple, np.argwhere(abs(a[:, None] - b) <= reach[:, None]))
+    )
