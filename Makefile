@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+TESTS ?= not slow
 LOWEST ?= .venv/lowest
 
 # `make install TORCH=2.11.0+cu128` chooses another torch than that of constraints.txt, and .venv remembers it.
@@ -12,7 +13,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint .venv/constraints.txt
 # DALI's extra follows the CUDA of the torch that is installed; on a CPU build either would do.
 CUDA_EXTRA = $$($(BIN)/python -c 'from torch.version import cuda; print("cuda" + (cuda or "13").split(".")[0])')
 
-.PHONY: install demo test test-lowest rehearse lint types
+.PHONY: install demo test test-all test-lowest rehearse lint types
 
 install: .venv/base
 
@@ -20,8 +21,11 @@ demo: .venv/base
 	$(BIN)/patchmill demo
 
 test: .venv/test
-	$(PYTEST)
+	$(PYTEST) -m "$(TESTS)"
 	@if $(BIN)/python -c 'import sys, torch; sys.exit(torch.cuda.is_available())'; then $(MAKE) -s rehearse; fi
+
+test-all:
+	$(MAKE) test TESTS="slow or not slow"
 
 # The tests with every dependency at its lower bound in pyproject.toml, in an environment of their own.
 # The bounds become exact pins first, so that no test tool can raise one unseen.
@@ -32,11 +36,11 @@ test-lowest:
 	$(BIN)/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct --no-deps pyproject.toml \
 		$(addprefix --extra ,cuda13 export photos remote tiff) > $(LOWEST)/bounds.txt
 	$(BIN)/uv pip install --quiet --python $(LOWEST) --constraint $(LOWEST)/bounds.txt --editable ".[cuda13,test]"
-	$(PYTEST)
+	$(PYTEST) -m "$(TESTS)"
 
 # The tests that need a GPU, on the pretend one.
 rehearse: .venv/test
-	PYTHONPATH="$(CURDIR)/tests/rehearsal" $(PYTEST) -m gpu
+	PYTHONPATH="$(CURDIR)/tests/rehearsal" $(PYTEST) -m "gpu and ($(TESTS))"
 
 lint: .venv/lint types
 	$(BIN)/ruff check .

@@ -117,6 +117,7 @@ def server(corpus, tmp_path, monkeypatch):
         yield server
 
 
+@pytest.mark.slow
 def test_spawned_workers_of_a_process_group_share_a_remote_corpus(corpus, server, tmp_path):
     command = [sys.executable, "-c", RANK, f"{server.url}/corpus", (tmp_path / "meeting").as_uri()]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}

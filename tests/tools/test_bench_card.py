@@ -24,6 +24,7 @@ def sound(trial): yield {"seen": list(trial.earlier)}
 """
 
 
+@pytest.mark.slow
 def test_every_part_runs_small_and_leaves_nothing_behind(device, tmp_path, monkeypatch):
     for name in "TMPDIR", "XDG_CACHE_HOME":
         monkeypatch.setenv(name, str(tmp_path))

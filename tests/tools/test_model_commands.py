@@ -90,6 +90,7 @@ def test_synth_writes_the_same_log_polar_patches_to_a_file_and_to_a_corpus(tmp_p
 
 
 @pytest.mark.parametrize("benchmark", ["step", "loader"])
+@pytest.mark.slow
 def test_the_benchmarks_run(folder, capsys, benchmark):
     assert patchmill("bench", benchmark, folder / "corpus", "--json", "--rounds", 1, *TINY[:-2]) == 0
     result = json.loads(capsys.readouterr().out)

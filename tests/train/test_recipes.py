@@ -1,15 +1,19 @@
 """The presets beyond the users' own recipe, and fine-tuning."""
 
 import json
+import math
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
-from training import TINY, assert_same_run, make_corpus, metrics, patchmill, write_source
+from training import TINY, assert_same_run, make_corpus, metrics, patchmill, trainer_for, write_source
 
 from patchmill.ingest import Corpus, ingest
+from patchmill.pipeline.augment import AUGMENTATIONS
 from patchmill.train import DescriptorNet, load_model
+from patchmill.train.engine import Engine
 from patchmill.train.muon import Muon, orthogonalised
 from patchmill.train.network.making import new_network
 from patchmill.train.network.operations import standardise, with_channels
@@ -62,6 +66,14 @@ def test_ignored_masks_leave_no_trace(corpus, tmp_path):
         assert patchmill("train", given, "--out", tmp_path / name, *SHORT, "--preset", "compact", "--masks", masks) == 0
     assert metrics(tmp_path / "a") == metrics(tmp_path / "b") != metrics(tmp_path / "c")
     assert [load_model(tmp_path / name).channels for name in "abc"] == [1, 1, 2]
+
+
+def test_an_upright_head_tells_turns_apart_and_is_trained_with_slight_ones():
+    settings, _ = layered(PRESETS["compact"], {"head": "upright", "width": 4})
+    net, patches = new_network(settings, 1, (32, 32)), torch.rand(8, 1, 32, 32)
+    assert (net(patches) * net(patches.roll(8, 2))).sum(1).mean() < 0.5
+    trainer = trainer_for(Engine(net, torch.device("cpu"), torch.float32, False), settings)
+    assert trainer.augmentation == replace(AUGMENTATIONS["log-polar"], turn=math.radians(6))
 
 
 @pytest.mark.parametrize("has_bf16", [False, True])

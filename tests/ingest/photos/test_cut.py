@@ -34,7 +34,7 @@ def boards(corpus, split=None):
 
 def top1(corpus):
     """Of the raw pixels: how often a patch's nearest has its label."""
-    views = [corpus.patches(n).reshape(corpus.views[n], -1) for n in corpus.identities()]
+    views = [corpus[n].patches.reshape(corpus.views[n], -1) for n in corpus.identities()]
     labels, pixels = np.arange(len(views)).repeat(list(map(len, views))), np.concatenate(views)
     similarities = np.corrcoef(pixels) - 2 * np.eye(len(pixels))
     return (labels[similarities.argmax(1)] == labels).mean()

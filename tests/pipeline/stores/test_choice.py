@@ -130,6 +130,7 @@ def test_a_remote_corpus_too_large_for_the_cache_is_streamed(sampler, tmp_path, 
             server.shutdown()
 
 
+@pytest.mark.slow
 def test_the_benchmark_streams_a_whole_epoch(sampler):
     results = measure_streaming(sampler.corpus.path, **SHAPE, epochs=1, device="cpu")
     assert results["budget_bytes"] == shard_bytes(sampler) // 10

@@ -80,7 +80,7 @@ def test_describing_cuts_the_very_patches_that_were_trained_on():
     model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     describe(model, "plain/photo 0.png", view.keypoints[view.labels >= 0])
     samples = {corpus.label(n): n for n in corpus.identities()}
-    stored = [corpus.patches(samples["photo 0.png", label])[0] for label in view.labels[view.labels >= 0]]
+    stored = [corpus[samples["photo 0.png", label]].patches[0] for label in view.labels[view.labels >= 0]]
     np.testing.assert_allclose(
         torch.cat(seen).reshape(len(stored), -1), np.reshape(stored, (len(stored), -1)), atol=1e-6
     )
@@ -124,8 +124,8 @@ def test_radii_are_never_guessed(tmp_path, capsys):
     words = "photos/blank.png", "--out", "new.h5"
     assert "does not record how its patches were cut" in refusal(capsys, "describe", "theirs", *words)
     assert "leave out the radii" in refusal(capsys, "describe", "model.onnx", *words, "--radii", "1,2")
-    assert "only Cartesian ones start at 0" in refusal(capsys, "describe", "theirs", *words, "--radii", "1,6")
-    assert patchmill("describe", "theirs", *words, "--radii", "0,6") == 0
+    assert "only Cartesian ones start at 0" in refusal(capsys, "describe", "theirs", *words, "--radii", "0,6")
+    assert patchmill("describe", "theirs", *words, "--radii", "1,6") == 0
     with pytest.raises(PatchmillError, match="size=32"):
         describe(torch.nn.Flatten(), painting(0))
     assert describe(torch.nn.Flatten(), painting(0), [[9, 9, 2]], size=4, radii=(0, 6))[1].shape == (1, 16)
@@ -136,7 +136,7 @@ def test_given_keypoints_must_fit_their_photos(capsys):
     assert "written over" in refusal(capsys, *words, "features.h5")
     with h5py.File("features.h5", "r+") as file:
         del file["a/two.png/scales"], file["blank.png"]
-    assert "--scale" in refusal(capsys, *words, "new.h5")
+    assert "--scale" in refusal(capsys, *words, "new.h5", "--skip-bad")
     assert "has no keypoints for blank.png" in refusal(capsys, *words, "new.h5", "--scale", 3)
     assert patchmill(*words, "new.h5", "--scale", 3, "--skip-bad") == 0
     assert set(contents("new.h5")["a/two.png/scales"]) == {3}
@@ -238,6 +238,7 @@ def test_eval_counts_right_matches_beside_root_sift(capsys):
     assert "no homographies or COLMAP model" in refusal(capsys, "eval", "run", "plain")
 
 
+@pytest.mark.slow
 def test_the_benchmark_times_describing_and_cutting(capsys):
     assert (
         patchmill("bench", "photos", "plain", "--photo", "photos/a/two.png", "--rounds", 1, "--copies", 2, "--json")

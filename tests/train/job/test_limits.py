@@ -13,6 +13,7 @@ from training import TINY, make_corpus
         ("-v 8000000", ["--width", 100_000], "cannot be made in"),
     ],
 )
+@pytest.mark.slow
 def test_a_limit_of_the_shell_ends_a_run_with_its_cause(tmp_path, limit, flags, told):
     corpus = make_corpus(tmp_path, views=(2,) * 1000).path
     words = [sys.executable, "-m", "patchmill.train", corpus, "--out", tmp_path / "run", *TINY, *flags]

@@ -103,7 +103,7 @@ def alone(corpus):
     return corpus.parent
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_any_number_of_ranks_learns_the_same(corpus, alone, tmp_path, size):
     said = run_jobs(size, [[corpus, "--out", tmp_path / name, *flags] for name, flags in JOBS.items()])
     assert f"{size} ranks on 1 node" in said[0] and not any("step" in text for text in said[1:])
@@ -114,6 +114,7 @@ def test_any_number_of_ranks_learns_the_same(corpus, alone, tmp_path, size):
     assert len(list(tmp_path.glob("fp64/events.*"))) == 1
 
 
+@pytest.mark.slow
 def test_two_ranks_follow_references_as_one_does(tmp_path):
     flags = make_tracked_corpus(tmp_path).path, *JOBS["fp64"], *COMPACT, "--loss", "reference", "--out"
     assert patchmill("train", *flags, tmp_path / "alone") == 0
@@ -123,6 +124,7 @@ def test_two_ranks_follow_references_as_one_does(tmp_path):
 
 
 @pytest.mark.skipif(find_spec("triton") is None or torch.cuda.is_available(), reason="needs Triton's interpreter")
+@pytest.mark.slow
 def test_the_fast_paths_statistics_are_the_whole_batchs(tmp_path):
     corpus = make_corpus(tmp_path, views=(2, 2), confusers=1, side=64).path
     assert patchmill("train", corpus, "--out", tmp_path / "alone", *FAST, *ON_CPU) == 0
@@ -143,6 +145,7 @@ def test_ranks_on_gpus_agree_with_one_to_within_bf16(tmp_path, monkeypatch):
     assert ours == pytest.approx(theirs, rel=0.05) and ours["loss"] == pytest.approx(theirs["loss"], rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_run_survives_signals_and_deaths_on_a_changing_number_of_ranks(corpus, tmp_path):
     flags = corpus, *UNEVEN, "--precision", "fp64", "--steps", 60, "--checkpoint-every", 4, "--learning-rate", 1e-4
     assert patchmill("train", *flags, "--out", tmp_path / "whole") == 0
@@ -168,6 +171,7 @@ def test_a_run_survives_signals_and_deaths_on_a_changing_number_of_ranks(corpus,
     assert_same_weights(run, tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_torchrun_starts_it_and_passes_sigterm_on(corpus, tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
     command = [*launcher, "--master-port", free_port(), *TRAIN[1:], corpus, "--out", tmp_path, *TINY]

@@ -91,6 +91,7 @@ def is_requeued(job):
     return (facts["JobState"], facts["Restarts"]) == ("PENDING", "1")
 
 
+@pytest.mark.slow
 def test_a_signalled_job_requeues_and_ends_as_an_unbroken_one(cluster, submit, install, tmp_path):
     install(PATIENT_TRAINER)
     flags = make_corpus(tmp_path).path, *TINY, "--steps", 5, "--precision", "fp64", "--dropout", 0
@@ -153,6 +154,7 @@ def test_a_job_can_be_submitted_from_within_another(cluster, stand_in):
 
 
 @pytest.mark.parametrize(("asked", "threads"), [({}, 3), ({"OMP_NUM_THREADS": "1"}, 1)])
+@pytest.mark.slow
 def test_torchruns_workers_share_the_cores_unless_the_user_says_otherwise(tmp_path, asked, threads):
     (script := tmp_path / "worker.py").write_text(THREAD_COUNTER)
     environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"} | asked

@@ -17,6 +17,7 @@ def command(*arguments, **environment):
     return subprocess.run(words, env=os.environ | environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_it_trains_and_embeds_as_the_reference_does_and_the_next_job_builds_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("PATCHMILL_CACHE", str(tmp_path / "cache"))
     corpus = make_corpus(tmp_path).path
@@ -37,6 +38,7 @@ def test_it_trains_and_embeds_as_the_reference_does_and_the_next_job_builds_noth
     np.testing.assert_allclose(np.load(tmp_path / "ours.npy"), np.load(tmp_path / "theirs.npy"), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_node_without_a_compiler_gets_a_message(tmp_path):
     flags = make_corpus(tmp_path).path, "--out", tmp_path / "run", *TINY
     result = command("train", *flags, CXX="/nowhere/g++", PATCHMILL_CACHE=str(tmp_path / "cache"))

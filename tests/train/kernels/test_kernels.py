@@ -77,6 +77,7 @@ def test_each_stage_alone_equals_the_reference(dtype, wrap):
     assert {name: error for name, error in errors.items() if not error < TOLERANCES[dtype]} == {}
 
 
+@pytest.mark.slow
 def test_recomputing_gives_the_very_same_gradients_and_statistics():
     kept = DescriptorNet(wrap=True).to(DEVICE)
     remade, patches, dtype = copy.deepcopy(kept), smooth_patches(2, 1), torch.bfloat16 if GPU else torch.float32
@@ -91,6 +92,7 @@ def test_recomputing_gives_the_very_same_gradients_and_statistics():
     assert same_tensors(kept.state_dict(), remade.state_dict())
 
 
+@pytest.mark.slow
 def test_a_run_on_the_fast_path_follows_the_references(tmp_path, monkeypatch):
     corpus = make_corpus(tmp_path, views=(2,) * 4, confusers=1, side=64).path
     flags = "--steps", 2, "--dropout", 0, "--views", 2, "--optimizer", "sgd", "--learning-rate", 0.01
@@ -135,6 +137,7 @@ def test_a_nan_is_not_swallowed():
 @pytest.mark.parametrize(
     ("architecture", "shared_memory"), [(80, 166_912), (90, 232_448), (100, 232_448), (120, 101_376)]
 )
+@pytest.mark.slow
 def test_every_kernel_builds(architecture, shared_memory):
     script = Path(__file__).with_name("build_kernels.py")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

@@ -24,6 +24,7 @@ def nothing_remembered(tmp_path, monkeypatch):
     monkeypatch.setenv("PATCHMILL_CACHE", str(tmp_path / "cache"))
 
 
+@pytest.mark.slow
 def test_the_kernels_themselves_pass_in_float32():
     """Without a GPU, under the interpreter."""
     check = SelfCheck(CARD if torch.cuda.is_available() else torch.device("cpu"), torch.float32, 1)

@@ -67,6 +67,7 @@ def signal_after(step, number, run, *arguments):
     return process.returncode
 
 
+@pytest.mark.slow
 def test_after_kill_9_the_same_command_ends_as_an_unbroken_run(corpus, tmp_path):
     flags = corpus, *TINY, "--steps", 150, "--checkpoint-every", 3, "--validate-every", 10
     assert patchmill("train", *flags, "--out", tmp_path / "whole") == 0
