@@ -77,7 +77,8 @@ def crowded(keypoints: Keypoints, rank: NDArray[Any]) -> NDArray[np.bool_]:
 def choose(views: NDArray[Any], usable: NDArray[np.bool_], most: int, rng: np.random.Generator) -> Numbers:
     """A label for each spot that is seen in so many `views`: an identity's number, CONFUSER or UNUSED."""
     labels = np.full(len(views), UNUSED)
-    identities = rng.permutation(np.flatnonzero(usable & (views > 1)))[:most]
+    identities = rng.permutation(np.flatnonzero(usable & (views > 1)))
+    identities = identities[np.argsort(-views[identities], kind="stable")[:most]]  # these have the hardest pairs
     labels[identities] = np.arange(len(identities))
     confusers = round(views[identities].sum() * CONFUSER_SHARE / (1 - CONFUSER_SHARE))
     labels[rng.permutation(np.flatnonzero(usable & (views == 1)))[:confusers]] = CONFUSER
