@@ -44,6 +44,9 @@ def announce(plan: Plan, sources: Sequence[Source], request: Request) -> None:
         log.warning(f"these labels differ only in their spaces, and are separate identities: {pairs}")
     if len(sources) == 1 and plan.base is None:
         return
+    if all(source.local_labels for source in sources):
+        log.info("these labels only count their own source's identities, so they join no other source's")
+        return
     if request.equal_labels == "distinct":
         log.info("equal labels in different sources are distinct identities (--equal-labels same would join them)")
         return

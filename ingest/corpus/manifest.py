@@ -250,7 +250,10 @@ class Manifest:
             raise PatchmillError(f"{folder} does not exist; check the path")
         if corpus_files(folder):
             raise DamagedCorpusError(f"{folder / MANIFEST} is missing; restore it from a copy, or ingest again")
-        raise PatchmillError(f"{folder} is not a corpus; make one with `patchmill ingest {folder} --out CORPUS`")
+        raise PatchmillError(
+            f"{folder} is not a corpus; make one with `patchmill ingest {folder} --out CORPUS`, "
+            "or from photos with `patchmill cut`"
+        )
 
 
 def manifest_bytes(folder: Place) -> bytes:

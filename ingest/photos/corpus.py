@@ -55,6 +55,8 @@ def cut_corpus(
         for source in sources
         for scene in scenes_in(source, photos)
     ]
+    posed = {file.resolve() for entry in entries if len(entry.scene.photos) > 1 for file in entry.scene.photos}
+    entries = [entry for entry in entries if entry.scene.path.resolve() not in posed]
     kinds = Counter(entry.scene.kind for entry in entries)
     found = ", ".join(f"{count:,} {kind}{'s' * (count > 1)}" for kind, count in kinds.items())
     log.info(f"cutting {cutting.geometry} from {found}")

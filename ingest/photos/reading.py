@@ -9,7 +9,8 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageOps
+from PIL.ExifTags import Base as Tag
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import MAX_PHOTO_PIXELS, MAX_PHOTO_SIDE
@@ -46,15 +47,17 @@ class Photo:
     def read(cls, file: Path) -> Self:
         with _naming(file):
             pixels, orientation = decode(file, lambda header: _check_size(*header.shape))
-            return cls(_eight_bits(pixels), orientation if orientation in range(1, 9) else 1)
+            return cls(_eight_bits(pixels), orientation)
 
     @classmethod
     def of(cls, image: Any) -> Self:
         """From a path; a Pillow image; a gray or RGB array; or a tensor, with its channels first."""
         if isinstance(image, str | os.PathLike):
             return cls.read(Path(image))
-        if isinstance(image, Image.Image) and not image.mode.startswith(("I", "F")):
-            image = image.convert("L")
+        if isinstance(image, Image.Image):
+            upright = ImageOps.exif_transpose(image)  # which loads it: a TIFF then has turned itself
+            gray = upright if image.mode.startswith(("I", "F")) else upright.convert("L")
+            return cls(cls.of(np.asarray(gray)).pixels, image.getexif().get(Tag.Orientation, 1))
         if hasattr(image, "detach"):
             image = (image.float() if image.is_floating_point() else image).detach().cpu()
             image = (image.movedim(-3, -1) if image.ndim > 2 and image.shape[-3] <= 4 else image).squeeze(0)
@@ -75,7 +78,7 @@ class Photo:
     def size(self) -> tuple[int, int]:
         """The width and height as stored."""
         height, width = self.pixels.shape
-        return (height, width) if self.orientation > 4 else (width, height)
+        return (height, width) if self._transposed else (width, height)
 
     def to_stored(self, keypoints: Keypoints) -> Keypoints:
         return keypoints if self.orientation == 1 else carried(keypoints, homography(self._storing))
@@ -89,11 +92,15 @@ class Photo:
         return keypoints_at(positions(keypoints), keypoints[:, 2], angles)
 
     @property
+    def _transposed(self) -> bool:
+        return self.orientation in (5, 6, 7, 8)
+
+    @property
     def _storing(self) -> NDArray[np.float64]:
         height, width = self.pixels.shape
         x = (-1, 0, width - 1) if self.orientation in (2, 3, 6, 7) else (1, 0, 0)
         y = (0, -1, height - 1) if self.orientation in (3, 4, 7, 8) else (0, 1, 0)
-        return np.array([y, x, (0, 0, 1)] if self.orientation > 4 else [x, y, (0, 0, 1)], float)
+        return np.array([y, x, (0, 0, 1)] if self._transposed else [x, y, (0, 0, 1)], float)
 
 
 def check_photo(file: Path) -> None:
@@ -155,8 +162,13 @@ def _eight_bits(pixels: NDArray[Any]) -> Gray:
     low, high = float(pixels.min()), float(pixels.max())
     if not np.isfinite([low, high]).all():
         raise UnreadableError("some of its pixels are not finite; fill them in")
+    if (
+        low >= 0
+        and 0 < (bright := 4 * float(np.percentile(pixels[::3, ::3].astype(float), 99.9, method="lower"))) < high
+    ):
+        high = float(pixels.max(initial=0, where=pixels <= bright))  # a few hot pixels must not darken all the others
     if low >= 0 and (white := next((white for white in (1, 255, 65535) if white / 4 < high <= white), None)):
         low, high = 0, white
     values = np.subtract(pixels, low, dtype=np.float32)
     values *= 255 / (high - low or 1)
-    return np.ascontiguousarray(np.rint(values, out=values), np.uint8)
+    return np.ascontiguousarray(np.rint(values.clip(0, 255, out=values), out=values), np.uint8)

@@ -65,6 +65,8 @@ def _shape_and_radii(arguments: argparse.Namespace, out: Path) -> tuple[tuple[in
     for flag, asked, held in ("--size", arguments.size, stored.shape), ("--radii", arguments.radii, stored.radii):
         if asked and held and asked != held:
             raise PatchmillError(f"{flag} {asked} differs from the corpus's {held}; an append cannot change it")
+    if arguments.geometry not in (None, held_kind := "log-polar" if stored.log_polar else "cartesian"):
+        raise PatchmillError(f"the corpus's patches are {held_kind}; an append cannot change --geometry")
     if not (known := stored.radii or arguments.radii):
         raise PatchmillError(f"{out} does not record its patches' radii; give them, like --radii 0.5,16")
     return stored.shape, known

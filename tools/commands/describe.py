@@ -42,9 +42,8 @@ def command(arguments: argparse.Namespace) -> None:
     from patchmill.ingest.photos.reading import BadPhotoError, Photo, check_photo, photos_in
     from patchmill.tools.matching.hloc import FeatureFile, write_features, writing
 
-    files = photos_in(arguments.photos)
+    model, files, counts = open_model(arguments), photos_in(arguments.photos), {}
     check_output(arguments.out, arguments.keypoints, arguments.run, *files.values())
-    model, counts = open_model(arguments), {}
 
     def prepare(name: str) -> "tuple[Photo, Keypoints] | BadPhotoError":
         try:
@@ -62,7 +61,7 @@ def command(arguments: argparse.Namespace) -> None:
         error.unless_skipping(False)
     with ExitStack() as stack:
         given = stack.enter_context(closing(FeatureFile(arguments.keypoints))) if arguments.keypoints else None
-        out = stack.enter_context(writing(arguments.out))
+        out = stack.enter_context(writing(arguments.out, "descriptors"))
         progress = stack.enter_context(Progress("describing", len(files), "photos"))
         for name, found in zip(files, stack.enter_context(closing(ordered_map(prepare, files, 1))), strict=True):
             if isinstance(found, BadPhotoError):

@@ -56,7 +56,7 @@ def command(arguments: argparse.Namespace) -> None:
         listed = read_pairs(arguments.pairs, features) if arguments.pairs else None
         if not (total := comb(len(features.names), 2) if listed is None else len(listed)):
             raise PatchmillError(f"{arguments.pairs or arguments.features} has no two photos to match")
-        out, database = stack.enter_context(writing(arguments.out)), None
+        out, database = stack.enter_context(writing(arguments.out, "matches0")), None
         if arguments.colmap:
             database = stack.enter_context(
                 new_database(arguments.colmap, features, arguments.photos, arguments.cameras)

@@ -67,7 +67,12 @@ class Database:
 def new_database(path: Path, features: FeatureFile, photos: Path, cameras: str) -> Iterator[Database]:
     """`cameras` says which photos share one, as COLMAP's camera mode does."""
     if missing := next((name for name in features.names if not (photos / name).is_file()), None):
-        raise PatchmillError(f"{photos / missing} does not exist; --photos is the folder that was described")
+        remedy = "COLMAP needs names in UTF-8" if "\\x" in missing else "--photos is the folder that was described"
+        raise PatchmillError(f"{photos / missing} does not exist; {remedy}")
+    sizes: dict[object, Size] = {}
+    for name in features.names if cameras in ("single", "per-folder") else ():
+        if sizes.setdefault(cameras == "single" or Path(name).parent, features.size(name)) != features.size(name):
+            raise PatchmillError(f"{name} differs in size from those before it, so --cameras {cameras} cannot apply")
     mode = pycolmap.CameraMode.__members__[cameras.upper().replace("-", "_")]
     with atomic_path(path) as partial:
         pycolmap.Database.open(partial).close()

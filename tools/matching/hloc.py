@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,9 +27,18 @@ class Features(NamedTuple):
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[h5py.File]:
+def writing(path: Path, key: str) -> Iterator[h5py.File]:
+    """It replaces only a file of its own kind, whose groups have `key`."""
+    if path.exists() and path.stat().st_size and not _has(path, key):
+        raise PatchmillError(f"{path} is another kind of file, and would be lost; choose another --out")
     with atomic_path(path) as partial, h5py.File(partial, "w", locking=False) as file:
         yield file
+
+
+def _has(path: Path, key: str) -> bool:
+    with suppress(OSError), h5py.File(path, locking=False) as file:
+        return bool(file.visit(lambda name: name.endswith(f"/{key}") or None))
+    return False
 
 
 def write_features(file: h5py.File, name: str, size: Size, keypoints: Keypoints, descriptors: NDArray[Any]) -> None:

@@ -48,6 +48,8 @@ def score_scenes(
             for counts in _right_matches(scene, pairs, describers, most, side):
                 right.update(counts)
                 progress.advance()
+            if max(right.values()) < len(pairs):
+                log.warning(f"hardly a match is right in {scene.path}; does its geometry fit its photos as they are?")
             entry = report.setdefault(scene.board(source), {"pairs": 0, "right": Counter()})
             entry["pairs"] += len(pairs)
             entry["right"].update(right)
@@ -89,7 +91,7 @@ def lines(report: Report) -> list[str]:
             written(name),
             *(scene["right"][name] for scene in scenes.values()),
             total,
-            f"{total / max(1, totals[BASELINE]) - 1:+.0%}",
+            f"{total / totals[BASELINE] - 1:+.0%}" if totals[BASELINE] else "none",
         ]
         for name, total in totals.items()
     ]

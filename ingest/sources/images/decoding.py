@@ -121,7 +121,9 @@ def decode(source: Path | bytes, check: Callable[[Header], None]) -> tuple[NDArr
 @contextmanager
 def _opened(source: Path | bytes) -> Iterator[tuple[IO[bytes], type[ImageFile]]]:
     if isinstance(source, Path) and not _is_file(source):
-        raise UnreadableError("the file is missing; restore it or correct its path")
+        raise UnreadableError(
+            f"{'it is a folder;' if source.is_dir() else 'the file is missing; restore it or'} correct its path"
+        )
     try:
         with source.open("rb") if isinstance(source, Path) else BytesIO(source) as stream:
             head = stream.read(SIGNATURE_BYTES)

@@ -175,6 +175,15 @@ def test_a_spoilt_scene_is_refused_with_its_cause(tmp_path, capsys, spoil, messa
     assert message in refusal(capsys, tmp_path / "all", "--out", tmp_path / "corpus")
 
 
+def test_a_projects_photos_count_once_whatever_copies_it_holds(tmp_path, notices):
+    room = Room().project(tmp_path / "room")
+    Room("PINHOLE").project(room / "dense")
+    save(room / "images_2/view0.png", painting(0, (120, 90)))
+    assert boards(cut(room, "--out", tmp_path / "corpus")) == {"room"}
+    assert f"left out the model {room}/dense/sparse/0" in notices() and "images_2/view0.png" in notices()
+    assert boards(cut(room / "sparse/0", room / "images", "--out", tmp_path / "apart")) == {"0"}
+
+
 def test_a_model_may_be_given_alone_or_apart_from_its_photos(tmp_path):
     room = Room().project(tmp_path / "room")
     beside = cut(room / "sparse/0", "--out", tmp_path / "beside")

@@ -25,6 +25,8 @@ def test_a_turned_photo_is_upright_and_its_keypoints_are_in_the_stored_frame(tmp
     stored = save_turned(file := tmp_path / f"a{suffix}", GRAY, orientation)
     photo = Photo.read(file)
     assert photo.size == stored.shape[::-1]
+    np.testing.assert_array_equal(Photo.of(Image.open(file)).pixels, photo.pixels)
+    assert Photo.of(Image.open(file)).size == Image.open(file).size
     assert abs(photo.pixels - GRAY.astype(int)).mean() <= (12 if suffix == ".jpg" else 0)
 
     keypoints = np.float32([[3, 5, 2, 0], [30, 21, 1.5, 90]])
@@ -68,6 +70,12 @@ def test_every_depth_and_colour_gives_the_same_pixels(tmp_path, name, write):
 )
 def test_an_image_in_memory_gives_them_too(image):
     np.testing.assert_array_equal(Photo.of(image).pixels, GRAY)
+
+
+def test_a_hot_pixel_darkens_nothing():
+    deep = GRAY * np.uint16(16)
+    deep[9, 9] = 65535
+    assert np.argwhere(Photo.of(deep).pixels != GRAY).tolist() == [[9, 9]]
 
 
 @pytest.mark.parametrize("image", [None, np.ones((3, 20, 20)), torch.ones(2, 1, 20, 20), np.full((9, 9), np.nan)])

@@ -203,6 +203,8 @@ def test_match_refuses_what_it_would_misread(capsys):
     assert "go together" in refusal(capsys, *words, "--colmap", "database.db")
     assert "not a whole HDF5 file" in refusal(capsys, "match", "model.json", "--out", "matches.h5")
     assert "does not exist" in refusal(capsys, *words, "--colmap", "database.db", "--photos", "plain")
+    assert "another kind of file" in refusal(capsys, *words[:-1], shutil.copy("features.h5", "other.h5"))
+    assert "differs in size" in refusal(capsys, *words, "--colmap", "x.db", "--photos", "photos", "--cameras", "single")
     save(Path("photos/a/two.png"), painting(0))
     assert "give the photos that were described" in refusal(capsys, *words, "--colmap", "x.db", "--photos", "photos")
     with h5py.File("features.h5", "r+") as file:
@@ -233,7 +235,8 @@ def test_eval_counts_right_matches_beside_root_sift(capsys):
 
     np.savetxt("scenes/wall/H_1_2", np.loadtxt("scenes/wall/H_1_2") + np.array([[0, 0, 9], [0, 0, 0], [0, 0, 0]]))
     assert patchmill("eval", "run", "scenes/wall", "--pairs", 1) == 0
-    _, heads, *rows = capsys.readouterr().out.splitlines()
+    _, heads, *rows = (said := capsys.readouterr()).out.splitlines()
+    assert "hardly a match is right" in said.err
     assert heads.split() == ["wall", "total", "gain"] and len(rows) == 3 and all(int(r.split()[-2]) < 5 for r in rows)
     assert "no homographies or COLMAP model" in refusal(capsys, "eval", "run", "plain")
 
