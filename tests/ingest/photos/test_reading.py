@@ -1,5 +1,6 @@
 """Photos as people have them."""
 
+import io
 import struct
 import zlib
 
@@ -25,8 +26,9 @@ def test_a_turned_photo_is_upright_and_its_keypoints_are_in_the_stored_frame(tmp
     stored = save_turned(file := tmp_path / f"a{suffix}", GRAY, orientation)
     photo = Photo.read(file)
     assert photo.size == stored.shape[::-1]
-    np.testing.assert_array_equal(Photo.of(Image.open(file)).pixels, photo.pixels)
-    assert Photo.of(Image.open(file)).size == Image.open(file).size
+    image = Image.open(io.BytesIO(file.read_bytes()))
+    np.testing.assert_array_equal(Photo.of(image).pixels, photo.pixels)
+    assert Photo.of(image).size == image.size
     assert abs(photo.pixels - GRAY.astype(int)).mean() <= (12 if suffix == ".jpg" else 0)
 
     keypoints = np.float32([[3, 5, 2, 0], [30, 21, 1.5, 90]])
