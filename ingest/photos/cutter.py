@@ -62,7 +62,7 @@ class Geometry:
         )
 
 
-def cut(image: Gray, keypoints: Keypoints, geometry: Geometry, at_once: int = 64) -> Iterator[Gray]:
+def cut(image: Gray, keypoints: Keypoints, geometry: Geometry, at_once: int = 128) -> Iterator[Gray]:
     """(patches, height, width), a few at a time. Beyond the image, its border goes on.
 
     Against aliasing, each column is a blend of the two levels of a pyramid whose pixels bracket its spacing.
@@ -76,7 +76,7 @@ def cut(image: Gray, keypoints: Keypoints, geometry: Geometry, at_once: int = 64
         origin, factor, curve = (values.astype(np.complex64) for values in lines)
         coarseness = np.log2(spacing).clip(0, len(pyramid) - 1)
         finer, columns = coarseness.astype(int), np.empty((len(spacing), height), np.uint8)
-        for level in np.unique(np.concatenate([finer, np.ceil(coarseness).astype(int)])).tolist():
+        for level in np.flatnonzero(np.bincount(np.append(finer, finer + (coarseness > finer)))).tolist():
             begun, ended = np.flatnonzero(finer == level), np.flatnonzero((finer == level - 1) & (coarseness > finer))
             chosen = np.concatenate([begun, ended])
             points = factor[chosen, None] / 2**level * curve

@@ -5,7 +5,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.limits import DETECTED_SIDE
-from patchmill.ingest.photos.keypoints import Gray, Keypoints, Warp, carried, keypoints_from, spots_of
+from patchmill.ingest.photos.keypoints import Gray, Keypoints, Warp, carried, spots_of
 
 CONTRAST = 0.02
 """Half of OpenCV's threshold, which leaves a dull photo with too few."""
@@ -27,8 +27,8 @@ def rescaling(source: Gray, target: Gray) -> Warp:
 def detect(image: Gray, most: int | None = None, side: int = DETECTED_SIDE) -> Keypoints:
     """The `most` strongest spots of a copy no larger than `side`, strongest first, each once for each of its angles."""
     small = reduced(image, side)
-    found = new_sift().detect(small)
-    keypoints = keypoints_from(found)[np.argsort([-point.response for point in found], kind="stable")]
+    found = np.array([(*p.pt, p.size / 2, p.angle, p.response) for p in new_sift().detect(small)], np.float32)
+    keypoints = found[np.argsort(-found[:, 4], kind="stable"), :4] if len(found) else found.reshape(0, 4)
     if most is not None:
         spots = spots_of(keypoints)
         keypoints = keypoints[np.isin(spots, np.unique(spots)[:most])]

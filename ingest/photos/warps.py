@@ -40,7 +40,7 @@ def another_view(image: Gray, rng: np.random.Generator) -> tuple[Gray, NDArray[n
     light = 2 ** (SHADE * rng.standard_normal(rng.integers(2, 9, 2), np.float32))
     view = view * cv2.resize(light, size, interpolation=cv2.INTER_CUBIC)
     view += NOISE * rng.random() ** 2 * rng.standard_normal(image.shape, np.float32)
-    return np.rint(view.clip(0, 255)).astype(np.uint8), back
+    return np.rint(view.clip(0, 255, out=view), out=view).astype(np.uint8), back
 
 
 def _rotation(angle: float) -> NDArray[np.float64]:

@@ -7,12 +7,14 @@ import time
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from patchmill.ingest.base.threads import default_workers, ordered_map
 from patchmill.ingest.corpus.manifest import Manifest
 from patchmill.ingest.photos.detector import new_sift, reduced
 from patchmill.ingest.photos.reading import Photo, photos_in
 from patchmill.ingest.photos.scenes.planar import WARPS
-from patchmill.pipeline.devices import HOST, device_name
+from patchmill.pipeline.devices import HOST
 from patchmill.tools.bench.clock import Clock
 from patchmill.tools.bench.processes import cost_of
 from patchmill.tools.commands.cut import RADII, SHAPE
@@ -27,7 +29,8 @@ KEYPOINTS = 2000
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     files = list(photos_in(arguments.photos).values())
-    results = {"device": device_name(start_device(Placement(device="cpu"))), "workers": default_workers()}
+    start_device(Placement(device="cpu"))
+    results: dict[str, Any] = {"threads": torch.get_num_threads(), "workers": default_workers()}
     results["describe"] = _describing(arguments.photo or files[0], arguments.rounds)
     with tempfile.TemporaryDirectory(prefix="patchmill-bench-") as scratch:
         cutting, detection = _cutting(files, 1, Path(scratch, "once")), _detection_seconds(files)

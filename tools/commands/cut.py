@@ -13,7 +13,7 @@ from patchmill.ingest.corpus.manifest import Manifest
 from patchmill.ingest.remote.url import folder_to_change
 from patchmill.tools.commands.photo_arguments import add_model_photos
 
-SHAPE, IDENTITIES = (64, 64), 150
+SHAPE, IDENTITIES = (64, 64), 100
 RADII = {"log-polar": (0.5, 16.0), "cartesian": (0.0, 6.0)}
 
 

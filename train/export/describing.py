@@ -85,7 +85,7 @@ class PhotoModel:
                 f"the {photo.size[0]}×{photo.size[1]} pixels of {name}; they are x and then y, before any EXIF rotation"
             )
         shape = self.geometry.shape
-        batches = cut(photo.pixels, photo.to_upright(keypoints), self.geometry, chunk_size(self.device, shape))
+        batches = cut(photo.pixels, photo.to_upright(keypoints), self.geometry, 4 * chunk_size(self.device, shape))
         if not len(keypoints):  # only the model can tell its descriptors' length
             batches = iter([np.zeros((1, *shape), np.uint8)])
         descriptors = torch.cat([self._describe(patches) for patches in batches])[: len(keypoints)].cpu()

@@ -75,7 +75,7 @@ def test_describing_cuts_the_very_patches_that_were_trained_on():
     corpus, seen = Corpus("corpus"), []
     (scene,) = scenes_in(Path("plain/photo 0.png"))
     rng = np.random.default_rng([0, int(content_of(scene), 16)])
-    view, *_ = scene.views(Geometry(corpus.shape, corpus.radii), 150, rng, 1)
+    view, *_ = scene.views(Geometry(corpus.shape, corpus.radii), 100, rng, 1)
     model = load_model("run")
     model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     describe(model, "plain/photo 0.png", view.keypoints[view.labels >= 0])
