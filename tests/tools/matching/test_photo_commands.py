@@ -1,6 +1,7 @@
 """From a run to features, matches, a reconstruction, a picture and a score."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -110,6 +111,15 @@ def test_python_takes_any_model_image_and_keypoints():
     assert model.training and describe(model, image, ())[1].shape == (0, 128)
     with pytest.raises(PatchmillError, match="lie outside the 480×360"):
         describe(model, image, [[100, 400, 2]])
+
+
+def test_the_manuals_calls_run():
+    save(Path("a.jpg"), ROOM.photo(0))
+    (snippet,) = re.findall(
+        r"```python\n(.*?)```", (Path(__file__).parents[3] / "docs/photos.md").read_text(), re.DOTALL
+    )
+    exec(snippet, found := {})
+    np.testing.assert_allclose(found["again"], found["descriptors"][:100], atol=1e-5)
 
 
 def test_a_photo_gives_the_same_descriptors_however_it_is_stored():
