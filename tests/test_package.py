@@ -46,7 +46,8 @@ def test_the_wheel_holds_every_module_and_nothing_at_the_top_level(wheel):
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == wanted
 
 
-@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_installed_copy_runs(wheel, repository, tmp_path, origin):
     # A new environment that sees this one's libraries, but not its editable Patchmill.
     venv.create(tmp_path / "env")

@@ -24,6 +24,7 @@ def copies(arguments):
 
 
 @pytest.mark.parametrize(("channels", "wrap"), [(1, False), (2, True)])
+@pytest.mark.slow
 def test_each_twin_leaves_what_its_kernel_leaves(monkeypatch, channels, wrap):
     compared = set()
 

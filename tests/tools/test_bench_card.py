@@ -65,6 +65,7 @@ def stand_ins(tmp_path, monkeypatch):
     return use
 
 
+@pytest.mark.slow
 def test_one_failure_hides_no_other(stand_ins, capsys):
     shares = {"crash": 60, "hang": 2, "wrong": 60, "absent": 60}
     slow_baseline = Part("slow", "stand_ins:hang", 2, baseline="stock")

@@ -112,6 +112,7 @@ def test_the_bytes_depend_on_the_seed_and_not_on_the_workers_or_the_models_forma
     assert one.fingerprint != cut(tmp_path / "bin/all", "--out", tmp_path / "other", "--seed", 1).fingerprint
 
 
+@pytest.mark.slow
 def test_after_kill_9_it_carries_on_to_the_same_corpus(tmp_path, monkeypatch):
     source, out = plain_photos(tmp_path / "photos", range(6)), tmp_path / "corpus"
     words = sys.executable, "-m", "patchmill.tools", "cut", source, "--out", out, *SMALL, "--workers", 1

@@ -34,7 +34,7 @@ def folder(tmp_path_factory):
         save(folder / "photos" / name, ROOM.photo(n))
     save_turned(folder / "photos/b/turned.jpg", ROOM.photo(3), 6)
     save(folder / "photos/blank.png", np.zeros((50, 60), np.uint8))
-    flags = "--out", folder / "features.h5", "--max-keypoints", 500
+    flags = "--out", folder / "features.h5", "--max-keypoints", 500, *ON_CPU
     assert patchmill("describe", folder / "run", folder / "photos", *flags) == 0
     return folder
 

@@ -88,6 +88,7 @@ def test_a_time_limit_stops_the_run_saved(corpus, tmp_path, capsys):
     assert RunFolder(tmp_path).timing()["start-up"] > 0 and RunFolder(tmp_path).corpus_location() == str(corpus)
 
 
+@pytest.mark.slow
 def test_a_repeated_signal_does_not_cut_the_saving_short(corpus, tmp_path):
     with start_training(corpus, "--out", tmp_path, *ENDLESS) as process:
         wait_for_step(tmp_path, 1, process)

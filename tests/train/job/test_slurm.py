@@ -172,6 +172,7 @@ def test_a_job_that_cannot_use_its_card_ends_and_never_trains_on_the_cpu(submit,
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_signal_ends_the_wait_for_a_rank_that_never_comes(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = server.getsockname()

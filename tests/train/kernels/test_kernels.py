@@ -49,6 +49,7 @@ def test_a_folded_convolution_is_the_same_convolution(fold):
 
 
 @pytest.mark.parametrize("design", [{}, {"channels": 2}, {"wrap": True, "head": "grid"}], ids=str)
+@pytest.mark.slow
 def test_the_whole_network_equals_the_reference_in_float32(design):
     plain = DescriptorNet(dropout=0, **design).to(DEVICE)
     fast, patches = copy.deepcopy(plain), smooth_patches(37 if GPU else 4, plain.channels)
@@ -105,6 +106,7 @@ def test_a_run_on_the_fast_path_follows_the_references(tmp_path, monkeypatch):
         assert ours == pytest.approx(theirs, rel=0.02, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_dropout_has_its_rate_follows_the_seed_and_is_the_same_backward():
     norm = torch.nn.BatchNorm2d(128, eps=1e-12).to(DEVICE).eval()
     y = -torch.ones(4, 16, 16, 128, device=DEVICE)

@@ -209,6 +209,7 @@ def test_a_stored_run_opens_and_resumes_with_its_recorded_losses(tmp_path, sampl
     assert losses == pytest.approx(expected["losses"], 1e-3)
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_the_run_resumes_once_there_is_room(corpus, unbroken, tmp_path):
     train_until(3, corpus, "--out", tmp_path, *SHORT)
     limit = (tmp_path / "last.pt").stat().st_size - 1
