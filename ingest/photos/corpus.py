@@ -18,6 +18,7 @@ from patchmill.ingest.build.request import Request
 from patchmill.ingest.build.workspace import already_a_corpus
 from patchmill.ingest.corpus.manifest import MANIFEST
 from patchmill.ingest.corpus.reading import Corpus
+from patchmill.ingest.photos.reading import BadPhotoError
 from patchmill.ingest.photos.scenes import scenes_in
 from patchmill.ingest.photos.scenes.scene import Scene
 from patchmill.ingest.photos.staging import Cutting, Staged, content_of
@@ -167,8 +168,10 @@ def _sources(entries: Sequence[_Entry], staged: Sequence[tuple[_Entry, Staged]],
         )
         parts.setdefault(entry.source, []).append(part)
         counted[board] += identities  # two models of one project share a board
-    for source in dict.fromkeys(entry.source for entry in entries):
-        bad = [error for entry in entries if entry.source == source for error in entry.scene.bad.values()]
+    errors: dict[Path, list[BadPhotoError]] = {}
+    for entry in entries:
+        errors.setdefault(entry.source, []).extend(entry.scene.bad.values())
+    for source, bad in errors.items():
         for error in bad:
             log.warning(f"skipped {error}")
         if source in parts:

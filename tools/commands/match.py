@@ -63,11 +63,8 @@ def command(arguments: argparse.Namespace) -> None:
             )
         progress = stack.enter_context(Progress("matching", total, "pairs"))
         results = ordered_map(match, listed or combinations(features.names, 2), arguments.workers or default_workers())
-        count, linked, lonely = (
-            0,
-            0,
-            dict.fromkeys(features.names if listed is None else (n for p in listed for n in p)),
-        )
+        count = linked = 0
+        lonely = dict.fromkeys(features.names if listed is None else (name for pair in listed for name in pair))
         for pair, keypoints, matches, geometry, kept in stack.enter_context(closing(results)):
             write_matches(out, pair[0], pair[1], keypoints, kept)
             if database:

@@ -73,11 +73,11 @@ def _right_matches(
 
     for pair in pairs:
         (first, ours), (second, theirs) = features(pair.first), features(pair.second)
-        counts = {}
+        counts, spots = {}, spots_of(first)
         for name in describers:
             i, j = mutual_neighbours(ours[name], theirs[name]).pairs.T
             right = pair.is_right(positions(first[i]), positions(second[j]))
-            counts[name] = len(np.unique(spots_of(first)[i[right]]))
+            counts[name] = len(np.unique(spots[i[right]]))
         yield counts
 
 

@@ -20,7 +20,6 @@ from patchmill.ingest.photos.linking import (
     DEGREES,
     OCTAVES,
     PIXELS,
-    UNUSED,
     Numbers,
     cheapest,
     choose,
@@ -116,7 +115,7 @@ class ColmapScene(Scene):
             usable[numbers[crowded(keypoints, rank[numbers])]] = False
         labels = choose(seen, usable, identities, rng)
         return [
-            View(file, keypoints[labels[numbers] != UNUSED], labels[numbers][labels[numbers] != UNUSED])
+            View.of_used(file, keypoints, labels[numbers])
             for file, (keypoints, numbers) in zip(found, spots, strict=True)
         ]
 
@@ -150,7 +149,8 @@ def _sightings(model: pycolmap.Reconstruction, image: pycolmap.Image, keypoints:
     ids, xy = np.array(sorted(seen), np.intp), np.reshape([seen[id] for id in sorted(seen)], (-1, 2)) - FIRST_PIXEL
     places = np.reshape([model.point3D(id).xyz for id in ids], (-1, 3)) @ pose[:, :3].T + pose[:, 3]
     step = 1e-4 * np.linalg.norm(places, axis=1, keepdims=True)
-    moved = [camera.img_from_cam(places + step * axis) - camera.img_from_cam(places) for axis in pose[:, :3].T]
+    projected = camera.img_from_cam(places)
+    moved = [camera.img_from_cam(places + step * axis) - projected for axis in pose[:, :3].T]
     jacobians = np.stack(moved, 2) / step[..., None]
 
     points, detected = xy[:, 0] + 1j * xy[:, 1], np.full((len(ids), 4), np.nan, np.float32)

@@ -16,7 +16,7 @@ from patchmill.ingest.base.text import read_text
 from patchmill.ingest.photos.cutter import Geometry
 from patchmill.ingest.photos.detector import detect, reduced
 from patchmill.ingest.photos.keypoints import Keypoints, Points, carried, homography, inside, one_per_spot, positions
-from patchmill.ingest.photos.linking import PIXELS, UNUSED, choose, crowded, link, near_pairs
+from patchmill.ingest.photos.linking import PIXELS, choose, crowded, link, near_pairs
 from patchmill.ingest.photos.reading import BadPhotoError, Photo
 from patchmill.ingest.photos.scenes.scene import Pair, Scene, View
 from patchmill.ingest.photos.warps import another_view
@@ -115,10 +115,7 @@ def _linked(
     seen = np.bincount(spot_of)
     labels = choose(seen, ~crowded(spots, seen + rng.random(len(seen))), identities, rng)[spot_of]
     each = np.split(labels, np.cumsum([len(keypoints) for keypoints in found])[:-1])
-    return [
-        View(photo, keypoints[own != UNUSED], own[own != UNUSED])
-        for photo, keypoints, own in zip(photos, found, each, strict=True)
-    ]
+    return [View.of_used(photo, keypoints, own) for photo, keypoints, own in zip(photos, found, each, strict=True)]
 
 
 def _lands_near(matrix: Matrix, first: Points, second: Points) -> NDArray[np.bool_]:

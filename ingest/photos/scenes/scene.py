@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.photos.cutter import Geometry
 from patchmill.ingest.photos.detector import detect
 from patchmill.ingest.photos.keypoints import Keypoints, Points
-from patchmill.ingest.photos.linking import Numbers
+from patchmill.ingest.photos.linking import UNUSED, Numbers
 from patchmill.ingest.photos.reading import BadPhotoError, Photo
 from patchmill.ingest.sources.folders import composed, printable
 
@@ -25,6 +25,11 @@ class View(NamedTuple):
     keypoints: Keypoints
     """In the stored frame."""
     labels: Numbers
+
+    @classmethod
+    def of_used(cls, photo: Path | Photo, keypoints: Keypoints, labels: Numbers) -> Self:
+        used = labels != UNUSED
+        return cls(photo, keypoints[used], labels[used])
 
 
 class Pair(NamedTuple):
