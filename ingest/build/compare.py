@@ -29,8 +29,8 @@ from patchmill.ingest.sources.source import (
     ReadOptions,
     Source,
     board_of,
-    label_text,
     last_field,
+    plain_label,
 )
 from patchmill.ingest.sources.survey import survey
 
@@ -126,10 +126,11 @@ def _degrees(angle: float) -> str:
 
 def _same_identity(label: Label | None, held: Label | None, part: Part, entry: SourceEntry) -> bool:
     """A global track id may be held without its board, or with the one that another source gave it."""
-    both_have_boards = entry.annotated and board_of(label) and board_of(held)
-    if part.global_ids and label is not None and held is not None and not both_have_boards:
+    if label is None or held is None:
+        return label is held
+    if part.global_ids and not (entry.annotated and board_of(label) and board_of(held)):
         label, held = last_field(label), last_field(held)
-    return label_text(label) == label_text(held)
+    return plain_label(label) == plain_label(held)
 
 
 def _allowed_error(kept: Rows, values: NDArray[np.float32], quantised: bool) -> NDArray[np.floating]:

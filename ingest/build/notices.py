@@ -21,7 +21,8 @@ MANY_COPIES = 0.05
 
 
 def announce(plan: Plan, sources: Sequence[Source], request: Request) -> None:
-    splits = Counter(identity.split for identity in plan.identities if identity.label is not None)
+    samples = plan.samples
+    splits = Counter(split for split, label in zip(samples.splits, samples.labels, strict=True) if label is not None)
     size = format_bytes(sum(shard.size for shard in plan.shards))
     log.info(f"identities by split: {', '.join(f'{name} {n:,}' for name, n in splits.items()) or 'none'}; about {size}")
     for name in splits.keys() - {"train", "val", "test"}:
@@ -31,7 +32,7 @@ def announce(plan: Plan, sources: Sequence[Source], request: Request) -> None:
         if chosen_split(source.path, request.split) == "train" and (held := sorted(declared - {"train"})):
             log.warning(f"{part.file} declares the split {', '.join(held)}, but --split puts it into train")
     if any(part.is_reference for _, _, part in plan.rows.parts) or (plan.base and plan.base.has_references):
-        placed = {(board_of(identity.label), identity.split) for identity in plan.identities}
+        placed = set(zip(map(board_of, samples.labels), samples.splits, strict=True))
         if torn := some_of(torn_boards(placed | stored_boards(plan.base))):
             log.warning(
                 f"the boards {torn} lie in several splits, but a reference serves only its own; see --val-boards"

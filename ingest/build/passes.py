@@ -211,7 +211,7 @@ def _write_generation(surveys: Sequence[Survey], workspace: Workspace, request: 
         encoding=plan.encoding,
         generation=workspace.generation,
         ancestors=[*old.ancestors, old.fingerprint] if old else [],
-        next_key=plan.first_key + len(plan.identities),
+        next_key=plan.first_key + len(plan.samples),
         skipped=skipped + (old.skipped if old else 0),
         sources=old.sources + entries if old else entries,
         shards=shards,

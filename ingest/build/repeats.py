@@ -91,7 +91,7 @@ def _hashes(values: Iterable[str | None]) -> Digests:
 
 def _keys(plan: Plan, contents: Contents) -> Digests:
     """The corpus's rows, then the sources'. A reference serves only its own split, so each split may have it."""
-    keys = contents.digests ^ label_keys(identity.label for identity in plan.identities)[plan.sample_of_row]
+    keys = contents.digests ^ label_keys(plan.samples.labels)[plan.sample_of_row]
     keys[contents.bad] = np.flatnonzero(contents.bad)
     base, references = plan.base, np.flatnonzero(plan.rows.is_reference)
     stored = stored_keys(base) if base else keys[:0]
@@ -99,7 +99,7 @@ def _keys(plan: Plan, contents: Contents) -> Digests:
         held = np.flatnonzero(base.patch_index["reference"].fill_null(False).to_numpy())
         stored[held] ^= _hashes(base.index["split"].to_pylist())[base.locate(held)[0]]
     references = references[~np.isin(keys[references], stored)]  # format version 1 holds references as plain views
-    keys[references] ^= _hashes(identity.split for identity in plan.identities)[plan.sample_of_row[references]]
+    keys[references] ^= _hashes(plan.samples.splits)[plan.sample_of_row[references]]
     return np.concatenate([stored, keys])
 
 
@@ -126,12 +126,12 @@ def _file_of(plan: Plan, row: int, old: int) -> str:
 
 
 def _splits(plan: Plan, *rows: int) -> list[str]:
-    return sorted({plan.identities[plan.sample_of_row[row]].split for row in rows})
+    return sorted({plan.samples.splits[plan.sample_of_row[row]] for row in rows})
 
 
 def _keep_own_references(plan: Plan, repeats: Flags) -> None:
     """An identity that joins no other source's cannot borrow its reference."""
-    alone = np.array([identity.scope is not None for identity in plan.identities])
+    alone = np.array([scope is not None for scope in plan.samples.scopes])
     alone &= np.bincount(plan.sample_of_row[~repeats], minlength=len(alone)) > 0
     repeats[plan.rows.is_reference & alone[plan.sample_of_row]] = False
 

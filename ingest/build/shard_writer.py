@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import reduce
-from itertools import chain
+from itertools import chain, pairwise
 from operator import or_
 from pathlib import Path
 from typing import Any, BinaryIO, Self
@@ -19,7 +19,7 @@ from patchmill.ingest.build.quantise import Records, precision_of
 from patchmill.ingest.build.spill import Spill
 from patchmill.ingest.corpus.index import index_shard, map_file, write_table
 from patchmill.ingest.corpus.manifest import Encoding, FileEntry, Precision, ShardEntry
-from patchmill.ingest.corpus.reading import Indices, groups
+from patchmill.ingest.corpus.reading import Indices
 from patchmill.ingest.corpus.sample import END_OF_TAR, VALID, Sample, encode
 
 WRITE_BEHIND_BYTES = 8 * 2**20
@@ -128,26 +128,33 @@ def _entry(plan: Plan, shard: ShardPlan, counts: Counter[str], fresh: Precision 
 
 
 def _samples(plan: Plan, numbers: range, rows: Indices, records: Records, kept: Indices) -> Iterator[Sample]:
-    slots_of = {number: kept[among] for number, among in groups(plan.sample_of_row[rows[kept]])}
-    for number in numbers:
-        identity, key = plan.identities[number], f"{plan.first_key + number:09}"
-        pieces = []
-        if plan.base is not None and identity in plan.carried:
-            pieces.append(replace(plan.base[plan.carried[identity]], key=key))
-        if (slots := slots_of.get(number)) is not None:
+    kept = kept[np.argsort(plan.sample_of_row[rows[kept]], kind="stable")]
+    rows = rows[kept]
+    bounds = np.searchsorted(plan.sample_of_row[rows], range(numbers.start, numbers.stop + 1)).tolist()
+    pixels, ranges, is_reference, angles = (
+        records["pixels"],
+        records["range"],
+        plan.rows.is_reference[rows],
+        plan.rows.angles[rows],
+    )
+    for number, (start, stop) in zip(numbers, pairwise(bounds), strict=True):
+        key, slots, pieces = f"{plan.first_key + number:09}", kept[start:stop], []
+        if plan.base is not None and plan.carried[number] >= 0:
+            pieces.append(replace(plan.base[plan.carried[number]], key=key))
+        if stop > start:
             mask = records["mask"][slots] if plan.encoding.channels == 2 else None
             pieces.append(
                 Sample(
                     key=key,
-                    label=identity.label,
-                    split=identity.split,
-                    scope=identity.scope,
-                    pixels=records["pixels"][slots],
-                    range=records["range"][slots],
+                    label=plan.samples.labels[number],
+                    split=plan.samples.splits[number],
+                    scope=plan.samples.scopes[number],
+                    pixels=pixels[slots],
+                    range=ranges[slots],
                     mask=None if mask is None or mask.min() == VALID else mask,
-                    origins=plan.rows.origins(rows[slots]),
-                    is_reference=plan.rows.is_reference[rows[slots]],
-                    angles=plan.rows.angles[rows[slots]],
+                    origins=plan.rows.origins(rows[start:stop]),
+                    is_reference=is_reference[start:stop],
+                    angles=angles[start:stop],
                 )
             )
         if pieces:

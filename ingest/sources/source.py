@@ -1,6 +1,7 @@
 """What a reader hands to ingest, inspect and embed: a source's labels up front, and its pixels in sequence."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.limits import MAX_LABEL_CHARACTERS
 
 Label = int | str | tuple[int | str, ...]
 """A source's own name for an identity. The first field of a composite label is its board."""
@@ -21,12 +23,21 @@ NAME_THE_LABELS = "name them with --labels-key (`patchmill inspect` shows what i
 BLOCK_BYTES = 4 * 2**20
 """About how much a reader should yield at once: small enough to stay in the processor's cache."""
 
+_WHOLE_NUMBER = re.compile(rf"0|-?[1-9][0-9]{{0,{MAX_LABEL_CHARACTERS}}}")
 
-def label_text(label: Label | None) -> str | tuple[str, ...] | None:
-    """What labels are compared by: 7 from a table and "7" from a folder's name are one identity."""
-    if isinstance(label, tuple):
-        return tuple(map(str, label))
-    return None if label is None else str(label)
+
+def plain_label(label: Label) -> Label:
+    """What labels are compared by: 7 from a table and "7" from a folder's name are one identity.
+
+    A label that is plain already is returned itself, so that a set of these costs little.
+    """
+    if not isinstance(label, tuple):
+        return _plain_field(label)
+    return label if (plain := tuple(map(_plain_field, label))) == label else plain
+
+
+def _plain_field(field: int | str) -> int | str:
+    return int(field) if isinstance(field, str) and _WHOLE_NUMBER.fullmatch(field) else field
 
 
 def board_of(label: Label | None) -> str | None:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.sources.geometry import Look, look_of
 from patchmill.ingest.sources.patches import blocks_of, prepare
-from patchmill.ingest.sources.source import Source, label_text, last_field
+from patchmill.ingest.sources.source import Source, last_field, plain_label
 
 GLIMPSE = 256
 """How many patches are looked at."""
@@ -83,7 +83,7 @@ def survey(source: Source) -> Survey:
             # A file of tracks is the same source whether or not its ids were read with their boards.
             values = map(last_field, part.labels.values) if part.global_ids else part.labels.values
             signature.update(ascii(list(values)).encode() + part.labels.codes.tobytes())
-            labels.update(map(label_text, part.labels.values))
+            labels.update(map(plain_label, part.labels.values))
             confusers += part.labels.confuser_count
             unlabelled += part.labels.missing
     return Survey(

@@ -13,7 +13,7 @@ from patchmill.ingest.base.errors import AmbiguousSourceError, DamagedSourceErro
 from patchmill.ingest.build.boards import boards_in
 from patchmill.ingest.build.plan import SourceRows
 from patchmill.ingest.sources import open_source, outline
-from patchmill.ingest.sources.source import CONFUSER, Labels, Part, ReadOptions, Source, label_text
+from patchmill.ingest.sources.source import CONFUSER, Labels, Part, ReadOptions, Source, plain_label
 from patchmill.ingest.sources.splits import checked_split, split_of_part
 from patchmill.ingest.sources.survey import survey
 from patchmill.tools.inspect.annotations import angle_bands, angle_lines
@@ -39,7 +39,7 @@ class _Tally:
         codes = labels.codes[rows]
         labelled = codes[codes != CONFUSER]
         self.patches += len(labelled)
-        self.labels.update(label_text(labels.values[code]) for code in np.unique(labelled).tolist())
+        self.labels.update(plain_label(labels.values[code]) for code in np.unique(labelled).tolist())
         # Rows that merely lack a label are coded as confusers too, and only their number in the whole part is known.
         if loose := len(codes) - len(labelled):
             self.confusers += round(labels.confuser_count * loose / (labels.confuser_count + labels.missing))

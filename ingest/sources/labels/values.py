@@ -14,13 +14,14 @@ from numpy.typing import NDArray
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import MAX_LABEL_CHARACTERS
 from patchmill.ingest.sources.folders import composed, some_of
-from patchmill.ingest.sources.source import CONFUSER, BadRows, Block, Label, Labels, ReadOptions, label_text
+from patchmill.ingest.sources.source import CONFUSER, BadRows, Block, Label, Labels, ReadOptions
 from patchmill.ingest.sources.splits import checked_split, split_named
 
 NO_CONFUSERS = "none"
 """As --confusers-key: take no array, flag or label for a confuser."""
 CONFUSER_NAMES = ("-1", "confuser", "confusers")
 
+_INVISIBLE = re.compile("[\u200b-\u200d\u2060\ufeff]")
 _YES = {"1", "1.0", "true", "t", "yes", "y", "x", "confuser"}
 NO = {"0", "0.0", "false", "f", "no", "n", "", "none", "nan"}
 _NEGATIVE_NOTICES = {
@@ -174,17 +175,20 @@ def _identities(
     return Labels(of_kind.values, codes, missing)
 
 
-def spaced_alike(labels: Iterable[Label | None]) -> list[tuple[Label, Label]]:
+def spaced_alike(labels: Sequence[Label | None]) -> list[tuple[Label, Label]]:
     """Pairs of labels that differ only in their spaces, which nobody can see in a spreadsheet."""
 
-    def plain(field: int | str) -> str:
-        return " ".join(re.sub("[\u200b-\u200d\u2060\ufeff]", "", str(field)).split())
+    def fields(label: Label) -> tuple[str, ...]:
+        return tuple(map(str, label)) if isinstance(label, tuple) else (str(label),)
 
+    def seen(label: Label) -> tuple[str, ...]:
+        return tuple(" ".join(_INVISIBLE.sub("", field).split()) for field in fields(label))
+
+    odd = {look for label in labels if label is not None and (look := seen(label)) != fields(label)}
     first: dict[tuple[str, ...], Label] = {}
     pairs = []
-    for label in dict.fromkeys(label for label in labels if label is not None):
-        other = first.setdefault(tuple(map(plain, label if isinstance(label, tuple) else [label])), label)
-        if label_text(other) != label_text(label):
+    for label in dict.fromkeys(label for label in labels if odd and label is not None and seen(label) in odd):
+        if fields(other := first.setdefault(seen(label), label)) != fields(label):
             pairs.append((other, label))
     return pairs
 
