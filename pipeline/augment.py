@@ -106,6 +106,7 @@ class Augmentation:
 AUGMENTATIONS = {
     "log-polar": Augmentation(log_polar=True, turn=math.pi),
     "log-polar-twins": Augmentation(log_polar=True, turn=math.pi, twins=True),
+    "log-polar-mild": Augmentation(log_polar=True, turn=math.pi, twins=True, tilt=0.4, blur=0.5, noise=0.25),
     "cartesian": Augmentation(log_polar=False, turn=math.radians(15), shift=0.05),
 }
 

@@ -59,7 +59,9 @@ class Settings(_Checked):
     confusers: int = _setting(2048, "confusers in a batch", least=0)
     window: int | None = _setting(None, "draw from this many shards at a time (default: by memory)", kind=int, least=1)
     augment: str = _setting(
-        "none", "random other views of each patch", choices=("none", "log-polar", "log-polar-twins", "cartesian")
+        "none",
+        "random other views of each patch",
+        choices=("none", "log-polar", "log-polar-twins", "log-polar-mild", "cartesian"),
     )
     init: str | None = _setting(None, "fine-tune this run's best model, or this checkpoint", kind=str, metavar="RUN")
     masks: str = _setting("use", "ignore trains a model that needs none", choices=("use", "ignore"))
