@@ -9,6 +9,7 @@ from patchmill.ingest.base.progress import format_bytes, log
 from patchmill.ingest.build.boards import stored_boards, torn_boards
 from patchmill.ingest.build.plan import Plan
 from patchmill.ingest.build.request import Request
+from patchmill.ingest.corpus.files import read_table
 from patchmill.ingest.corpus.reading import Corpus, Indices
 from patchmill.ingest.sources.folders import some_of
 from patchmill.ingest.sources.labels.values import spaced_alike
@@ -59,12 +60,19 @@ def announce(plan: Plan, sources: Sequence[Source], request: Request) -> None:
 
 def last_look(corpus: Corpus) -> Iterator[str]:
     """Signs that a source was misread, whatever its format."""
+    has_reference, not_flat = np.zeros(len(corpus), bool), []
+    for number, shard in enumerate(corpus.manifest.shards):  # all of their indexes together would be large
+        patches = read_table(corpus.path / shard.patch_index, corpus.manifest.files[shard.patch_index])
+        not_flat.append(patches["digest"].to_numpy()[~patches["flat"].to_numpy()])
+        if "reference" in patches.column_names:
+            samples = np.flatnonzero(corpus.shard_of == number)
+            has_reference[samples.repeat(corpus.views[samples])[patches["reference"].to_numpy()]] = True
     for split in corpus.splits:
         identities = corpus.identities(split)
-        has_reference = corpus.reference_view[identities] >= 0
-        tracked = identities[~has_reference | (corpus.views[identities] > 1)]  # a reference may await its tracks
-        yield from (f"in {split}, {doubt}" for doubt in _odd_views(corpus.views[tracked]))
-    digests = corpus.patch_index["digest"].to_numpy()[~corpus.patch_index["flat"].to_numpy()]
+        views = corpus.views[identities]
+        tracked = ~has_reference[identities] | (views > 1)  # a reference may await its tracks
+        yield from (f"in {split}, {doubt}" for doubt in _odd_views(views[tracked]))
+    digests = np.concatenate(not_flat)
     digests.sort()
     if (copies := np.count_nonzero(digests[1:] == digests[:-1])) > MANY_COPIES * len(digests):
         yield (

@@ -15,6 +15,7 @@ import numpy as np
 
 from patchmill.ingest.base.durable import atomic_write, sole_writer, write_atomically
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.heap import return_freed_memory
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.threads import default_workers, ordered_map
 from patchmill.ingest.build import arguments
@@ -123,11 +124,12 @@ def build(sources: Sequence[Source], out: Path, request: Request, workers: int |
             workspace = Workspace(out, request.job(surveys), append=request.append, overwrite=request.overwrite)
             if not workspace.finished:
                 _write_generation(surveys, workspace, request, workers or default_workers())
+            return_freed_memory()
             corpus = Corpus(out)
             if request.overwrite:
                 remove_unlisted(out, corpus.manifest)
             workspace.end()
-            for doubt in last_look(Corpus(out)):  # its own, so that the caller's does not keep the patches' index
+            for doubt in last_look(corpus):
                 log.warning(doubt)
             return corpus
     except OSError as error:
@@ -167,6 +169,7 @@ def _write_generation(surveys: Sequence[Survey], workspace: Workspace, request: 
         if shards:
             workspace.check_space(_space_needed(plan, writers))
         spill = Spill(workspace.folder, plan, shards, noting=noting)
+        return_freed_memory()
         spill.fill(resize=request.size is not None, skip_bad=request.skip_bad, workers=workers)
         return spill
 
@@ -183,6 +186,7 @@ def _write_generation(surveys: Sequence[Survey], workspace: Workspace, request: 
     receipts = [Receipt.load(workspace.folder, number, out) for number in range(len(plan.shards))]
     missing = [number for number, receipt in enumerate(receipts) if receipt is None]
     spill = spill or spilled(plan, missing)
+    return_freed_memory()
     reasons = spill.reasons
     write = partial(write_shard, out, spill, np.fromiter(reasons, np.int64))
     with (

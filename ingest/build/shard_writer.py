@@ -73,7 +73,7 @@ def write_indexes(folder: Path, shard: ShardEntry, encoding: Encoding, tar: Path
 
 def writers_that_fit(plan: Plan) -> int:
     """A writer holds its shard's indexes, and up to two samples: the one that it writes, and the next."""
-    needs = (50 * shard.patches + 2000 * len(shard.samples) + 2 * shard.largest_sample for shard in plan.shards)
+    needs = (50 * shard.patches + 600 * len(shard.samples) + 2 * shard.largest_sample for shard in plan.shards)
     return max(1, WRITERS_BYTES // (max(needs) + WRITE_BEHIND_BYTES))
 
 

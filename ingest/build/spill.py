@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.base.durable import write_buffers
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.heap import reuse_freed_memory
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.build.plan import Plan
@@ -83,7 +84,7 @@ class Spill:
         start, total = self._first_missing_row(), len(self.plan.rows)
         if start:
             log.info(f"carrying on from row {start:,} of {total:,}")
-        _keep_freed_memory()
+        reuse_freed_memory()
         work = partial(self._quantised, resize=resize, skip_bad=skip_bad)
         # Reading, quantising and writing each have their own threads, so that the source's disk never waits.
         with (
@@ -169,11 +170,6 @@ class Spill:
             if whole < len(rows):
                 first = min(first, int(rows[whole]))
         return first
-
-
-def _keep_freed_memory() -> None:
-    """Once glibc has seen a buffer this large freed, it reuses smaller ones instead of faulting each in afresh."""
-    np.empty(31 * 2**20, np.uint8)
 
 
 def _batches(blocks: Iterable[_Quantised], start: int) -> Iterator[_Batch]:

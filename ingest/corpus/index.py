@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.base.durable import atomic_write
 from patchmill.ingest.corpus.manifest import Encoding, FileEntry
-from patchmill.ingest.corpus.sample import Bytes, Extent, decode, extents
+from patchmill.ingest.corpus.sample import Bytes, Extent, Sample, decode, extents
 
 MEMBERS = ("pixels", "range", "mask", "sizes")
 
@@ -67,51 +67,80 @@ def patch_digests(pixels: NDArray[Any], ranges: NDArray[np.float32]) -> NDArray[
 
 
 def index_shard(tar: Bytes, name: str, encoding: Encoding) -> Indexes:
-    samples: list[dict[str, Any]] = []
-    origins: list[tuple[int, str, str, int]] = []
-    source_rows, digests, flat, is_reference, angles = array("q"), array("Q"), bytearray(), bytearray(), array("f")
-    walked = list(extents(tar))
-    for extent in walked:
+    samples, patches, dali = _SampleColumns(), _PatchColumns(), bytearray()
+    for extent in extents(tar):
         sample = decode(tar, extent, encoding)
-        samples.append(
-            {
-                "key": sample.key,
-                "label": None if sample.label is None else json.dumps(sample.label, ensure_ascii=True),
-                "board": None if sample.board is None else printable(sample.board),
-                "scope": sample.scope,
-                "split": sample.split,
-                "shard": name,
-                "offset": extent.start,
-                "size": extent.stop - extent.start,
-                "views": len(sample),
-                "checksum": checksum(tar[extent.start : extent.stop]),
-                **{f"{m}_offset": extent.members[m].start if m in extent.members else -1 for m in MEMBERS},
-            }
-        )
-        for source, file, key, numbers in sample.origins:
-            origins.append((source, intern(file), key, len(numbers)))
-            source_rows.extend(numbers)
-        rows = sample.pixels.reshape(len(sample), -1)
-        digests.frombytes(patch_digests(rows, sample.range).tobytes())
-        flat += _are_flat(rows).tobytes()
-        is_reference += sample.is_reference.tobytes()
-        angles.frombytes(sample.angles.tobytes())
+        samples.add(sample, extent, checksum(tar[extent.start : extent.stop]))
+        patches.add(sample)
+        dali += _dali_line(extent)
+    table = samples.table(name)
+    return Indexes(table, patches.table(), f"v1.2 {len(table)}\n".encode() + dali)
 
-    sources, files, keys, counts = zip(*origins, strict=True)
-    patches = {
-        "source": np.array(sources, np.int32).repeat(counts),
-        "file": _repeated(files, counts),
-        "key": _repeated(keys, counts),
-        "row": np.frombuffer(source_rows, np.int64),
-        "digest": np.frombuffer(digests, np.uint64),
-        "flat": np.frombuffer(flat, bool),
-    }
-    # A shard without these has the index of format version 1.
-    if (column := np.frombuffer(is_reference, bool)).any():
-        patches["reference"] = column
-    if not np.isnan(radians := np.frombuffer(angles, np.float32)).all():
-        patches["angle"] = pa.array(radians, mask=np.isnan(radians))
-    return Indexes(pa.Table.from_pylist(samples, SAMPLES), pa.table(patches), _dali_index(walked))
+
+class _SampleColumns:
+    def __init__(self) -> None:
+        self._keys: list[str] = []
+        self._labels: list[str | None] = []
+        self._boards: list[str | None] = []
+        self._scopes: list[int | None] = []
+        self._splits: list[str] = []
+        self._places, self._checksums = array("q"), array("Q")
+
+    def add(self, sample: Sample, extent: Extent, checksum: int) -> None:
+        self._keys.append(sample.key)
+        self._labels.append(None if sample.label is None else json.dumps(sample.label, ensure_ascii=True))
+        self._boards.append(None if (board := sample.board) is None else intern(printable(board)))
+        self._scopes.append(sample.scope)
+        self._splits.append(intern(sample.split))
+        self._places.extend([extent.start, extent.stop - extent.start, len(sample)])
+        self._places.extend([extent.members[m].start if m in extent.members else -1 for m in MEMBERS])
+        self._checksums.append(checksum)
+
+    def table(self, shard: str) -> pa.Table:
+        offset, size, views, *members = np.frombuffer(self._places, np.int64).reshape(len(self._keys), -1).T.copy()
+        names = [self._keys, self._labels, self._boards, self._scopes, self._splits, [shard] * len(self._keys)]
+        return pa.table(
+            [*names, offset, size, views, np.frombuffer(self._checksums, np.uint64), *members], schema=SAMPLES
+        )
+
+
+class _PatchColumns:
+    def __init__(self) -> None:
+        self._files: list[str] = []
+        self._keys: list[str] = []
+        self._sources, self._counts = array("i"), array("q")
+        """Like the files and the keys, one for each origin."""
+        self._rows, self._digests, self._angles = array("q"), bytearray(), bytearray()
+        self._flat, self._is_reference = bytearray(), bytearray()
+
+    def add(self, sample: Sample) -> None:
+        for source, file, key, rows in sample.origins:
+            self._files.append(intern(file))
+            self._keys.append(intern(key))
+            self._sources.append(source)
+            self._counts.append(len(rows))
+            self._rows.extend(rows)
+        pixels = sample.pixels.reshape(len(sample), -1)
+        self._digests += patch_digests(pixels, sample.range).tobytes()
+        self._flat += _are_flat(pixels).tobytes()
+        self._is_reference += sample.is_reference.tobytes()
+        self._angles += sample.angles.tobytes()
+
+    def table(self) -> pa.Table:
+        columns = {
+            "source": np.repeat(self._sources, self._counts),
+            "file": _repeated(self._files, self._counts),
+            "key": _repeated(self._keys, self._counts),
+            "row": np.frombuffer(self._rows, np.int64),
+            "digest": np.frombuffer(self._digests, np.uint64),
+            "flat": np.frombuffer(self._flat, bool),
+        }
+        # A shard without these has the index of format version 1.
+        if (is_reference := np.frombuffer(self._is_reference, bool)).any():
+            columns["reference"] = is_reference
+        if not np.isnan(angles := np.frombuffer(self._angles, np.float32)).all():
+            columns["angle"] = pa.array(angles, mask=np.isnan(angles))
+        return pa.table(columns)
 
 
 def _repeated(names: Sequence[str], counts: Sequence[int]) -> pa.Array:
@@ -119,10 +148,10 @@ def _repeated(names: Sequence[str], counts: Sequence[int]) -> pa.Array:
     return pa.DictionaryArray.from_arrays(coded.indices.to_numpy().repeat(counts), coded.dictionary)
 
 
-def _dali_index(walked: list[Extent]) -> bytes:
-    """What DALI's `wds2idx` writes: a line a sample."""
-    lines = (" ".join(f"{suffix} {at} {size} {e.key}.{suffix}" for suffix, at, size in e.files) for e in walked)
-    return "\n".join([f"v1.2 {len(walked)}", *lines, ""]).encode()
+def _dali_line(extent: Extent) -> bytes:
+    """What DALI's `wds2idx` writes for a sample."""
+    members = (f"{suffix} {at} {size} {extent.key}.{suffix}" for suffix, at, size in extent.files)
+    return f"{' '.join(members)}\n".encode()
 
 
 def _are_flat(rows: NDArray[Any]) -> NDArray[np.bool_]:

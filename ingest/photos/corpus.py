@@ -11,6 +11,7 @@ import numpy as np
 
 from patchmill.ingest.base.durable import sole_writer
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.heap import return_freed_memory
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.build.passes import build
@@ -73,6 +74,7 @@ def cut_corpus(
             raise PatchmillError(f"there are no patches to cut in {some_of(list(map(str, sources)))}")
         if not (request.append or request.split or request.val_boards or any(e.split == "val" for e, _ in staged)):
             _hold_out([(e, cuts) for e, cuts in staged if e.split == "train" and e.board not in request.test_boards])
+        return_freed_memory()
         corpus = build(list(_sources(entries, staged, cutting)), out, request, workers)
         shutil.rmtree(stage)
     return corpus
