@@ -24,7 +24,7 @@ from patchmill.pipeline.devices import HOST, resolve_device
 from patchmill.train.evaluate.describer import Describer
 from patchmill.train.evaluate.evaluation import assess, eval_set_for
 from patchmill.train.export.facts import facts_of
-from patchmill.train.export.onnx_model import OnnxModel
+from patchmill.train.export.onnx_model import OnnxModel, is_onnx
 from patchmill.train.export.threshold import Threshold
 from patchmill.train.job.launch import Launch
 from patchmill.train.job.stopping import Stopper
@@ -147,7 +147,7 @@ def describe(
         opened = PhotoModel.of_module(model, radii, shape)
     elif not isinstance(model, str | os.PathLike):
         raise PatchmillError(f"describe takes a module, a run or an ONNX file first, not {type(model).__name__}")
-    elif Path(model).suffix.lower() == ".onnx":
+    elif is_onnx(Path(model)):
         opened = PhotoModel.of_onnx(OnnxModel(Path(model), HOST), radii)
     else:
         opened = PhotoModel.of_module(fold(load_model(model)), radii, shape)

@@ -3,8 +3,6 @@
 import argparse
 from pathlib import Path
 
-from patchmill.ingest.base.durable import atomic_write
-from patchmill.ingest.base.errors import PatchmillError
 from patchmill.tools.commands.model_arguments import add_model_arguments
 from patchmill.tools.commands.photo_arguments import add_describing_arguments, add_ratio, check_output, open_model
 
@@ -19,21 +17,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def command(arguments: argparse.Namespace) -> None:
-    from PIL import Image
-
     from patchmill.ingest.photos.reading import Photo
     from patchmill.tools.matching.colmap import unknown_camera, verify
-    from patchmill.tools.matching.drawing import draw_matches
+    from patchmill.tools.matching.drawing import check_picture, draw_matches, save_picture
     from patchmill.tools.matching.neighbours import mutual_neighbours
 
     check_output(arguments.out, *arguments.photos)
-    if not (kind := {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}.get(arguments.out.suffix.lower())):
-        raise PatchmillError(f"{arguments.out} must end in .png or .jpg")
+    check_picture(arguments.out)
     model, (a, b) = open_model(arguments), map(Photo.read, arguments.photos)
     first, second = (model.detect(photo, arguments.max_keypoints, arguments.max_side) for photo in (a, b))
     matches = mutual_neighbours(model.describe(a, first), model.describe(b, second), arguments.ratio)
     _, kept = verify((unknown_camera(a.size), unknown_camera(b.size)), first[:, :2], second[:, :2], matches)
-    with atomic_write(arguments.out) as file:
-        picture = draw_matches((a, b), (first[kept.pairs[:, 0]], second[kept.pairs[:, 1]]))
-        Image.fromarray(picture).save(file, kind, quality=85)
+    save_picture(arguments.out, draw_matches((a, b), (first[kept.pairs[:, 0]], second[kept.pairs[:, 1]])))
     print(f"{arguments.out}: {len(kept.pairs):,} of {len(matches.pairs):,} matches fit the two photos' geometry")

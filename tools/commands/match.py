@@ -15,6 +15,8 @@ from patchmill.ingest.sources.folders import some_of
 from patchmill.tools.commands.photo_arguments import add_ratio, check_output
 from patchmill.tools.wording import counted
 
+SQLITE = b"SQLite format 3\0"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -88,5 +90,13 @@ def _check(arguments: argparse.Namespace) -> None:
         raise PatchmillError("--colmap and --photos go together: the database's cameras come from the photos")
     if arguments.colmap:
         check_output(arguments.colmap, arguments.features, arguments.pairs)
+        if arguments.colmap.exists() and not _is_database(arguments.colmap):
+            raise PatchmillError(f"{arguments.colmap} is no database, and would be lost; choose another name")
         if arguments.colmap.exists() and not arguments.overwrite:
             raise PatchmillError(f"{arguments.colmap} exists; replace it with --overwrite, or choose another name")
+
+
+def _is_database(path: Path) -> bool:
+    """An empty file is one to SQLite."""
+    with path.open("rb") as file:
+        return file.read(len(SQLITE)) in (SQLITE, b"")

@@ -1,16 +1,23 @@
 """Two photos side by side, with lines between their matches."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
 import cv2
 import numpy as np
+from PIL import ExifTags, Image
 
+from patchmill.ingest.base.durable import atomic_write
+from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.photos.detector import reduced, rescaling
 from patchmill.ingest.photos.keypoints import Gray, Keypoints, positions
 from patchmill.ingest.photos.reading import Photo
 
 SIDE, GAP, LINES = 900, 8, 60
 FRACTION_BITS = 4
+FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
+SIGNATURE = "patchmill draw"
 
 
 def draw_matches(photos: Sequence[Photo], matched: Sequence[Keypoints]) -> Gray:
@@ -33,3 +40,24 @@ def draw_matches(photos: Sequence[Photo], matched: Sequence[Keypoints]) -> Gray:
         for point in start, end:
             cv2.circle(canvas, point, 2 << FRACTION_BITS, colour, cv2.FILLED, cv2.LINE_AA, FRACTION_BITS)
     return canvas
+
+
+def check_picture(out: Path) -> None:
+    """An earlier drawing may be replaced, and a photo may not."""
+    if out.suffix.lower() not in FORMATS:
+        raise PatchmillError(f"{out} must end in .png or .jpg")
+    if out.exists() and out.stat().st_size and _software(out) != SIGNATURE:
+        raise PatchmillError(f"{out} is no drawing of matches, and would be lost; choose another name")
+
+
+def save_picture(out: Path, picture: Gray) -> None:
+    exif = Image.Exif()
+    exif[ExifTags.Base.Software] = SIGNATURE
+    with atomic_write(out) as file:
+        Image.fromarray(picture).save(file, FORMATS[out.suffix.lower()], quality=85, exif=exif)
+
+
+def _software(file: Path) -> object:
+    with suppress(OSError, Image.DecompressionBombError), Image.open(file) as image:
+        return image.getexif().get(ExifTags.Base.Software)
+    return None

@@ -12,6 +12,7 @@ from patchmill.train.evaluate.evaluation import engine_of
 from patchmill.train.evaluate.files import array_describer, onnx_describer
 from patchmill.train.evaluate.holdout import EvalSet
 from patchmill.train.evaluate.validation import notice_masks
+from patchmill.train.export.onnx_model import is_onnx
 from patchmill.train.run.checkpoint import Checkpoint, choose
 from patchmill.train.run.folder import RUN
 from patchmill.train.settings import Placement
@@ -30,20 +31,21 @@ class Model:
     @classmethod
     def open(cls, path: Path, which: str) -> Self:
         """`which` chooses among a run's checkpoints."""
-        is_foreign = str(path) == BASELINE or path.suffix.lower() in (".onnx", ".npy")
-        return cls(path, None if is_foreign and not (path / RUN).exists() else choose(path, which))
+        is_array = path.suffix.lower() == ".npy" and not path.is_dir()
+        is_baseline = str(path) == BASELINE and not (path / RUN).exists()
+        return cls(path, None if is_array or is_baseline or is_onnx(path) else choose(path, which))
 
     def describers(
         self, corpus: Corpus, eval_set: EvalSet, placement: Placement, networks: list[str]
     ) -> tuple[Describer, Describer | None]:
         """As it was trained; and without masks, if it uses this corpus's. `networks` are the user's own."""
         if self.checkpoint is None:
-            device, kind = start_device(placement), self.path.suffix.lower()
-            if kind == ".npy":
-                return array_describer(self.path, corpus, eval_set.split, device), None
-            return onnx_describer(self.path, corpus, device) if kind == ".onnx" else Describer.pixels(
-                corpus, device
-            ), None
+            device = start_device(placement)
+            if str(self.path) == BASELINE:
+                return Describer.pixels(corpus, device), None
+            if is_onnx(self.path):
+                return onnx_describer(self.path, corpus, device), None
+            return array_describer(self.path, corpus, eval_set.split, device), None
         theirs = self.checkpoint.corpus.get("radii")
         if theirs and corpus.radii and tuple(theirs) != corpus.radii:
             log.warning(f"{self.path} learnt on patches with the radii {tuple(theirs)}, but these have {corpus.radii}")

@@ -20,11 +20,10 @@ from patchmill.train.engine import chunk_size, start_device
 from patchmill.train.evaluate.evaluation import engine_of
 from patchmill.train.export.embedding import inference_engine
 from patchmill.train.export.facts import geometry_facts
-from patchmill.train.export.onnx_model import OnnxModel
+from patchmill.train.export.onnx_model import OnnxModel, is_onnx
 from patchmill.train.network.base import Network, evaluating
 from patchmill.train.network.operations import unit_length, with_channels
 from patchmill.train.run.checkpoint import choose
-from patchmill.train.run.folder import RUN
 from patchmill.train.settings import Placement
 from patchmill.train.user_code import blamed
 
@@ -40,7 +39,7 @@ class PhotoModel:
     @classmethod
     def open(cls, path: Path, radii: Radii | None, placement: Placement, which: str, network: str | None) -> Self:
         """A run, a checkpoint or an ONNX file."""
-        if path.suffix.lower() == ".onnx" and not (path / RUN).exists():
+        if is_onnx(path):
             return cls.of_onnx(OnnxModel(path, start_device(placement)), radii)
         engine = inference_engine(engine_of(choose(path, which), placement, network))
         net = engine.net.eval()

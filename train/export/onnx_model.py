@@ -14,6 +14,11 @@ from patchmill.ingest.base.extras import needing_the_extra
 INPUT_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(double)": np.float64}
 
 
+def is_onnx(path: Path) -> bool:
+    """A run may have any name."""
+    return path.suffix.lower() == ".onnx" and not path.is_dir()
+
+
 class OnnxModel:
     def __init__(self, path: Path, device: torch.device) -> None:
         with needing_the_extra("export"):

@@ -233,6 +233,23 @@ def test_draw_shows_both_photos_upright_with_their_matches():
     assert abs(picture[:, 488:, 0] - ROOM.photo(3))[~coloured[:, 488:]].mean() < 8
 
 
+@pytest.mark.parametrize("drawing", ["m.png", "m.jpg"])
+def test_only_a_file_of_its_own_kind_is_replaced(capsys, drawing):
+    draw = "draw", "model.onnx", "photos/a/two.png", "photos/b/turned.jpg", "--max-keypoints", 20, "--out"
+    assert patchmill(*draw, drawing) == patchmill(*draw, drawing) == 0
+    match = "match", "features.h5", "--out", "m.h5", "--photos", "photos", "--overwrite", "--colmap"
+    for kept in save(Path(drawing), ROOM.photo(0)), Path("photos/blank.png"):
+        before = kept.read_bytes()
+        assert "would be lost" in refusal(capsys, *draw, kept) and "would be lost" in refusal(capsys, *match, kept)
+        assert kept.read_bytes() == before
+
+
+def test_a_run_may_be_named_like_an_exported_file():
+    Path("run").rename("run.onnx")
+    ours, theirs = (describe(model, ROOM.photo(1), max_keypoints=9)[1] for model in ("run.onnx", "model.onnx"))
+    np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
 def test_eval_counts_right_matches_beside_root_sift(capsys):
     Room().project(sequence(Path("scenes/wall"), turn=3).parent / "room")
     words = "eval", "run", "model.onnx", "scenes", "--max-keypoints", 200
