@@ -3,6 +3,7 @@
 import argparse
 from dataclasses import asdict
 
+from patchmill.ingest.base.entry import at_least
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import format_bytes
 from patchmill.ingest.build.arguments import patch_size, radii, shard_size
@@ -59,7 +60,7 @@ def add_corpus_arguments(parser: argparse.ArgumentParser) -> None:
     add("--skip-bad", action="store_true", help="leave out bad patches and files, and list them in the corpus")
     add("--append", action="store_true", help="add to an existing corpus")
     add("--overwrite", action="store_true", help="replace an existing corpus, once the new one is complete")
-    add("--workers", type=int, metavar="N", help="threads (default: the cores, up to 4)")
+    add("--workers", type=at_least(1), metavar="N", help="threads (default: the cores, up to 4)")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

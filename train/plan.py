@@ -122,7 +122,7 @@ def resolve(settings: Settings, corpus: Corpus) -> tuple[Settings, Sampler]:
     if (settings.wrap or settings.augment.startswith("log-polar")) and not corpus.log_polar:
         log.warning("these settings are for log-polar patches, but the corpus's are Cartesian; see --preset cartesian")
     if (settings.head == "grid" or settings.augment == "cartesian") and corpus.log_polar:
-        log.warning("these settings are for Cartesian patches, but the corpus is marked log-polar (ingest --geometry)")
+        log.warning("these settings are for Cartesian patches, but the corpus is marked log-polar by its --geometry")
     sampler = training_sampler(corpus, settings)
     steps = settings.steps or settings.epochs * sampler.steps_per_epoch
     return replace(settings, identities=sampler.identities, confusers=sampler.confusers, steps=steps), sampler

@@ -20,6 +20,7 @@ from patchmill.ingest.remote.url import Place, Url, place_of
 FORMAT = "patchmill-corpus"
 VERSION = 2
 MANIFEST = "manifest.json"
+STAGE_FOLDER = ".cutting"
 WORK_FOLDER = ".ingest"
 MAX_MANIFEST_BYTES = 2**28
 
@@ -242,10 +243,11 @@ class Manifest:
             return cls.parse(manifest_bytes(folder), folder / MANIFEST)
         if (folder / MANIFEST).is_file():
             return cls.read(folder / MANIFEST)
-        if (folder / WORK_FOLDER).exists():
-            raise PatchmillError(
-                f"{folder} is an unfinished corpus; run the same `patchmill ingest` again to finish it"
-            )
+        for left, command in (STAGE_FOLDER, "cut"), (WORK_FOLDER, "ingest"):
+            if (folder / left).exists():
+                raise PatchmillError(
+                    f"{folder} is an unfinished corpus; run the same `patchmill {command}` again to finish it"
+                )
         if not folder.exists():
             raise PatchmillError(f"{folder} does not exist; check the path")
         if corpus_files(folder):

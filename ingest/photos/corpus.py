@@ -14,10 +14,11 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.heap import return_freed_memory
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.threads import ordered_map
+from patchmill.ingest.build.boards import stored_boards
 from patchmill.ingest.build.passes import build
 from patchmill.ingest.build.request import Request
 from patchmill.ingest.build.workspace import already_a_corpus
-from patchmill.ingest.corpus.manifest import MANIFEST
+from patchmill.ingest.corpus.manifest import MANIFEST, STAGE_FOLDER
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.photos.reading import BadPhotoError
 from patchmill.ingest.photos.scenes import scenes_in
@@ -27,7 +28,6 @@ from patchmill.ingest.sources.folders import some_of
 from patchmill.ingest.sources.source import Labels, Part, Source
 from patchmill.ingest.sources.splits import chosen_split, split_by_path
 
-STAGE = ".cutting"
 HELD_SHARE, MOST_HELD = 0.05, 4096
 """Of the identities: how many validate, unless the user says which."""
 
@@ -48,7 +48,7 @@ def cut_corpus(
     sources: Sequence[Path], out: Path, cutting: Cutting, request: Request, photos: Path | None, workers: int
 ) -> Corpus:
     """The same call carries on from where it was cut off."""
-    stage = out / STAGE
+    stage = out / STAGE_FOLDER
     if (out / MANIFEST).exists() and not (request.append or request.overwrite or stage.exists()):
         raise already_a_corpus(out)
     request.check_paths(sources, out)
@@ -62,7 +62,11 @@ def cut_corpus(
     kinds = Counter(entry.scene.kind for entry in entries)
     found = ", ".join(f"{count:,} {kind}{'s' * (count > 1)}" for kind, count in kinds.items())
     log.info(f"cutting {cutting.geometry} from {found}")
-    fresh = _fresh(entries, Corpus(out) if request.append else None, request.skip_bad, workers)
+    base = Corpus(out) if request.append else None
+    fresh = _fresh(entries, base, request.skip_bad, workers)
+    if base is not None and not request.split:
+        _join_boards(fresh, base)
+    del base  # with its patches' index
 
     with sole_writer(stage, "cut"):
         staged = list(_staged(fresh, cutting, stage, request.skip_bad, workers))
@@ -71,7 +75,9 @@ def cut_corpus(
         staged = [(entry, cuts) for entry, cuts in staged if len(cuts.labels)]
         if not staged:
             shutil.rmtree(stage)
-            raise PatchmillError(f"there are no patches to cut in {some_of(list(map(str, sources)))}")
+            raise PatchmillError(
+                f"there are no {'new ' * request.append}patches to cut in {some_of(list(map(str, sources)))}"
+            )
         if not (request.append or request.split or request.val_boards or any(e.split == "val" for e, _ in staged)):
             _hold_out([(e, cuts) for e, cuts in staged if e.split == "train" and e.board not in request.test_boards])
         return_freed_memory()
@@ -108,6 +114,18 @@ def _fresh(entries: Sequence[_Entry], base: Corpus | None, skip_bad: bool, worke
     if copies:
         log.warning(f"left out as copies: {some_of(copies, 3)}")
     return list(fresh.values())
+
+
+def _join_boards(entries: Sequence[_Entry], base: Corpus) -> None:
+    """A scene that has gained a photo must not go from val to train."""
+    splits = dict(sorted((board, split) for board, split in stored_boards(base) if board))
+    if joining := [entry for entry in entries if entry.board in splits and entry.split == "train"]:
+        boards = some_of([entry.board for entry in joining])
+        log.warning(
+            f"the corpus has other photos by the names {boards}; the new ones join those boards, in their splits"
+        )
+    for entry in joining:
+        entry.split = splits[entry.board]
 
 
 def _check(scene: Scene, skip_bad: bool) -> None:

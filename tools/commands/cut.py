@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("sources", nargs="+", metavar="SOURCE", help="a folder with any mix of them, or one photo")
     add_corpus_arguments(parser)
-    add("--geometry", choices=CHOICES["geometry"], help="(default: log-polar)")
+    add("--geometry", choices=CHOICES["geometry"], help="(default: log-polar, unless --radii start at 0)")
     usual = "; ".join(f"{name}, {inner:g},{outer:g}" for name, (inner, outer) in RADII.items())
     add("--radii", type=radii, metavar="INNER,OUTER", help=f"in a keypoint's sigmas (default: {usual})")
     add("--size", type=patch_size, metavar="N|HxW", help=f"of a patch (default: {SHAPE[0]})")
@@ -38,11 +38,11 @@ def command(arguments: argparse.Namespace) -> None:
     from patchmill.ingest.photos.staging import Cutting
 
     out = folder_to_change(arguments.out, "cut into a folder, and upload that")
-    if arguments.workers is not None and arguments.workers < 1:
-        raise PatchmillError("--workers must be at least 1")
     geometry = Geometry(*_shape_and_radii(arguments, out))
     if arguments.geometry not in (None, "log-polar" if geometry.log_polar else "cartesian"):
-        raise PatchmillError(f"--geometry {arguments.geometry} does not fit {geometry}; only Cartesian ones start at 0")
+        raise PatchmillError(
+            f"--geometry {arguments.geometry} does not fit these radii: Cartesian ones start at 0, and no others"
+        )
     plain = "compress", "shard_size", "skip_bad", "append", "overwrite"
     request = Request(
         split=split_choice(arguments.split or [], arguments.sources),
