@@ -102,13 +102,13 @@ class Request:
                 )
             pixels, codec = self.pixels or "uint8", self.compress
         else:
-            self._check_append(old := base.encoding)
+            self.check_append(old := base.encoding)
             shape, channels, pixels, codec = old.shape, max(channels, old.channels), old.pixels, old.codec
         log_polar = is_log_polar(surveys, self.geometry, base)
         radii = radii_of(surveys, self.radii, base, log_polar)
         return Encoding(shape=shape, channels=channels, log_polar=log_polar, pixels=pixels, codec=codec, radii=radii)
 
-    def _check_append(self, old: Encoding) -> None:
+    def check_append(self, old: Encoding) -> None:
         for flag, asked, stored in (
             ("--size", self.size, old.shape),
             ("--pixels", self.pixels, old.pixels),

@@ -1,12 +1,14 @@
 """Turn photos, sequences with homographies and COLMAP models into a corpus. If it is cut off, it carries on."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 from patchmill.ingest.base.entry import at_least
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.threads import default_workers
 from patchmill.ingest.build.arguments import boards, patch_size, radii
+from patchmill.ingest.build.geometry import Radii, radii_of
 from patchmill.ingest.build.request import CHOICES, Request
 from patchmill.ingest.command import add_corpus_arguments, split_choice, summary
 from patchmill.ingest.corpus.manifest import Manifest
@@ -38,35 +40,30 @@ def command(arguments: argparse.Namespace) -> None:
     from patchmill.ingest.photos.staging import Cutting
 
     out = folder_to_change(arguments.out, "cut into a folder, and upload that")
-    geometry = Geometry(*_shape_and_radii(arguments, out))
-    if arguments.geometry not in (None, "log-polar" if geometry.log_polar else "cartesian"):
-        raise PatchmillError(
-            f"--geometry {arguments.geometry} does not fit these radii: Cartesian ones start at 0, and no others"
-        )
-    plain = "compress", "shard_size", "skip_bad", "append", "overwrite"
-    request = Request(
+    plain = "size", "radii", "geometry", "compress", "shard_size", "skip_bad", "append", "overwrite"
+    asked = Request(
         split=split_choice(arguments.split or [], arguments.sources),
-        radii=geometry.radii,
         val_boards=boards(arguments.val_boards),
         test_boards=boards(arguments.test_boards),
         **{name: getattr(arguments, name) for name in plain},
     )
+    geometry = Geometry(*_shape_and_radii(asked, out))
+    if asked.geometry not in (None, "log-polar" if geometry.log_polar else "cartesian"):
+        raise PatchmillError(
+            f"--geometry {asked.geometry} does not fit these radii: Cartesian ones start at 0, and no others"
+        )
+    request = replace(asked, radii=geometry.radii)
     cutting = Cutting(geometry=geometry, identities=arguments.identities, seed=arguments.seed)
     sources, workers = list(map(Path, arguments.sources)), arguments.workers or default_workers()
     print(summary(cut_corpus(sources, out, cutting, request, arguments.photos, workers)))
 
 
-def _shape_and_radii(arguments: argparse.Namespace, out: Path) -> tuple[tuple[int, int], tuple[float, float]]:
+def _shape_and_radii(asked: Request, out: Path) -> tuple[tuple[int, int], Radii]:
     """An append cuts as the corpus was cut."""
-    Request(size=arguments.size, radii=arguments.radii)
-    if not arguments.append:
-        return arguments.size or SHAPE, arguments.radii or RADII[arguments.geometry or "log-polar"]
-    stored = Manifest.of_corpus(out).encoding
-    for flag, asked, held in ("--size", arguments.size, stored.shape), ("--radii", arguments.radii, stored.radii):
-        if asked and held and asked != held:
-            raise PatchmillError(f"{flag} {asked} differs from the corpus's {held}; an append cannot change it")
-    if arguments.geometry not in (None, held_kind := "log-polar" if stored.log_polar else "cartesian"):
-        raise PatchmillError(f"the corpus's patches are {held_kind}; an append cannot change --geometry")
-    if not (known := stored.radii or arguments.radii):
+    if not asked.append:
+        return asked.size or SHAPE, asked.radii or RADII[asked.geometry or "log-polar"]
+    base = Manifest.of_corpus(out)
+    asked.check_append(base.encoding)
+    if (known := radii_of([], asked.radii, base, base.encoding.log_polar)) is None:
         raise PatchmillError(f"{out} does not record its patches' radii; give them, like --radii 0.5,16")
-    return stored.shape, known
+    return base.encoding.shape, known

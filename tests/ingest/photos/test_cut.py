@@ -135,7 +135,12 @@ def test_an_append_cuts_only_what_is_new_and_as_the_corpus_was_cut(tmp_path, cap
     assert "nothing new" in refusal(capsys, source, "--out", out, "--append")
     (source / "photo 0.png").rename(source / "renamed.png")
     shutil.copy(plain_photos(source, [2]) / "photo 2.png", source / "same again.png")
-    assert "an append cannot change it" in refusal(capsys, source, "--out", out, "--append", "--radii", "1,8")
+    for flag, value, cause in (
+        ("--radii", "1,8", "--radii gives radii of 1 to 8 sigmas; one corpus has one scale"),
+        ("--size", "24", "an append cannot change it"),
+        ("--geometry", "cartesian", "an append cannot change it"),
+    ):
+        assert cause in refusal(capsys, source, "--out", out, "--append", flag, value)
     after = cut(source, "--out", out, "--append")
     assert boards(after) == boards(before) | {"photo 2.png"} and after.radii == (1, 9)
     assert boards(after, "val") == boards(before, "val") and "left out as copies" in capsys.readouterr().err
