@@ -1,7 +1,6 @@
 """The one cutter. Patches for training and for describing both come from here, so they cannot disagree."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.photos.keypoints import Gray, Keypoints, Points, one_per_spot, positions
 
-MOST_COLUMNS = 2**14
-"""That are read at once. OpenCV takes fewer than twice as many."""
+COLUMNS_AT_ONCE = 2**13
+"""Few enough to stay in the cache. OpenCV takes fewer than four times as many."""
 
 
 @dataclass(frozen=True)
@@ -62,28 +62,36 @@ class Geometry:
         )
 
 
-def cut(image: Gray, keypoints: Keypoints, geometry: Geometry, at_once: int = 128) -> Iterator[Gray]:
-    """(patches, height, width), a few at a time. Beyond the image, its border goes on.
-
-    Against aliasing, each column is a blend of the two levels of a pyramid whose pixels bracket its spacing.
-    """
+def cut(image: Gray, keypoints: Keypoints, geometry: Geometry, workers: int = 1) -> Gray:
+    """(patches, height, width). Beyond the image, its border goes on."""
     pyramid: list[Any] = [image]
     while max(pyramid[-1].shape) > 1:
         pyramid.append(cv2.pyrDown(pyramid[-1]))
-    (height, width), at_once = geometry.shape, max(1, min(at_once, MOST_COLUMNS // geometry.shape[1]))
-    for start in range(0, len(keypoints), at_once):
-        *lines, spacing = geometry.columns(keypoints[start : start + at_once])
-        origin, factor, curve = (values.astype(np.complex64) for values in lines)
-        coarseness = np.log2(spacing).clip(0, len(pyramid) - 1)
-        finer, columns = coarseness.astype(int), np.empty((len(spacing), height), np.uint8)
-        for level in np.flatnonzero(np.bincount(np.append(finer, finer + (coarseness > finer)))).tolist():
-            begun, ended = np.flatnonzero(finer == level), np.flatnonzero((finer == level - 1) & (coarseness > finer))
-            chosen = np.concatenate([begun, ended])
-            points = factor[chosen, None] / 2**level * curve
-            points += origin[chosen, None] / 2**level
-            places = points.view(np.float32).reshape(-1, height, 2)
-            read = cv2.remap(pyramid[level], places, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
-            columns[begun] = read[: len(begun)]
-            weight = (256 * (coarseness - finer)[ended, None]).astype(np.uint16)
-            columns[ended] = (columns[ended] * (256 - weight) + read[len(begun) :] * weight + 128) >> 8
-        yield columns.reshape(-1, width, height).transpose(0, 2, 1)
+    (height, width), step = geometry.shape, max(1, COLUMNS_AT_ONCE // geometry.shape[1])
+    patches = np.empty((len(keypoints), height, width), np.uint8)
+
+    def fill(start: int) -> None:
+        columns = _read(pyramid, *geometry.columns(keypoints[start : start + step]))
+        patches[start : start + step] = columns.reshape(-1, width, height).transpose(0, 2, 1)
+
+    starts = range(0, len(keypoints), step)
+    list(ordered_map(fill, starts, workers) if workers > 1 else map(fill, starts))
+    return patches
+
+
+def _read(pyramid: list[Gray], origin: Points, factor: Points, curve: Points, spacing: NDArray[Any]) -> Gray:
+    """Against aliasing, each column is a blend of the two levels whose pixels bracket its spacing."""
+    origin, factor, curve = (values.astype(np.complex64) for values in (origin, factor, curve))
+    coarseness = np.log2(spacing).clip(0, len(pyramid) - 1)
+    finer, columns = coarseness.astype(int), np.empty((len(spacing), len(curve)), np.uint8)
+    for level in np.flatnonzero(np.bincount(np.append(finer, finer + (coarseness > finer)))).tolist():
+        begun, ended = np.flatnonzero(finer == level), np.flatnonzero((finer == level - 1) & (coarseness > finer))
+        chosen = np.concatenate([begun, ended])
+        points = factor[chosen, None] / 2**level * curve
+        points += origin[chosen, None] / 2**level
+        places = points.view(np.float32).reshape(-1, len(curve), 2)
+        read = cv2.remap(pyramid[level], places, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
+        columns[begun] = read[: len(begun)]
+        weight = (256 * (coarseness - finer)[ended, None]).astype(np.uint16)
+        columns[ended] = (columns[ended] * (256 - weight) + read[len(begun) :] * weight + 128) >> 8
+    return columns

@@ -29,8 +29,9 @@ def keypoints_at(points: Points, sigmas: Any, degrees: Any) -> Keypoints:
 
 def spots_of(keypoints: Keypoints) -> NDArray[np.intp]:
     """For each keypoint, the first that differs from it in its angle at most."""
-    _, firsts, kinds = np.unique(keypoints[:, :3], axis=0, return_index=True, return_inverse=True)
-    return firsts[kinds.ravel()]
+    spots = np.ascontiguousarray(keypoints[:, :3]).view(f"S{3 * keypoints.itemsize}")  # sorts faster than rows
+    _, firsts, kinds = np.unique(spots.ravel(), return_index=True, return_inverse=True)
+    return firsts[kinds]
 
 
 def one_per_spot(keypoints: Keypoints) -> Keypoints:

@@ -71,14 +71,13 @@ class Staged:
 
 
 def _write(file: Path, scene: Scene, cutting: Cutting, rng: np.random.Generator, workers: int) -> None:
-    def patches(view: View) -> list[bytes]:
+    def patches(view: View) -> bytes:
         photo = view.photo if isinstance(view.photo, Photo) else scene.read(view.photo)
-        return [some.tobytes() for some in cut(photo.pixels, photo.to_upright(view.keypoints), cutting.geometry)]
+        return cut(photo.pixels, photo.to_upright(view.keypoints), cutting.geometry).tobytes()
 
     views = scene.views(cutting.geometry, cutting.identities * len(scene.photos), rng, workers)
     bad = [(number, scene.bad[photo].reason) for number, photo in enumerate(scene.photos) if photo in scene.bad]
     with atomic_write(file) as stream:
         stream.write(json.dumps(bad).encode() + b"\n")
         np.save(stream, np.concatenate([np.empty(0, int), *(view.labels for view in views)], dtype=np.int32))
-        for some in ordered_map(patches, views, workers):
-            stream.writelines(some)
+        stream.writelines(ordered_map(patches, views, workers))

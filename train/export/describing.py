@@ -1,6 +1,7 @@
 """A model on whole photos. Their patches are cut by the geometry that it records, as its corpus was."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -14,7 +15,7 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.build.geometry import Radii, same_radius
 from patchmill.ingest.photos.cutter import Geometry, cut
 from patchmill.ingest.photos.detector import detect
-from patchmill.ingest.photos.keypoints import Keypoints, inside, positions
+from patchmill.ingest.photos.keypoints import Gray, Keypoints, inside, positions
 from patchmill.ingest.photos.reading import Photo
 from patchmill.train.engine import chunk_size, start_device
 from patchmill.train.evaluate.evaluation import engine_of
@@ -26,6 +27,8 @@ from patchmill.train.network.operations import unit_length, with_channels
 from patchmill.train.run.checkpoint import choose
 from patchmill.train.settings import Placement
 from patchmill.train.user_code import blamed
+
+PIXELS_AT_ONCE = 2**24
 
 
 @dataclass(frozen=True)
@@ -83,17 +86,24 @@ class PhotoModel:
                 f"{outside.sum():,} keypoints, such as {tuple(keypoints[outside.argmax(), :2].tolist())}, lie outside "
                 f"the {photo.size[0]}×{photo.size[1]} pixels of {name}; they are x and then y, before any EXIF rotation"
             )
-        shape = self.geometry.shape
-        batches = cut(photo.pixels, photo.to_upright(keypoints), self.geometry, 4 * chunk_size(self.device, shape))
-        if not len(keypoints):  # only the model can tell its descriptors' length
-            batches = iter([np.zeros((1, *shape), np.uint8)])
+        batches = self._batches(photo.pixels, photo.to_upright(keypoints))
         descriptors = torch.cat([self._describe(patches) for patches in batches])[: len(keypoints)].cpu()
         if not descriptors.isfinite().all():
             raise PatchmillError(f"{self.name} gives descriptors that are not finite")
         return unit_length(descriptors).numpy()
 
-    def _describe(self, pixels: NDArray[np.uint8]) -> Tensor:
-        patches = with_channels(torch.from_numpy(pixels).to(self.device).contiguous()[:, None] / 255, self.channels)
+    def _batches(self, image: Gray, keypoints: Keypoints) -> Iterator[Tensor]:
+        """Many are cut before any is described, since torch's threads keep the cores busy for a while after each."""
+        shape = self.geometry.shape
+        if not len(keypoints):  # only the model can tell its descriptors' length
+            yield torch.zeros(1, *shape, dtype=torch.uint8)
+        step = max(1, PIXELS_AT_ONCE // math.prod(shape))
+        for start in range(0, len(keypoints), step):
+            pixels = cut(image, keypoints[start : start + step], self.geometry, torch.get_num_threads())
+            yield from torch.from_numpy(pixels).split(4 * chunk_size(self.device, shape))
+
+    def _describe(self, pixels: Tensor) -> Tensor:
+        patches = with_channels(pixels.to(self.device)[:, None] / 255, self.channels)
         with blamed(f"{self.name}, given patches of shape {tuple(patches.shape)},"):
             return torch.as_tensor(self.function(patches)).reshape(len(patches), -1).float()
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from patchmill.train.network.base import Network
+from patchmill.train.network.descriptor_net import DescriptorNet
 
 Net = TypeVar("Net", bound=Network)
 
@@ -23,6 +24,8 @@ def fold(net: Net) -> Net:
         fused = fuse_conv_bn_eval(folded.get_submodule(conv), folded.get_submodule(norm))  # type: ignore[type-var, arg-type]
         folded.set_submodule(conv, fused)
         folded.set_submodule(norm, nn.Identity())
+    if isinstance(folded, DescriptorNet):  # its maps lie so; in another network, a `view` might then fail
+        folded.body.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     try:  # a convolution's output may have had a second use, or a BatchNorm's attributes a reader
         return folded.eval() if torch.allclose(folded(patches), plain(patches), atol=1e-4, rtol=0) else plain
     except AttributeError:

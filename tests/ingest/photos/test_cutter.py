@@ -18,7 +18,7 @@ LOG_POLAR, CARTESIAN = Geometry((32, 24), (0.5, 16)), Geometry((16, 16), (0, 6))
 
 
 def patches(image, keypoints, geometry):
-    return np.concatenate(list(cut(image, np.float32(keypoints), geometry, 3))).astype(float)
+    return cut(image, np.float32(keypoints), geometry).astype(float)
 
 
 @pytest.mark.parametrize("sigma", [0.7, 2, 4])
