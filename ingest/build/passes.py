@@ -171,6 +171,7 @@ def _write_generation(surveys: Sequence[Survey], workspace: Workspace, request: 
         spill = Spill(workspace.folder, plan, shards, noting=noting)
         return_freed_memory()
         spill.fill(resize=request.size is not None, skip_bad=request.skip_bad, workers=workers)
+        return_freed_memory()
         return spill
 
     spill = None
