@@ -100,7 +100,7 @@ class PhotoModel:
         step = max(1, PIXELS_AT_ONCE // math.prod(shape))
         for start in range(0, len(keypoints), step):
             pixels = cut(image, keypoints[start : start + step], self.geometry, torch.get_num_threads())
-            yield from torch.from_numpy(pixels).split(4 * chunk_size(self.device, shape))
+            yield from torch.split(torch.from_numpy(pixels), 4 * chunk_size(self.device, shape))
 
     def _describe(self, pixels: Tensor) -> Tensor:
         patches = with_channels(pixels.to(self.device)[:, None] / 255, self.channels)

@@ -39,6 +39,13 @@ def test_fine_detail_averages_out_in_place_of_aliasing(geometry):
     assert abs(patches(board, [[450, 450, 24, 0]], geometry) - 127.5).max() < 2
 
 
+@pytest.mark.parametrize("geometry", [LOG_POLAR, CARTESIAN], ids=str)
+def test_a_patch_depends_on_neither_the_others_nor_the_workers(geometry):
+    image, keypoints = painting(0), np.float32(np.random.default_rng(0).uniform(1, [150, 150, 9, 360], (1100, 4)))
+    alone = np.concatenate([cut(image, keypoint[None], geometry) for keypoint in keypoints[::25]])
+    np.testing.assert_array_equal(cut(image, keypoints, geometry, workers=3)[::25], alone)
+
+
 def test_show_unwarps_what_is_cut():
     image = cv2.GaussianBlur(painting(0), (0, 0), 2)
     (disc,) = unwarp(np.float32(patches(image, [[100, 90, 2, 0]], Geometry((64, 64), (0.5, 16)))), 65, 5)

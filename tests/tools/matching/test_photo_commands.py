@@ -113,6 +113,14 @@ def test_python_takes_any_model_image_and_keypoints():
         describe(model, image, [[100, 400, 2]])
 
 
+def test_many_keypoints_keep_their_order():
+    """More than are cut at once."""
+    keypoints, descriptors = describe("run", ROOM.photo(1), max_keypoints=97)
+    np.testing.assert_allclose(
+        describe("run", ROOM.photo(1), np.tile(keypoints, (175, 1)))[1], np.tile(descriptors, (175, 1)), atol=1e-4
+    )
+
+
 def test_the_manuals_calls_run():
     save(Path("a.jpg"), ROOM.photo(0))
     (snippet,) = re.findall(
