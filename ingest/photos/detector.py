@@ -1,5 +1,7 @@
 """OpenCV's SIFT: its keypoints, and its descriptor as the baseline."""
 
+from operator import attrgetter
+
 import cv2
 import numpy as np
 from numpy.typing import NDArray
@@ -27,8 +29,10 @@ def rescaling(source: Gray, target: Gray) -> Warp:
 def detect(image: Gray, most: int | None = None, side: int = DETECTED_SIDE) -> Keypoints:
     """The `most` strongest spots of a copy no larger than `side`, strongest first, each once for each of its angles."""
     small = reduced(image, side)
-    found = np.array([(*p.pt, p.size / 2, p.angle, p.response) for p in new_sift().detect(small)], np.float32)
-    keypoints = found[np.argsort(-found[:, 4], kind="stable"), :4] if len(found) else found.reshape(0, 4)
+    found, fields = new_sift().detect(small), map(attrgetter, ["size", "angle", "response"])
+    size, angle, response = (np.fromiter(map(field, found), np.float32) for field in fields)
+    places = np.asarray(cv2.KeyPoint.convert(found), np.float32).reshape(-1, 2)
+    keypoints = np.column_stack([places, size / 2, angle])[np.argsort(-response, kind="stable")]
     if most is not None:
         spots = spots_of(keypoints)
         keypoints = keypoints[np.isin(spots, np.unique(spots)[:most])]

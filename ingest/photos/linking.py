@@ -20,10 +20,12 @@ CONFUSER_SHARE = 0.1
 def near_pairs(a: Points, b: Points, reach: Any) -> tuple[Numbers, Numbers]:
     """Every pair that lies within the reach of its point of `a`."""
     order, reach = np.argsort(b.real), np.broadcast_to(reach, len(a))
-    starts = np.searchsorted(b.real[order], a.real - reach)
-    counts = np.searchsorted(b.real[order], a.real + reach, "right") - starts
-    i = np.arange(len(a)).repeat(counts)
-    j = order[np.arange(len(i)) + (starts - counts.cumsum() + counts).repeat(counts)]
+    x, y = b.real[order], b.imag[order]
+    starts = np.searchsorted(x, a.real - reach)
+    counts = np.searchsorted(x, a.real + reach, "right") - starts
+    in_strip = np.arange(counts.sum()) + (starts - counts.cumsum() + counts).repeat(counts)
+    in_square = np.flatnonzero(abs(y[in_strip] - a.imag.repeat(counts)) <= reach.repeat(counts))
+    i, j = np.arange(len(a)).repeat(counts)[in_square], order[in_strip[in_square]]
     near = abs(a[i] - b[j]) <= reach[i]
     return i[near], j[near]
 
