@@ -35,7 +35,7 @@ def spots_of(keypoints: Keypoints) -> NDArray[np.intp]:
 
 
 def one_per_spot(keypoints: Keypoints) -> Keypoints:
-    return keypoints[spots_of(keypoints) == np.arange(len(keypoints))]
+    return keypoints[np.flatnonzero(spots_of(keypoints) == np.arange(len(keypoints)))]
 
 
 def homography(matrix: NDArray[np.floating[Any]]) -> Warp:
