@@ -15,6 +15,7 @@ def corpus(tmp_path_factory):
     return make_corpus(tmp_path_factory.mktemp("elsewhere"), **source).path
 
 
+@pytest.mark.slow
 def test_the_window_is_settled_once_and_every_store_then_trains_alike(corpus, tmp_path, capsys, monkeypatch):
     run = tmp_path / "moving"
     assert patchmill("train", corpus, "--out", run, *FLAGS, "--memory", "1MB", "--time-limit", "1s") == 75

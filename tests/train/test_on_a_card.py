@@ -40,8 +40,8 @@ def run(folder):
     [
         ("corpus", ["--preset", "recipe"], "fast path"),
         ("corpus", ["--preset", "best"], "fast path"),
-        ("corpus", ["--preset", "cartesian"], "fast path"),
-        ("corpus", ["--preset", "best", "--head", "fourier"], "fast path"),
+        pytest.param("corpus", ["--preset", "cartesian"], "fast path", marks=pytest.mark.slow),
+        pytest.param("corpus", ["--preset", "best", "--head", "fourier"], "fast path", marks=pytest.mark.slow),
         ("masked/corpus", ["--preset", "best", "--head", "harmonic", "--masks", "ignore"], "fast path"),
         ("masked/corpus", ["--preset", "compact"], "reference network"),
         ("corpus", ["--preset", "precise"], "reference network"),
@@ -71,7 +71,7 @@ def test_each_store_and_decoder_gives_the_same_run(folder, tmp_path, corpus):
         assert ours == pytest.approx(theirs, rel=1e-3)
 
 
-@pytest.mark.parametrize("kernels", ["fast", "reference"])
+@pytest.mark.parametrize("kernels", ["fast", pytest.param("reference", marks=pytest.mark.slow)])
 def test_a_deterministic_run_resumes_to_the_bit(folder, tmp_path, kernels):
     flags = folder / "masked/corpus", *ON_CARD, "--preset", "best", "--steps", 6, "--checkpoint-every", 3
     flags += "--deterministic", "--kernels", kernels, *["--width", 4] * (kernels == "reference")

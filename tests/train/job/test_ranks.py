@@ -133,6 +133,7 @@ def test_the_fast_paths_statistics_are_the_whole_batchs(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_ranks_on_gpus_agree_with_one_to_within_bf16(tmp_path, monkeypatch):
     monkeypatch.setenv("REHEARSAL_CARDS", "2")
     corpus = make_corpus(tmp_path, side=64).path

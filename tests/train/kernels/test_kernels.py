@@ -71,7 +71,7 @@ def test_the_whole_network_equals_the_reference_in_float32(design):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("wrap", [False, True])
+@pytest.mark.parametrize("wrap", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_each_stage_alone_equals_the_reference(dtype, wrap):
     errors = stage_errors(DEVICE, dtype, channels=2, patches=7 if GPU else 2, wrap=wrap)
     assert len(errors) == 7 + 5 * 3 + 5 * 7
