@@ -13,11 +13,12 @@ from typing import Literal
 
 import numpy as np
 
+from patchmill.ingest.base.allocation import usable_cores
 from patchmill.ingest.base.durable import atomic_write, sole_writer, write_atomically
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.heap import return_freed_memory
 from patchmill.ingest.base.progress import Progress, log
-from patchmill.ingest.base.threads import default_workers, ordered_map
+from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.build import arguments
 from patchmill.ingest.build.arguments import converted
 from patchmill.ingest.build.boards import held_boards
@@ -38,6 +39,9 @@ from patchmill.ingest.sources.source import ReadOptions, Source
 from patchmill.ingest.sources.survey import Survey, survey
 
 AnyPath = str | os.PathLike[str]
+
+MOST_WORKERS = 8
+"""By default. More would only wait for the GIL."""
 
 
 def ingest(
@@ -123,7 +127,7 @@ def build(sources: Sequence[Source], out: Path, request: Request, workers: int |
         with sole_writer(out, "ingest"):
             workspace = Workspace(out, request.job(surveys), append=request.append, overwrite=request.overwrite)
             if not workspace.finished:
-                _write_generation(surveys, workspace, request, workers or default_workers())
+                _write_generation(surveys, workspace, request, workers or min(usable_cores(), MOST_WORKERS))
             return_freed_memory()
             corpus = Corpus(out)
             if request.overwrite:

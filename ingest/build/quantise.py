@@ -9,11 +9,9 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.corpus.manifest import Encoding, Precision
 from patchmill.ingest.corpus.sample import VALID
-from patchmill.ingest.sources.patches import CACHED_PIXELS, LARGEST_VALUE, Patches
+from patchmill.ingest.sources.patches import CACHED_PIXELS, LARGEST_VALUE, ROWS_AT_ONCE, Patches
 
 PIXEL_TYPES = ("uint8", "float16", "float32")
-ROWS_AT_ONCE = 2**15
-"""Where patches are tiny, what is kept for each row outweighs its pixels."""
 
 Records = NDArray[np.void]
 

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,25 +24,24 @@ from patchmill.ingest.base.heap import reuse_freed_memory
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.build.plan import Plan
-from patchmill.ingest.build.quantise import ROWS_AT_ONCE, Records, largest_value, quantise, record_type
+from patchmill.ingest.build.quantise import Records, largest_value, quantise, record_type
 from patchmill.ingest.build.repeats import Contents
 from patchmill.ingest.corpus.index import map_file, patch_digests, row_digests
 from patchmill.ingest.corpus.reading import Indices, groups
 from patchmill.ingest.corpus.sample import Bytes
-from patchmill.ingest.sources.patches import blocks_of, prepare
+from patchmill.ingest.sources.patches import ROWS_AT_ONCE, Numbered, pieces_of, prepare
 from patchmill.ingest.sources.source import BadRows, Block, Part
 
 FLUSH_BYTES = 16 * 2**20
-BLOCKS_AHEAD = 4
+PIECES_AHEAD = 4
 
 
 class _Placed(NamedTuple):
-    """A block, with where its part starts among all rows and where it starts in its part."""
+    """A piece of a part, with where that part starts among all rows."""
 
     part: Part
     first: int
-    row: int
-    block: Block | BadRows
+    blocks: Iterable[Numbered]
 
 
 class _Quantised(NamedTuple):
@@ -85,12 +85,16 @@ class Spill:
         if start:
             log.info(f"carrying on from row {start:,} of {total:,}")
         reuse_freed_memory()
-        work = partial(self._quantised, resize=resize, skip_bad=skip_bad)
+        quantised = partial(self._quantised, resize=resize, skip_bad=skip_bad)
+
+        def work(piece: _Placed) -> list[_Quantised]:
+            return [quantised(piece.part, piece.first, row, block) for row, block in piece.blocks]
+
         # Reading, quantising and writing each have their own threads, so that the source's disk never waits.
         with (
             Progress("reading", total, done=start) as progress,
-            closing(ordered_map(work, self._blocks(start), workers, ahead=BLOCKS_AHEAD)) as quantised,
-            closing(ordered_map(self._write, _batches(quantised, start), 1)) as written,
+            closing(ordered_map(work, self._pieces(start), workers, ahead=PIECES_AHEAD)) as pieces,
+            closing(ordered_map(self._write, _batches(chain.from_iterable(pieces), start), 1)) as written,
         ):
             for stop in written:
                 progress.advance(stop - start)
@@ -103,19 +107,17 @@ class Spill:
         for path in self.folder / "skipped", *self.folder.glob("*.spill"):
             path.unlink(missing_ok=True)
 
-    def _blocks(self, start: int) -> Iterator[_Placed]:
+    def _pieces(self, start: int) -> Iterator[_Placed]:
         for first, (_, _, part) in zip(self.plan.rows.starts.tolist(), self.plan.rows.parts, strict=False):
             if self.plan.repeats is not None and self.plan.repeats[first : first + part.rows].all():
                 continue
-            for row, block in blocks_of(part, max(0, start - first)):
-                if isinstance(block, BadRows):
-                    yield _Placed(part, first, row, block)
-                    continue
-                for at in range(0, len(block), ROWS_AT_ONCE):
-                    yield _Placed(part, first, row + at, block[at : at + ROWS_AT_ONCE])
+            for blocks in pieces_of(part, max(0, start - first)):
+                yield _Placed(part, first, blocks)
 
-    def _quantised(self, placed: _Placed, *, resize: bool, skip_bad: bool) -> _Quantised:
-        (part, first, row, block), encoding = placed, self.plan.encoding
+    def _quantised(
+        self, part: Part, first: int, row: int, block: Block | BadRows, *, resize: bool, skip_bad: bool
+    ) -> _Quantised:
+        encoding = self.plan.encoding
         patches = prepare(block, encoding.shape, resize=resize, largest=largest_value(encoding))
         if patches.bad and not skip_bad:
             bad, reason = next(iter(patches.bad.items()))

@@ -1,7 +1,7 @@
 """From a reader's blocks to patches of one size with finite values: the same for ingest, `embed` and `verify`."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +18,12 @@ LARGEST_VALUE = 1e17
 
 CACHED_PIXELS = 2**17
 """Work that passes over pixels more than once takes this many at a time, which stay in a core's own cache."""
+
+ROWS_AT_ONCE = 2**15
+"""Where patches are tiny, what is kept for each row outweighs its pixels."""
+
+Numbered = tuple[int, Block | BadRows]
+"""A block with its first row."""
 
 _STRAY_MASK = "it has a validity mask, but the first patches beside it have none; give all of them masks, or none"
 
@@ -48,11 +54,25 @@ def as_values(pixels: NDArray[Any]) -> NDArray[np.float32]:
     return values
 
 
-def blocks_of(part: Part, start: int = 0) -> Iterator[tuple[int, Block | BadRows]]:
-    """A part's blocks, each with its first row, held to the number of rows that the part announced."""
-    row = start
-    for block in part.read(start) if start < part.rows else ():
-        if row + len(block) > part.rows:
+def blocks_of(part: Part, start: int = 0) -> Iterator[Numbered]:
+    """A part's blocks, held to the number of rows that the part announced."""
+    if start < part.rows:
+        yield from _numbered(part, range(start, part.rows), part.read(start))
+
+
+def pieces_of(part: Part, start: int = 0) -> Iterator[Iterable[Numbered]]:
+    """The same blocks in pieces for threads. If the reader can, it leaves the reading to the thread that takes one."""
+    if part.pieces and start < part.rows:
+        for rows, blocks in part.pieces(start):
+            yield _numbered(part, rows, blocks)
+            start = rows.stop
+    yield from ([numbered] for numbered in blocks_of(part, start))
+
+
+def _numbered(part: Part, rows: range, blocks: Iterable[Block | BadRows]) -> Iterator[Numbered]:
+    row = rows.start
+    for block in blocks:
+        if row + len(block) > rows.stop:
             raise PatchmillError(
                 f"{part.file} has more than the {part.rows:,} patches that it announced; did it change?"
             )
@@ -61,10 +81,11 @@ def blocks_of(part: Part, start: int = 0) -> Iterator[tuple[int, Block | BadRows
         if isinstance(block, BadRows):  # a damaged array may lose millions of rows at once
             for n in range(0, len(block), 64):
                 yield row + n, replace(block, rows=min(64, len(block) - n), spoils_part=block.spoils_part and n == 0)
-        elif len(block):
-            yield row, block
+        else:
+            for n in range(0, len(block), ROWS_AT_ONCE):
+                yield row + n, block[n : n + ROWS_AT_ONCE]
         row += len(block)
-    if row < part.rows:
+    if row < rows.stop:
         raise PatchmillError(f"{part.locate(row)}: the file ends here, short of {part.rows:,} rows; did it change?")
 
 
@@ -96,15 +117,27 @@ def prepare(
     if bad:
         pixels, mask = pixels.copy(), None if mask is None else np.nan_to_num(mask)
         pixels[list(bad)] = low[list(bad)] = high[list(bad)] = 0
-    stored_mask = None if mask is None else np.rint(mask.clip(0, 1) * VALID).astype(np.uint8)
-    return Patches(pixels, stored_mask, low, high, dict(sorted(bad.items())))
+    return Patches(pixels, None if mask is None else _levels(mask), low, high, dict(sorted(bad.items())))
+
+
+def _cached_runs(pixels: NDArray[Any]) -> Iterator[slice]:
+    step = max(1, CACHED_PIXELS // math.prod(pixels.shape[1:]))
+    return (slice(start, start + step) for start in range(0, len(pixels), step))
+
+
+def _levels(mask: NDArray[np.float32]) -> Bytes:
+    levels = np.empty_like(mask, np.uint8)
+    for some in _cached_runs(mask):
+        scaled = mask[some].clip(0, 1)
+        scaled *= VALID
+        levels[some] = np.rint(scaled, out=scaled)
+    return levels
 
 
 def _extremes(pixels: NDArray[Any]) -> NDArray[np.float32]:
     """Each patch's lowest value, and each one's highest."""
-    extremes, chunk = np.empty((2, len(pixels)), pixels.dtype), max(1, CACHED_PIXELS // math.prod(pixels.shape[1:]))
-    for start in range(0, len(pixels), chunk):
-        some = slice(start, start + chunk)
+    extremes = np.empty((2, len(pixels)), pixels.dtype)
+    for some in _cached_runs(pixels):
         extremes[:, some] = pixels[some].min((1, 2)), pixels[some].max((1, 2))
     return as_values(extremes) + np.float32(0)  # which of 0 and -0 is found depends on the order of looking
 

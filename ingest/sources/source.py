@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -121,6 +121,13 @@ class BadRows:
         return self.rows
 
 
+class Piece(NamedTuple):
+    """Some rows of a part, yet to be read. Any thread may do so, while others read other pieces."""
+
+    rows: range
+    blocks: Iterable[Block | BadRows]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Part:
     """A run of patches stored in one place: an array, a table, a folder of images. It holds no file open."""
@@ -136,6 +143,8 @@ class Part:
     masked: bool = False
     read: Callable[[int], Iterator[Block | BadRows]]
     """Every row from the given one to the last, in order, in bounded memory."""
+    pieces: Callable[[int], Iterator[Piece]] | None = None
+    """The same rows in pieces of about one block, where decoding is worth sharing out. It may yield none at all."""
     split: str | Sequence[str] | None = None
     """The split that the source itself declares, for all rows or for each. File names are not the reader's concern."""
     names: Sequence[str] | None = None

@@ -1,7 +1,7 @@
 """Stored patches as blocks of gray pixels, with every row that cannot be read accounted for."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.base.limits import MAX_SIDE
 from patchmill.ingest.sources.arrays.axes import MAX_CHANNELS, Axes
-from patchmill.ingest.sources.arrays.tree import Array, CutOffError, ReadError, Slicer, StreamError
+from patchmill.ingest.sources.arrays.tree import Array, CutOffError, Divisible, ReadError, Slicer, StreamError
 from patchmill.ingest.sources.images.decoding import luma
-from patchmill.ingest.sources.source import BLOCK_BYTES, BadRows, Block
+from patchmill.ingest.sources.source import BLOCK_BYTES, BadRows, Block, Piece
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,13 @@ class Stack:
     def axis(self) -> int:
         return self.axes.order.index("n")
 
+    def for_threads(self) -> "Stack | None":
+        if isinstance(self.array.storage, Divisible):
+            with suppress(ReadError):  # reading in sequence reports it, row by row
+                if storage := self.array.storage.for_threads(self.axis):
+                    return Stack(replace(self.array, storage=storage), self.axes)
+        return None
+
     def channels(self, stored: Slicer, start: int, stop: int) -> NDArray[Any]:
         values = _numbers(stored(start, stop))
         # The elements of a vector need not be like the first.
@@ -36,10 +43,22 @@ class Stack:
         return axes.arrange(values)
 
 
-def read_blocks(pixels: Stack, mask: Stack | None, start: int) -> Iterator[Block | BadRows]:
-    """Every row from `start` on, in pieces of about BLOCK_BYTES."""
+def read_pieces(pixels: Stack, mask: Stack | None, start: int) -> Iterator[Piece]:
+    """Every row from `start` on, or none if the arrays have to be read in sequence."""
+    shared_pixels = pixels.for_threads()
+    shared_mask = mask.for_threads() if mask and shared_pixels else None
+    if shared_pixels is None or (mask and shared_mask is None):
+        return
+    step = shared_pixels.array.storage.entries_at_once(pixels.axis) * pixels.axes["v"]
+    for first in range(start - start % step, pixels.axes.rows, step):
+        rows = range(max(first, start), min(first + step, pixels.axes.rows))
+        yield Piece(rows, read_blocks(shared_pixels, shared_mask, rows.start, rows.stop))
+
+
+def read_blocks(pixels: Stack, mask: Stack | None, start: int, stop: int) -> Iterator[Block | BadRows]:
+    """In blocks of about BLOCK_BYTES. An identity's views are stored together, so `stop` may not fall among them."""
     entry, skipped = divmod(start, pixels.axes["v"])
-    for block in _blocks(pixels, mask, entry):
+    for block in _blocks(pixels, mask, entry, stop // pixels.axes["v"]):
         if isinstance(block, BadRows):
             yield replace(block, rows=len(block) - skipped)
         else:
@@ -48,10 +67,9 @@ def read_blocks(pixels: Stack, mask: Stack | None, start: int) -> Iterator[Block
         skipped = 0
 
 
-def _blocks(pixels: Stack, mask: Stack | None, entry: int) -> Iterator[Block | BadRows]:
-    """Blocks from an entry along n on. An entry is one patch, or one identity's views."""
-    entries, views = pixels.axes["n"], pixels.axes["v"]
-    step = pixels.array.storage.entries_at_once(pixels.axis)
+def _blocks(pixels: Stack, mask: Stack | None, entry: int, stop: int) -> Iterator[Block | BadRows]:
+    """Blocks from one entry along n up to another. An entry is one patch, or one identity's views."""
+    views, step = pixels.axes["v"], pixels.array.storage.entries_at_once(pixels.axis)
     try:
         with ExitStack() as files:
             readers = [
@@ -59,12 +77,12 @@ def _blocks(pixels: Stack, mask: Stack | None, entry: int) -> Iterator[Block | B
                 for stack in (pixels, mask)
                 if stack is not None
             ]
-            while entry < entries:
-                for block in _salvaged(readers, entry, min(entry - entry % step + step, entries), views):
+            while entry < stop:
+                for block in _salvaged(readers, entry, min(entry - entry % step + step, stop), views):
                     entry += len(block) // views
                     yield block
     except (ReadError, OSError) as error:
-        yield BadRows(str(error), (entries - entry) * views, spoils_part=isinstance(error, StreamError))
+        yield BadRows(str(error), (stop - entry) * views, spoils_part=isinstance(error, StreamError))
 
 
 def _salvaged(readers: Sequence[Slicer], start: int, stop: int, views: int) -> Iterator[Block | BadRows]:

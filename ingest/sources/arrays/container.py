@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import NoPatchesError, PatchmillError
 from patchmill.ingest.sources.arrays.axes import LEGEND, Axes, axes_like, found_axes, given_axes, usual_axes
-from patchmill.ingest.sources.arrays.blocks import Stack, read_blocks
+from patchmill.ingest.sources.arrays.blocks import Stack, read_blocks, read_pieces
 from patchmill.ingest.sources.arrays.candidates import is_stack
 from patchmill.ingest.sources.arrays.columns import RowCount, cells_of, columns_of, label_counts
 from patchmill.ingest.sources.arrays.keys import Pick
@@ -25,7 +25,7 @@ from patchmill.ingest.sources.arrays.tree import (
 from patchmill.ingest.sources.folders import some_of
 from patchmill.ingest.sources.labels.unused import check_not_row_numbers, chooses_rows, held_back
 from patchmill.ingest.sources.labels.values import NO_CONFUSERS, Column, RowLabels, label_rows
-from patchmill.ingest.sources.source import CONFUSER, NAME_THE_LABELS, Labels, Part, ReadOptions, Source
+from patchmill.ingest.sources.source import CONFUSER, NAME_THE_LABELS, Labels, Part, Piece, ReadOptions, Source
 
 _CHANNELS = {1: "one, gray", 2: "two, pixels and validity mask", 3: "three, colour", 4: "four, colour (alpha ignored)"}
 
@@ -97,6 +97,7 @@ def _is_positional(pick: Pick, axes: Axes) -> bool:
 
 def _part(container: Container, pick: Pick, axes: Axes, options: ReadOptions) -> Part:
     rows = _labels(container, pick, axes, options)
+    pixels = Stack(pick.pixels, axes)
     mask = None if pick.mask is None else _mask(pick.mask, pick.pixels, axes)
     companions = [array.file for array in (pick.pixels, pick.mask) if array and array.file != container.path]
     # A .npy file's own array has no key, and one from a file beside it goes by that file's name.
@@ -104,6 +105,11 @@ def _part(container: Container, pick: Pick, axes: Axes, options: ReadOptions) ->
     passed_over = f"{some_of(pick.rivals)} could also label {pick.pixels.key}; --labels-key chooses"
     guessed = axes["c"] > 1 and "v" not in axes.order and not (options.axes or container.known_layout)
     views = _views_as_channels(axes, rows.labels) if guessed else None
+
+    def pieces(start: int) -> Iterator[Piece]:
+        for span, blocks in read_pieces(pixels, mask, start):
+            yield Piece(span, rows.checked(blocks, span.start))
+
     return Part(
         file=container.path,
         key=key,
@@ -111,7 +117,8 @@ def _part(container: Container, pick: Pick, axes: Axes, options: ReadOptions) ->
         labels=rows.labels,
         shape=axes.size,
         masked=mask is not None or axes["c"] == 2,
-        read=lambda start: rows.checked(read_blocks(Stack(pick.pixels, axes), mask, start), start),
+        read=lambda start: rows.checked(read_blocks(pixels, mask, start, axes.rows), start),
+        pieces=pieces,
         split=rows.split or pick.split,
         other_files=lambda: companions,
         notices=[*rows.notices, *[passed_over] * bool(pick.rivals), *([views] if views and rows.labels else [])],

@@ -18,15 +18,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.page_cache import evict, read_ahead
+from patchmill.ingest.base.page_cache import done_reading, read_ahead
 from patchmill.ingest.sources.arrays.tree import CutOffError, ReadError, Slicer, StreamError, entries_within
 from patchmill.ingest.sources.source import BLOCK_BYTES
 
 # Where patches run along an inner axis, a slice takes one read for each pixel, so slices are made long.
 GATHER_BYTES = 128 * 2**20
-
-CACHED_BYTES = 256 * 2**20
-"""How much of an array is left in the page cache."""
 
 Fill = Callable[[int, NDArray[np.uint8]], None]
 """Fills a buffer with the bytes from an offset on."""
@@ -183,11 +180,10 @@ def _fill_at(file: Stream, base: int, offset: int, buffer: NDArray[np.uint8]) ->
 
 
 def _fill_once(file: Stream, base: int, offset: int, buffer: NDArray[np.uint8]) -> None:
-    """A large source would push ingest's spills out of the page cache, so what has been read is let go."""
     _fill_at(file, base, offset, buffer)
-    if offset >= CACHED_BYTES and len(buffer) >= BLOCK_BYTES // 2:
+    if len(buffer) >= BLOCK_BYTES // 2:
         # The previous read is included, since only whole runs of pages are dropped.
-        evict(file, base + max(0, offset - len(buffer)), 2 * len(buffer))
+        done_reading(file, base + max(0, offset - len(buffer)), 2 * len(buffer))
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,6 +38,14 @@ class Storage(Protocol):
 
     def entries_at_once(self, axis: int) -> int:
         """How many entries along the axis are best read together."""
+
+
+@runtime_checkable
+class Divisible(Protocol):
+    """Storage that is slow to decode, so that it pays to share the work out."""
+
+    def for_threads(self, axis: int) -> Storage | None:
+        """The same values in a storage that many threads can open and read at once, if there is one."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,6 +27,11 @@ _DATASPACE, _DATATYPE, _LAYOUT, _FILTERS = 1, 3, 8, 11
 _MAX_HEADER_BYTES = 2**20
 
 
+def filters_of(settings: Any) -> list[int]:
+    """From a dataset's creation properties, in the order of writing."""
+    return [settings.get_filter(index)[0] for index in range(settings.get_nfilters())]
+
+
 def can_stream(filters: Sequence[int]) -> bool:
     return _codec_filters(filters) in ([], [DEFLATE], [ZSTD])
 

@@ -178,7 +178,7 @@ class OpenFile:
         expected = math.prod(-(-side // part) for side, part in zip(dataset.shape, chunk, strict=True))
         if (written := dataset.id.get_num_chunks()) < expected:
             raise ReadError(f"only {written:,} of its {expected:,} chunks were ever written to the file")
-        filters = [settings.get_filter(index)[0] for index in range(settings.get_nfilters())]
+        filters = chunks.filters_of(settings)
         if chunk == dataset.shape and chunks.can_stream(filters) and not dataset.dtype.hasobject:
             if flat := chunks.single_chunk_at(self.path, self.base, h5o.get_info(dataset.id).addr):
                 return flat
