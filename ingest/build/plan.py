@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -71,12 +72,12 @@ class SourceRows:
 
     def origins(self, positions: NDArray[np.integer]) -> list[Origin]:
         """Where these ascending rows came from."""
-        parts = np.searchsorted(self.starts, positions, "right") - 1
-        runs = [(int(parts[0]), slice(None))] if parts[0] == parts[-1] else groups(parts)
+        parts = self.starts.searchsorted(positions, "right") - 1
+        rows_in_parts = iter((positions - self.starts[parts]).tolist())
         origins = []
-        for index, among in runs:
+        for index, count in Counter(parts.tolist()).items():
             source, _, part = self.parts[index]
-            rows, file = (positions[among] - self.starts[index]).tolist(), self._files[index]
+            rows, file = list(islice(rows_in_parts, count)), self._files[index]
             if part.names is None:
                 origins.append(Origin(source, file, part.key, rows))
             elif self._is_folder[index]:

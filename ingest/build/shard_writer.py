@@ -1,30 +1,39 @@
 """Ingest's second pass: turn one shard's spill into its tar and indexes."""
 
 import json
-from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from functools import reduce
 from itertools import chain, pairwise
 from operator import or_
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO, NamedTuple, Self
 
 import numpy as np
 
 from patchmill.ingest.base.durable import atomic_write, write_atomically, write_buffers
 from patchmill.ingest.base.page_cache import evict
+from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.build.plan import Plan, ShardPlan
 from patchmill.ingest.build.quantise import Records, precision_of
 from patchmill.ingest.build.spill import Spill
-from patchmill.ingest.corpus.index import index_shard, map_file, write_table
-from patchmill.ingest.corpus.manifest import Encoding, FileEntry, Precision, ShardEntry
+from patchmill.ingest.corpus.index import Indexer, Indexes, map_file, write_table
+from patchmill.ingest.corpus.manifest import FileEntry, Precision, ShardEntry
 from patchmill.ingest.corpus.reading import Indices
 from patchmill.ingest.corpus.sample import END_OF_TAR, VALID, Sample, encode
 
-WRITE_BEHIND_BYTES = 8 * 2**20
+RUN_BYTES = 8 * 2**20
 WRITERS_BYTES = 200 * 2**20
 """The memory that the shards in hand may take together."""
+
+
+class _Run(NamedTuple):
+    """Consecutive samples that are written together, and their place in the tar."""
+
+    start: int
+    stop: int
+    buffers: list[Any]
 
 
 @dataclass(frozen=True)
@@ -59,12 +68,9 @@ def write_file(path: Path, data: bytes) -> dict[str, FileEntry]:
     return {path.name: FileEntry.of(data)}
 
 
-def write_indexes(folder: Path, shard: ShardEntry, encoding: Encoding, tar: Path | None = None) -> dict[str, FileEntry]:
-    """Index a shard's tar, which may still lie under another name. Returns the entries of the tar and its indexes."""
-    data = map_file(tar or folder / shard.tar)
-    samples, patches, dali = index_shard(data, shard.name, encoding)
+def write_indexes(folder: Path, shard: ShardEntry, indexes: Indexes) -> dict[str, FileEntry]:
+    samples, patches, dali = indexes
     return {
-        shard.tar: FileEntry.of(data),
         **write_table(folder / shard.sample_index, samples),
         **write_table(folder / shard.patch_index, patches),
         **write_file(folder / shard.dali_index, dali),
@@ -74,7 +80,7 @@ def write_indexes(folder: Path, shard: ShardEntry, encoding: Encoding, tar: Path
 def writers_that_fit(plan: Plan) -> int:
     """A writer holds its shard's indexes, and up to two samples: the one that it writes, and the next."""
     needs = (50 * shard.patches + 600 * len(shard.samples) + 2 * shard.largest_sample for shard in plan.shards)
-    return max(1, WRITERS_BYTES // (max(needs) + WRITE_BEHIND_BYTES))
+    return max(1, WRITERS_BYTES // (max(needs) + RUN_BYTES))
 
 
 def write_shard(out: Path, spill: Spill, skipped: Indices, number: int) -> Receipt:
@@ -85,45 +91,61 @@ def write_shard(out: Path, spill: Spill, skipped: Indices, number: int) -> Recei
     del kept  # it goes with the last sample, and so makes room for the indexes
     receipt = Receipt(None, {})
     if (first := next(samples, None)) is not None:
+        indexer = Indexer(plan.encoding)
         with atomic_write(out / f"{shard.name}.tar") as tar:
-            counts = _write_tar(tar, chain([first], samples), plan.encoding.codec)
-            entry = _entry(plan, shard, counts, precision)
-            # Indexed before the sync, while the disk is still catching up.
-            receipt = Receipt(entry, write_indexes(out, entry, plan.encoding, Path(tar.name)))
+            _write_tar(tar, _runs(chain([first], samples), plan.encoding.codec), indexer)
+            indexes = indexer.indexes(shard.name)
+            entry = _entry(plan, shard, indexes, precision)
+            # Before the sync, while the disk is still catching up.
+            files = write_indexes(out, entry, indexes)
+        receipt = Receipt(entry, {entry.tar: indexer.tar_entry(), **files})
     write_atomically(Receipt.path(spill.folder, number), json.dumps(asdict(receipt)).encode())
     spill.path(number).unlink(missing_ok=True)
     return receipt
 
 
-def _write_tar(tar: BinaryIO, samples: Iterable[Sample], codec: str | None) -> Counter[str]:
-    """Returns what `ShardEntry` counts."""
-    offset, sent = 0, 0
-    counts: Counter[str] = Counter()
+def _runs(samples: Iterable[Sample], codec: str | None) -> Iterator[_Run]:
+    start = stop = 0
     held: list[Any] = []
     for sample in samples:
-        buffers = encode(sample, offset, codec)
+        buffers = encode(sample, stop, codec)
         held += buffers
-        offset += sum(map(len, buffers))
-        counts.update({"confusers": len(sample)} if sample.label is None else {"identities": 1, "patches": len(sample)})
-        counts.update(references=int(sample.is_reference.sum()), angles=int(np.isfinite(sample.angles).sum()))
-        if offset - sent >= WRITE_BEHIND_BYTES:
-            write_buffers(tar.fileno(), sent, held)
-            evict(tar, sent, offset - sent)  # starts their writing, so the closing sync has little left to do
-            held, sent = [], offset
-    write_buffers(tar.fileno(), sent, [*held, END_OF_TAR])
-    return counts
+        stop += sum(map(len, buffers))
+        if stop - start >= RUN_BYTES:
+            yield _Run(start, stop, held)
+            held, start = [], stop
+    yield _Run(start, stop + len(END_OF_TAR), [*held, END_OF_TAR])
 
 
-def _entry(plan: Plan, shard: ShardPlan, counts: Counter[str], fresh: Precision | None) -> ShardEntry:
+def _write_tar(tar: BinaryIO, runs: Iterable[_Run], indexer: Indexer) -> None:
+    """A second thread writes each run, while this one indexes the run before it and encodes the next."""
+
+    def write(run: _Run) -> int:
+        write_buffers(tar.fileno(), run.start, run.buffers)
+        return run.stop
+
+    with closing(ordered_map(write, runs, 1)) as written:
+        for stop in written:
+            indexer.catch_up(map_file(Path(tar.name))[:stop])
+            evict(tar, 0, stop)  # frees the pages that have reached the disk, and starts the writing of the rest
+
+
+def _entry(plan: Plan, shard: ShardPlan, indexes: Indexes, fresh: Precision | None) -> ShardEntry:
+    samples, patches, _ = indexes
+    labelled = not samples["label"].null_count
     precisions = [] if fresh is None else [fresh]
-    if plan.base is not None and counts["identities"]:  # carried views bring their old shards' errors along
+    if plan.base is not None and labelled:  # carried views bring their old shards' errors along
         replaced = (old for old in plan.base.manifest.shards if old.name in plan.replaced)
         precisions += [old.precision for old in replaced if old.split == shard.split]
     return ShardEntry(
         name=shard.name,
         split=shard.split,
+        identities=len(samples) if labelled else 0,
+        patches=len(patches) if labelled else 0,
+        confusers=0 if labelled else len(patches),
+        references=int(patches["reference"].to_numpy().sum()) if "reference" in patches.column_names else 0,
+        angles=len(patches) - patches["angle"].null_count if "angle" in patches.column_names else 0,
         precision=reduce(or_, precisions),
-        **{name: counts[name] for name in ("identities", "patches", "confusers", "references", "angles")},
     )
 
 

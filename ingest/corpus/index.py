@@ -67,14 +67,34 @@ def patch_digests(pixels: NDArray[Any], ranges: NDArray[np.float32]) -> NDArray[
 
 
 def index_shard(tar: Bytes, name: str, encoding: Encoding) -> Indexes:
-    samples, patches, dali = _SampleColumns(), _PatchColumns(), bytearray()
-    for extent in extents(tar):
-        sample = decode(tar, extent, encoding)
-        samples.add(sample, extent, checksum(tar[extent.start : extent.stop]))
-        patches.add(sample)
-        dali += _dali_line(extent)
-    table = samples.table(name)
-    return Indexes(table, patches.table(), f"v1.2 {len(table)}\n".encode() + dali)
+    indexer = Indexer(encoding)
+    indexer.catch_up(tar)
+    return indexer.indexes(name)
+
+
+class Indexer:
+    """Follows a tar as it grows, so that each byte is read while the processor's cache still holds it."""
+
+    def __init__(self, encoding: Encoding) -> None:
+        self._encoding, self._done, self._whole = encoding, 0, xxhash.xxh3_64()
+        self._samples, self._patches, self._dali = _SampleColumns(), _PatchColumns(), bytearray()
+
+    def catch_up(self, tar: Bytes) -> None:
+        """`tar` is all that there is so far, and ends with a whole sample or the end of the tar."""
+        for extent in extents(tar, self._done):
+            sample = decode(tar, extent, self._encoding)
+            self._samples.add(sample, extent, checksum(tar[extent.start : extent.stop]))
+            self._patches.add(sample)
+            self._dali += _dali_line(extent)
+        self._whole.update(tar[self._done :].data)
+        self._done = len(tar)
+
+    def tar_entry(self) -> FileEntry:
+        return FileEntry(self._done, self._whole.hexdigest())
+
+    def indexes(self, name: str) -> Indexes:
+        samples = self._samples.table(name)
+        return Indexes(samples, self._patches.table(), f"v1.2 {len(samples)}\n".encode() + self._dali)
 
 
 class _SampleColumns:

@@ -165,12 +165,12 @@ class Extent:
     """Each member's suffix, and the offset and size of all its content."""
 
 
-def extents(tar: Bytes) -> Iterator[Extent]:
+def extents(tar: Bytes, start: int = 0) -> Iterator[Extent]:
     """Walk a tar that we wrote, or some samples of one, whose checksum is known to be right.
 
     `tarfile` takes 14 µs to parse a header and this takes 0.7, three to five times for each sample that is read.
     """
-    data, at, extent = tar.data, 0, None
+    data, at, extent = tar.data, start, None
     while at < len(data) and data[at]:
         key, suffix = bytes(data[at : at + 100]).rstrip(b"\0").decode().split(".", 1)
         if extent is None or extent.key != key:

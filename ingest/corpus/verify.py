@@ -12,7 +12,7 @@ from patchmill.ingest.base.progress import Progress
 from patchmill.ingest.base.threads import default_workers, ordered_map
 from patchmill.ingest.build.shard_writer import write_indexes
 from patchmill.ingest.corpus.files import read_unchecked, table_from
-from patchmill.ingest.corpus.index import checksum, index_shard
+from patchmill.ingest.corpus.index import checksum, index_shard, map_file
 from patchmill.ingest.corpus.manifest import MANIFEST, FileEntry, Manifest, ShardEntry, manifest_bytes
 from patchmill.ingest.corpus.sample import Bytes
 from patchmill.ingest.remote.url import Place, Url, folder_to_change, place_of
@@ -64,7 +64,8 @@ def rebuild_indexes(corpus: str | os.PathLike[str]) -> list[str]:
         for shard in manifest.shards:
             damaged = {damage.file for damage in _verify_shard(folder, manifest, shard)}
             if damaged and shard.tar not in damaged:
-                files |= write_indexes(folder, shard, manifest.encoding)
+                indexes = index_shard(map_file(folder / shard.tar), shard.name, manifest.encoding)
+                files |= write_indexes(folder, shard, indexes)
                 rebuilt.append(shard.tar)
         if files != manifest.files:  # another release of Arrow may lay the same table out differently
             write_atomically(folder / MANIFEST, replace(manifest, files=files).to_bytes())
