@@ -29,7 +29,7 @@ class Stack:
 
     def for_threads(self) -> "Stack | None":
         if isinstance(self.array.storage, Divisible):
-            with suppress(ReadError):  # reading in sequence reports it, row by row
+            with suppress(ReadError, OSError):  # reading in sequence reports it, row by row
                 if storage := self.array.storage.for_threads(self.axis):
                     return Stack(replace(self.array, storage=storage), self.axes)
         return None

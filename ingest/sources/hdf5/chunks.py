@@ -15,6 +15,7 @@ from h5py import h5t
 
 from patchmill.ingest.sources.arrays.flat import ChunkBytes, FileBytes, Flat
 from patchmill.ingest.sources.arrays.tree import ReadError
+from patchmill.ingest.sources.hdf5.headers import DATASPACE, DATATYPE, FILTERS, LAYOUT, take_number, version_2_messages
 from patchmill.ingest.sources.hdf5.types import dtype_of
 
 DEFLATE, SHUFFLE, ZSTD = 1, 2, 32015
@@ -22,9 +23,6 @@ DEFLATE, SHUFFLE, ZSTD = 1, 2, 32015
 # Each codec's name in pyarrow, and a ratio of compression that its format cannot reach.
 _CODECS = {DEFLATE: ("gzip", 1_100), ZSTD: ("zstd", 50_000)}
 _FILTER_NAMES = {307: "bzip2", 32001: "Blosc", 32004: "LZ4", 32008: "bitshuffle", ZSTD: "zstd", 32026: "Blosc2"}
-
-_DATASPACE, _DATATYPE, _LAYOUT, _FILTERS = 1, 3, 8, 11
-_MAX_HEADER_BYTES = 2**20
 
 
 def filters_of(settings: Any) -> list[int]:
@@ -61,24 +59,24 @@ def streamed_chunk(
 def single_chunk_at(path: Path, base: int, address: int) -> Flat | None:
     """The array whose object header lies at an address, if it is one filtered chunk."""
     with path.open("rb") as file:
-        messages = _messages(file, base + address)
-        if not {_DATASPACE, _DATATYPE, _LAYOUT, _FILTERS} <= messages.keys():
+        messages = version_2_messages(file, base + address)
+        if not {DATASPACE, DATATYPE, LAYOUT, FILTERS} <= messages.keys():
             return None
-        chunk = _chunk(messages[_LAYOUT][1])
+        chunk = _chunk(messages[LAYOUT][1])
         if chunk is None:
             return None
-        dtype = _dtype(file, base, *messages[_DATATYPE])
-    shape = _shape(messages[_DATASPACE][1])
+        dtype = _dtype(file, base, *messages[DATATYPE])
+    shape = _shape(messages[DATASPACE][1])
     dimensions, stored, skipped, chunk_address = chunk
     if dimensions != (*shape, dtype.itemsize):
         return None
-    filters = [number for bit, number in enumerate(_filters(messages[_FILTERS][1])) if not skipped >> bit & 1]
+    filters = [number for bit, number in enumerate(_filters(messages[FILTERS][1])) if not skipped >> bit & 1]
     return streamed_chunk(path, base + chunk_address, stored, filters, shape, dtype)
 
 
 def compact_value(file: BinaryIO, offset: int) -> bytes:
     """The bytes of a small value that is stored in the object header at an offset, if there is one."""
-    _, layout = _messages(file, offset).get(_LAYOUT, (0, b""))
+    _, layout = version_2_messages(file, offset).get(LAYOUT, (0, b""))
     return layout[4:] if layout[1:2] == b"\0" else b""
 
 
@@ -86,39 +84,16 @@ def _codec_filters(filters: Sequence[int]) -> list[int]:
     return list(filters[1:] if filters and filters[0] == SHUFFLE else filters)
 
 
-def _number(stream: BinaryIO, size: int) -> int:
-    raw = stream.read(size)
-    if len(raw) < size:
-        raise ReadError("its header is damaged")
-    return int.from_bytes(raw, "little")
-
-
-def _messages(file: BinaryIO, offset: int) -> dict[int, tuple[int, bytes]]:
-    """The flags and body of each message in a version 2 object header, the only kind that JLD2 writes."""
-    file.seek(offset)
-    if file.read(5) != b"OHDR\x02":
-        return {}
-    flags = _number(file, 1)
-    file.read(16 * bool(flags & 0x20) + 4 * bool(flags & 0x10))  # times, attribute thresholds
-    size = min(_number(file, 1 << (flags & 3)), _MAX_HEADER_BYTES)
-    header, messages = io.BytesIO(file.read(size)), {}
-    while header.tell() + 4 <= size:
-        kind, length, message_flags = _number(header, 1), _number(header, 2), _number(header, 1)
-        header.read(2 * bool(flags & 0x04))  # creation order
-        messages[kind] = (message_flags, header.read(length))
-    return messages
-
-
 def _shape(message: bytes) -> tuple[int, ...]:
     body = io.BytesIO(message)
-    version, rank = _number(body, 1), _number(body, 1)
+    version, rank = take_number(body, 1), take_number(body, 1)
     body.seek(8 if version == 1 else 4)
-    return tuple(_number(body, 8) for _ in range(rank))
+    return tuple(take_number(body, 8) for _ in range(rank))
 
 
 def _dtype(file: BinaryIO, base: int, flags: int, message: bytes) -> np.dtype[Any]:
     if flags & 0x02:  # a named type such as Gray{Float32}, stored once elsewhere
-        message = _messages(file, base + int.from_bytes(message[2:10], "little"))[_DATATYPE][1]
+        message = version_2_messages(file, base + int.from_bytes(message[2:10], "little"))[DATATYPE][1]
     # HDF5's serialised form of a type is its header message behind these two bytes.
     return dtype_of(h5t.decode(b"\x03\x00" + message))
 
@@ -126,24 +101,24 @@ def _dtype(file: BinaryIO, base: int, flags: int, message: bytes) -> np.dtype[An
 def _chunk(message: bytes) -> tuple[tuple[int, ...], int, int, int] | None:
     """The dimensions, stored size, skipped filters and address in a layout of one filtered chunk."""
     body = io.BytesIO(message)
-    version, layout, flags = (_number(body, 1) for _ in range(3))
+    version, layout, flags = (take_number(body, 1) for _ in range(3))
     if version < 4 or layout != 2 or not flags & 0x02:
         return None
-    rank, width = _number(body, 1), _number(body, 1)
-    dimensions = tuple(_number(body, width) for _ in range(rank))
-    if _number(body, 1) != 1:  # the kind of chunk index
+    rank, width = take_number(body, 1), take_number(body, 1)
+    dimensions = tuple(take_number(body, width) for _ in range(rank))
+    if take_number(body, 1) != 1:  # the kind of chunk index
         return None
-    return dimensions, _number(body, 8), _number(body, 4), _number(body, 8)
+    return dimensions, take_number(body, 8), take_number(body, 4), take_number(body, 8)
 
 
 def _filters(message: bytes) -> list[int]:
     body = io.BytesIO(message)
-    version, count = _number(body, 1), _number(body, 1)
+    version, count = take_number(body, 1), take_number(body, 1)
     body.seek(8 if version == 1 else 2)
     filters = []
     for _ in range(count):
-        filters.append(_number(body, 2))
-        name_length = _number(body, 2) if version == 1 or filters[-1] >= 256 else 0
-        _, settings = _number(body, 2), _number(body, 2)
+        filters.append(take_number(body, 2))
+        name_length = take_number(body, 2) if version == 1 or filters[-1] >= 256 else 0
+        _, settings = take_number(body, 2), take_number(body, 2)
         body.read(name_length + 4 * (settings + (settings % 2 if version == 1 else 0)))
     return filters

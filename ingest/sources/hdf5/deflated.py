@@ -1,7 +1,6 @@
-"""Arrays in many deflated chunks, read without HDF5.
+"""Arrays in many deflated chunks, which threads can read without HDF5.
 
-HDF5 inflates with zlib, under a lock that admits one thread. So it only tells us where the chunks lie, and
-libdeflate, which is nearly twice as fast and releases the GIL, inflates them.
+HDF5 inflates with zlib, under a lock that admits one thread. libdeflate is nearly twice as fast, and releases the GIL.
 """
 
 import math
@@ -9,116 +8,100 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
-from operator import floordiv
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from h5py import h5s
+from h5py import h5o
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.page_cache import done_reading
-from patchmill.ingest.sources.arrays.tree import ReadError, Slicer, along, entries_within
+from patchmill.ingest.sources.arrays.tree import ReadError, Slicer, Storage, along, entries_within
+from patchmill.ingest.sources.hdf5.btree import Places, btree_of, chunk_places
 from patchmill.ingest.sources.hdf5.chunks import DEFLATE, SHUFFLE, filters_of
+from patchmill.ingest.sources.hdf5.objects import OpenFile
+from patchmill.ingest.sources.hdf5.routes import Route, Sliced
 from patchmill.ingest.sources.hdf5.types import memory_type
 from patchmill.ingest.sources.hdf5.values import Dataset
 
 READ_BYTES = 2**17
 """Neighbouring chunks come in one read of this size."""
 
-Offsets = NDArray[np.int64]
-Sizes = NDArray[np.uint32]
+
+@dataclass(frozen=True)
+class Deflated(Sliced):
+    """Its chunks are looked up only when threads are about to read them, since a file may have millions."""
+
+    chunk: tuple[int, ...]
+    shuffled: bool
+    base: int
+    btree: int
+
+    def for_threads(self, axis: int) -> Storage | None:
+        if self.chunk[axis] > entries_within(self.shape, self.dtype, axis):  # each would hold more than a block
+            return None
+        with self.path.open("rb") as file:
+            places = chunk_places(file, self.base, self.btree, self.shape, self.chunk)
+        return _Located(self, places) if places["size"].all() else None
+
+
+def deflated(file: OpenFile, route: Route, dataset: Dataset) -> Deflated | None:
+    """None for an array that only HDF5 can decode."""
+    if dataset.view is not None or dataset.dtype.hasobject or dataset.dtype.shape:
+        return None
+    settings = dataset.id.get_create_plist()
+    filters = filters_of(settings)
+    if filters not in ([DEFLATE], [SHUFFLE, DEFLATE]) or dataset.id.get_type() != memory_type(dataset.dtype):
+        return None
+    btree = btree_of(file.heaps.file, file.base, h5o.get_info(dataset.id).addr)
+    if btree is None:
+        return None
+    shuffled = SHUFFLE in filters
+    return Deflated(file.path, route, dataset.shape, dataset.dtype, settings.get_chunk(), shuffled, file.base, btree)
 
 
 @dataclass(frozen=True, eq=False)
-class Deflated:
+class _Located:
     """Storage that is quick to open, and that many threads can read at once."""
 
-    path: Path
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    chunk: tuple[int, ...]
-    shuffled: bool
-    offsets: Offsets
-    sizes: Sizes
-    """With the offsets, where each chunk of the grid lies in the file."""
+    array: Deflated
+    places: Places
 
     @contextmanager
     def open(self, axis: int) -> Iterator[Slicer]:
-        with self.path.open("rb", buffering=READ_BYTES) as file:
+        with self.array.path.open("rb", buffering=READ_BYTES) as file:
             yield partial(self._slice, file, axis)
 
     def entries_at_once(self, axis: int) -> int:
-        return entries_within(self.shape, self.dtype, axis) // self.chunk[axis] * self.chunk[axis]
+        return self.array.entries_at_once(axis)
 
     def _slice(self, file: BinaryIO, axis: int, start: int, stop: int) -> NDArray[Any]:
-        length = self.chunk[axis]
-        cells = along(axis, start // length, math.ceil(stop / length))
-        offsets, sizes = self.offsets[cells], self.sizes[cells]
-        raw = _chunks(file, offsets.ravel(), sizes.ravel(), math.prod(self.chunk) * self.dtype.itemsize)
-        done_reading(file, int(offsets.min()), int(sizes.sum()))
-        if self.shuffled:
-            planes = raw.reshape(offsets.size, self.dtype.itemsize, -1).swapaxes(0, 1)
+        chunk, dtype = self.array.chunk, self.array.dtype
+        first, skipped = divmod(start, chunk[axis])
+        places = self.places[along(axis, first, math.ceil(stop / chunk[axis]))]
+        raw = _chunks(file, places.ravel(), math.prod(chunk) * dtype.itemsize)
+        done_reading(file, int(places["offset"].min()), int(places["size"].sum()))
+        if self.array.shuffled:
+            planes = raw.reshape(places.size, dtype.itemsize, -1).swapaxes(0, 1)
             raw = np.stack(list(planes), axis=-1)
-        values = _joined(raw.view(self.dtype).reshape(offsets.shape + self.chunk))
+        values = _joined(raw.view(dtype).reshape(places.shape + chunk))
         # Chunks at the array's edges reach beyond it.
-        wanted = [slice(side) for side in self.shape]
-        wanted[axis] = slice(start % length, start % length + stop - start)
+        wanted = [slice(side) for side in self.array.shape]
+        wanted[axis] = slice(skipped, skipped + stop - start)
         return values[tuple(wanted)]
 
 
-def deflated(path: Path, dataset: Dataset, axis: int) -> Deflated | None:
-    """None for an array that has to be left to HDF5."""
-    settings, shape, dtype = dataset.id.get_create_plist(), dataset.shape, dataset.dtype
-    filters = filters_of(settings)
-    if filters not in ([DEFLATE], [SHUFFLE, DEFLATE]):
-        return None
-    if dtype.hasobject or dtype.shape or dataset.id.get_type() != memory_type(dtype):
-        return None
-    chunk = settings.get_chunk()
-    if chunk[axis] > entries_within(shape, dtype, axis):  # every thread would hold more than a block
-        return None
-    _, *inner_limits = dataset.id.get_space().get_simple_extent_dims(maxdims=True)
-    if h5s.UNLIMITED in inner_limits:  # HDF5 then lists the chunks with the wrong coordinates
-        return None
-    offsets, sizes = _places(dataset, chunk)
-    # A writer may ask that chunks at the edges go unfiltered. Only their size shows it.
-    plain_edge = np.remainder(shape, chunk).any() and math.prod(chunk) * dtype.itemsize in sizes
-    if plain_edge or not sizes.all():
-        return None
-    return Deflated(path, shape, dtype, chunk, SHUFFLE in filters, offsets, sizes)
-
-
-def _places(dataset: Dataset, chunk: tuple[int, ...]) -> tuple[Offsets, Sizes]:
-    """The size stays 0 for a chunk that is missing, or that skipped a filter."""
-    grid = [math.ceil(side / length) for side, length in zip(dataset.shape, chunk, strict=True)]
-    offsets, sizes = np.zeros(grid, np.int64), np.zeros(grid, np.uint32)
-
-    def note(info: Any) -> None:
-        corner, skipped_filters, offset, size = info
-        if not skipped_filters:
-            cell = tuple(map(floordiv, corner, chunk))
-            offsets[cell], sizes[cell] = offset, size
-
-    try:
-        dataset.id.chunk_iter(note)
-    except IndexError as error:
-        raise ReadError("its index lists a chunk outside the array") from error
-    return offsets, sizes
-
-
-def _chunks(file: BinaryIO, offsets: Offsets, sizes: Sizes, size: int) -> NDArray[np.uint8]:
+def _chunks(file: BinaryIO, places: Places, size: int) -> NDArray[np.uint8]:
     """Inflated to `size` bytes each, one after another."""
-    raw = np.empty(len(offsets) * size, np.uint8)
+    raw = np.empty(len(places) * size, np.uint8)
     into = raw.data
     longest = 2 * size + READ_BYTES  # a damaged index may give a chunk any length
     inflated = partial(_inflated, size=size)
     remembered = cache(inflated)
-    for number, (offset, stored) in enumerate(zip(offsets.tolist(), sizes.tolist(), strict=True)):
+    for number, (offset, stored) in enumerate(places.tolist()):
         try:
             file.seek(offset)
             packed = file.read(min(stored, longest))
-        except OSError as error:
+        except (OSError, ValueError) as error:
             raise ReadError(str(error)) from error
         # A chunk that shrinks this far is a mask or a blank, and those recur.
         chunk = remembered(packed) if stored < size // 64 else inflated(packed)

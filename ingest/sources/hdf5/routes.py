@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES
 from patchmill.ingest.sources.arrays.flat import GATHER_BYTES
 from patchmill.ingest.sources.arrays.tree import ReadError, Slicer, Storage, entries_within
-from patchmill.ingest.sources.hdf5.deflated import deflated
 from patchmill.ingest.sources.hdf5.objects import OpenFile, hdf5_errors, opened
 from patchmill.ingest.sources.hdf5.values import Dataset, Scalar, Value, is_nothing
 
@@ -63,14 +62,11 @@ class Sliced:
     def open(self, axis: int) -> Iterator[Slicer]:
         with opened(self.path) as file:
             with hdf5_errors():
-                entries = file.slicer(self._dataset(file), axis)
+                dataset = next(follow(file, self.route, {}))
+                if not isinstance(dataset, Dataset) or dataset.shape != self.shape:
+                    raise ReadError("the file changed while it was being read")
+                entries = file.slicer(dataset, axis)
             yield hdf5_errors()(entries)
-
-    def for_threads(self, axis: int) -> Storage | None:
-        if self.chunk is None:
-            return None
-        with opened(self.path) as file, hdf5_errors():
-            return deflated(self.path, self._dataset(file), axis)
 
     def entries_at_once(self, axis: int) -> int:
         entries = entries_within(self.shape, self.dtype, axis)
@@ -79,12 +75,6 @@ class Sliced:
         # Whole chunks, so that each is inflated once.
         whole = max(1, entries // self.chunk[axis]) * self.chunk[axis]
         return min(whole, entries_within(self.shape, self.dtype, axis, GATHER_BYTES))
-
-    def _dataset(self, file: OpenFile) -> Dataset:
-        dataset = next(follow(file, self.route, {}))
-        if not isinstance(dataset, Dataset) or dataset.shape != self.shape:
-            raise ReadError("the file changed while it was being read")
-        return dataset
 
 
 @dataclass(frozen=True)

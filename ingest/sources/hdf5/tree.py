@@ -20,6 +20,7 @@ from patchmill.ingest.base.limits import MAX_NESTING, MAX_ROWS
 from patchmill.ingest.sources.arrays.axes import MAX_CHANNELS
 from patchmill.ingest.sources.arrays.tree import Array, Group, Held, Node, ReadError, Storage, Unreadable, split_fields
 from patchmill.ingest.sources.folders import natural_order
+from patchmill.ingest.sources.hdf5.deflated import deflated
 from patchmill.ingest.sources.hdf5.julia import refusal
 from patchmill.ingest.sources.hdf5.objects import OpenFile, hdf5_errors, holds_references, opened
 from patchmill.ingest.sources.hdf5.routes import EACH, Gathered, Nullable, Route, Sliced, Starts, follow, length_of
@@ -156,8 +157,11 @@ class _Unfolding:
 
     def _dataset(self, dataset: Dataset, place: _Place) -> Array:
         shape, dtype = dataset.shape, dataset.dtype
-        storage: Storage
-        storage = self.file.storage(dataset) or Sliced(self.file.path, place.route, shape, dtype, _chunk_of(dataset))
+        storage: Storage = (
+            self.file.storage(dataset)
+            or deflated(self.file, place.route, dataset)
+            or Sliced(self.file.path, place.route, shape, dtype, _chunk_of(dataset))
+        )
         if len(shape) == 1 and dtype.names in (("mask", "t1"), ("mask", "t2")):
             storage, dtype = Nullable(storage, dtype.names[1]), dtype[1]
         array = Array(

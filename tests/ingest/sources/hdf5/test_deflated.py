@@ -1,6 +1,5 @@
 """Chunks that threads inflate give the corpus that the same values give when stored plainly."""
 
-import ctypes
 import json
 import zlib
 
@@ -12,7 +11,7 @@ from numpy.testing import assert_array_equal
 from patchmill.ingest import PatchmillError, ingest
 from patchmill.ingest.sources import open_source
 from patchmill.ingest.sources.patches import pieces_of
-from patchmill.ingest.sources.source import ReadOptions
+from patchmill.ingest.sources.source import BadRows, ReadOptions
 
 ROWS = 601
 VALUES = np.random.default_rng(0).random((ROWS, 64, 60), np.float32)
@@ -61,16 +60,16 @@ def pixels_of(path, start=0, **options):
         ({"chunks": (7, 9, 16), "compression": 1, "shuffle": True}, True),
         ({"chunks": (100, 64, 60), "compression": 1, "maxshape": (None, 64, 60)}, True),
         ({"chunks": (8, 9, 16), "compression": 1, "maxshape": (None, 90, 90)}, True),
-        ({"chunks": (8, 9, 16), "compression": 1, "maxshape": (ROWS, None, 60)}, False),
+        ({"chunks": (8, 9, 16), "compression": 1, "maxshape": (ROWS, None, 60)}, True),
         ({"chunks": (300, 8, 60), "compression": 1}, False),
         (BY_PATCH | {"fletcher32": True}, False),
         (BY_PATCH | {"compression": "lzf"}, False),
     ],
 )
-@pytest.mark.parametrize("libver", ["earliest", "latest"])
+@pytest.mark.parametrize("libver", ["earliest", "v108", "latest"])
 def test_every_kind_of_chunk(path, storage, shared, libver):
     save(path, storage, libver=libver)
-    assert is_shared_out(path) == shared
+    assert is_shared_out(path) == (shared and libver != "latest")
     for start in 0, 283, ROWS - 1:
         assert_array_equal(pixels_of(path, start), VALUES[start:])
 
@@ -102,20 +101,6 @@ def test_a_chunk_that_skipped_its_filter(path):
         patches = file.create_dataset("patches", VALUES.shape, "f4", **BY_PATCH)
         patches[1:] = VALUES[1:]
         patches.id.write_direct_chunk((0, 0, 0), VALUES[0].tobytes(), filter_mask=1)
-    assert_array_equal(pixels_of(path), VALUES)
-
-
-def test_edge_chunks_that_are_stored_unfiltered(path):
-    settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-    settings.set_chunk((8, 64, 60))
-    settings.set_deflate(1)
-    dont_filter_partial_chunks = 2  # h5py has no call for it
-    assert (
-        ctypes.CDLL(h5py.h5p.__file__).H5Pset_chunk_opts(ctypes.c_int64(settings.id), dont_filter_partial_chunks) == 0
-    )
-    with h5py.File(path, "w", libver="latest") as file:
-        h5py.h5d.create(file.id, b"patches", h5py.h5t.IEEE_F32LE, h5py.h5s.create_simple(VALUES.shape), settings)
-        file["patches"][:] = VALUES
     assert_array_equal(pixels_of(path), VALUES)
 
 
@@ -164,3 +149,18 @@ def test_a_file_cut_while_it_is_read_gives_bad_rows(path):
     with path.open("r+b") as file:
         file.truncate(10_000)
     assert {block.reason for _, block in last} == {"its compressed chunk is damaged or cut off"}
+
+
+@pytest.mark.parametrize("at", [0, 5, 7, 24, 28, 33, 39, 64, 71], ids=lambda at: f"byte {at}")
+def test_damage_to_the_index_never_gives_wrong_pixels(path, at):
+    (part,) = open_source(save(path, BY_PATCH)).parts
+    stored = bytearray(path.read_bytes())
+    stored[stored.rindex(b"TREE\x01\x00") + at] ^= 0xF0
+    path.write_bytes(stored)
+    for piece in part.pieces(0):
+        row = piece.rows.start
+        for block in piece.blocks:
+            if not isinstance(block, BadRows):
+                assert_array_equal(block.pixels, VALUES[row : row + len(block)])
+            row += len(block)
+        assert row == piece.rows.stop
