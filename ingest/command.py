@@ -1,6 +1,7 @@
 """Turn source files into a corpus. If it is cut off, the same command carries on."""
 
 import argparse
+import gc
 from dataclasses import asdict
 
 from patchmill.ingest.base.entry import at_least
@@ -60,7 +61,7 @@ def add_corpus_arguments(parser: argparse.ArgumentParser) -> None:
     add("--skip-bad", action="store_true", help="leave out bad patches and files, and list them in the corpus")
     add("--append", action="store_true", help="add to an existing corpus")
     add("--overwrite", action="store_true", help="replace an existing corpus, once the new one is complete")
-    add("--workers", type=at_least(1), metavar="N", help="threads (default: the cores, up to 4)")
+    add("--workers", type=at_least(1), metavar="N", help="threads (default: the cores, up to 8 in ingest and 4 in cut)")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -98,6 +99,7 @@ def summary(corpus: Corpus) -> str:
 
 
 def command(arguments: argparse.Namespace) -> None:
+    gc.freeze()  # no collection need walk what the imports made, now or at exit
     plain = (
         "pixels",
         "compress",

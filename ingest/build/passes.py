@@ -42,6 +42,8 @@ AnyPath = str | os.PathLike[str]
 
 MOST_WORKERS = 8
 """By default. More would only wait for the GIL."""
+WRITERS = 3
+"""Shards written at once. Encoding holds the GIL, so the others only fill one's waits for the disk."""
 
 
 def ingest(
@@ -167,11 +169,10 @@ def _write_generation(surveys: Sequence[Survey], workspace: Workspace, request: 
     announce(plan, sources, request)
 
     workspace.begin()
-    writers = workers + 2  # a writer spends much of its time waiting for the disk
 
     def spilled(plan: Plan, shards: Sequence[int], noting: bool = False) -> Spill:
         if shards:
-            workspace.check_space(_space_needed(plan, writers))
+            workspace.check_space(_space_needed(plan))
         spill = Spill(workspace.folder, plan, shards, noting=noting)
         return_freed_memory()
         spill.fill(resize=request.size is not None, skip_bad=request.skip_bad, workers=workers)
@@ -196,7 +197,7 @@ def _write_generation(surveys: Sequence[Survey], workspace: Workspace, request: 
     write = partial(write_shard, out, spill, np.fromiter(reasons, np.int64))
     with (
         Progress("writing", len(receipts), "shards", len(receipts) - len(missing)) as progress,
-        closing(ordered_map(write, missing, min(writers, writers_that_fit(plan)))) as written,
+        closing(ordered_map(write, missing, min(WRITERS, writers_that_fit(plan)))) as written,
     ):
         for number, receipt in zip(missing, written, strict=True):
             receipts[number] = receipt
@@ -243,10 +244,10 @@ def _settle_repeats(spill: Spill, workspace: Workspace) -> Spill | None:
     return spill if usable else None
 
 
-def _space_needed(plan: Plan, writers: int) -> int:
+def _space_needed(plan: Plan) -> int:
     """A spill is deleted once its shard is written, so only the shards in hand take room twice."""
     sizes = sorted(shard.size for shard in plan.shards)
-    return sum(sizes) + sum(sizes[-writers:]) + 64 * len(plan.rows)
+    return sum(sizes) + sum(sizes[-WRITERS:]) + 64 * len(plan.rows)
 
 
 def _look_familiar(surveys: Sequence[Survey], base: Manifest) -> bool:

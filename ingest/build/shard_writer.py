@@ -78,9 +78,9 @@ def write_indexes(folder: Path, shard: ShardEntry, indexes: Indexes) -> dict[str
 
 
 def writers_that_fit(plan: Plan) -> int:
-    """A writer holds its shard's indexes, and up to two samples: the one that it writes, and the next."""
+    """A writer holds its shard's indexes, and up to two runs, each ended by a sample of any size."""
     needs = (50 * shard.patches + 600 * len(shard.samples) + 2 * shard.largest_sample for shard in plan.shards)
-    return max(1, WRITERS_BYTES // (max(needs) + RUN_BYTES))
+    return max(1, WRITERS_BYTES // (max(needs) + 2 * RUN_BYTES))
 
 
 def write_shard(out: Path, spill: Spill, skipped: Indices, number: int) -> Receipt:

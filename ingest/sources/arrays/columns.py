@@ -55,7 +55,9 @@ def cells_of(array: Array) -> Iterator[Hashable]:
     """The entries of an array that is not needed, as far as they can be read."""
     with suppress(ReadError, OSError):
         for values in array.slices():
-            yield from (cell if isinstance(cell, Hashable) else None for cell in values.tolist())
+            cells = values.tolist()
+            numbers = values.ndim == 1 and values.dtype.kind in "buif"
+            yield from cells if numbers else (cell if isinstance(cell, Hashable) else None for cell in cells)
 
 
 def _as_fields(array: Array, rows: RowCount) -> Callable[[NDArray[np.int32]], NDArray[np.int32]]:
