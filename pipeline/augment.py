@@ -5,18 +5,19 @@ What happens to a patch follows from the seed, the step and its row in the whole
 
 import math
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from patchmill.pipeline.devices import upload
-from patchmill.pipeline.plane import Plane, plane_of
+from patchmill.pipeline.plane import Plane, blurred
 from patchmill.pipeline.sampling import chance
 
 DRAWS = 16
 """Random numbers for each row."""
+STEPS_AT_ONCE = 16
+"""Drawing takes some seventy small operators, however many steps it is for."""
 NOISE_PATCHES = 1024
 BLUR_SIGMA, GRAIN_SIGMA = 0.06, 0.012
 """In patch radii."""
@@ -47,60 +48,88 @@ class Augmentation:
     twins: bool = False
     """Whether an identity may be mirrored, or made its negative, in all its views alike: four for the price of one."""
 
-    def __call__(
+
+class Augmenter:
+    """An augmentation for patches of one `shape`. `radii` are the corpus's, and `views` an identity's rows.
+
+    The light is changed in `dtype`, and the result has it. bf16 halves the bytes, and rounds as 8 bits do.
+    """
+
+    def __init__(
         self,
-        patches: Tensor,
-        seed: int,
-        step: int,
-        first_row: int = 0,
+        limits: Augmentation,
+        shape: tuple[int, int],
+        device: torch.device,
         radii: tuple[float, float] | None = None,
         views: int = 1,
-    ) -> Tensor:
-        """A second channel is a mask, which moves with the pixels and ignores the light.
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        self.limits, self.views, self.dtype = limits, views, dtype
+        self.plane = Plane(shape, limits.log_polar, device, radii)
+        self._blur = [weights.to(dtype) for weights in self.plane.blur_weights(BLUR_SIGMA)]
+        self._grains = _grains(self.plane).to(dtype)
+        self._drawn = lru_cache(maxsize=1)(self._draw_steps)
 
-        `radii` are the corpus's, and `views` is how many rows an identity has.
-        """
-        plane = plane_of((patches.shape[2], patches.shape[3]), self.log_polar, patches.device, radii)
-        draws = _uniform(chance.key(seed, "augment", step), first_row + len(patches), DRAWS)[first_row:]
-        identities = torch.arange(first_row, first_row + len(patches)) // views
-        twin = (_uniform(chance.key(seed, "twins", step), first_row + len(patches), 2)[identities] < 0.5) & self.twins
-        values = upload(
-            torch.cat([self._affine(draws[:, :6], twin[:, 0]), draws[:, 6:], twin[:, 1:]], 1), patches.device
-        )
-        patches = plane.warp(patches, values[:, :6].view(-1, 2, 3))
-        blur, gamma, noise, grain = values[:, 6:10].T[..., None, None, None]
+    def __call__(self, patches: Tensor, seed: int, step: int, first_row: int = 0) -> Tensor:
+        return self.apply(patches, self.draw(seed, step, slice(first_row, first_row + len(patches))))
 
-        mask = patches[:, 1:] if patches.shape[1] == 2 else None
-        untouched = _to_unit_range(patches[:, :1], mask, values[:, DRAWS:, None, None])
+    def draw(self, seed: int, step: int, rows: slice) -> Tensor:
+        """What is to happen to these rows of a step's batch, for `apply`."""
+        return self._drawn(seed, step // STEPS_AT_ONCE, rows.start, rows.stop)[step % STEPS_AT_ONCE]
+
+    def apply(self, patches: Tensor, changes: Tensor) -> Tensor:
+        """A second channel is a mask, which moves with the pixels and ignores the light."""
+        affine, edge, light, choices = torch.split(changes, [6, 3, 4, 3], 1)
+        blur, gamma, noise, shade = light.to(self.dtype).T[..., None, None, None]
+        negative, grain, edge_is_known = choices.T[..., None, None, None]
+        patches = self.plane.warp(patches, affine.view(-1, 2, 3))
+
+        mask = patches[:, 1:].to(self.dtype) if patches.shape[1] == 2 else None
+        untouched = _in_unit_range(patches[:, :1], mask, negative, self.dtype)
         pixels = untouched if mask is None else untouched.clamp(0, 1)
-        blurred = plane.blur(pixels if mask is None else pixels * mask, BLUR_SIGMA)
-        if mask is not None:  # invalid pixels must not bleed into valid ones
-            blurred = torch.lerp(pixels, blurred / plane.blur(mask, BLUR_SIGMA).clamp(min=1e-6), mask)
-        pixels.lerp_(blurred, self.blur * blur**2).pow_(2 ** (self.gamma * (2 * gamma - 1)))
+        pixels.lerp_(self._blurred(pixels, mask), blur).pow_(gamma)
 
-        # Few patches are occluded, and the host knows which.
-        occluded = upload((draws[:, 10] < self.occlusion).nonzero()[:, 0], patches.device)
-        side, reach, shade, known = values[occluded, 11:15].T[..., None, None, None]
-        direction = torch.cat([torch.cos(math.tau * side), torch.sin(math.tau * side)], 1).flatten(1)
-        covered = (direction @ plane.points[:2]).view(len(occluded), 1, *plane.shape) > 0.3 + 0.5 * reach
-        pixels.index_copy_(0, occluded, torch.where(covered, shade, pixels.index_select(0, occluded)))
+        covered = self.plane.beyond(edge[:, :2], edge[:, 2])[:, None]
+        pixels = torch.where(covered, shade, pixels)
 
-        grains = _grains(plane).index_select(0, (grain.flatten() * NOISE_PATCHES).long())
         valid = pixels if mask is None else torch.lerp(torch.full_like(pixels, 0.5), pixels, mask)
-        pixels.addcmul_(grains, self.noise * noise**2 * _deviation(valid))
-        if mask is not None:
-            untouched.lerp_(pixels, mask)
-            # A mask knows of some occlusions, as of an image's border, and not of others.
-            mask.index_copy_(0, occluded, mask.index_select(0, occluded).masked_fill_(covered & (known < 0.5), 0))
-        return patches
+        pixels.addcmul_(self._grains.index_select(0, grain.flatten().long()), noise * _deviation(valid))
+        if mask is None:
+            return pixels
+        # A mask knows of some occlusions, as of an image's border, and not of others.
+        return torch.cat([untouched.lerp_(pixels, mask), mask.masked_fill(covered & (edge_is_known > 0), 0)], 1)
+
+    def _draw_steps(self, seed: int, block: int, start: int, stop: int) -> Tensor:
+        """(steps, rows, 16), in the order in which `apply` reads them."""
+        limits, device = self.limits, self.plane.device
+        steps = range(block * STEPS_AT_ONCE, (block + 1) * STEPS_AT_ONCE)
+        draws = _uniform([chance.key(seed, "augment", step) for step in steps], stop, DRAWS, device)[:, start:]
+        twins = _uniform([chance.key(seed, "twins", step) for step in steps], stop, 2, device) < 0.5 * limits.twins
+        identities = torch.arange(start, stop, device=device) // self.views
+        draws, (mirrored, negative) = draws.flatten(0, 1), twins[:, identities].flatten(0, 1).float().T
+
+        blur, gamma, noise, grain, occlusion, side, reach, shade, known = draws[:, 6:15].T
+        distance = torch.where(occlusion < limits.occlusion, 0.3 + 0.5 * reach, math.inf)
+        edge = torch.cos(math.tau * side), torch.sin(math.tau * side), distance
+        light = limits.blur * blur**2, torch.exp2(limits.gamma * (2 * gamma - 1)), limits.noise * noise**2, shade
+        choices = negative, grain * NOISE_PATCHES, known < 0.5
+        affine = self._affine(draws[:, :6], mirrored).flatten(1)
+        return torch.column_stack([affine, *edge, *light, *choices]).view(STEPS_AT_ONCE, stop - start, 16)
 
     def _affine(self, draws: Tensor, mirrored: Tensor) -> Tensor:
-        """Flattened (2, 3) maps: a mirroring, a stretch along any axis, a zoom, a turn and a shift."""
-        turn, zoom, tilt, axis, x, y = (2 * draws - 1).T
-        scales = 2 ** (self.zoom * zoom[:, None] + self.tilt * tilt[:, None] * torch.tensor([0.5, -0.5]))
-        linear = _rotation(self.turn * turn - math.pi * axis) * scales[:, None] @ _rotation(math.pi * axis)
-        linear[mirrored, :, 1] *= -1
-        return torch.cat([linear, self.shift * torch.stack([x, y], 1)[..., None]], 2).flatten(1)
+        """(N, 2, 3) maps: a mirroring, a stretch along any axis, a zoom, a turn and a shift."""
+        limits, (turn, zoom, tilt, axis, x, y) = self.limits, (2 * draws - 1).T
+        scales = torch.exp2(limits.zoom * zoom[:, None] + limits.tilt / 2 * torch.stack([tilt, -tilt], 1))
+        linear = _rotation(limits.turn * turn - math.pi * axis) * scales[:, None] @ _rotation(math.pi * axis)
+        of_x, of_y = linear.unbind(2)
+        return torch.stack([of_x, of_y * (1 - 2 * mirrored[:, None]), limits.shift * torch.stack([x, y], 1)], 2)
+
+    def _blurred(self, pixels: Tensor, mask: Tensor | None) -> Tensor:
+        if mask is None:
+            return blurred(pixels, *self._blur)
+        # Invalid pixels must not bleed into valid ones.
+        of_valid = blurred(pixels * mask, *self._blur) / blurred(mask, *self._blur).clamp(min=1e-6)
+        return torch.lerp(pixels, of_valid, mask)
 
 
 AUGMENTATIONS = {
@@ -111,39 +140,52 @@ AUGMENTATIONS = {
 }
 
 
-def _uniform(key: int, rows: int, columns: int) -> Tensor:
-    """In [0, 1). A row's numbers do not depend on how many rows follow it."""
-    return torch.from_numpy((chance.bits(key, rows * columns) >> np.uint64(40)).astype(np.float32) / 2**24).view(
-        rows, columns
-    )
+def _uniform(keys: list[int], rows: int, columns: int, device: torch.device) -> Tensor:
+    """(keys, rows, columns) in [0, 1): the top 24 of `chance.bits`, on the device. No row depends on later ones."""
+
+    def signed(number: int) -> int:
+        return (number + 2**63) % 2**64 - 2**63
+
+    def shifted(x: Tensor, bits: int) -> Tensor:  # torch has no unsigned shift
+        return (x >> bits) & ((1 << 64 - bits) - 1)
+
+    x = torch.arange(1, rows * columns + 1, device=device) * signed(chance.INCREMENT)
+    x = x + upload(torch.tensor([[signed(key)] for key in keys]), device)
+    for bits, factor in chance.ROUNDS:
+        x = (x ^ shifted(x, bits)) * signed(factor)
+    return torch.div(shifted(x, 40), 2**24).view(len(keys), rows, columns)
 
 
 def _rotation(angle: Tensor) -> Tensor:
     return torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], 1).view(-1, 2, 2)
 
 
-def _to_unit_range(pixels: Tensor, mask: Tensor | None, negative: Tensor) -> Tensor:
-    """In place, from 0 to 1 over the valid pixels, or from 1 to 0. A flat patch stays flat, despite any rounding."""
+def _in_unit_range(pixels: Tensor, mask: Tensor | None, negative: Tensor, dtype: torch.dtype) -> Tensor:
+    """From 0 to 1 over the valid pixels, or from 1 to 0. A flat patch stays flat, despite any rounding."""
     valid = pixels
     if mask is not None:
         surest = pixels.flatten(2).gather(2, mask.flatten(2).argmax(2, keepdim=True))
         valid = torch.where(mask > 0.01, pixels, surest[..., None])
     low, high = valid.amin((2, 3), keepdim=True), valid.amax((2, 3), keepdim=True)
-    gain = torch.where(high - low > 1e-5 * high.abs(), 1 / (high - low), 0)
-    return pixels.sub_(torch.where(negative > 0, high, low)).mul_(gain * (1 - 2 * negative))
+    span = high - low
+    gain = torch.where(span > 1e-5 * high.abs(), (1 - 2 * negative) / span, 0)
+    moved = torch.sub(pixels, torch.lerp(low, high, negative), out=torch.empty_like(pixels, dtype=dtype))
+    return moved.mul_(gain.to(dtype))
 
 
 def _deviation(pixels: Tensor) -> Tensor:
-    """Of each patch. A CPU takes `std` one value at a time."""
+    """Of each patch, whose values are from 0 to 1. A CPU would take `std` one value at a time."""
     if not pixels.is_cpu:
         return pixels.std((2, 3), correction=0, keepdim=True)
-    centred = pixels - pixels.mean((2, 3), keepdim=True)
-    return centred.square_().mean((2, 3), keepdim=True).sqrt_()
+    flat = pixels.flatten(1)
+    square = torch.linalg.vector_norm(flat, dim=1, dtype=torch.float32).square() / flat.shape[1]
+    variance: Tensor = square - flat.mean(1, dtype=torch.float32).square()
+    return variance.clamp(min=0).sqrt().to(pixels.dtype)[:, None, None, None]
 
 
-@cache
 def _grains(plane: Plane) -> Tensor:
     """A sensor's noise as a patch sees it: coarse where its pixels crowd together, faint where they average many."""
-    white = _uniform(chance.key("noise"), NOISE_PATCHES, math.prod(plane.shape)).view(-1, 1, *plane.shape) - 0.5
-    grains = plane.blur((white / plane.pitch).to(plane.device), GRAIN_SIGMA).contiguous()
+    white = _uniform([chance.key("noise")], NOISE_PATCHES, math.prod(plane.shape), plane.device) - 0.5
+    white = white.view(-1, 1, *plane.shape) / plane.pitch.to(plane.device)
+    grains = blurred(white, *plane.blur_weights(GRAIN_SIGMA)).contiguous()
     return grains / grains.std(correction=0)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.corpus.reading import Corpus
-from patchmill.pipeline.augment import AUGMENTATIONS
+from patchmill.pipeline.augment import AUGMENTATIONS, Augmenter
 from patchmill.pipeline.devices import resolve_device, upload
 from patchmill.pipeline.sampling.sampler import Sampler
 from patchmill.pipeline.stores.choice import open_store, resolve_window
@@ -103,7 +103,9 @@ class Batches:
             window = resolve_window(sampler, self.device, store, memory=memory, decoder=decoder)
         self.window, sampler = window, sampler.with_window(window)
         self._feed = Feed(sampler, open_store(sampler, self.device, store, decoder=decoder, memory=memory))
-        self._steps, self._seed, self._augmentation = (start, steps), seed, AUGMENTATIONS.get(augment)
+        self._steps, self._seed, self._augmenter = (start, steps), seed, None
+        if augment != "none":
+            self._augmenter = Augmenter(AUGMENTATIONS[augment], corpus.shape, self.device, corpus.radii, self.views)
 
     def __iter__(self) -> Generator[Batch, None, None]:
         return self._stream(*self._steps)
@@ -126,13 +128,8 @@ class Batches:
     def _stream(self, start: int, stop: int | None) -> Generator[Batch, None, None]:
         with closing(self._feed.stream(start, stop)) as batches:
             for batch in batches:
-                if self._augmentation is not None:
-                    batch = replace(
-                        batch,
-                        patches=self._augmentation(
-                            batch.patches, self._seed, batch.step, 0, self.corpus.radii, self.views
-                        ),
-                    )
+                if self._augmenter is not None:
+                    batch = replace(batch, patches=self._augmenter(batch.patches, self._seed, batch.step))
                 yield batch
 
     def close(self) -> None:

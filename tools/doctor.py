@@ -1,4 +1,4 @@
-"""What a run would find here. It prints the trainer's own plan, so its choices cannot differ from a run's."""
+"""What a run would find here. It prints the trainer's own plan, short of timing the kernels."""
 
 import os
 import platform
@@ -98,6 +98,8 @@ def _plan(corpus: Corpus | None, device: torch.device, settings: Settings, place
         made.reserve,
     )
     plan = {"device": f"{device} ({device_name(device)})", "kernels": made.engine.description}
+    if device.type == "cuda" and placement.kernels == "auto":
+        plan["kernels"] += " works here; a run takes whichever way is quickest for its length"
     plan["batch"] = f"REFUSED: {made.refusal}" if made.refusal else fits
 
     if corpus is None:

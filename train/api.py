@@ -65,7 +65,17 @@ def train(
     location = corpus.location if isinstance(corpus, Corpus) else corpus
     with _leaving_torch_as_it_was(), Watchdog(placement.stall_seconds, placement.stall_timeout):
         launch = Launch.of(os.environ)
-        ending = run_training(location, Path(out), chosen, placement, stopper, launch, network=network, loss=loss)
+        ending = run_training(
+            location,
+            Path(out),
+            chosen,
+            placement,
+            stopper,
+            launch,
+            network=network,
+            loss=loss,
+            preset_named=bool(preset),
+        )
     return load_model(out, "best" if ending.best else "last", network=network)
 
 

@@ -22,12 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=PRESETS,
         action="append",
         default=[],
-        help="compact or precise for log-polar patches, and cartesian for ordinary ones; add a second, small, for a "
-        "batch that suits a CPU (default: recipe)",
+        help="tiny, compact or precise for log-polar patches, and cartesian for ordinary ones; add a second, small, "
+        "for a batch that suits a CPU (default: recipe)",
     )
     parser.add_argument(
         "--config", type=Path, metavar="F.toml", help="settings that override the preset; flags override both"
     )
+    parser.add_argument("--verbose", action="store_true", help="log each phase of the start, its time and its choices")
     for kind in Settings, Placement:
         add_flags(parser.add_argument_group(kind.__doc__), (setting.name for setting in fields(kind)))
     parser.set_defaults(command=command)
@@ -40,6 +41,8 @@ def command(arguments: argparse.Namespace) -> int:
     launch = Launch.of(os.environ)
     if launch.rank > 0:
         log.setLevel(logging.ERROR)  # rank 0 speaks for all
+    elif arguments.verbose:
+        log.setLevel(logging.DEBUG)
     with (
         Stopper(None if placement.time_limit is None else seconds_in(placement.time_limit)) as stopper,
         Watchdog(placement.stall_seconds, placement.stall_timeout, f"rank {launch.rank}: " * (launch.size > 1)),
@@ -49,7 +52,15 @@ def command(arguments: argparse.Namespace) -> int:
             from patchmill.train.start import run_training
         settings = inheriting(layers, arguments.out)
         try:
-            ending = run_training(arguments.corpus, arguments.out, settings, placement, stopper, launch)
+            ending = run_training(
+                arguments.corpus,
+                arguments.out,
+                settings,
+                placement,
+                stopper,
+                launch,
+                preset_named=bool(arguments.preset),
+            )
         except RunError as error:
             print(f"error: {error}", file=sys.stderr)
             return error.status

@@ -1,8 +1,10 @@
 """How a network is run: on the fast path, compiled or as the plain reference, and in which precision."""
 
+import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib.util import find_spec
 from typing import Self, cast
 
@@ -23,6 +25,7 @@ from patchmill.train.network.descriptor_net import DescriptorNet
 from patchmill.train.settings import Placement
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
+WAYS = {"reference": "the reference network", "fast": "the fast path", "compiled": "the network under torch.compile"}
 
 
 @dataclass(frozen=True)
@@ -32,25 +35,45 @@ class Engine:
     dtype: torch.dtype
     fast: bool
     recompute: bool = False
-    compiled: Callable[[Tensor], Tensor] | None = None
-    description: str = ""
+    compiled: bool = False
+    """In training, the trainer compiles the whole step around it."""
+
+    @property
+    def way(self) -> str:
+        """As `--kernels` names it."""
+        return "fast" if self.fast else "compiled" if self.compiled else "reference"
+
+    @property
+    def description(self) -> str:
+        precision = next(name for name, dtype in DTYPES.items() if dtype == self.dtype)
+        return f"{WAYS[self.way]} in {precision}" + ", recomputing activations to save memory" * self.recompute
 
     def for_inference(self) -> Self:
         """Of a network that is in training. So little work would never repay compiling it."""
         dtype = torch.promote_types(self.dtype, torch.float32) if self.device.type == "cpu" else self.dtype
-        return replace(self, compiled=None, dtype=dtype)
+        return replace(self, compiled=False, dtype=dtype)
 
     @property
     def chunk(self) -> int:
         return chunk_size(self.device, self.net.size)
 
+    @cached_property
+    def _compiled_net(self) -> Callable[[Tensor], Tensor]:
+        from patchmill.train.kernels.compiled import compiled_for_inference  # imports the compiler
+
+        return compiled_for_inference(self.net)
+
     def __call__(self, patches: Tensor) -> Tensor:
+        # Our network takes one channel in the precision that it computes in. Any other gets that of its weights.
+        if not (patches.dtype == self.dtype and patches.shape[1] == 1 and isinstance(self.net, DescriptorNet)):
+            patches = patches.to(next(self.net.parameters()).dtype)
         if self.fast:
             from patchmill.train.kernels.forward import fast_forward  # imports Triton
 
             return fast_forward(cast(DescriptorNet, self.net), patches, self.dtype, self.recompute)
+        forward = self._compiled_net if self.compiled and not self.net.training else self.net
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            descriptors: Tensor = (self.compiled or self.net)(patches.to(next(self.net.parameters()).dtype))
+            descriptors: Tensor = forward(patches)
         return descriptors
 
 
@@ -78,12 +101,6 @@ def start_device(placement: Placement, launch: Launch | None = None) -> torch.de
     return device
 
 
-def compiled(net: Network) -> Callable[[Tensor], Tensor]:
-    from patchmill.train.kernels.compiled import CompiledNetwork  # imports the compiler
-
-    return CompiledNetwork(net)
-
-
 def choose_precision(device: torch.device, choice: str, training: bool = True) -> str:
     """A CPU with bf16 in hardware trains in it, but describes in float32, as the exported file will."""
     if device.type == "cpu":
@@ -96,6 +113,7 @@ def choose_precision(device: torch.device, choice: str, training: bool = True) -
 def choose_engine(
     net: Network, device: torch.device, placement: Placement, ranks: Ranks = ALONE, training: bool = True
 ) -> Engine:
+    """Here `--kernels auto` is the fast path wherever it applies. For training, `race.py` asks the clock first."""
     precision = choose_precision(device, placement.precision, training)
     obstacle = obstacle_to_fast_path(net, device, precision, placement.kernels)
     failure = None if obstacle else _self_check(cast(DescriptorNet, net), device)
@@ -104,24 +122,18 @@ def choose_engine(
         obstacle, failure = next(filter(any, ranks.everyones((obstacle, failure))), (None, None))
     if placement.kernels == "fast" and (obstacle or failure):
         raise PatchmillError(f"--kernels fast cannot be had: {obstacle or failure}; leave the flag out to fall back")
-    fast = not (obstacle or failure)
-    if fast:
-        description = "the fast path in bf16 (folded convolutions, Triton kernels): it passed its check on this card"
-    elif placement.kernels == "compiled":
-        description = f"the network under torch.compile in {precision}: {obstacle}"
-    else:
-        description = f"the reference network in {precision}: {obstacle or failure}"
     if failure:
         log.warning(f"FALLING BACK to the reference network, which is several times slower: {failure}")
-    else:
-        log.info(f"running {description}")
+    elif obstacle:
+        log.debug(f"not on the fast path: {obstacle}")
+    fast = not (obstacle or failure)
 
-    # cuDNN's search pays on the narrow layers of the reference, but may choose differently in each process.
-    torch.backends.cudnn.benchmark = not fast and not placement.deterministic
+    # cuDNN's search pays on the narrow layers of the reference, but may choose differently in each process. It starts
+    # again for each new batch size, and in inference every photo has its own.
+    torch.backends.cudnn.benchmark = training and not fast and not placement.deterministic
     torch.backends.cudnn.allow_tf32 = precision != "fp32"
     net.to(device, torch.promote_types(DTYPES[precision], torch.float32))
-    forward = compiled(net) if placement.kernels == "compiled" else None
-    return Engine(net, device, DTYPES[precision], fast, compiled=forward, description=description)
+    return Engine(net, device, DTYPES[precision], fast, compiled=placement.kernels == "compiled")
 
 
 def obstacle_to_fast_path(net: Network, device: torch.device, precision: str, kernels: str) -> str | None:
@@ -141,7 +153,7 @@ def _self_check(net: DescriptorNet, device: torch.device) -> str | None:
         check = SelfCheck(device, torch.bfloat16, net.channels, net.wrap, net.head)
         if check.has_passed():
             return None
-        with phase("checking the fast path against the reference, once for this card and software"):
+        with phase("checking the fast path against the reference, once for this card and software", level=logging.INFO):
             return check.run()
     except Exception as error:  # a card that we have never seen may fail in any way, and the reference may still run
         return f"the fast path's check raised {type(error).__name__}: {error}"

@@ -2,35 +2,26 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.pipeline import Batch
-from patchmill.pipeline.augment import AUGMENTATIONS, UPRIGHT_TURN
-from patchmill.pipeline.sampling import chance
 from patchmill.train.evaluate.validation import Validation
 from patchmill.train.guard import Guard, Outcome
 from patchmill.train.job.normalisation import share_statistics
 from patchmill.train.job.pacing import Pacer
 from patchmill.train.job.watchdog import seconds_spent
-from patchmill.train.network.operations import with_channels
+from patchmill.train.objective import Objective, Radii
 from patchmill.train.optimisers import Optimisers
 from patchmill.train.plan import Plan
 from patchmill.train.run.checkpoint import Checkpoint
 from patchmill.train.run.recorder import Recorder
-from patchmill.train.tiling import shared_among
 
 
 class Trainer:
-    def __init__(self, plan: Plan, radii: tuple[float, float] | None = None, last: Checkpoint | None = None) -> None:
-        self.plan, self.net, self.radii = plan, plan.engine.net, radii
-        self.augmentation = AUGMENTATIONS.get(plan.settings.augment)
-        if self.augmentation and plan.settings.head == "upright":
-            self.augmentation = replace(self.augmentation, turn=UPRIGHT_TURN)
+    def __init__(self, plan: Plan, radii: Radii = None, last: Checkpoint | None = None) -> None:
+        self.plan, self.net, self.objective = plan, plan.engine.net, Objective(plan, radii)
         share_statistics(self.net, plan.ranks, plan.settings.batch_size)
         self.optimisers, self.guard = Optimisers(self.net, plan.settings, plan.engine.dtype), Guard(self.net)
         if last is not None:
@@ -42,12 +33,12 @@ class Trainer:
         settings, placement, began = self.plan.settings, self.plan.placement, time.monotonic()
         with Progress("training", settings.last_step, "steps", recorder.step) as progress:
             for step, batch in pacer.turns(batches, recorder.step + 1, settings.last_step):
-                with pacer.stepping(recorder.catch_up):
+                with pacer.stepping(recorder.catch_up, recorder.is_saved):
                     recorder.follow(self.step(batch))
                 if validation and (step % settings.validate_every == 0 or step == settings.last_step):
                     recorder.validate(validation)
                 stop = pacer.reason_to_stop(recorder.saving_seconds)
-                if step % placement.checkpoint_every == 0 or step == settings.last_step or stop:
+                if step % placement.checkpoint_every == 0 or step == settings.last_step or stop or pacer.step_was_slow:
                     recorder.checkpoint()
                 progress.advance(note=recorder.note)
                 if stop:
@@ -59,11 +50,7 @@ class Trainer:
     def step(self, batch: Batch) -> Outcome:
         settings, ranks = self.plan.settings, self.plan.ranks
         self.guard.remember()
-
-        descriptors = self.forward(batch)
-        with self.tensor_cores():
-            loss = self.loss(descriptors, batch)
-            torch.autograd.backward(loss)
+        loss = self.objective(batch)
 
         gradients = [parameter.grad for parameter in self.net.parameters() if parameter.grad is not None]
         ranks.sum_each(gradients)
@@ -73,30 +60,3 @@ class Trainer:
         learning_rate = settings.learning_rate_at(batch.step)
         self.optimisers.step(learning_rate, skip)
         return Outcome.send(batch.step + 1, learning_rate, loss, gradient_norm, skip)
-
-    def forward(self, batch: Batch) -> Tensor:
-        """The whole batch's descriptors, of which this rank computes its share."""
-        settings, ranks, rows = self.plan.settings, self.plan.ranks, len(batch.labels)
-        patches, first_row = with_channels(batch.patches, self.net.channels), ranks.share(rows).start
-        if self.augmentation:
-            patches = self.augmentation(patches, settings.seed, batch.step, first_row, self.radii, settings.views)
-        torch.manual_seed(chance.key(settings.seed, "dropout", batch.step) ^ first_row)
-        self.net.train()
-        return ranks.gather(self.plan.engine(patches), rows)
-
-    def loss(self, descriptors: Tensor, batch: Batch) -> Tensor:
-        """Seeded, so that a loss which draws lots draws the same on every rank, and after resuming."""
-        torch.manual_seed(chance.key(self.plan.settings.seed, "loss", batch.step))
-        with shared_among(self.plan.ranks):
-            return self.plan.loss(descriptors, batch, self.plan.settings)
-
-    @contextmanager
-    def tensor_cores(self) -> Iterator[None]:
-        """Let the loss's products use them, where the descriptors come from bf16, which is coarser still."""
-        engine, products = self.plan.engine, torch.backends.cuda.matmul
-        usual = products.allow_tf32
-        products.allow_tf32 = engine.device.type == "cuda" and engine.dtype == torch.bfloat16
-        try:
-            yield
-        finally:
-            products.allow_tf32 = usual

@@ -54,11 +54,47 @@ def _supcon_terms(labels: Tensor, temperature: float, z: Tensor, tile: slice) ->
     positive.diagonal(tile.start).zero_()
     positives = positive.sum(1)
     attraction = (anchors * (positive @ z[: len(labels)])).sum(1) / positives.clamp(min=1)
+    return _logits(anchors, z, tile.start).logsumexp(1) - attraction, positives > 0
 
+
+def _logits(anchors: Tensor, z: Tensor, first: int) -> Tensor:
+    """Without each anchor's own, which for the first of them is in column `first`."""
     logits = anchors @ z.T
     with torch.no_grad():  # exp makes these zero, so their gradient is zero without autograd copying the matrix
-        logits.diagonal(tile.start).fill_(torch.finfo(z.dtype).min)
-    return logits.logsumexp(1) - attraction, positives > 0
+        logits.diagonal(first).fill_(torch.finfo(z.dtype).min)
+    return logits
+
+
+def batch_supcon_loss(z: Tensor, batch: Batch, settings: Settings) -> Tensor:
+    """`supcon_loss` of a training batch, in half of the passes over its logits. Its positives are adjacent rows."""
+
+    def terms(z: Tensor, tile: slice) -> tuple[Tensor, Tensor]:
+        anchors, views = (
+            z[tile] / settings.temperature,
+            torch.unflatten(z[: settings.labelled], 0, (-1, settings.views)),
+        )
+        positives = (views.sum(1, keepdim=True) - views).flatten(0, 1)[tile]
+        attraction = (anchors * positives).sum(1) / (settings.views - 1)
+        repulsion = _LogPartition.apply(anchors, z, tile.start)  # type: ignore[no-untyped-call]
+        return repulsion - attraction, batch.labels[tile] >= 0
+
+    return mean_over_anchors(terms, z, settings.labelled)
+
+
+class _LogPartition(torch.autograd.Function):
+    """The log-sum-exp of each anchor's logits. Its gradient is scaled after the products, where it is small."""
+
+    @staticmethod
+    def forward(ctx: Any, anchors: Tensor, z: Tensor, first: int) -> Tensor:
+        logits = _logits(anchors, z, first)
+        ctx.save_for_backward(anchors, z, logits)
+        return logits.logsumexp(1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        anchors, z, logits = ctx.saved_tensors
+        shares = logits.softmax(1)
+        return gradient[:, None] * (shares @ z), shares.T @ (gradient[:, None] * anchors), None
 
 
 def hard_supcon_loss(z: Tensor, batch: Batch, settings: Settings) -> Tensor:
@@ -75,20 +111,22 @@ def hard_supcon_loss(z: Tensor, batch: Batch, settings: Settings) -> Tensor:
     def partners(values: Tensor) -> Tensor:
         return torch.unflatten(values, 0, (-1, views)).roll(-1, 1).flatten(0, 1)
 
-    def distance(a: Tensor, b: Tensor) -> Tensor:
-        return (2 - 2 * (a * b).sum(-1)).clamp(min=1e-6).sqrt()
+    def distance(similarity: Tensor) -> Tensor:
+        return (2 - 2 * similarity).clamp(min=1e-6).sqrt()
 
     def nearest_wrong(tile: slice) -> Tensor:
-        similarities = (z[tile] @ z.T).masked_fill_(batch.labels[tile, None] == batch.labels, -2)
-        return similarities.topk(min(NEAREST, len(z) - views)).indices
+        wanted = min(NEAREST, len(z) - views)
+        similarities, rows = (z[tile] @ z.T).topk(wanted + views)  # enough, even if all right ones are among them
+        similarities.masked_fill_(batch.labels[tile, None] == batch.labels[rows], -2)
+        return rows.gather(1, similarities.topk(wanted).indices)
 
     own, nearest = z[:labelled], for_each_anchor(nearest_wrong, labelled, len(z))
-    wrong = torch.unflatten(z.index_select(0, nearest.flatten()), 0, nearest.shape)
-    near, from_partner = distance(own[:, None], wrong), distance(partners(own)[:, None], wrong)
-    lead = torch.minimum(near[:, 0], partners(near[:, 0])) - distance(own, partners(own))
+    partner, wrong = partners(own), torch.unflatten(z.index_select(0, nearest.flatten()), 0, nearest.shape)
+    near, from_partner = distance(torch.stack([own, partner], 1) @ wrong.mT).unbind(1)
+    lead = torch.minimum(near[:, 0], partners(near[:, 0])) - distance((own * partner).sum(1))
     second_order = ((near - from_partner).square().sum(1) + 1e-8).sqrt()
     terms = HARDEST_WEIGHT * torch.relu(MARGIN - lead) + SECOND_ORDER_WEIGHT * second_order
-    return LOSSES["supcon"](z, batch, settings) + (terms * (lead > 0)).mean()
+    return batch_supcon_loss(z, batch, settings) + (terms * (lead > 0)).mean()
 
 
 def reference_loss(z: Tensor, batch: Batch, settings: Settings) -> Tensor:
@@ -125,7 +163,7 @@ def loss_bytes(anchors: int, rows: int, length: int) -> int:
 
 
 LOSSES: dict[str, Loss] = {
-    "supcon": lambda z, batch, settings: supcon_loss(z, batch.labels, settings.temperature, labelled=settings.labelled),
+    "supcon": batch_supcon_loss,
     "supcon-hard": hard_supcon_loss,
     "reference": reference_loss,
 }

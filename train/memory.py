@@ -76,24 +76,31 @@ class MemoryEstimate:
 
     def of(self, settings: Settings) -> int:
         net, (channels, height, width) = self.footprint, self.footprint.shape
-        if not self.fast:  # what is kept, and the largest two gradients
-            values = net.kept + (2 + 2 * (self.ranks > 1)) * net.largest
+        rows = math.ceil(settings.batch_size / self.ranks)
+        passing = loss_bytes(settings.labelled, settings.batch_size, net.descriptor_length)
+        if not self.fast:  # the loss has gone by the time of the largest two gradients
+            values = net.kept
+            passing = max(passing, rows * (2 + 2 * (self.ranks > 1)) * net.largest * self.itemsize)
         elif self.recompute:  # the body's outputs but the first, and one activation made again from them
             values = sum(net.maps[1:6]) + net.maps[3]
         else:  # also each activation, but for the last, and that layer's gradients
             values = net.maps[0] + 2 * sum(net.maps[1:6]) + net.maps[5]
         patch = values * self.itemsize
+        halos = patch // 16 * (self.fast and settings.wrap)
         planes = 2 + 2 * channels if settings.augment == "none" else 4 + channels  # of the batch itself, in float32
-        patch += patch // 16 * settings.wrap + 4 * planes * height * width
-        rows = math.ceil(settings.batch_size / self.ranks)
-        loss = loss_bytes(settings.labelled, settings.batch_size, net.descriptor_length)
-        step = rows * patch + loss + 5 * 4 * net.weights + WORKSPACE
+        step = rows * (patch + halos + 4 * planes * height * width) + passing + 5 * 4 * net.weights + WORKSPACE
         return step + int(step * SLACK) * self.fast + dali_bytes(rows, channels, (height, width)) * self.dali
 
-    def refusal(self, settings: Settings, free: int, where: str) -> str | None:
-        """Why a step does not fit, with settings that would."""
+    def refusal(self, settings: Settings, free: int, where: str, remedy: str | None = None) -> str | None:
+        """Why a step does not fit, with the `remedy`, or else with settings that would."""
         if (needed := self.of(settings)) <= free:
             return None
+        return (
+            f"a batch of {settings.batch_size:,} patches needs about {needed / GIB:.1f} GiB of memory, but {where} has "
+            f"{free / GIB:.1f} GiB free. {remedy or self._what_would_fit(settings, free)}"
+        )
+
+    def _what_would_fit(self, settings: Settings, free: int) -> str:
         remedies, room = [], 0.9 * free  # free memory drifts
         if self.dali and replace(self, dali=False).of(settings) <= free:
             remedies.append("--decoder torch")
@@ -109,8 +116,4 @@ class MemoryEstimate:
             if replace(self, footprint=narrower, fast=False, recompute=False).of(settings) <= room:
                 remedies.append(f"--width {width}")
                 break
-        return (
-            f"a batch of {settings.batch_size:,} patches needs about {needed / GIB:.1f} GiB of memory, but {where} has "
-            f"{free / GIB:.1f} GiB free. "
-            + (f"This would fit: {', or '.join(remedies)}" if remedies else "Free some memory")
-        )
+        return f"This would fit: {', or '.join(remedies)}" if remedies else "Free some memory"

@@ -4,6 +4,7 @@ torch's own takes only matrices, and cannot skip a step without asking the GPU w
 """
 
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -31,6 +32,11 @@ def orthogonalised(matrices: Sequence[Tensor]) -> list[Tensor]:
     return [padded[: len(matrix), : matrix.shape[1]] for padded, matrix in zip(upright, matrices, strict=True)]
 
 
+def _shape_by_shape(matrices: Sequence[Tensor]) -> list[Tensor]:
+    runs = (list(run) for _, run in groupby(matrices, lambda matrix: matrix.shape))
+    return [update for run in runs for update in orthogonalised(run)]
+
+
 class Muon(torch.optim.Optimizer):
     found_inf: Tensor
     """As for torch's fused optimisers: where it is not zero, the step changes nothing."""
@@ -53,7 +59,7 @@ class Muon(torch.optim.Optimizer):
             torch.where(skip, momentum, new, out=momentum)
         ahead = [matrix.flatten(1) for matrix in torch._foreach_lerp(gradients, momenta, MOMENTUM)]
         # So small a product costs a GPU its launch, and a CPU its arithmetic, which padding would treble.
-        updates = orthogonalised(ahead) if skip.is_cuda else [orthogonalised([m.to(self.dtype)])[0] for m in ahead]
+        updates = orthogonalised(ahead) if skip.is_cuda else _shape_by_shape([m.to(self.dtype) for m in ahead])
         decayed = torch._foreach_mul(kernels, 1 - group["lr"] * group["weight_decay"])
         for kernel, moved, update in zip(kernels, decayed, updates, strict=True):
             rate = group["lr"] * max(1, len(update) / update.shape[1]) ** 0.5

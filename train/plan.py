@@ -24,7 +24,7 @@ from patchmill.train.memory import Footprint, MemoryEstimate
 from patchmill.train.network.base import Network
 from patchmill.train.network.making import check_size, new_network
 from patchmill.train.run.fine_tuning import start_from
-from patchmill.train.settings import Placement, Settings
+from patchmill.train.settings import PRESETS, Placement, Settings, flags_for_a_cpu, layered
 from patchmill.train.user_code import Function
 
 
@@ -82,13 +82,11 @@ class Plan:
         """Flags that a run which is out of memory could resume with, and that are not in force already."""
         engine, placement = self.engine, self.placement
         precision = choose_precision(engine.device, "auto")
-        fast_path_is_spurned = placement.kernels in ("reference", "compiled") and not obstacle_to_fast_path(
-            engine.net, engine.device, precision, "auto"
-        )
+        fast_path_is_unused = not (engine.fast or obstacle_to_fast_path(engine.net, engine.device, precision, "auto"))
         resident = placement.store in ("auto", "resident") if store is None else isinstance(store, ResidentStore)
         ways = {
             "--recompute": engine.fast and not engine.recompute,
-            "--kernels auto": fast_path_is_spurned,
+            "--kernels fast": fast_path_is_unused,
             f"--precision {precision}": DTYPES[precision].itemsize < engine.dtype.itemsize,
             "--store mapped": resident,
             "--decoder torch": store is not None and store.decoder.name == "dali",
@@ -109,9 +107,14 @@ def make_plan(
     memory = MemoryEstimate(footprint, engine.dtype.itemsize, engine.fast, ranks=ranks.size, dali=dali)
     if engine.fast and (placement.recompute or memory.of(settings) > 0.9 * free):
         why = f"a step would take {format_bytes(memory.of(settings))} of the {format_bytes(free)} that are free"
-        log.info(f"recomputing activations in the backward pass, which gives the same gradients: {why}")
+        log.debug(f"recomputing activations in the backward pass, which gives the same gradients: {why}")
         engine, memory = replace(engine, recompute=True), replace(memory, recompute=True)
-    refusal = memory.refusal(settings, free, device_name(device) if on_gpu else "this machine")
+    if on_gpu:
+        refusal = memory.refusal(settings, free, device_name(device))
+    else:  # the largest batch that fits could take weeks
+        small = layered(PRESETS["small"])[0].batch_size
+        remedy = f"On a CPU, use the batch of {small} that comes with {flags_for_a_cpu(settings)}"
+        refusal = memory.refusal(settings, free, "this machine", remedy if settings.batch_size > small else None)
     return Plan(
         settings=settings, placement=placement, engine=engine, memory=memory, loss=loss, ranks=ranks, refusal=refusal
     )

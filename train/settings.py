@@ -66,7 +66,7 @@ class Settings(_Checked):
     init: str | None = _setting(None, "fine-tune this run's best model, or this checkpoint", kind=str, metavar="RUN")
     masks: str = _setting("use", "ignore trains a model that needs none", choices=("use", "ignore"))
     network: str | None = _setting(None, "your own: (channels, size) → nn.Module", kind=str, metavar="FILE.py:NAME")
-    body: str = _setting("recipe", "the list of layers: recipe, light or deep")
+    body: str = _setting("recipe", "the list of layers: recipe, tiny, light or deep")
     width: int = _setting(32, "the first layer's channels", least=1)
     wrap: bool = _setting(False, "pad around the angle axis, in place of zeros")
     blur_pool: bool = _setting(False, "blur-pooling in place of strides")
@@ -126,7 +126,7 @@ class Placement(_Checked):
     )
     kernels: str = _setting(
         "auto",
-        "fast fails where auto would fall back; compiled is torch.compile",
+        "auto times them on a GPU, and takes the quickest; compiled is torch.compile",
         choices=("auto", "fast", "reference", "compiled"),
     )
     recompute: bool = _setting(False, "the fast path in half the memory, as a small card gets it unasked")
@@ -152,6 +152,7 @@ _SMALL_NETWORK = _BEST | {"head": "harmonic", "dropout": 0.0, "masks": "ignore",
 
 PRESETS: dict[str, dict[str, Any]] = {
     "recipe": {},
+    "tiny": _SMALL_NETWORK | {"body": "tiny", "width": 16},
     "compact": _SMALL_NETWORK | {"body": "light", "width": 16},
     "precise": _SMALL_NETWORK | {"body": "deep", "width": 24},
     "best": _BEST,
@@ -208,6 +209,15 @@ def preset_named(name: str) -> dict[str, Any]:
     if name not in PRESETS:
         raise PatchmillError(f"there is no preset {name!r}; choose from {', '.join(PRESETS)}")
     return PRESETS[name]
+
+
+def flags_for_a_cpu(settings: Settings, log_polar: bool = True) -> str:
+    """What trains in minutes there. A network that is the user's choice, and no large one of ours, stays."""
+    if settings.body != "recipe" or settings.network or settings.init:
+        return "--preset small"
+    if log_polar and settings.head != "grid":
+        return "--preset tiny --preset small"
+    return "--preset cartesian --preset small --body light --width 16"
 
 
 def check_names(values: Mapping[str, Any]) -> None:

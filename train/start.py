@@ -13,6 +13,7 @@ from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.runs import forget_run
 from patchmill.train.engine import start_device
 from patchmill.train.evaluate.validation import Scores, open_validation
+from patchmill.train.forecast import refuse_if_too_slow
 from patchmill.train.job.launch import Launch
 from patchmill.train.job.pacing import Pacer
 from patchmill.train.job.ranks import joined
@@ -20,7 +21,8 @@ from patchmill.train.job.stopping import Stopper, name_of
 from patchmill.train.job.watchdog import phase
 from patchmill.train.loop import Trainer
 from patchmill.train.loss import loss_named
-from patchmill.train.plan import first_network, make_plan, resolve
+from patchmill.train.plan import first_network, resolve
+from patchmill.train.race import quickest_plan
 from patchmill.train.run.folder import RunFolder, same_run
 from patchmill.train.run.recorder import Recorder
 from patchmill.train.run.writer import Writer
@@ -50,6 +52,7 @@ def run_training(
     *,
     network: str | Function | None = None,
     loss: str | Function | None = None,
+    preset_named: bool = True,
 ) -> Ending:
     """`settings` are the user's, so the code that they name is run. A function is given as `network` or `loss`."""
     network, objective = network or settings.network, loss_named(loss or settings.loss)
@@ -73,7 +76,11 @@ def run_training(
 
         net = last.network(network) if last else first_network(settings, corpus, network)
         net.load_state_dict(ranks.leaders(net.state_dict()))  # another node's libraries may round another way
-        plan, feed = make_plan(net, objective, settings, placement, device, ranks).accepted(), None
+        steps = settings.last_step - (last.step if last else 0)
+        plan, feed = quickest_plan(net, objective, settings, placement, device, steps, ranks, corpus.radii), None
+        if device.type == "cpu" and not (preset_named or network or last):
+            refuse_if_too_slow(plan, corpus, out)
+        log.info(f"running {plan.accepted().engine.description}")
         stack.enter_context(_advising(lambda: plan.ways_to_need_less(feed.store if feed else None)))
         with phase("preparing the data"):
             plan = plan if last or best else plan.with_window(sampler)
@@ -90,7 +97,7 @@ def run_training(
         start = f"resuming from step {last.step:,} of" if last else "training for"
         log.info(f"{start} {settings.steps:,} steps of {sampler}")
         batches = stack.enter_context(closing(feed.stream(recorder.step, settings.steps)))
-        reason = trainer.run(batches, validation, recorder, Pacer(stopper, ranks, device, bool(plan.engine.compiled)))
+        reason = trainer.run(batches, validation, recorder, Pacer(stopper, ranks, device, plan.engine.compiled))
         recorder.finish()
         if ranks.leads and recorder.step == settings.steps:
             forget_run(corpus.path, out)

@@ -3,9 +3,9 @@
 Inside `shared_among`, the ranks share the anchors out, and each gets the whole loss and the whole gradient.
 """
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any, cast
 
 import torch
@@ -22,28 +22,34 @@ Terms = Callable[[Tensor, slice], tuple[Tensor, Tensor]]
 """From all descriptors and some anchors, to those anchors' losses and which of them count."""
 
 
-_ranks: ContextVar[Ranks] = ContextVar("ranks", default=ALONE)
+class _Sharing(threading.local):
+    """`torch.compile` can read this, as it cannot a context variable."""
+
+    ranks = ALONE
+
+
+_sharing = _Sharing()
 
 
 @contextmanager
 def shared_among(ranks: Ranks) -> Iterator[None]:
     """For a loss that every rank calls with the same descriptors."""
-    outer = _ranks.set(ranks)
+    outer, _sharing.ranks = _sharing.ranks, ranks
     try:
         yield
     finally:
-        _ranks.reset(outer)
+        _sharing.ranks = outer
 
 
 def _own_tiles(anchors: int, rows: int) -> list[slice]:
-    own, length = _ranks.get().share(anchors), anchors_at_once(anchors, rows)
+    own, length = _sharing.ranks.share(anchors), anchors_at_once(anchors, rows)
     return [slice(start, min(start + length, own.stop)) for start in range(own.start, own.stop, length or 1)] or [own]
 
 
 @torch.no_grad()
 def for_each_anchor(work: Callable[[slice], Tensor], anchors: int, rows: int) -> Tensor:
     """`work` gives a row for each of some anchors."""
-    return _ranks.get().gather(torch.cat(list(map(work, _own_tiles(anchors, rows)))), anchors)
+    return _sharing.ranks.gather(torch.cat(list(map(work, _own_tiles(anchors, rows)))), anchors)
 
 
 def anchors_at_once(anchors: int, rows: int) -> int:
@@ -51,9 +57,11 @@ def anchors_at_once(anchors: int, rows: int) -> int:
 
 
 def mean_over_anchors(terms: Terms, z: Tensor, anchors: int) -> Tensor:
-    if anchors_at_once(anchors, len(z)) == anchors and _ranks.get().size == 1:
-        losses, counted = terms(z, slice(0, anchors))
-        return (losses * counted).sum() / counted.sum().clamp(min=1)
+    if anchors_at_once(anchors, len(z)) == anchors:
+        ranks = _sharing.ranks
+        losses, counted = terms(ranks.shared(z), ranks.share(anchors))
+        total, count = ranks.total(torch.stack([(losses * counted).sum(), counted.sum()]))
+        return cast(Tensor, total / count.clamp(min=1))
     return cast(Tensor, _Sweep.apply(z, terms, anchors, torch.is_grad_enabled()))  # type: ignore[no-untyped-call]
 
 
@@ -71,7 +79,7 @@ class _Sweep(torch.autograd.Function):
             if z.requires_grad:
                 gradient += torch.autograd.grad(part, z)[0]
             total, count = total + part, count + counted.sum()
-        _ranks.get().sum_each([total, count, gradient])
+        _sharing.ranks.sum_each([total, count, gradient])
         ctx.save_for_backward(gradient.div_(count.clamp_(min=1)))
         return total / count
 

@@ -7,6 +7,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+INCREMENT, ROUNDS = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+"""SplitMix64's constants. A round is a shift and a factor."""
+
 
 def key(*purpose: int | str) -> int:
     """A 64-bit seed for one purpose, such as `key(seed, "views", step)`."""
@@ -15,9 +18,9 @@ def key(*purpose: int | str) -> int:
 
 def bits(seed: int, count: int) -> NDArray[np.uint64]:
     """The first `count` outputs of SplitMix64 (Steele, Lea and Flood 2014)."""
-    x: NDArray[np.uint64] = np.uint64(seed) + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    x: NDArray[np.uint64] = np.uint64(seed) + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(INCREMENT)
+    for shift, factor in ROUNDS:
+        x = (x ^ x >> np.uint64(shift)) * np.uint64(factor)
     return x ^ x >> np.uint64(31)
 
 

@@ -121,10 +121,11 @@ def open_store(
         decoder=decoder,
     )
     if choice in ("auto", "streamed"):
-        log.info(f"store {choice}: chose {chosen.store}; {chosen.reason}")
+        tell = log.info if chosen.store == "streamed" else log.debug
+        tell(f"store {choice}: chose {chosen.store}; {chosen.reason}")
     name, reason = decoder_for(chosen.store, sampler, device, decoder, reserve)
     if decoder != "torch":
-        log.info(f"decoder {decoder}: chose {name}; {reason}")
+        log.debug(f"decoder {decoder}: chose {name}; {reason}")
     if chosen.store == "resident":
         return ResidentStore(sampler.corpus, device, sampler.samples)
     if chosen.store == "mapped":

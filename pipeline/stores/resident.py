@@ -75,7 +75,7 @@ class ResidentStore(Store):
             self._failure = error
             return
         self._loaded = True  # later selections queue behind the copies, on the same stream
-        log.info(f"{format_bytes(size)} of patches are now resident, loaded in {time.monotonic() - began:.1f} s")
+        log.debug(f"{format_bytes(size)} of patches are now resident, loaded in {time.monotonic() - began:.1f} s")
 
     def _copy(self, rows: Indices) -> None:
         staged = stage(self.corpus, *patches_of(self.corpus, self._samples, rows), self.device)

@@ -168,7 +168,7 @@ def test_auto_takes_dali_where_it_has_work_and_room(device, codec, room, wanted,
 def test_the_decoder_that_is_named_is_the_one_that_decodes(corpus, dali, device, monkeypatch, caplog, store, decoder):
     sent, send = [], dali.DaliDecoder.send
     monkeypatch.setattr(dali.DaliDecoder, "send", lambda *arguments: sent.append(1) or send(*arguments))
-    caplog.set_level("INFO", "patchmill")
+    caplog.set_level("DEBUG", "patchmill")
     with Batches(corpus, **SHAPE, steps=3, device=device, store=store, decoder=decoder) as batches:
         sent.clear()  # the trial
         assert len(list(batches)) == 3

@@ -87,7 +87,7 @@ def each_step_read_at_once(patch):
 def test_a_planted_bug_is_found(corpus, tmp_path, monkeypatch, faults, plant, found):
     plant(monkeypatch.setattr)
     with pytest.raises(RuntimeError, match=found):
-        patchmill("train", corpus, "--out", tmp_path, *ON_CARD, "--steps", 4, "--store", "mapped")
+        patchmill("train", corpus, "--out", tmp_path, *ON_CARD, "--steps", 4, "--store", "mapped", "--kernels", "fast")
     assert found in faults()
 
 
@@ -108,7 +108,7 @@ def test_the_card_runs_out_of_memory():
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
-@pytest.mark.parametrize(("preset", "most"), [("recipe", 420), ("best", 545)])
+@pytest.mark.parametrize(("preset", "most"), [("recipe", 420), ("best", 520), ("compact", 420), ("tiny", 400)])
 def test_a_step_launches_no_more_than_it_did(corpus, tmp_path, preset, most):
     from pretend_card.operators import launches
 
@@ -116,6 +116,7 @@ def test_a_step_launches_no_more_than_it_did(corpus, tmp_path, preset, most):
     for steps in 1, 1, 2:  # the first fills the caches
         launches.clear()
         flags = "--preset", preset, "--steps", steps, "--validate-every", 0, "--store", "mapped"
+        flags += "--kernels", "fast" if preset in ("recipe", "best") else "reference"
         assert patchmill("train", corpus, "--out", tmp_path / str(len(counts)), *ON_CARD, *flags) == 0
         counts.append(launches.total())
     assert 0.9 * most < counts[2] - counts[1] <= most

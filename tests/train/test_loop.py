@@ -22,19 +22,20 @@ def batch(step, device, side=16):
 
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
 def test_steps_are_the_textbook_loops(optimizer):
+    """In float64, since Adam makes whole steps of a gradient that is only rounding."""
     torch.manual_seed(0)
-    cpu, net = torch.device("cpu"), DescriptorNet(width=2, size=16, dropout=0)
+    cpu, net = torch.device("cpu"), DescriptorNet(width=2, size=16, dropout=0).double()
     plain = copy.deepcopy(net)
-    trainer = trainer_for(Engine(net, cpu, torch.float32, False), replace(SETTINGS, optimizer=optimizer))
+    trainer = trainer_for(Engine(net, cpu, torch.float64, False), replace(SETTINGS, optimizer=optimizer))
     kind, options = {"adamw": (torch.optim.AdamW, {}), "sgd": (torch.optim.SGD, {"momentum": 0.9})}[optimizer]
     textbook = kind(plain.parameters(), lr=1e-3, weight_decay=1e-4, **options)
     schedule = torch.optim.lr_scheduler.LinearLR(textbook, 1, 0, 4)
     for step in range(4):
-        loss = supcon_loss(plain(batch(step, cpu).patches), batch(step, cpu).labels)
+        loss = supcon_loss(plain(batch(step, cpu).patches.double()), batch(step, cpu).labels)
         loss.backward()
         textbook.step(), textbook.zero_grad(), schedule.step()
         assert trainer.step(batch(step, cpu)).read()[0] == pytest.approx(loss.item(), 1e-4)
-    torch.testing.assert_close(net.state_dict(), plain.state_dict(), atol=2e-5, rtol=1e-4)
+    torch.testing.assert_close(net.state_dict(), plain.state_dict(), atol=1e-8, rtol=1e-8)
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd", "muon"])

@@ -197,3 +197,16 @@ def test_the_hard_loss_equals_a_loop_over_the_views(route, identities, views, co
     )
     torch.testing.assert_close(found, wanted, atol=1e-5, rtol=0)
     assert ours(torch.full((len(labels), 4), 0.5)) == pytest.approx(collapsed_loss(settings), abs=1e-3)
+
+
+@pytest.mark.parametrize(("identities", "views", "confusers"), [(5, 2, 4), (4, 10, 0), (1, 3, 1)])
+def test_the_trainers_supcon_equals_pytorch_metric_learning(route, identities, views, confusers):
+    torch.manual_seed(0)
+    settings = Settings(identities=identities, views=views, confusers=confusers)
+    labels = torch.tensor([n for n in range(identities) for _ in range(views)] + [-1] * confusers)
+
+    def ours(x):
+        return LOSSES["supcon"](torch.nn.functional.normalize(x), Batch(patches=None, labels=labels, step=0), settings)
+
+    vectors = torch.randn(len(labels), 8, dtype=torch.float64)
+    torch.testing.assert_close(value_and_gradient(ours, vectors), value_and_gradient(peer, vectors, labels, 0.07))

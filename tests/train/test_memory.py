@@ -47,7 +47,7 @@ def trace_of(monkeypatch):
             for step in range(3):
                 patches = torch.empty(settings.batch_size, channels, 64, 64, device=META)
                 batch = Batch(patches=patches, labels=patches.new_empty(len(patches), dtype=torch.int64), step=step)
-                trainer.loss(trainer.forward(batch), batch).backward()
+                trainer.objective(batch)
                 net.zero_grad()
                 if step == 1:
                     describe(trainer.plan.engine, patches[:2048])
@@ -82,6 +82,12 @@ def test_the_reference_fits_in_its_estimate_too(trace_of, flags):
     settings, _ = layered(flags)
     trace, estimate = trace_of(settings, 1, False, False), estimate_of(settings, 1, False, False)
     assert trace.fits(estimate - WORKSPACE) and trace.peak() > 0.7 * estimate
+
+
+@pytest.mark.parametrize("preset", ["tiny", "compact", "precise"])
+def test_a_small_network_fits_in_its_estimate(trace_of, preset):
+    settings, _ = layered(PRESETS[preset])
+    assert trace_of(settings, 1, False, False).fits(estimate_of(settings, 1, False, False) - WORKSPACE)
 
 
 def test_the_model_allocator_strands_memory_between_live_tensors():
@@ -138,11 +144,11 @@ def test_segments_expand_unless_the_user_has_set_the_allocator_up(monkeypatch, o
 @pytest.mark.parametrize(
     ("flags", "advice"),
     [
-        ([], {"--recompute", "--store mapped"}),
-        (["--recompute"], {"--store mapped"}),
-        (["--recompute", "--store", "mapped"], set()),
-        (["--recompute", "--decoder", "dali"], {"--decoder torch"}),
-        (["--kernels", "reference", "--store", "streamed"], {"--kernels auto"}),
+        (["--kernels", "fast"], {"--recompute", "--store mapped"}),
+        (["--kernels", "fast", "--recompute"], {"--store mapped"}),
+        (["--kernels", "fast", "--recompute", "--store", "mapped"], set()),
+        (["--kernels", "fast", "--recompute", "--decoder", "dali"], {"--decoder torch"}),
+        (["--kernels", "reference", "--store", "streamed"], {"--kernels fast"}),
         (["--width", 4, "--precision", "fp32", "--store", "mapped"], {"--precision bf16"}),
     ],
 )

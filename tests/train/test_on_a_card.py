@@ -44,6 +44,7 @@ def run(folder):
         pytest.param("corpus", ["--preset", "best", "--head", "fourier"], "fast path", marks=pytest.mark.slow),
         ("masked/corpus", ["--preset", "best", "--head", "harmonic", "--masks", "ignore"], "fast path"),
         ("masked/corpus", ["--preset", "compact"], "reference network"),
+        ("corpus", ["--preset", "tiny"], "reference network"),
         ("corpus", ["--preset", "precise"], "reference network"),
         ("corpus", ["--preset", "blobboards", "--width", "8"], "reference network"),
         ("corpus", ["--preset", "cpu"], "reference network"),
@@ -54,6 +55,7 @@ def run(folder):
     ids=lambda value: " ".join(value) if isinstance(value, list) else None,
 )
 def test_each_preset_trains(folder, tmp_path, capsys, corpus, flags, path):
+    flags = *flags, "--kernels", "fast" if path == "fast path" else "auto"
     assert patchmill("train", folder / corpus, "--out", tmp_path, *ON_CARD, *STEADY, *flags) == 0
     *steps, validation = metrics(tmp_path)
     assert f"running the {path}" in capsys.readouterr().err

@@ -51,7 +51,7 @@ def test_a_preset_is_invariant_to_turns_by_whole_strides(preset, side):
     assert not torch.allclose(net(patches.flip(3)), net(patches), atol=1e-3)
 
 
-@pytest.mark.parametrize(("preset", "most"), [("compact", 15e6), ("precise", 60e6)])
+@pytest.mark.parametrize(("preset", "most"), [("tiny", 5e6), ("compact", 15e6), ("precise", 60e6)])
 def test_a_small_preset_keeps_to_its_arithmetic(preset, most):
     net = new_network(layered(PRESETS[preset])[0], 1, (64, 64)).eval()
     with FlopCounterMode(display=False) as counter:
@@ -73,7 +73,7 @@ def test_an_upright_head_tells_turns_apart_and_is_trained_with_slight_ones():
     net, patches = new_network(settings, 1, (32, 32)), torch.rand(8, 1, 32, 32)
     assert (net(patches) * net(patches.roll(8, 2))).sum(1).mean() < 0.5
     trainer = trainer_for(Engine(net, torch.device("cpu"), torch.float32, False), settings)
-    assert trainer.augmentation == replace(AUGMENTATIONS["log-polar"], turn=math.radians(6))
+    assert trainer.objective.augmenter.limits == replace(AUGMENTATIONS["log-polar"], turn=math.radians(6))
 
 
 @pytest.mark.parametrize("has_bf16", [False, True])
@@ -142,7 +142,14 @@ def test_a_preset_learns_and_resumes_exactly(tmp_path, preset):
 
 @pytest.mark.parametrize(
     ("side", "flags"),
-    [(32, ["best", "--blur-pool"]), (128, ["best"]), (65, ["cartesian"]), (32, ["precise"]), (128, ["compact"])],
+    [
+        (32, ["best", "--blur-pool"]),
+        (128, ["best"]),
+        (65, ["cartesian"]),
+        (32, ["precise"]),
+        (128, ["compact"]),
+        (65, ["tiny"]),
+    ],
 )
 def test_other_patch_sizes_train(tmp_path, side, flags):
     corpus = make_corpus(tmp_path, views=(2,) * 5, confusers=1, side=side).path

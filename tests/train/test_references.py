@@ -8,7 +8,7 @@ import torch
 from training import ON_CARD, TINY, make_corpus, make_tracked_corpus, metrics, patchmill
 
 from patchmill.pipeline import Batches
-from patchmill.pipeline.augment import AUGMENTATIONS
+from patchmill.pipeline.augment import AUGMENTATIONS, Augmenter
 from patchmill.train import tiling
 from patchmill.train.loss import LOSSES
 from patchmill.train.run.checkpoint import Checkpoint
@@ -91,7 +91,9 @@ def test_a_corpus_without_references_is_refused(tmp_path, capsys):
 
 def test_augmentation_takes_the_corpus_radii(corpus, tmp_path):
     plain, augmented = (Batches(corpus, augment=kind, **SHAPE)[0].patches for kind in ("none", "log-polar"))
-    assert torch.equal(augmented, AUGMENTATIONS["log-polar"](plain.clone(), 0, 0, radii=(2, 96)))
+    assert torch.equal(
+        augmented, Augmenter(AUGMENTATIONS["log-polar"], plain.shape[2:], plain.device, (2, 96))(plain, 0, 0)
+    )
     losses = []
     for scale in 64.0, 96.0:
         other = make_tracked_corpus(tmp_path / str(scale), scale=scale).path

@@ -58,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--start-up", action=argparse.BooleanOptionalAction, default=True, help="time fresh processes too"
     )
     inference = add("inference", "inference", "each preset's exported file in ONNX Runtime, beside the first one's")
-    usual = ["blobboards", "recipe", "precise", "compact"]
+    usual = ["blobboards", "recipe", "precise", "compact", "tiny"]
     about = f"(default: {' '.join(usual)})"
     inference.add_argument("--presets", nargs="+", choices=PRESETS, default=usual, metavar="NAME", help=about)
     inference.add_argument("--batch", type=at_least(1), default=64, metavar="N", help="(default: 64)")

@@ -13,8 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from patchmill.ingest.base.extras import needing_the_extra
 from patchmill.pipeline.devices import HOST, device_name
-from patchmill.tools.bench.clock import Clock
 from patchmill.train.api import export_onnx
+from patchmill.train.clock import Clock
 from patchmill.train.engine import start_device
 from patchmill.train.network.making import new_network
 from patchmill.train.settings import PRESETS, from_values, layered

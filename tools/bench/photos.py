@@ -15,10 +15,10 @@ from patchmill.ingest.photos.detector import new_sift, reduced
 from patchmill.ingest.photos.reading import Photo, photos_in
 from patchmill.ingest.photos.scenes.planar import WARPS
 from patchmill.pipeline.devices import HOST
-from patchmill.tools.bench.clock import Clock
 from patchmill.tools.bench.processes import cost_of
 from patchmill.tools.commands.cut import RADII, SHAPE
 from patchmill.train.api import describe
+from patchmill.train.clock import Clock
 from patchmill.train.engine import start_device
 from patchmill.train.network.folding import fold
 from patchmill.train.network.making import new_network

@@ -4,6 +4,7 @@ import argparse
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,21 +18,25 @@ from patchmill.pipeline import Batch
 from patchmill.pipeline.batches import Feed
 from patchmill.pipeline.devices import device_name
 from patchmill.pipeline.stores.mapped import MappedStore
-from patchmill.tools.bench.clock import Clock
 from patchmill.tools.synth.source import synthetic_source
+from patchmill.train.clock import Clock
 from patchmill.train.engine import start_device
 from patchmill.train.guard import Outcome
 from patchmill.train.job.watchdog import Watchdog
 from patchmill.train.loop import Trainer
 from patchmill.train.loss import loss_named
 from patchmill.train.plan import first_network, make_plan, resolve
+from patchmill.train.race import quickest_plan
 from patchmill.train.settings import PRESETS, Settings, from_values, layered
 
 
 class Workbench:
-    """The recipe on a GPU and the cpu preset on a CPU, unless flags say otherwise."""
+    """The recipe on a GPU and the cpu preset on a CPU, unless flags say otherwise.
 
-    def __init__(self, flags: Mapping[str, Any], scratch: Path, brief: bool = False) -> None:
+    With `race`, the kernels are chosen as for a long run. Otherwise `auto` is the fast path wherever it applies.
+    """
+
+    def __init__(self, flags: Mapping[str, Any], scratch: Path, brief: bool = False, race: bool = False) -> None:
         self.scratch = scratch
         self.device = start_device(from_values(flags)[1])
         self.on_gpu = self.device.type == "cuda"
@@ -45,7 +50,8 @@ class Workbench:
         self.settings, self.sampler = resolve(settings, self.corpus)
         with Watchdog(self.placement.stall_seconds):
             net, loss = first_network(self.settings, self.corpus, settings.network), loss_named(settings.loss)
-            self.plan = make_plan(net, loss, self.settings, self.placement, self.device).accepted()
+            planner = partial(quickest_plan, steps=self.settings.last_step) if race else make_plan
+            self.plan = planner(net, loss, self.settings, self.placement, self.device).accepted()
         self.engine, self.trainer = self.plan.engine, Trainer(self.plan, self.corpus.radii)
         self._pending: Outcome | None = None
 
@@ -57,7 +63,7 @@ class Workbench:
             "corpus_patches": int(self.corpus.views.sum()),
             "batch": str(self.sampler),
             "width": self.settings.width,
-            "path": "fast" if engine.fast else "compiled" if engine.compiled else "reference",
+            "path": engine.way,
         }
 
     def first_batch(self) -> Batch:
@@ -84,4 +90,4 @@ def synthetic_patches(settings: Settings, device: torch.device) -> Source:
 @contextmanager
 def workbench(arguments: argparse.Namespace) -> Iterator[Workbench]:
     with tempfile.TemporaryDirectory(prefix="patchmill-bench-") as scratch:
-        yield Workbench(vars(arguments), Path(scratch))
+        yield Workbench(vars(arguments), Path(scratch), race=True)

@@ -1,6 +1,7 @@
 """Run the whole job on a synthetic corpus, and print the scores before and after training."""
 
 import argparse
+import logging
 from pathlib import Path
 
 from patchmill.ingest.build.passes import ingest
@@ -14,8 +15,8 @@ from patchmill.train.settings import PRESETS, Placement, add_flags, layered, rea
 
 # The identities, views and confusers to render, and the settings to train with.
 SCALES = {
-    "cpu": ((1500, 4, 500), PRESETS["compact"] | PRESETS["small"] | {"steps": 120}),
-    "cuda": ((4000, 12, 8192), PRESETS["compact"] | {"steps": 300}),
+    "cpu": ((1500, 4, 500), PRESETS["tiny"] | PRESETS["small"] | {"steps": 120}),
+    "cuda": ((4000, 12, 8192), PRESETS["tiny"] | {"steps": 300}),
 }
 SCORED_PATCHES = 2048
 
@@ -46,7 +47,7 @@ def command(arguments: argparse.Namespace) -> int:
         settings, placement = layered(begun or preset, vars(arguments), {"device": str(device)})
         if not source.exists():
             arguments.out.mkdir(parents=True, exist_ok=True)
-            with phase(f"rendering {source}"):
+            with phase(f"rendering {source}", level=logging.INFO):
                 write_hdf5(synthetic_source(*counts, seed=0, device=device), source)
         corpus = Corpus(folder) if (folder / MANIFEST).exists() else ingest(source, folder)
         print(summary(corpus), flush=True)

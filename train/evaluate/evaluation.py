@@ -34,7 +34,9 @@ FEW_PATCHES = 4096
 def engine_of(checkpoint: Checkpoint, placement: Placement, network: str | None = None) -> Engine:
     """For inference. `network` is the user's own, if the run trained one."""
     with Watchdog(placement.stall_seconds):
-        return choose_engine(checkpoint.network(network), start_device(placement), placement, training=False)
+        engine = choose_engine(checkpoint.network(network), start_device(placement), placement, training=False)
+    log.info(f"running {engine.description}")
+    return engine
 
 
 def eval_set_for(checkpoint: Checkpoint | None, corpus: Corpus, split: str) -> EvalSet:

@@ -15,7 +15,7 @@ from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.corpus.reading import Corpus, Indices
 from patchmill.ingest.sources.source import Source
-from patchmill.train.engine import Engine, compiled
+from patchmill.train.engine import Engine
 from patchmill.train.evaluate.validation import describe, notice_masks
 from patchmill.train.export.chunks import Chunk, corpus_chunks, source_chunks
 from patchmill.train.network.folding import fold
@@ -44,7 +44,7 @@ def inference_engine(engine: Engine) -> Engine:
     if engine.fast:
         return engine
     net = fold(engine.net).to(engine.device)
-    return Engine(net, engine.device, engine.dtype, fast=False, compiled=compiled(net) if engine.compiled else None)
+    return Engine(net, engine.device, engine.dtype, fast=False, compiled=engine.compiled)
 
 
 class _Described(NamedTuple):

@@ -6,6 +6,7 @@ the same under every torch, and has only operators that ONNX Runtime runs on a G
 
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
+from itertools import accumulate, pairwise
 from typing import Any
 
 import onnx
@@ -103,6 +104,11 @@ def _slice(
     return x if result.shape == x.shape else g("Slice", x, *map(g.integers, (start, min(stop, 2**31 - 1), axis, step)))
 
 
+def _chunk(g: _Graph, results: list[Tensor], x: Tensor, _count: int, axis: int = 0) -> list[str]:
+    ends = accumulate((part.shape[axis] for part in results), initial=0)
+    return [_slice(g, part, x, axis, *span) for part, span in zip(results, pairwise(ends), strict=True)]
+
+
 def _layer_norm(
     g: _Graph,
     _: Tensor,
@@ -158,8 +164,10 @@ _RULES: dict[str, Callable[..., Any]] = {
     "cat": lambda g, _, parts, axis=0: g("Concat", *parts, axis=axis),
     "permute": lambda g, _, x, order: g("Transpose", x, perm=[axis % x.ndim for axis in order]),
     "avg_pool2d": lambda g, _, x, side, stride=(): g("AveragePool", x, kernel_shape=side, strides=stride or side),
+    "index_select": lambda g, _, x, axis, index: g("Gather", x, g.name(index, torch.int64), axis=axis),
     "transpose": _transpose,
     "slice": _slice,
+    "chunk": _chunk,
     "layer_norm": _layer_norm,
     "linalg_vector_norm": _vector_norm,
     "conv2d": _conv,

@@ -28,8 +28,17 @@ class SharedBatchNorm(BatchNorm):
     def forward(self, y: Tensor) -> Tensor:
         if not self.training:
             return super().forward(y)
+        if torch.compiler.is_compiling():
+            return self._plainly(y)
         normalised: Tensor = _SharedNorm.apply(y, self, self.weight, self.bias)  # type: ignore[no-untyped-call]
         return normalised
+
+    def _plainly(self, y: Tensor) -> Tensor:
+        """The same, for a compiler to differentiate and fuse. Run eagerly, it would keep each step's whole map."""
+        count, per_channel = whole_rows(self, y) * y[0, 0].numel(), (-1, *[1] * (y.ndim - 2))
+        mean, square = self.ranks.shared(self.ranks.total(_sums(y))) / count
+        scale, shift, _ = affine(self, *moments(self, mean, square, count))
+        return torch.addcmul(shift.view(per_channel), y, scale.view(per_channel)).to(y.dtype)
 
 
 def share_statistics(net: nn.Module, ranks: Ranks, rows: int) -> None:
@@ -114,13 +123,18 @@ class Normalisation:
         return torch.stack([self.scale, self.shift, slope, offset]), own[0], own[1]
 
 
+def _sums(y: Tensor) -> Tensor:
+    """Each channel's Σy and Σy², in float64."""
+    precise = y.to(torch.promote_types(y.dtype, torch.float32))
+    variance, mean = (v.double() for v in torch.var_mean(precise, (0, *range(2, y.ndim)), correction=0))
+    return torch.stack([mean, variance + mean.square()]) * y[:, 0].numel()
+
+
 class _SharedNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, y: Tensor, norm: SharedBatchNorm, _weight: Tensor | None, _bias: Tensor | None) -> Tensor:
         ctx.axes, ctx.shape = (0, *range(2, y.ndim)), (-1, y.shape[1], *[1] * (y.ndim - 2))
-        precise = y.to(torch.promote_types(y.dtype, torch.float32))
-        variance, mean = (v.double() for v in torch.var_mean(precise, ctx.axes, correction=0))
-        ctx.normalisation = Normalisation(norm, y, torch.stack([mean, variance + mean.square()]) * y[:, 0].numel())
+        ctx.normalisation = Normalisation(norm, y, _sums(y))
         ctx.save_for_backward(y)
         scale, shift = ctx.normalisation.forward_coefficients().view(ctx.shape)
         return torch.addcmul(shift, y, scale, out=torch.empty_like(y))

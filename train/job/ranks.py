@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -49,6 +49,14 @@ class Ranks:
         with _contact():
             dist.all_reduce(total, group=self.group)
         return total
+
+    def total(self, part: Tensor) -> Tensor:
+        """The sum over the ranks. Its gradient flows back into this rank's `part`."""
+        return part if self.size == 1 else self.sum(part) + (part - part.detach())
+
+    def shared(self, tensor: Tensor) -> Tensor:
+        """A tensor that all ranks hold, for each to do its share of some work with. Their gradients are summed."""
+        return tensor if self.size == 1 else cast(Tensor, _Shared.apply(tensor, self))  # type: ignore[no-untyped-call]
 
     def gather(self, own: Tensor, rows: int) -> Tensor:
         """All `rows` rows, from each rank's share. The gradient flows back into this rank's own."""
@@ -96,6 +104,17 @@ class Ranks:
 
 
 ALONE = Ranks()
+
+
+class _Shared(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, ranks: Ranks) -> Tensor:
+        ctx.ranks = ranks
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.ranks.sum(gradient), None
 
 
 @contextmanager

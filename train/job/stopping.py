@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from enum import IntEnum
 from typing import NoReturn, Self
 
@@ -18,6 +19,9 @@ SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
 TIME_IS_UP = 255
 """A reason to stop that is no signal's number."""
 EXIT_SECONDS = 3.0
+GRACE_SECONDS = 1.0
+"""After Ctrl-C, a step gets this long to finish. One that would be all that is lost is then abandoned."""
+INTERRUPTED = 128 + signal.SIGINT
 
 
 class Status(IntEnum):
@@ -59,6 +63,7 @@ class Stopper:
         age = time.time() - (began or psutil.Process().create_time())
         self._deadline = None if time_limit is None else time.monotonic() + time_limit - age
         self._signal, self._signalled, self._armed = 0, 0.0, False
+        self.may_abandon_step: Callable[[], bool] = lambda: False
 
     def arm(self) -> None:
         """From now on there is progress to save, so a signal waits for the end of the step."""
@@ -81,11 +86,30 @@ class Stopper:
         self._signal, self._signalled = number, time.monotonic()
 
     def _overhear(self, pipe: int) -> None:
-        """No handler runs while the main thread waits inside torch, perhaps for a rank that has already left."""
+        """No handler runs while the main thread is inside torch, for a long step or a rank that has already left."""
+        first_ctrl_c = None
         with open(pipe, "rb", buffering=0) as numbers:
             while heard := numbers.read(1):
-                if heard[0] in SIGNALS and not self._armed and not self._done.wait(EXIT_SECONDS) and not self._armed:
-                    leave(128 + signal.SIGINT if heard[0] == signal.SIGINT else _stopped_early(heard[0]), None)
+                number = heard[0]
+                if number in SIGNALS and not self._armed:
+                    if not self._done.wait(EXIT_SECONDS) and not self._armed:
+                        leave(INTERRUPTED if number == signal.SIGINT else _stopped_early(number), None)
+                elif number == signal.SIGINT and first_ctrl_c is None:
+                    first_ctrl_c = time.monotonic()
+                    log.info("stopping as soon as the work so far is saved; press Ctrl-C again to leave at once")
+                    threading.Thread(target=self._abandon_slow_step, name="stopper", daemon=True).start()
+                elif number == signal.SIGINT and time.monotonic() - (first_ctrl_c or 0) > 1:
+                    self._leave_unless_done_in(0.2)
+
+    def _abandon_slow_step(self) -> None:
+        while not self._done.wait(GRACE_SECONDS):
+            if self.may_abandon_step():
+                self._leave_unless_done_in(0)
+
+    def _leave_unless_done_in(self, seconds: float) -> None:
+        if not self._done.wait(seconds):
+            log.info("interrupted; the same command resumes from the last checkpoint")
+            leave(INTERRUPTED, None)
 
     def __enter__(self) -> Self:
         pipe, self._wakeup = os.pipe()

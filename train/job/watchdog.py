@@ -1,8 +1,9 @@
-"""Never silent, and never stuck: phases are announced with their times, and a long wait says what it is for.
+"""Never silent, and never stuck: phases are logged with their times, and a long wait says what it is for.
 
 A call that may wait wraps itself in `waiting_for`. That costs nothing unless it runs inside a `with Watchdog(...)`.
 """
 
+import logging
 import sys
 import threading
 import time
@@ -17,6 +18,9 @@ from typing import Self
 from patchmill.ingest.base.progress import log
 from patchmill.train.job.stopping import Status, leave
 
+LEAST_BUSY = 0.05
+"""The share of a core that tells work from polling."""
+
 
 @dataclass
 class _Wait:
@@ -24,6 +28,8 @@ class _Wait:
     patience: float
     waited: float = 0.0
     """Counted in the watcher's ticks, so that a job's suspension is no stall."""
+    computed: float = 0.0
+    """The ticks in which the watched thread was at work."""
 
 
 class Watchdog:
@@ -35,14 +41,24 @@ class Watchdog:
         """Where the time has gone, by account."""
         self.usual_seconds = 0.0
         """What a turn of the training loop takes. Three times that is no stall."""
+        self.computes_on_cpu = False
+        """Then a thread that uses the CPU is getting on. One that waits for a GPU uses it too, by spinning."""
         self._wait: _Wait | None = None
         self._watched, self._done = threading.current_thread(), threading.Event()
+        self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
 
     def _watch(self) -> None:
-        tick = min(1.0, self.stall_seconds / 4)
+        tick, used = min(1.0, self.stall_seconds / 4), time.clock_gettime(self._cpu_clock)
         while not self._done.wait(tick):
+            before, used = used, time.clock_gettime(self._cpu_clock)
             if (wait := self._wait) is None:
+                continue
+            if self.computes_on_cpu and used - before > LEAST_BUSY * tick:
+                wait.computed += tick
+                if wait.computed >= wait.patience:
+                    wait.patience = 2 * wait.computed
+                    log.info(f"{self._prefix}still computing {wait.what}, after {wait.computed:.0f} s")
                 continue
             wait.waited += tick
             over = 0 < self.timeout <= wait.waited
@@ -91,13 +107,13 @@ def waiting_for(what: str, account: str = "start-up", usual_seconds: float = 0.0
 
 
 @contextmanager
-def phase(what: str, usual_seconds: float = 0.0) -> Iterator[None]:
-    """A wait that is announced, and then timed aloud."""
-    log.info(f"{what} ...")
+def phase(what: str, usual_seconds: float = 0.0, level: int = logging.DEBUG) -> Iterator[None]:
+    """A wait that is logged, and then its time. At the default `level`, only `--verbose` shows it."""
+    log.log(level, f"{what} ...")
     began = time.monotonic()
     with waiting_for(what, usual_seconds=usual_seconds):
         yield
-    log.info(f"{what} took {time.monotonic() - began:.1f} s")
+    log.debug(f"{what} took {time.monotonic() - began:.1f} s")
 
 
 def working_on(what: str, account: str) -> AbstractContextManager[None]:
@@ -109,6 +125,11 @@ def working_on(what: str, account: str) -> AbstractContextManager[None]:
 def expect(seconds: float) -> None:
     if watchdog := _on_duty.get():
         watchdog.usual_seconds = seconds
+
+
+def expect_work_on(device_type: str) -> None:
+    if watchdog := _on_duty.get():
+        watchdog.computes_on_cpu = device_type == "cpu"
 
 
 def seconds_spent() -> dict[str, float]:

@@ -65,24 +65,20 @@ def stage_errors(device: torch.device, dtype: torch.dtype, channels: int, patche
         return {f"{stage}: {what}": error for stage, errors in stages for what, error in errors.items()}
 
 
-def _with_halo(x: Tensor, layer: Layer) -> Tensor:
-    return wrapped(x, layer.reach) if layer.wrap else x
-
-
 def _stages(layers: list[Layer], x: Tensor, dtype: torch.dtype) -> Iterator[tuple[str, Errors]]:
     x = x.to(dtype).float()
     yield "layer 1", _stem(layers[0], x, dtype)
-    x = layers[0](x).detach()
+    x = layers[0](wrapped(x, layers[0].reach)).detach()
     for number, (layer, fold) in enumerate(zip(layers[1:], FOLDS, strict=True), 2):
-        yield f"layer {number} convolution", _convolution(layer, fold, _with_halo(x, layer), dtype)
-        y = layer.conv(_with_halo(x, layer)).detach() + 0.2  # a mean that must be taken off
+        yield f"layer {number} convolution", _convolution(layer, fold, x, dtype)
+        y = layer.conv(x).detach() + 0.2  # a mean that must be taken off
         yield f"layer {number} BatchNorm", _pooling(layer, y, dtype) if number == 6 else _norm(layer, fold, y, dtype)
         x = layer(x).detach()
 
 
 def _stem(layer: Layer, x: Tensor, dtype: torch.dtype) -> Errors:
     def plain(x: Tensor, layer: Layer) -> Tensor:
-        return folded(_with_halo(layer.norm(layer.conv(_with_halo(x, layer))), layer), (2, 2))
+        return folded(wrapped(layer.norm(layer.conv(wrapped(x, layer.reach))), layer.halo), (2, 2))
 
     return _compare(layer, x, None, dtype, lambda x, layer: stem(x, layer).values, plain, relu=True)
 
@@ -100,7 +96,7 @@ def _norm(layer: Layer, fold: Fold, y: Tensor, dtype: torch.dtype) -> Errors:
         return norm_relu(y, layer.norm, layer.wrap).values
 
     def plain(y: Tensor, layer: Layer) -> Tensor:
-        return folded(_with_halo(layer.norm(y), layer), fold.outer)
+        return folded(wrapped(layer.norm(y), layer.halo), fold.outer)
 
     return _compare(layer, y, fold.outer, dtype, fast, plain, relu=True)
 

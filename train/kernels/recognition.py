@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 
 from patchmill.train.network.base import Network
 from patchmill.train.network.descriptor_net import DescriptorNet
-from patchmill.train.network.operations import standardise, unit_length, wrapped
+from patchmill.train.network.operations import channels_last, standardise, unit_length, wrapped
 
 LAYERS = (32, 1), (32, 1), (64, 2), (64, 1), (128, 2), (128, 1)
 """Each 5×5 convolution's channels and stride."""
@@ -45,9 +45,12 @@ def unrecognised(net: Network) -> str | None:
 
 
 def _as_the_kernels(net: Any, patches: Tensor) -> Tensor:
-    x = standardise(patches).to(memory_format=torch.channels_last)
+    x, halo = standardise(patches), 2 * net.wrap
     for layer, (_, stride) in zip(net.body, LAYERS, strict=True):
-        x = F.conv2d(wrapped(x, 2) if net.wrap else x, layer.conv.weight, None, stride, (0 if net.wrap else 2, 2))
+        x = wrapped(x, halo)
+        if layer is net.body[0]:
+            x = channels_last(x)
+        x = F.conv2d(x, layer.conv.weight, None, stride, (2 - halo, 2))
         x = torch.nn.BatchNorm2d.forward(layer.norm, x).relu_()
     x = F.dropout(x, net.dropout.p, net.training)
     x = x.amax(2, keepdim=True) if net.head == "max" else net.pool(x)

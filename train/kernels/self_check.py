@@ -3,20 +3,15 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
-import triton
-import xxhash
 
-from patchmill.ingest.base.environment import cache_folder, kernel_cache
+from patchmill.ingest.base.environment import kernel_cache
 from patchmill.ingest.base.progress import log
-from patchmill.ingest.corpus.manifest import digest_of
-from patchmill.pipeline.devices import device_name
 from patchmill.train.job.isolation import IsolatedError, isolated
 from patchmill.train.kernels.agreement import stage_errors
-from patchmill.train.kernels.caches import keep_builds_in
+from patchmill.train.kernels.caches import keep_builds_in, record_of
 from patchmill.train.kernels.grid import programs
 from patchmill.train.kernels.whole import dropout_errors, network_errors
 
@@ -43,26 +38,8 @@ class SelfCheck:
     ) -> None:
         self.device, self.dtype, self.channels, self.wrap, self.head = device, dtype, channels, wrap, head
         keep_builds_in(kernel_cache(), "TRITON_CACHE_DIR")
-        here = Path(__file__).parent
-        files = [
-            *sorted(here.glob("*.py")),
-            *sorted(here.parent.glob("network/*.py")),
-            here.parent / "job/normalisation.py",
-        ]
-        code = b"".join(path.read_bytes() for path in files)
-        self.subject = {
-            "card": device_name(device),
-            "torch": str(torch.__version__),
-            "cuda": torch.version.cuda,
-            "cudnn": torch.backends.cudnn.version(),  # type: ignore[no-untyped-call]
-            "triton": triton.__version__,
-            "kernels": xxhash.xxh3_64_hexdigest(code),
-            "dtype": str(dtype),
-            "channels": channels,
-            "wrap": wrap,
-            "head": head,
-        }
-        self.record = cache_folder() / f"self-check-{digest_of(self.subject)}.json"
+        self.subject: dict[str, object] = {"dtype": str(dtype), "channels": channels, "wrap": wrap, "head": head}
+        self.record = record_of("self-check", device, self.subject)
 
     def has_passed(self) -> bool:
         with suppress(OSError):

@@ -17,9 +17,11 @@ class Network(nn.Module):
     def __init__(self, channels: int, size: int | tuple[int, int]) -> None:
         super().__init__()
         self.channels, self.size = channels, (size, size) if isinstance(size, int) else (size[0], size[1])
+        self.working_size = self.size
+        """What it averages its patches down to. The trainer does that itself, so that it has less to augment."""
 
     def check_input(self, patches: Tensor) -> None:
-        if patches.shape[1:] != (self.channels, *self.size):
+        if patches.shape[1:] not in ((self.channels, *self.size), (self.channels, *self.working_size)):
             wanted = ", ".join(map(str, (self.channels, *self.size)))
             raise ValueError(f"this network takes patches of shape (N, {wanted}), not {tuple(patches.shape)}")
 

@@ -1,11 +1,11 @@
 """A body turns a patch into a map of features. To add one, give it an entry in `BODIES`."""
 
-from typing import NamedTuple
+from itertools import pairwise
+from typing import NamedTuple, cast
 
-import torch
 from torch import Tensor, nn
 
-from patchmill.train.network.operations import blur_pool, wrapped
+from patchmill.train.network.operations import blur_pool, channels_last, relu_wrapped, wrapped
 
 
 class Conv(NamedTuple):
@@ -21,27 +21,44 @@ class Conv(NamedTuple):
 
 BODIES = {
     "recipe": [Conv(1), Conv(1), Conv(2, (2, 2)), Conv(2), Conv(4, (2, 2)), Conv(4)],
+    "tiny": [Conv(1, (2, 2), 5), Conv(2, (1, 2), 3), Conv(2, (1, 1), 3)],
     "light": [Conv(1, (2, 2), 5), Conv(2, (2, 2), 3), Conv(2, (1, 1), 3), Conv(4, (1, 2), 3)],
     "deep": [Conv(1, (2, 2), 5), Conv(2, (2, 2), 3), Conv(2, (1, 1), 3), Conv(4, (1, 2), 3), Conv(4, (1, 1), 3)],
 }
+LARGEST_SIDES = {"tiny": 32}
+"""For such a body, a larger patch is first averaged down."""
 
 
 class Layer(nn.Module):
+    """With `wrap`, its input comes wrapped by `reach` rows, and it wraps its output by the next layer's, `halo`."""
+
     def __init__(self, inputs: int, outputs: int, kernel: int, stride: tuple[int, int], wrap: bool, blur: bool) -> None:
         super().__init__()
-        self.wrap, self.blur, self.stride, self.reach = wrap, blur and max(stride) > 1, stride, kernel // 2
-        padding = 0 if wrap else self.reach, self.reach
+        self.wrap, self.blur, self.stride = wrap, blur and max(stride) > 1, stride
+        self.reach, self.halo = kernel // 2 if wrap else 0, 0
+        padding = kernel // 2 - self.reach, kernel // 2
         self.conv = nn.Conv2d(inputs, outputs, kernel, 1 if blur else stride, padding, bias=False)
         self.norm = nn.BatchNorm2d(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = torch.relu_(self.norm(self.conv(wrapped(x, self.reach) if self.wrap else x)))
-        return blur_pool(x, self.stride, self.wrap) if self.blur else x
+        y = self.norm(self.conv(x))
+        if not self.blur:
+            return relu_wrapped(y, self.halo)
+        x = relu_wrapped(y, self.stride[0] - 1 if self.wrap else 0)
+        return wrapped(blur_pool(x, self.stride, self.wrap), self.halo)
 
 
-def make_body(layers: list[Conv], width: int, channels: int, side: int, wrap: bool, blur: bool) -> nn.Sequential:
-    body, usual_kernel = nn.Sequential(), max(3, 2 * (side // 32) + 1)
-    for widths, stride, kernel in layers:
+class Body(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        x = channels_last(wrapped(x, cast(Layer, self[0]).reach))
+        return cast(Tensor, super().forward(x))  # type: ignore[no-untyped-call]
+
+
+def make_body(convs: list[Conv], width: int, channels: int, side: int, wrap: bool, blur: bool) -> Body:
+    layers, usual_kernel = [], max(3, 2 * (side // 32) + 1)
+    for widths, stride, kernel in convs:
         inputs, channels = channels, max(1, round(widths * width))
-        body.append(Layer(inputs, channels, kernel or usual_kernel, stride, wrap, blur))
-    return body
+        layers.append(Layer(inputs, channels, kernel or usual_kernel, stride, wrap, blur))
+    for layer, following in pairwise(layers):
+        layer.halo = following.reach
+    return Body(*layers)

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from patchmill.train.network.base import Network, evaluating
-from patchmill.train.network.bodies import BODIES, make_body
+from patchmill.train.network.bodies import BODIES, LARGEST_SIDES, make_body
 from patchmill.train.network.heads import HEADS
-from patchmill.train.network.operations import standardise, unit_length
+from patchmill.train.network.operations import averaged_down, standardise, unit_length
 
 
 class DescriptorNet(Network):
@@ -37,10 +37,12 @@ class DescriptorNet(Network):
                 raise ValueError(f"the {part} cannot be {name!r}; choose from {', '.join(known)}")
         self.width, self.wrap, self.blur_pool, self.head = width, wrap, blur_pool, head
         self.descriptor_length = descriptor_length
+        if side := LARGEST_SIDES.get(body):
+            self.working_size = min(side, self.size[0]), min(side, self.size[1])
 
-        self.body = make_body(BODIES[body], width, channels, min(self.size), wrap, blur_pool)
+        self.body = make_body(BODIES[body], width, channels, min(self.working_size), wrap, blur_pool)
         self.dropout = nn.Dropout(dropout)
-        features = _shape_after(self.body, (channels, *self.size))
+        features = _shape_after(self.body, (channels, *self.working_size))
         self.pool = HEADS[head](*features)
         channels, rows, columns = _shape_after(self.pool, features)
         self.project = nn.Conv2d(channels, descriptor_length, (rows, columns), bias=False)
@@ -52,7 +54,7 @@ class DescriptorNet(Network):
 
     def forward(self, patches: Tensor) -> Tensor:
         self.check_input(patches)
-        x = self.body(standardise(patches).to(memory_format=torch.channels_last))
+        x = self.body(standardise(averaged_down(patches, self.working_size)))
         x = self.project(self.pool(self.dropout(x)))
         return unit_length(self.norm(x.to(self.project.weight.dtype)).flatten(1))
 

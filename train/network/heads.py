@@ -29,20 +29,18 @@ def grid(_channels: int, rows: int, columns: int) -> nn.Module:
 class Spectrum(nn.Module):
     """The DFT along the angle, as a matrix product, since ONNX Runtime would run a `DFT` on the CPU."""
 
-    cosines: Tensor
-    sines: Tensor
+    waves: Tensor
 
     def __init__(self, angles: int) -> None:
         super().__init__()
         self.bins = min(BINS, angles // 2 + 1)
         phases = torch.outer(torch.arange(self.bins), torch.arange(angles)).double() * (-math.tau / angles)
-        self.register_buffer("cosines", phases.cos().float(), persistent=False)
-        self.register_buffer("sines", phases.sin().float(), persistent=False)
+        self.register_buffer("waves", torch.cat([phases.cos(), phases.sin()]).float(), persistent=False)
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The real and imaginary parts, each (N, bins, radii × channels)."""
+    def forward(self, x: Tensor) -> Tensor:
+        """(N, 2 × bins, radii × channels): the real parts, and then the imaginary ones."""
         rings = x.permute(0, 2, 3, 1).flatten(2)  # free in channels-last memory
-        return self.cosines @ rings, self.sines @ rings
+        return self.waves @ rings
 
 
 def magnitude(real: Tensor, imaginary: Tensor) -> Tensor:
@@ -57,7 +55,7 @@ class Fourier(nn.Module):
         self.channels, self.spectrum = channels, Spectrum(angles)
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.unflatten(magnitude(*self.spectrum(x)), 2, (-1, self.channels)).permute(0, 3, 1, 2)
+        return torch.unflatten(magnitude(*self.spectrum(x).chunk(2, 1)), 2, (-1, self.channels)).permute(0, 3, 1, 2)
 
 
 class Harmonic(nn.Module):
@@ -68,15 +66,16 @@ class Harmonic(nn.Module):
 
     def __init__(self, channels: int, angles: int, radii: int, mixtures: int = 64) -> None:
         super().__init__()
-        self.spectrum, self.mixtures = Spectrum(angles), mixtures
+        self.spectrum = Spectrum(angles)
         self.matrices = nn.ParameterList(  # the real rows, then the imaginary ones
             nn.init.orthogonal_(torch.empty(2 * mixtures, radii * channels), 0.6) for _ in range(self.spectrum.bins)
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        matrices, n = torch.stack(list(self.matrices)).mT, self.mixtures
-        of_real, of_imaginary = (part.transpose(0, 1) @ matrices for part in self.spectrum(x))
-        mixed = magnitude(of_real[..., :n] - of_imaginary[..., n:], of_real[..., n:] + of_imaginary[..., :n])
+        matrices = torch.stack(2 * list(self.matrices)).mT
+        of_real, of_imaginary = (self.spectrum(x).transpose(0, 1) @ matrices).chunk(2)
+        (ac, ad), (bc, bd) = of_real.chunk(2, 2), of_imaginary.chunk(2, 2)  # of (a + bi)(c + di)
+        mixed = magnitude(ac - bd, ad + bc)
         return mixed.transpose(0, 1).unsqueeze(2).permute(0, 3, 1, 2)
 
 
@@ -88,7 +87,7 @@ class Upright(nn.Module):
         self.channels, self.spectrum = channels, Spectrum(angles)
 
     def forward(self, x: Tensor) -> Tensor:
-        real, imaginary = self.spectrum(x)
+        real, imaginary = self.spectrum(x).chunk(2, 1)
         return torch.unflatten(torch.cat([real, imaginary[:, 1:]], 1), 2, (-1, self.channels)).permute(0, 3, 1, 2)
 
 

@@ -36,10 +36,15 @@ class Recorder:
         self.note, self._collapsed_in_a_row = "", 0
         self._pending: Outcome | None = None
         self._scores: Scores | None = None
+        self._saved_step = self.step
 
     @property
     def saving_seconds(self) -> float:
         return self.writer.slowest_seconds if self.writer else 0.0
+
+    def is_saved(self) -> bool:
+        """Whether every step that has been followed is on the disk. Any thread may ask."""
+        return self._pending is None and self.step == self._saved_step and not (self.writer and self.writer.is_busy)
 
     def follow(self, outcome: Outcome) -> None:
         """Record the step before this one. The host thus runs one step ahead, and the GPU never waits for it."""
@@ -84,6 +89,7 @@ class Recorder:
         if self.writer:
             with self._saving():
                 self.writer.save_last(replace(self._snapshot(), optimizer=self.optimisers.state()))
+        self._saved_step = self.step
 
     def finish(self) -> None:
         if self.writer:

@@ -17,6 +17,11 @@ class Writer:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="patchmill-checkpoints")
         self._written: Future[None] | None = None
 
+    @property
+    def is_busy(self) -> bool:
+        written = self._written
+        return written is not None and not written.done()
+
     def save_best(self, checkpoint: Checkpoint) -> None:
         data = checkpoint.to_bytes()
         self._in_background(lambda: self.run.save_best(data))

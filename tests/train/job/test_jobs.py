@@ -20,7 +20,7 @@ from patchmill.train.run.checkpoint import Checkpoint
 from patchmill.train.run.folder import RunFolder
 from patchmill.train.settings import Placement, seconds_in
 
-ENDLESS = [*TINY, "--steps", 10**6, "--checkpoint-every", 10**6]
+ENDLESS = [*TINY, "--preset", "recipe", "--steps", 10**6, "--checkpoint-every", 10**6]
 STEP = {"SLURM_JOB_ID": "41", "SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": "gpu[07-09,12],big3"}
 
 
@@ -100,7 +100,7 @@ def test_a_repeated_signal_does_not_cut_the_saving_short(corpus, tmp_path):
 
 
 def test_a_signal_during_start_up_is_a_stop_too(corpus, tmp_path):
-    with start_training(corpus, "--out", tmp_path, *ENDLESS) as process:
+    with start_training(corpus, "--out", tmp_path, *ENDLESS, "--verbose") as process:
         assert "importing torch" in process.stderr.readline()
         process.send_signal(signal.SIGUSR1)
         assert "Traceback" not in process.communicate()[1]

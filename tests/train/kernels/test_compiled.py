@@ -1,4 +1,4 @@
-"""`--kernels compiled`, with the real compiler. One test, since each program takes many seconds to build."""
+"""`--kernels compiled`, with the real compiler. Few tests, since each program takes many seconds to build."""
 
 import os
 import subprocess
@@ -6,9 +6,9 @@ import sys
 
 import numpy as np
 import pytest
-from training import TINY, make_corpus, metrics, patchmill
+from training import ON_CPU, TINY, make_corpus, metrics, patchmill
 
-FLAGS = *TINY, "--steps", 3, "--dropout", 0, "--optimizer", "sgd", "--wrap", "--blur-pool"
+FLAGS = *TINY, "--steps", 3, "--optimizer", "sgd", "--wrap", "--blur-pool"
 
 
 def command(*arguments, **environment):
@@ -44,3 +44,43 @@ def test_a_node_without_a_compiler_gets_a_message(tmp_path):
     result = command("train", *flags, CXX="/nowhere/g++", PATCHMILL_CACHE=str(tmp_path / "cache"))
     assert result.returncode == 2 and "Traceback" not in result.stderr
     assert "--kernels compiled cannot be had" in result.stderr and "C++ compiler" in result.stderr
+
+
+WHOLE = """
+import sys, torch
+from torch._dynamo.utils import counters
+from patchmill.tools.cli import main
+assert main(sys.argv[1:]) == 0
+assert counters["stats"]["unique_graphs"] == 1 and not counters["graph_break"], counters
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("preset", "ranks"), [("tiny", 2), ("compact", 1)])
+def test_the_whole_step_is_one_graph_and_gives_the_references_gradient(tmp_path, preset, ranks):
+    (tmp_path / "whole.py").write_text(WHOLE)
+    flags = ["train", make_corpus(tmp_path, side=40, masked=True).path, *TINY, "--confusers", 5, "--preset", preset]
+    flags += ["--steps", 3, "--validate-every", 2, "--masks", "use" if ranks == 1 else "ignore", "--out"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    words = [*torchrun, "--nproc-per-node", ranks, tmp_path / "whole.py", *flags, tmp_path / "ours"]
+    result = subprocess.run([*map(str, words), "--kernels", "compiled"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert patchmill(*flags, tmp_path / "theirs") == 0
+    ours, theirs = metrics(tmp_path / "ours"), metrics(tmp_path / "theirs")
+    assert ours[0] == pytest.approx(theirs[0], rel=1e-3) and ours[1] == pytest.approx(theirs[1], rel=0.02)
+
+
+@pytest.mark.slow
+def test_the_run_reuses_the_program_that_its_trial_compiled_and_checked(tmp_path):
+    """As on a GPU, but for the device, and with the clock's verdict given."""
+    prelude = """
+from patchmill.train import race, start
+def compiled_once_it_has_passed(net, loss, settings, placement, device, *_):
+    assert race.Race(net, settings, placement, device).time("compiled")
+    return race.make_plan(net, loss, settings, race.replace(placement, kernels="compiled"), device)
+start.quickest_plan = compiled_once_it_has_passed
+"""
+    flags = "--preset", "tiny", "--identities", 16, "--views", 3, "--steps", 3, *ON_CPU, "--precision", "bf16"
+    words = [sys.executable, "-c", prelude + WHOLE, "train", make_corpus(tmp_path, side=64).path, *flags]
+    result = subprocess.run([*map(str, words), "--out", tmp_path / "run"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

@@ -15,6 +15,7 @@ from patchmill.train.kernels import forward, self_check, whole
 from patchmill.train.kernels.pool import norm_relu_pool
 from patchmill.train.kernels.self_check import SelfCheck
 from patchmill.train.network.bodies import Layer
+from patchmill.train.race import Race
 
 CARD = torch.device("cuda", 0)
 
@@ -90,6 +91,8 @@ def test_it_finds_a_fault_and_does_not_remember_it(monkeypatch, plant, found):
 @pytest.fixture
 def train_with_triton_that(tmp_path, monkeypatch):
     """Only the check's own process imports Triton anew, and so finds this one."""
+
+    monkeypatch.setattr(Race, "winner", lambda *_: "fast")
 
     def train(source, *flags):
         (tmp_path / "triton.py").write_text(textwrap.dedent(source))

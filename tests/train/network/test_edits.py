@@ -83,5 +83,6 @@ def test_on_a_card_an_edited_layer_trains_as_edited_and_says_why(tmp_path, monke
     monkeypatch.setattr(Layer, "forward", leaky)
     flags = make_corpus(tmp_path, side=64).path, "--out", tmp_path / "run", *ON_CARD, "--steps", 1
     assert patchmill("train", *flags, "--kernels", "fast") == 2
-    assert patchmill("train", *flags) == 0
-    assert capsys.readouterr().err.count("it has leaky_relu where they have relu_") == 2
+    assert "it has leaky_relu where they have relu_" in capsys.readouterr().err
+    assert patchmill("train", *flags, "--steps", 10**8, "--time-limit", "1s", "--verbose") == 75
+    assert "the fast path in" not in capsys.readouterr().err

@@ -1,9 +1,11 @@
+import cv2
 import pytest
 import torch
+import torch.nn.functional as F
 
 from patchmill.train import DescriptorNet, supcon_loss
 from patchmill.train.network.heads import HEADS
-from patchmill.train.network.operations import standardise, wrapped
+from patchmill.train.network.operations import averaged_down, relu_wrapped, standardise, wrapped
 
 
 @pytest.fixture(autouse=True)
@@ -75,9 +77,39 @@ def test_the_harmonic_head_mixes_each_bin_by_a_complex_matrix():
     torch.testing.assert_close(head(x), torch.stack(mixed, 2).abs()[..., None])
 
 
-@pytest.mark.parametrize("rows", [1, 2, 3])
+@pytest.mark.parametrize("rows", [1, 2, 3, 5])
 def test_wrapping_is_a_circular_pad_with_its_gradient(rows):
-    x, pull = torch.rand(2, 3, 5, 4, requires_grad=True), torch.rand(2, 3, 5 + 2 * rows, 4)
-    ours, theirs = wrapped(x, rows), torch.nn.functional.pad(x, (0, 0, rows, rows), "circular")
-    assert torch.equal(ours, theirs) and torch.equal(wrapped(x.detach(), rows), theirs)
-    torch.testing.assert_close(torch.autograd.grad(ours, x, pull), torch.autograd.grad(theirs, x, pull))
+    y, pull = torch.randn(2, 3, 5, 4, dtype=torch.float64, requires_grad=True), torch.rand(2, 3, 5 + 2 * rows, 4)
+    ours, theirs = relu_wrapped(y, rows), F.pad(y.relu(), (0, 0, rows, rows), "circular")
+    assert torch.equal(ours, theirs) and torch.equal(wrapped(y.relu(), rows), theirs)
+    assert torch.equal(relu_wrapped(y.detach().clone(), rows), theirs)
+    torch.testing.assert_close(torch.autograd.grad(ours, y, pull), torch.autograd.grad(theirs, y, pull))
+    assert torch.autograd.gradgradcheck(lambda y: relu_wrapped(y, rows).square(), y)
+
+
+def test_a_wrapped_network_has_a_jacobian():
+    net, patch = DescriptorNet(body="tiny", width=2, size=8, wrap=True, head="harmonic").eval(), torch.rand(1, 1, 8, 8)
+    torch.testing.assert_close(torch.func.jacrev(net)(patch), torch.autograd.functional.jacobian(net, patch))
+
+
+@pytest.mark.parametrize("size", [(64, 64), (128, 96), (65, 65), (48, 33), (32, 100)], ids=str)
+def test_averaging_down_is_opencvs_by_area(size):
+    down, across = torch.meshgrid(*(torch.linspace(0, 3, side) for side in size), indexing="ij")
+    whole = size[0] % 32 == size[1] % 32 == 0
+    patch = torch.rand(size) if whole else (down + 0.7 * across).sin()
+    wanted = torch.from_numpy(cv2.resize(patch.numpy(), (32, 32), interpolation=cv2.INTER_AREA))
+    found = averaged_down(patch[None, None], (32, 32))[0, 0]
+    torch.testing.assert_close(found, wanted, atol=1e-6 if whole else 0.03, rtol=0)
+
+
+def test_averaging_down_leaves_out_what_a_mask_hides():
+    patch = torch.tensor([[[[1.0, 900], [3, 900]], [[1, 0], [1, 0]]]])
+    assert averaged_down(patch, (1, 1)).flatten().tolist() == pytest.approx([2, 0.5])
+
+
+@pytest.mark.parametrize(("size", "working"), [(64, (32, 32)), (65, (32, 32)), ((128, 20), (32, 20)), (16, (16, 16))])
+def test_the_tiny_body_sees_only_averaged_patches(size, working):
+    net = DescriptorNet(body="tiny", width=4, size=size).eval()
+    small, patches = DescriptorNet(body="tiny", width=4, size=working).eval(), torch.rand(3, 1, *net.size)
+    small.load_state_dict(net.state_dict())
+    assert torch.equal(net(patches), small(averaged_down(patches, working)))

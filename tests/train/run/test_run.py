@@ -22,10 +22,12 @@ def corpus(tmp_path_factory):
 
 
 def test_a_run_learns_and_leaves_its_record(corpus, tmp_path, capsys):
-    assert patchmill("train", corpus, "--out", tmp_path, *TINY, "--epochs", 12, "--learning-rate", 0.01) == 0
+    assert (
+        patchmill("train", corpus, "--out", tmp_path, *TINY, "--epochs", 12, "--learning-rate", 0.01, "--verbose") == 0
+    )
     said = capsys.readouterr()
     assert "holds out 6 of the 60 identities in train (1 whole board)" in said.err
-    assert "running the reference network in fp32: the fast path needs a GPU" in said.err
+    assert "running the reference network in fp32" in said.err and "the fast path needs a GPU" in said.err
     phases = re.findall(r"\] (.*) \.\.\.", said.err)
     assert len(phases) >= 6 and all(re.search(rf"{phase} took \d+\.\d s", said.err) for phase in phases)
     assert said.out.startswith(f"{tmp_path}: 108 steps; best validation FPR95")
@@ -73,7 +75,7 @@ def test_a_config_may_be_saved_as_windows_saves_it(tmp_path, encoding):
         (["--temperature", "nan"], "", "--temperature must be a number"),
         (["--device", "tpu"], "", "choose from auto, cpu"),
         (["--kernels", "fast"], "", "needs a GPU"),
-        (["--views", 10**7], "", "This would fit: --identities"),
+        (["--views", 10**7, "--preset", "recipe"], "", "GiB free. On a CPU, use the batch of 224"),
         (["--identities", 1, "--confusers", 0], "", "no negatives"),
         ([], "widht = 3", "did you mean width"),
         ([], "seed = '3'", "a.toml: --seed must be a whole number"),

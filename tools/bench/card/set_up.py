@@ -9,10 +9,10 @@ from patchmill.ingest.build.request import Request
 from patchmill.pipeline.devices import device_name
 from patchmill.pipeline.drivers import unusable_card
 from patchmill.tools.bench.card.trial import Failure, Findings, Trial
-from patchmill.tools.bench.clock import Clock
 from patchmill.tools.bench.step.breakdown import matrix_rate
 from patchmill.tools.bench.workbench import synthetic_patches
 from patchmill.tools.doctor import versions
+from patchmill.train.clock import Clock
 from patchmill.train.engine import choose_precision, obstacle_to_fast_path, start_device
 from patchmill.train.network.descriptor_net import DescriptorNet
 from patchmill.train.settings import Placement, layered

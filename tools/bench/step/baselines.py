@@ -1,22 +1,30 @@
-"""The reference network's step as stock PyTorch runs it, on patches that are already on the device.
+"""A step as a textbook loop takes it, on patches that are already on the device.
 
-"stock" is float32 with every default. "tuned" has channels-last weights and fused AdamW, with bf16 and cuDNN's search
-on a GPU, and on a CPU an allocator that keeps its memory. "compiled" is that, under `torch.compile`.
+It does the work of Patchmill's: the same network, augmentation, loss and optimiser. "stock" is float32 with every
+default. "tuned" has channels-last weights, with bf16 and cuDNN's search on a GPU, and on a CPU an allocator that keeps
+its memory. "compiled" is that, under `torch.compile`.
 """
 
+import itertools
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from patchmill.ingest.base.progress import log
-from patchmill.tools.bench.clock import Clock
+from patchmill.pipeline import Batch
+from patchmill.train.clock import Clock
 from patchmill.train.engine import choose_precision
 from patchmill.train.job.allocators import keep_freed_memory
 from patchmill.train.job.isolation import IsolatedError, isolated
-from patchmill.train.loss import supcon_loss
+from patchmill.train.loss import loss_named
 from patchmill.train.memory import GIB
 from patchmill.train.network.making import new_network
+from patchmill.train.network.operations import averaged_down, with_channels
+from patchmill.train.objective import augmenter_for
+from patchmill.train.optimisers import Optimisers
 from patchmill.train.settings import Settings
 
 
@@ -55,25 +63,30 @@ def _measure(name: str, settings: Settings, shape: tuple[int, ...], clock: Clock
         keep_freed_memory()
         torch.backends.cudnn.benchmark = True
         net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    optimizer = torch.optim.AdamW(net.parameters(), fused=tuned or None)
-    patches, rows = torch.rand(shape, device=device), torch.arange(shape[0], device=device)
-    labelled = settings.identities * settings.views
-    labels = torch.where(rows < labelled, rows // settings.views, -1)
+    dtype = torch.bfloat16 if tuned and has_bf16 else torch.float32
+    optimisers, objective = Optimisers(net, settings, dtype), loss_named(settings.loss)
+    augmenter = augmenter_for(settings, net.working_size, device, None, dtype)
+    rows, steps, never = torch.arange(shape[0], device=device), itertools.count(), torch.zeros((), device=device)
+    labels = torch.where(rows < settings.labelled, rows // settings.views, -1)
+    batch = Batch(patches=torch.rand(shape, device=device), labels=labels, step=0)
 
-    def loss() -> torch.Tensor:
-        with torch.autocast(device.type, torch.bfloat16, enabled=tuned and has_bf16):
+    def loss(changes: Tensor | None) -> Tensor:
+        patches = averaged_down(with_channels(batch.patches, net.channels), net.working_size)
+        if augmenter is not None and changes is not None:
+            patches = augmenter.apply(patches, changes)
+        with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
             descriptors = net(patches)
-        return supcon_loss(descriptors, labels, labelled=labelled)
+        return objective(descriptors, batch, settings)
 
-    run = loss
+    run: Callable[[Tensor | None], Tensor] = loss
     if name == "compiled":
         torch.compiler.reset()  # or a second shape in this process would get a slower program, made for any shape
         run = torch.compile(loss)
 
     def step() -> None:
-        torch.autograd.backward(run())
-        optimizer.step()
-        optimizer.zero_grad()
+        changes = augmenter.draw(settings.seed, next(steps), slice(0, len(rows))) if augmenter else None
+        torch.autograd.backward(run(changes))
+        optimisers.step(settings.learning_rate, skip=never)
 
     clock.round_ms(step, 1)
     results = {"first_step_s": time.perf_counter() - began}

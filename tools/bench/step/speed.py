@@ -4,6 +4,7 @@ import argparse
 import os
 from contextlib import closing
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from patchmill.ingest.base.progress import log
 from patchmill.pipeline import Batch
 from patchmill.pipeline.stores.resident import ResidentStore, resident_bytes
 from patchmill.tools.bench.step.baselines import measure_baseline
-from patchmill.tools.bench.step.breakdown import by_kernel, floor
+from patchmill.tools.bench.step.breakdown import by_kernel, floor, traffic
 from patchmill.tools.bench.step.start_up import FirstStep, time_first_step
 from patchmill.tools.bench.workbench import Workbench, workbench
 from patchmill.train.evaluate.validation import describe
@@ -26,6 +27,8 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
         shape, clock = tuple(batch.patches.shape), bench.clock
         results = bench.describe() | own | _loss(bench, batch) | time_inference(bench, batch)
         results["ms_by_kernel"] = by_kernel(lambda: bench.step(batch), clock)
+        if bench.engine.way == "reference":
+            results["eager_step"] = traffic(lambda: bench.step(bench.first_batch()))
         results["floor"] = floor(bench.settings, shape, bench.engine.dtype, clock)
         if bench.on_gpu:
             torch.cuda.empty_cache()
@@ -83,9 +86,10 @@ def time_step(bench: Workbench) -> dict[str, float]:
 
 def _loss(bench: Workbench, batch: Batch) -> dict[str, float]:
     z = torch.randn(len(batch.labels), bench.engine.net.descriptor_length, device=bench.device, requires_grad=True)
-    with bench.trainer.tensor_cores():
-        alone = bench.clock.median_ms(lambda: bench.trainer.loss(z, batch), 20)
-        both = bench.clock.median_ms(lambda: torch.autograd.grad(bench.trainer.loss(z, batch), z), 20)
+    loss = partial(bench.plan.loss, z, batch, bench.settings)
+    with bench.trainer.objective.tensor_cores():
+        alone = bench.clock.median_ms(loss, 20)
+        both = bench.clock.median_ms(lambda: torch.autograd.grad(loss(), z), 20)
     return {"loss_forward_ms": alone, "loss_forward_and_backward_ms": both, "loss_ratio": both / alone}
 
 

@@ -28,7 +28,8 @@ def time_first_step(corpus: str, flags: Mapping[str, object], checks: Path, buil
     environment = os.environ | {name: str(builds / folder) for name, folder in caches.items()}
     environment["PATCHMILL_CACHE"] = str(checks)
     with tempfile.TemporaryDirectory(prefix="patchmill-run-") as run:
-        command = [sys.executable, "-P", "-m", "patchmill.train", f"--out={run}", *words, "--", corpus]
+        words += [f"--out={run}", "--verbose", "--preset=recipe"]  # a named preset runs, however long it would take
+        command = [sys.executable, "-P", "-m", "patchmill.train", *words, "--", corpus]
         began, check, line = time.perf_counter(), 0.0, ""
         with subprocess.Popen(command, env=environment, stdout=2, stderr=subprocess.PIPE, text=True) as process:
             try:

@@ -1,0 +1,49 @@
+"""How long a run would take on a CPU, so that nobody starts by accident what was meant for a GPU."""
+
+import copy
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import log
+from patchmill.ingest.corpus.reading import Corpus
+from patchmill.train.clock import Clock
+from patchmill.train.plan import Plan
+from patchmill.train.settings import flags_for_a_cpu
+
+HOUR, DAY = 3600, 86400
+TRIAL_SECONDS = 0.2
+"""A pass of this length is mostly arithmetic, and so grows with the batch."""
+
+
+def refuse_if_too_slow(plan: Plan, corpus: Corpus, out: Path) -> None:
+    """For a new run with no preset. What is learnt must not depend on the machine, so the user chooses another."""
+    settings, step = plan.settings, plan.ranks.leaders(step_seconds(plan))
+    seconds, flags = step * settings.last_step, flags_for_a_cpu(settings, corpus.log_polar)
+    length = f"{seconds / DAY:,.1f} days" if seconds > DAY else f"{seconds / HOUR:.1f} hours"
+    estimate = f"on this CPU, {settings.last_step:,} steps would take about {length}, at {step:,.1f} s each"
+    if seconds > DAY:
+        command = f"patchmill train {shlex.quote(corpus.location)} --out {shlex.quote(str(out))} {flags}"
+        advice = f"Add {flags}" if settings.init else f"This suits a CPU:\n    {command}"
+        raise PatchmillError(f"{estimate}. {advice}\nTo train as planned all the same, add --preset recipe.")
+    if seconds > HOUR and not plan.refusal:
+        log.warning(f"{estimate}. These suit a CPU, in another --out: {flags}")
+
+
+def step_seconds(plan: Plan) -> float:
+    """From the network's forward and backward pass on a few patches."""
+    engine, clock = (
+        replace(plan.engine, net=copy.deepcopy(plan.engine.net), compiled=False),
+        Clock(plan.engine.device, 1),
+    )
+    net, rows, count = engine.net.train(), max(2, plan.settings.batch_size // plan.ranks.size), 2
+
+    def one_pass() -> None:
+        torch.autograd.backward(engine(torch.rand(count, net.channels, *net.size)).sum())
+
+    while (seconds := clock.median_ms(one_pass, 1) / 1e3) < TRIAL_SECONDS and count < rows:
+        count = min(4 * count, rows)
+    return seconds * rows / count
