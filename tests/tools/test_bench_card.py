@@ -32,12 +32,17 @@ def test_every_part_runs_small_and_leaves_nothing_behind(device, tmp_path, monke
     result = subprocess.run([*words, "--device", device.type], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     parts, on_gpu = json.loads(result.stdout)["parts"], device.type == "cuda"
-    wanted = {"set_up": "pass"} | {part.name: "pass" for part in PARTS} | ({} if on_gpu else {"self_check": "skipped"})
+    wanted = {"set_up": "pass"} | {part.name: "pass" for part in PARTS}
+    wanted |= {} if on_gpu else {"self_check": "skipped", "kernels": "skipped"}
     assert {name: part["status"] for name, part in parts.items()} == wanted
     assert not list(tmp_path.iterdir())
 
     assert parts["training"]["fast" if on_gpu else "auto"].keys() == parts["training"]["reference"].keys()
-    assert parts["resuming"]["tensors"] > 80 and parts["inference"]["embed_patches_per_second"] > 0
+    assert parts["resuming"]["best"]["tensors"] > 80 and parts["inference"]["embed_patches_per_second"] > 0
+    for preset in "tiny", "compact":
+        assert parts["learning"][preset]["last_loss"] > 0 and parts["resuming"][preset]["tensors_differing"] == 0
+        assert parts["describing"][preset]["keypoints"] > 20
+        assert not on_gpu or parts["kernels"][preset].keys() == {"reference", "compiled"}
     assert sum(isinstance(route, dict) and route["waiting_ms"] > 0 for route in parts["batches"].values()) == 10
     for preset in PRESETS.keys() - {"small"}:
         own = parts["steps"][preset]
@@ -45,9 +50,9 @@ def test_every_part_runs_small_and_leaves_nothing_behind(device, tmp_path, monke
             "step_ms"
         ] > 0
         assert any("conv" in name.lower() or "xmma" in name for name in own["ms_by_kernel"])
-        for baseline in ["stock", "tuned"] + ["compiled"] * (on_gpu or preset == "recipe"):
-            theirs = parts[baseline][preset]
-            assert theirs["patchmill_is_faster_by"] == pytest.approx(theirs["step_ms"] / own["step_ms"])
+        compiled = preset in (("recipe", "tiny", "compact") if on_gpu else ("recipe",))
+        for baseline in ["stock", "tuned"] + ["compiled"] * compiled:
+            assert parts[baseline][preset]["patchmill_is_faster_by"] > 0
     assert parts["memory"]["uncapped"]["peak_allocated_gib"] > 0 < parts["first_step"]["warm_s"]
     if on_gpu:
         assert parts["memory"]["capped"]["recompute"] and not parts["memory"]["uncapped"]["recompute"]

@@ -1,20 +1,22 @@
-"""Whether the fast path computes, learns and resumes as it should."""
+"""Whether the fast path computes as it should, and whether runs learn and resume."""
 
 import math
 import shutil
 import statistics
 import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from patchmill.pipeline.devices import free_memory
 from patchmill.tools.bench.card.runs import train_on
-from patchmill.tools.bench.card.trial import Failure, Findings, Skip, Trial, unless
+from patchmill.tools.bench.card.trial import SMALL_NETWORKS, Failure, Findings, Skip, Trial, unless
 from patchmill.train.job.isolation import isolated
 from patchmill.train.memory import Footprint, MemoryEstimate
 from patchmill.train.network.descriptor_net import DescriptorNet
-from patchmill.train.run.checkpoint import LAST, Checkpoint
+from patchmill.train.run.checkpoint import LAST, PREVIOUS, Checkpoint
 from patchmill.train.settings import Settings, layered
 
 DESIGNS: dict[str, dict[str, Any]] = {
@@ -28,6 +30,8 @@ FIRST_LOSS_TOLERANCE, LAST_LOSS_TOLERANCE, TOP1_TOLERANCE, FPR95_TOLERANCE = 0.0
 """Those of the losses are relative. Each is widened by three standard errors, which matter in a small run."""
 ANCHOR_NOISE = 0.15
 """How far bf16 moves one anchor's first loss."""
+LEAST_TOP1, MOST_LOSS_LEFT = 0.97, 0.6
+"""After 200 steps on the synthetic corpus. The second is a share of the first loss."""
 
 
 def self_check(trial: Trial) -> Findings:
@@ -104,26 +108,43 @@ def _fitting_the_reference(trial: Trial, flags: dict[str, Any]) -> dict[str, Any
     return flags
 
 
-def resuming(trial: Trial) -> Findings:
-    """A run with everything random in it, and its second half again in another process, from another store."""
-    half = 2 if trial.small else 20
-    flags = trial.flags("best", steps=2 * half, checkpoint_every=half, validate_every=0, deterministic=True)
-    whole, resumed = trial.scratch / "whole", trial.scratch / "resumed"
-    (lines,) = isolated(train_on, trial, whole, flags)
-    shutil.copytree(whole, resumed, ignore=shutil.ignore_patterns(LAST))  # which leaves the checkpoint before it
-    (other_lines,) = isolated(train_on, trial, resumed, flags | {"store": "streamed"})
+def learning(trial: Trial) -> Findings:
+    steps = 4 if trial.small else 200
+    for preset in SMALL_NETWORKS:
+        flags = trial.flags(preset, steps=steps, validate_every=steps)
+        *lines, validation = train_on(trial, trial.scratch / f"learning-{preset}", flags)
+        losses = [line["loss"] for line in lines]
+        if None in losses:
+            yield Failure(f"{preset}: some steps were not finite")
+            continue
+        first, last, top1 = losses[0], statistics.fmean(losses[-_ending(steps) :]), validation["top1"]
+        yield {preset: {"steps": steps, "first_loss": first, "last_loss": last, "top1": top1}}
+        if not trial.small:
+            yield from unless(last <= MOST_LOSS_LEFT * first and top1 >= LEAST_TOP1, f"{preset} has not learnt")
 
-    ours, theirs = (_tensors(Checkpoint.load(run / LAST)) for run in (whole, resumed))
-    tensors = sum(not torch.equal(a, b) for a, b in zip(ours, theirs, strict=True))
-    losses = sum(a != b for a, b in zip(lines, other_lines, strict=True))
-    yield {
-        "steps": 2 * half,
-        "resumed_from": half,
-        "tensors": len(ours),
-        "tensors_differing": tensors,
-        "losses_differing": losses,
-    }
-    yield from unless(not tensors and not losses, "the resumed run is not bit-identical to the unbroken one")
+
+def resuming(trial: Trial) -> Findings:
+    """Runs with everything random in them, and their second halves again in another process, from another store."""
+    half, presets = 2 if trial.small else 20, ("best", *SMALL_NETWORKS)
+    flags = {"steps": 2 * half, "checkpoint_every": half, "validate_every": 0, "deterministic": True}
+    whole, resumed = trial.scratch / "whole", trial.scratch / "resumed"
+    logs = list(isolated(_train_each, trial, presets, whole, flags))
+    shutil.copytree(whole, resumed, ignore=shutil.ignore_patterns(LAST))  # which leaves the checkpoint before it
+    starts = [Checkpoint.load(resumed / preset / PREVIOUS).step for preset in presets]
+    other_logs = isolated(_train_each, trial, presets, resumed, flags | {"store": "streamed"})
+
+    for preset, start, lines, other_lines in zip(presets, starts, logs, other_logs, strict=True):
+        ours, theirs = (_tensors(Checkpoint.load(runs / preset / LAST)) for runs in (whole, resumed))
+        tensors = sum(not torch.equal(a, b) for a, b in zip(ours, theirs, strict=True))
+        losses = sum(a != b for a, b in zip(lines, other_lines, strict=True))
+        figures = {"steps": 2 * half, "resumed_from": start, "tensors": len(ours)}
+        yield {preset: figures | {"tensors_differing": tensors, "losses_differing": losses}}
+        yield from unless(not tensors and not losses, f"{preset}: the resumed run is not bit-identical to the other")
+
+
+def _train_each(trial: Trial, presets: Sequence[str], runs: Path, flags: dict[str, Any]) -> Iterator[object]:
+    for preset in presets:
+        yield train_on(trial, runs / preset, trial.flags(preset, **flags))
 
 
 def _tensors(checkpoint: Checkpoint) -> list[torch.Tensor]:

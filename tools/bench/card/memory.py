@@ -31,7 +31,7 @@ def memory(trial: Trial) -> Findings:
 
 def _capped(trial: Trial, device: torch.device) -> Findings:
     """The recipe's step; then a short run of `best`, which needs the most, with a validation between its steps."""
-    flags = trial.flags("best", steps=4, validate_every=2)
+    flags = trial.flags("best", steps=4, validate_every=2, kernels="fast")
     least = MemoryEstimate(Footprint.of(DescriptorNet()), 2, fast=True, recompute=True)
     cap = 1.02 * least.of(layered(flags)[0]) if trial.small else CAP
     yield {"cap_gib": cap / GIB}

@@ -7,15 +7,18 @@ import numpy as np
 import torch
 
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.corpus.reading import Corpus
 from patchmill.pipeline.stores.mapped import MappedStore
 from patchmill.tools.bench.card.runs import ROUNDS, workbench_for
-from patchmill.tools.bench.card.trial import Failure, Findings, Skip, Trial, unless
-from patchmill.tools.bench.clock import Clock
+from patchmill.tools.bench.card.trial import SMALL_NETWORKS, Failure, Findings, Skip, Trial, unless
 from patchmill.tools.bench.step.baselines import time_baseline
 from patchmill.tools.bench.step.breakdown import by_kernel, floor
 from patchmill.tools.bench.step.speed import time_inference, time_step
-from patchmill.train.engine import obstacle_to_fast_path
+from patchmill.train.clock import Clock
+from patchmill.train.engine import obstacle_to_fast_path, start_device
 from patchmill.train.export.embedding import embed_corpus
+from patchmill.train.plan import first_network
+from patchmill.train.race import Race
 from patchmill.train.settings import PRESETS, layered
 
 LEAST_SIMILARITY = 0.98
@@ -23,6 +26,8 @@ LEAST_SIMILARITY = 0.98
 COMPARED = 512
 TIMED = [name for name in PRESETS if name != "small"]
 """The presets that have a network."""
+COMPILED = "recipe", *SMALL_NETWORKS
+"""Those that there is time to compile."""
 
 
 def steps(trial: Trial) -> Findings:
@@ -47,9 +52,27 @@ def _step(trial: Trial, preset: str) -> Findings:
     yield {preset: figures | {"ms_by_kernel": by_kernel(lambda: bench.step(batch), bench.clock)}}
 
 
+def kernels(trial: Trial) -> Findings:
+    """What `--kernels auto` does for a long run: it checks the compiled step, and times it beside the reference."""
+    if not trial.on_gpu:
+        yield Skip("--kernels auto compiles only on a GPU")
+        return
+    for preset in SMALL_NETWORKS:
+        settings, placement = layered(trial.flags(preset))
+        race = Race(first_network(settings, Corpus(trial.corpus)), settings, placement, start_device(placement))
+        figures = {}
+        for way in "reference", "compiled":
+            began = time.perf_counter()
+            if race.time(way):
+                figures[way] = {"step_ms": 1e3 * race.seconds[way], "trial_s": time.perf_counter() - began}
+            else:
+                yield Failure(f"{preset}: the {way} step failed, and the log says how")
+            yield {preset: dict(figures)}
+
+
 def baseline(trial: Trial, name: str) -> Findings:
     clock = Clock(torch.device(trial.device), 1 if trial.small else ROUNDS, brief=trial.small)
-    for number, preset in enumerate(TIMED):
+    for number, preset in enumerate(COMPILED if name == "compiled" else TIMED):
         if name == "compiled" and number and not trial.on_gpu:
             yield Skip("a CPU compiles only the first preset, since each takes it half a minute")
             return
@@ -57,7 +80,8 @@ def baseline(trial: Trial, name: str) -> Findings:
         figures = time_baseline(name, settings, (settings.batch_size, 1, 64, 64), clock)
         own = trial.earlier.get("steps", {}).get(preset, {})
         if "step_ms" in own and "step_ms" in figures:
-            figures["patchmill_is_faster_by"] = figures["step_ms"] / own["step_ms"]
+            ways = own, *trial.earlier.get("kernels", {}).get(preset, {}).values()
+            figures["patchmill_is_faster_by"] = figures["step_ms"] / min(way["step_ms"] for way in ways)
         yield {preset: figures}
         if own.get("path") == "fast" and not trial.small:
             yield from unless(figures.get("patchmill_is_faster_by", 1) >= 1, f"it beats the fast path on {preset}")

@@ -20,6 +20,8 @@ Findings = Iterator[dict[str, Any] | Failure | Skip]
 """A part yields its figures as it gets them, so that they outlive a crash."""
 
 SMALL_BATCH = {"identities": 4, "views": 2, "confusers": 3}
+SMALL_NETWORKS = "tiny", "compact"
+"""The presets that most people should train."""
 
 
 @dataclass(frozen=True)
