@@ -134,6 +134,7 @@ class Augmenter:
 
 AUGMENTATIONS = {
     "log-polar": Augmentation(log_polar=True, turn=math.pi),
+    "log-polar-sharp": Augmentation(log_polar=True, turn=math.pi, zoom=0.3, tilt=0.9, blur=0.4, gamma=1.0, noise=0.35),
     "log-polar-twins": Augmentation(log_polar=True, turn=math.pi, twins=True),
     "log-polar-mild": Augmentation(log_polar=True, turn=math.pi, twins=True, tilt=0.4, blur=0.5, noise=0.25),
     "cartesian": Augmentation(log_polar=False, turn=math.radians(15), shift=0.05),

@@ -61,7 +61,7 @@ class Settings(_Checked):
     augment: str = _setting(
         "none",
         "random other views of each patch",
-        choices=("none", "log-polar", "log-polar-twins", "log-polar-mild", "cartesian"),
+        choices=("none", "log-polar", "log-polar-sharp", "log-polar-twins", "log-polar-mild", "cartesian"),
     )
     init: str | None = _setting(None, "fine-tune this run's best model, or this checkpoint", kind=str, metavar="RUN")
     masks: str = _setting("use", "ignore trains a model that needs none", choices=("use", "ignore"))
@@ -149,10 +149,11 @@ DESIGN = "body", "width", "wrap", "blur_pool", "head", "descriptor_length"
 
 _BEST = {"wrap": True, "augment": "log-polar", "optimizer": "muon", "temperature": 0.1}
 _SMALL_NETWORK = _BEST | {"head": "harmonic", "dropout": 0.0, "masks": "ignore", "loss": "supcon-hard"}
+_TINY = {"body": "tiny", "width": 16, "augment": "log-polar-sharp", "learning_rate": 2e-3, "weight_decay": 0.02}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "recipe": {},
-    "tiny": _SMALL_NETWORK | {"body": "tiny", "width": 16},
+    "tiny": _SMALL_NETWORK | _TINY,
     "compact": _SMALL_NETWORK | {"body": "light", "width": 16},
     "precise": _SMALL_NETWORK | {"body": "deep", "width": 24},
     "best": _BEST,
