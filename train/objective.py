@@ -10,6 +10,7 @@ from torch import Tensor
 from patchmill.pipeline import Batch
 from patchmill.pipeline.augment import AUGMENTATIONS, UPRIGHT_TURN, Augmenter
 from patchmill.pipeline.sampling import chance
+from patchmill.train.job.ranks import noticing_lost_ranks
 from patchmill.train.loss import LOSSES
 from patchmill.train.network.operations import averaged_down, with_channels
 from patchmill.train.plan import Plan
@@ -50,7 +51,7 @@ class Objective:
         changes = self.augmenter.draw(settings.seed, batch.step, rows) if self.augmenter else None
         torch.manual_seed(chance.key(settings.seed, "dropout", batch.step) ^ rows.start)
         self.plan.engine.net.train()
-        with self.tensor_cores(), shared_among(ranks), self._explaining():
+        with self.tensor_cores(), shared_among(ranks), self._explaining(), noticing_lost_ranks():
             loss = (self._whole or self._forward_and_loss)(batch, changes)
             torch.autograd.backward(loss)
         return loss

@@ -4,7 +4,7 @@ import os
 import re
 import socket
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -126,6 +126,16 @@ def _contact(fault: str = "another rank has died or cannot be reached") -> Itera
     except RuntimeError as error:
         cause = re.sub(r"^\[.*?\] ", "", str(error).partition("\n")[0]).partition(". This is")[0]  # gloo adds much
         raise RunError(f"{fault} ({cause})", Status.RANK_LOST) from error
+
+
+@contextmanager
+def noticing_lost_ranks() -> Iterator[None]:
+    """For a compiled step, whose exchanges run outside `Ranks` and among other things that may fail."""
+    try:
+        yield
+    except RuntimeError as error:
+        with _contact() if isinstance(error, dist.DistError) or "gloo" in str(error) else nullcontext():
+            raise
 
 
 @contextmanager
