@@ -122,12 +122,12 @@ def _write_tar(tar: BinaryIO, runs: Iterable[_Run], indexer: Indexer) -> None:
 
     def write(run: _Run) -> int:
         write_buffers(tar.fileno(), run.start, run.buffers)
+        evict(tar, run.start, run.stop - run.start)  # starts their writing, so the closing sync has little left to do
         return run.stop
 
     with closing(ordered_map(write, runs, 1)) as written:
         for stop in written:
             indexer.catch_up(map_file(Path(tar.name))[:stop])
-            evict(tar, 0, stop)  # frees the pages that have reached the disk, and starts the writing of the rest
 
 
 def _entry(plan: Plan, shard: ShardPlan, indexes: Indexes, fresh: Precision | None) -> ShardEntry:

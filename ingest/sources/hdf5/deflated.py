@@ -4,10 +4,11 @@ HDF5 inflates with zlib, under a lock that admits one thread. libdeflate is near
 """
 
 import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -23,8 +24,9 @@ from patchmill.ingest.sources.hdf5.routes import Route, Sliced
 from patchmill.ingest.sources.hdf5.types import memory_type
 from patchmill.ingest.sources.hdf5.values import Dataset
 
-READ_BYTES = 2**17
-"""Neighbouring chunks come in one read of this size."""
+REMEMBERED_BYTES = 2**16
+GAP_BYTES = 2**16
+"""Chunks that lie no further apart than this come in one read."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class _Located:
 
     @contextmanager
     def open(self, axis: int) -> Iterator[Slicer]:
-        with self.array.path.open("rb", buffering=READ_BYTES) as file:
+        with self.array.path.open("rb", buffering=0) as file:
             yield partial(self._slice, file, axis)
 
     def entries_at_once(self, axis: int) -> int:
@@ -94,22 +96,31 @@ def _chunks(file: BinaryIO, places: Places, size: int) -> NDArray[np.uint8]:
     """Inflated to `size` bytes each, one after another."""
     raw = np.empty(len(places) * size, np.uint8)
     into = raw.data
-    longest = 2 * size + READ_BYTES  # a damaged index may give a chunk any length
-    inflated = partial(_inflated, size=size)
-    remembered = cache(inflated)
-    for number, (offset, stored) in enumerate(places.tolist()):
-        try:
-            file.seek(offset)
-            packed = file.read(min(stored, longest))
-        except (OSError, ValueError) as error:
-            raise ReadError(str(error)) from error
-        # A chunk that shrinks this far is a mask or a blank, and those recur.
-        chunk = remembered(packed) if stored < size // 64 else inflated(packed)
+    for number, packed in _stored(file, places, longest=2 * size + GAP_BYTES):
+        # A small chunk that shrinks this far is a mask or a blank, and those recur.
+        recurs = 64 * len(packed) < size <= REMEMBERED_BYTES
+        chunk = _remembered(bytes(packed), size) if recurs else _inflated(packed, size)
         into[number * size : (number + 1) * size] = chunk
     return raw
 
 
-def _inflated(packed: bytes, size: int) -> bytearray:
+def _stored(file: BinaryIO, places: Places, longest: int) -> Iterator[tuple[int, memoryview]]:
+    """Each chunk's number and bytes, in the file's order. A damaged index may give a chunk any length."""
+    order = np.argsort(places["offset"])
+    starts = places["offset"][order]
+    stops = starts + np.minimum(places["size"][order], longest)
+    gaps = np.flatnonzero(starts[1:] - stops[:-1] > GAP_BYTES) + 1
+    for run in np.split(np.stack([order, starts, stops], 1), gaps):
+        first, last = int(run[0, 1]), int(run[:, 2].max())
+        try:
+            data = memoryview(os.pread(file.fileno(), last - first, first))
+        except (OSError, ValueError, OverflowError) as error:
+            raise ReadError(str(error)) from error
+        for number, start, stop in run.tolist():
+            yield number, data[start - first : stop - first]
+
+
+def _inflated(packed: bytes | memoryview, size: int) -> bytearray:
     import deflate  # only here, so that all else works without it
 
     try:
@@ -119,6 +130,9 @@ def _inflated(packed: bytes, size: int) -> bytearray:
     if len(chunk) != size:
         raise ReadError(f"its chunk holds {len(chunk):,} bytes, and not {size:,}")
     return chunk
+
+
+_remembered = lru_cache(maxsize=128)(_inflated)
 
 
 def _joined(chunks: NDArray[Any]) -> NDArray[Any]:
