@@ -14,7 +14,7 @@ def test_it_reports_the_machine_and_leaves_nothing(tmp_path, monkeypatch, capsys
     assert torch.__version__.startswith(found["versions"]["torch"])
     assert found["threads"]["SLURM_CPUS_PER_TASK"] == found["threads"]["torch"] == 1
     assert "CANNOT BE WRITTEN" in found["caches"]["folder"] and "a second" in found["storage"]["reading"]
-    assert "This would fit" in found["run"]["batch"]
+    assert "use the batch of 224" in found["run"]["batch"]
     assert not list(tmp_path.iterdir())
 
 
@@ -23,7 +23,9 @@ def test_it_foretells_what_a_run_chooses(tmp_path, capsys, store):
     corpus = make_corpus(tmp_path).path
     assert patchmill("doctor", corpus, *TINY, "--store", store, "--json") == 0
     plan = json.loads(capsys.readouterr().out)["run"]
-    assert patchmill("train", corpus, "--out", tmp_path / "run", *TINY, "--store", store, "--steps", 1) == 0
+    assert (
+        patchmill("train", corpus, "--out", tmp_path / "run", *TINY, "--store", store, "--steps", 1, "--verbose") == 0
+    )
     said = capsys.readouterr().err
     assert f"running {plan['kernels']}" in said
     for part in "store", "decoder":
