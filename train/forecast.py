@@ -25,21 +25,22 @@ def refuse_if_too_slow(plan: Plan, corpus: Corpus, out: Path) -> None:
     seconds, flags = step * settings.last_step, flags_for_a_cpu(settings, corpus.log_polar)
     length = f"{seconds / DAY:,.1f} days" if seconds > DAY else f"{seconds / HOUR:.1f} hours"
     estimate = f"on this CPU, {settings.last_step:,} steps would take about {length}, at {step:,.1f} s each"
+    command = f"patchmill train {shlex.quote(corpus.location)} --out {shlex.quote(str(out))} {flags}"
+    advice = (
+        f"Add {flags}" if settings.init else f"This command suits a CPU, with its own batch and length:\n    {command}"
+    )
     if seconds > DAY:
-        command = f"patchmill train {shlex.quote(corpus.location)} --out {shlex.quote(str(out))} {flags}"
-        advice = f"Add {flags}" if settings.init else f"This suits a CPU:\n    {command}"
-        raise PatchmillError(f"{estimate}. {advice}\nTo train as planned all the same, add --preset recipe.")
+        insisting = "" if plan.refusal else "\nTo train as planned all the same, add --preset recipe."
+        raise PatchmillError(f"{estimate}. {advice}{insisting}")
     if seconds > HOUR and not plan.refusal:
-        log.warning(f"{estimate}. These suit a CPU, in another --out: {flags}")
+        log.warning(f"{estimate}. Training goes on, and Ctrl-C stops it. {advice}")
 
 
 def step_seconds(plan: Plan) -> float:
     """From the network's forward and backward pass on a few patches."""
-    engine, clock = (
-        replace(plan.engine, net=copy.deepcopy(plan.engine.net), compiled=False),
-        Clock(plan.engine.device, 1),
-    )
-    net, rows, count = engine.net.train(), max(2, plan.settings.batch_size // plan.ranks.size), 2
+    net = copy.deepcopy(plan.engine.net).train()
+    engine, clock = replace(plan.engine, net=net), Clock(plan.engine.device, rounds=1)
+    rows, count = max(2, plan.settings.batch_size // plan.ranks.size), 2
 
     def one_pass() -> None:
         torch.autograd.backward(engine(torch.rand(count, net.channels, *net.size)).sum())

@@ -47,6 +47,12 @@ def test_a_plan_of_days_is_refused_with_a_command_that_works(tmp_path, capsys, g
     assert patchmill(*shlex.split(command)[1:], "--steps", 1, *ON_CPU) == 0 and metrics(run)[0]["loss"] > 0
 
 
+def test_nobody_is_told_to_insist_on_a_batch_that_cannot_fit(corpus, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(plan, "free_memory", lambda _: 2**29)
+    assert patchmill("train", corpus, "--out", tmp_path, *FOR_EVER, *ON_CPU) == 2
+    assert capsys.readouterr().err.endswith("--preset tiny --preset small\n")
+
+
 def test_python_is_refused_too(corpus, tmp_path):
     with pytest.raises(PatchmillError, match="would take about"):
         train(corpus, tmp_path, steps=10**10, device="cpu")

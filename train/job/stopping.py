@@ -108,7 +108,7 @@ class Stopper:
 
     def _leave_unless_done_in(self, seconds: float) -> None:
         if not self._done.wait(seconds):
-            log.info("interrupted; the same command resumes from the last checkpoint")
+            log.info("interrupted; the same command carries on from what was saved")
             leave(INTERRUPTED, None)
 
     def __enter__(self) -> Self:

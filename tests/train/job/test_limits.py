@@ -9,7 +9,7 @@ from training import TINY, make_corpus
     ("limit", "flags", "told"),
     [
         ("-f 8", ["--steps", 400, "--checkpoint-every", 400], "metrics.jsonl: File too large"),
-        ("-v 8000000", ["--identities", 900, "--views", 40, "--width", 64], "This would fit: "),
+        ("-v 8000000", ["--identities", 900, "--views", 40, "--width", 64], "use the batch of 224"),
         ("-v 8000000", ["--width", 100_000], "cannot be made in"),
     ],
 )

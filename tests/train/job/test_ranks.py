@@ -176,7 +176,7 @@ def test_a_run_survives_signals_and_deaths_on_a_changing_number_of_ranks(corpus,
 def test_torchrun_starts_it_and_passes_sigterm_on(corpus, tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
     command = [*launcher, "--master-port", free_port(), *TRAIN[1:], corpus, "--out", tmp_path, *TINY]
-    command += ["--steps", 10**5, "--checkpoint-every", 10**5]
+    command += ["--preset", "recipe", "--steps", 10**5, "--checkpoint-every", 10**5]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     with subprocess.Popen([*map(str, command)], env=environment, stdout=subprocess.PIPE, text=True) as torchrun:
         wait_for_step(tmp_path, 1, torchrun)
