@@ -42,7 +42,10 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
             runs[preset] = partial(session.run, None, patches)
 
     repeats = {name: max(1, round(ROUND_SECONDS * 1e3 / clock.median_ms(run, 1))) for name, run in runs.items()}
-    rounds = [{name: clock.round_ms(run, repeats[name]) for name, run in runs.items()} for _ in range(arguments.rounds)]
+    # Each turn begins with a round that is not timed, in which the threads of the model before it stop spinning.
+    rounds = [
+        {name: clock.median_ms(run, repeats[name]) for name, run in runs.items()} for _ in range(arguments.rounds)
+    ]
     times, first = {name: statistics.median(each[name] for each in rounds) for name in runs}, next(iter(runs))
     for name, ms in times.items():
         models[name] |= {"batch_ms": ms, "patches_per_second": arguments.batch / ms * 1e3}
