@@ -44,7 +44,8 @@ class Plane:
             affine = affine * -math.exp(self._span / 2)  # which centres both the angle and the log-radius on 0
         grid = self.seen_through(affine.transpose(0, 1).contiguous())
         if self.log_polar:
-            (x, y), radius = grid, torch.hypot(grid[0], grid[1])
+            x, y = grid
+            radius = torch.hypot(x, y)
             y.atan2_(x).div_(math.pi)
             torch.mul(radius.log_(), 2 / self._span, out=x)
         padding = "border" if self.log_polar else "reflection"

@@ -69,10 +69,8 @@ def batch_supcon_loss(z: Tensor, batch: Batch, settings: Settings) -> Tensor:
     """`supcon_loss` of a training batch, in half of the passes over its logits. Its positives are adjacent rows."""
 
     def terms(z: Tensor, tile: slice) -> tuple[Tensor, Tensor]:
-        anchors, views = (
-            z[tile] / settings.temperature,
-            torch.unflatten(z[: settings.labelled], 0, (-1, settings.views)),
-        )
+        anchors = z[tile] / settings.temperature
+        views = torch.unflatten(z[: settings.labelled], 0, (-1, settings.views))
         positives = (views.sum(1, keepdim=True) - views).flatten(0, 1)[tile]
         attraction = (anchors * positives).sum(1) / (settings.views - 1)
         repulsion = _LogPartition.apply(anchors, z, tile.start)  # type: ignore[no-untyped-call]

@@ -19,6 +19,7 @@ from patchmill.ingest.base.progress import log
 from patchmill.pipeline import Batch
 from patchmill.train.clock import Clock
 from patchmill.train.engine import WAYS, choose_precision, obstacle_to_fast_path
+from patchmill.train.job.pacing import COMPILING_SECONDS
 from patchmill.train.job.ranks import ALONE, Ranks
 from patchmill.train.job.watchdog import phase, waiting_for
 from patchmill.train.kernels.caches import record_of
@@ -31,7 +32,7 @@ from patchmill.train.settings import DESIGN, Placement, Settings
 
 FEWEST_STEPS = 100
 """Timing a way takes a dozen."""
-FIRST_BUILD_SECONDS = {"reference": 0, "fast": 45, "compiled": 120}
+FIRST_BUILD_SECONDS = {"reference": 0, "fast": 45, "compiled": COMPILING_SECONDS}
 LATER_BUILD_SECONDS = {"reference": 0, "fast": 5, "compiled": 30}
 """Allowances for building a way's kernels, and for loading them in a later job."""
 HOPE = 0.5

@@ -21,6 +21,8 @@ TIME_IS_UP = 255
 EXIT_SECONDS = 3.0
 GRACE_SECONDS = 1.0
 """After Ctrl-C, a step gets this long to finish. One that would be all that is lost is then abandoned."""
+ECHO_SECONDS = 1.0
+"""A launcher may pass on a signal that this process also got itself. Only a later Ctrl-C is a person's second."""
 INTERRUPTED = 128 + signal.SIGINT
 
 
@@ -76,8 +78,7 @@ class Stopper:
         return self._signal
 
     def _receive(self, number: int, _frame: object) -> None:
-        # A launcher may pass on a signal that this process also got itself, so only a person's second Ctrl-C counts.
-        insists = self._signal == number == signal.SIGINT and time.monotonic() - self._signalled > 1
+        insists = self._signal == number == signal.SIGINT and time.monotonic() - self._signalled > ECHO_SECONDS
         if insists or (number == signal.SIGINT and not self._armed):
             raise KeyboardInterrupt
         if not self._armed:
@@ -94,11 +95,13 @@ class Stopper:
                 if number in SIGNALS and not self._armed:
                     if not self._done.wait(EXIT_SECONDS) and not self._armed:
                         leave(INTERRUPTED if number == signal.SIGINT else _stopped_early(number), None)
-                elif number == signal.SIGINT and first_ctrl_c is None:
+                elif number != signal.SIGINT:
+                    continue
+                elif first_ctrl_c is None:
                     first_ctrl_c = time.monotonic()
                     log.info("stopping as soon as the work so far is saved; press Ctrl-C again to leave at once")
                     threading.Thread(target=self._abandon_slow_step, name="stopper", daemon=True).start()
-                elif number == signal.SIGINT and time.monotonic() - (first_ctrl_c or 0) > 1:
+                elif time.monotonic() - first_ctrl_c > ECHO_SECONDS:
                     self._leave_unless_done_in(0.2)
 
     def _abandon_slow_step(self) -> None:

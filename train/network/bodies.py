@@ -35,7 +35,8 @@ class Layer(nn.Module):
     def __init__(self, inputs: int, outputs: int, kernel: int, stride: tuple[int, int], wrap: bool, blur: bool) -> None:
         super().__init__()
         self.wrap, self.blur, self.stride = wrap, blur and max(stride) > 1, stride
-        self.reach, self.halo = kernel // 2 if wrap else 0, 0
+        self.reach = kernel // 2 if wrap else 0
+        self.halo = 0
         padding = kernel // 2 - self.reach, kernel // 2
         self.conv = nn.Conv2d(inputs, outputs, kernel, 1 if blur else stride, padding, bias=False)
         self.norm = nn.BatchNorm2d(outputs)
