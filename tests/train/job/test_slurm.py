@@ -95,7 +95,7 @@ def is_requeued(job):
 def test_a_signalled_job_requeues_and_ends_as_an_unbroken_one(cluster, submit, install, tmp_path):
     install(PATIENT_TRAINER)
     flags = make_corpus(tmp_path).path, *TINY, "--steps", 5, "--precision", "fp64", "--dropout", 0
-    job = submit(*flags, "--out", tmp_path / "broken", options=["--export=ALL,GLOO_SOCKET_IFNAME=lo"])
+    job = submit(*flags, "--verbose", "--out", tmp_path / "broken", options=["--export=ALL,GLOO_SOCKET_IFNAME=lo"])
     job.wait_until(lambda: "the first step took" in job.log())
     cluster.run("scancel", "--signal=USR1", job.number)
     job.wait_until(lambda: is_requeued(job))
