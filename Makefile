@@ -40,7 +40,7 @@ test-lowest:
 
 # The tests that need a GPU, on the pretend one.
 rehearse: .venv/test
-	PYTHONPATH="$(CURDIR)/tests/rehearsal" $(PYTEST) -m "gpu and ($(TESTS))"
+	PYTHONPATH="$(CURDIR)/tests/simulation" $(PYTEST) -m "gpu and ($(TESTS))"
 
 lint: .venv/lint types
 	$(BIN)/ruff check .
@@ -69,8 +69,8 @@ ifneq ($(TORCH_INDEX),)
 	$(INSTALL) torch --index-url $(TORCH_INDEX)
 endif
 	$(INSTALL) --editable ".[export,photos]"
-# The four folders are one package only through an import hook, which mypy and editors cannot follow.
-	mkdir -p .venv/source/patchmill && ln -sf $(addprefix ../../../,ingest pipeline train tools) .venv/source/patchmill
+# The five folders are one package only through an import hook, which mypy and editors cannot follow.
+	mkdir -p .venv/source/patchmill && ln -sf $(addprefix ../../../,ingest features pipeline train tools) .venv/source/patchmill
 ifeq ($(shell uname -s),Linux)
 	extra=$(CUDA_EXTRA) && $(INSTALL) --editable ".[$$extra]"
 endif

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from patchmill.ingest.base.url import Url
 from patchmill.ingest.corpus.reading import Corpus, Indices
 from patchmill.ingest.corpus.sample import VALID
 from patchmill.ingest.remote.fetching import open_cached
-from patchmill.ingest.remote.url import Url
 from patchmill.pipeline.sampling.chance import bits, key
 
 if TYPE_CHECKING:

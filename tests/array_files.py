@@ -8,8 +8,9 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5o, h5p, h5s, h5t
 
+from patchmill.ingest.base.labels import CONFUSER
 from patchmill.ingest.sources import open_source
-from patchmill.ingest.sources.source import CONFUSER, BadRows, ReadOptions, Source
+from patchmill.ingest.sources.source import BadRows, ReadOptions, Source
 
 SAMPLES = Path(__file__).parent / "data" / "jld2"
 CASES = Path(__file__).parent / "cases"

@@ -1,8 +1,8 @@
 import logging
 import os
 
-import pretend_card
 import pytest
+import simulated_gpu
 import torch
 
 # Triton decides when a kernel is defined whether to interpret it, so this comes before any test imports one.
@@ -11,9 +11,9 @@ if not torch.cuda.is_available():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("rehearsal") and not pretend_card.is_plugged_in():
+    if item.get_closest_marker("rehearsal") and not simulated_gpu.is_plugged_in():
         pytest.skip("needs the pretend card: make rehearse")
-    if item.get_closest_marker("real_gpu") and (pretend_card.is_plugged_in() or not torch.cuda.is_available()):
+    if item.get_closest_marker("real_gpu") and (simulated_gpu.is_plugged_in() or not torch.cuda.is_available()):
         pytest.skip("needs a real GPU")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU, or the pretend card: make rehearse")

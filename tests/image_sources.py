@@ -5,7 +5,8 @@ import io
 import numpy as np
 from PIL import Image
 
-from patchmill.ingest.sources.source import CONFUSER, BadRows
+from patchmill.ingest.base.labels import CONFUSER
+from patchmill.ingest.sources.source import BadRows
 
 
 def noise(*shape, dtype=np.uint8, seed=0):

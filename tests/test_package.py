@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["ingest", "pipeline", "train", "tools"]
+LAYERS = ["ingest", "features", "pipeline", "train", "tools"]
 
 
 @pytest.fixture(scope="module")

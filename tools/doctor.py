@@ -15,9 +15,9 @@ from patchmill.ingest.base.allocation import cgroup_headroom, core_limits
 from patchmill.ingest.base.environment import cache_folder, cache_size, compiler_cache, kernel_cache
 from patchmill.ingest.base.progress import format_bytes
 from patchmill.ingest.base.threads import default_workers
+from patchmill.ingest.base.url import Place
 from patchmill.ingest.corpus.manifest import Encoding
 from patchmill.ingest.corpus.reading import Corpus
-from patchmill.ingest.remote.url import Place
 from patchmill.pipeline.decoders.choice import choose_decoder, open_decoder
 from patchmill.pipeline.devices import HOST, device_name, free_memory
 from patchmill.pipeline.drivers import has_kernels_for, unusable_card

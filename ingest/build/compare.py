@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.labels import CONFUSER, Label, board_of, last_field, plain_label
 from patchmill.ingest.base.progress import Progress
 from patchmill.ingest.build.geometry import same_radius
 from patchmill.ingest.build.plan import SourceRows
@@ -21,17 +22,7 @@ from patchmill.ingest.corpus.reading import Corpus, Indices, Rows, groups
 from patchmill.ingest.corpus.sample import VALID, dequantise
 from patchmill.ingest.sources import open_source
 from patchmill.ingest.sources.patches import Patches, blocks_of, prepare
-from patchmill.ingest.sources.source import (
-    CONFUSER,
-    BadRows,
-    Label,
-    Part,
-    ReadOptions,
-    Source,
-    board_of,
-    last_field,
-    plain_label,
-)
+from patchmill.ingest.sources.source import BadRows, Part, ReadOptions, Source
 from patchmill.ingest.sources.survey import survey
 
 SHOWN = 20

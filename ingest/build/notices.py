@@ -5,15 +5,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from patchmill.ingest.base.folders import some_of
+from patchmill.ingest.base.labels import board_of
 from patchmill.ingest.base.progress import format_bytes, log
 from patchmill.ingest.build.boards import stored_boards, torn_boards
 from patchmill.ingest.build.plan import Plan
 from patchmill.ingest.build.request import Request
 from patchmill.ingest.corpus.files import read_table
 from patchmill.ingest.corpus.reading import Corpus, Indices
-from patchmill.ingest.sources.folders import some_of
 from patchmill.ingest.sources.labels.values import spaced_alike
-from patchmill.ingest.sources.source import Source, board_of
+from patchmill.ingest.sources.source import Source
 from patchmill.ingest.sources.splits import chosen_split
 
 NEARLY_ALL = 0.9

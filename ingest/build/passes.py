@@ -19,6 +19,7 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.heap import return_freed_memory
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.threads import ordered_map
+from patchmill.ingest.base.url import folder_to_change
 from patchmill.ingest.build import arguments
 from patchmill.ingest.build.arguments import converted
 from patchmill.ingest.build.boards import held_boards
@@ -33,7 +34,6 @@ from patchmill.ingest.corpus.index import map_file, write_table
 from patchmill.ingest.corpus.manifest import MANIFEST, FileEntry, Manifest, SourceEntry
 from patchmill.ingest.corpus.pairs import pairs_table
 from patchmill.ingest.corpus.reading import Corpus
-from patchmill.ingest.remote.url import folder_to_change
 from patchmill.ingest.sources import open_source
 from patchmill.ingest.sources.source import ReadOptions, Source
 from patchmill.ingest.sources.survey import Survey, survey

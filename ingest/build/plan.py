@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.labels import CONFUSER
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES, MAX_ROWS
 from patchmill.ingest.base.progress import format_bytes
 from patchmill.ingest.build.boards import held_splits
@@ -18,7 +19,7 @@ from patchmill.ingest.build.track_ids import track_spellings
 from patchmill.ingest.corpus.manifest import Encoding
 from patchmill.ingest.corpus.reading import Corpus, Indices, groups
 from patchmill.ingest.corpus.sample import ALIGNMENT, Origin
-from patchmill.ingest.sources.source import CONFUSER, Labels, Source
+from patchmill.ingest.sources.source import Labels, Source
 from patchmill.ingest.sources.splits import checked_split, split_of_part
 
 

@@ -13,11 +13,11 @@ import xxhash
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.folders import some_of
+from patchmill.ingest.base.labels import Label, last_field
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.build.plan import Plan, SourceRows
 from patchmill.ingest.corpus.reading import Corpus, Indices
-from patchmill.ingest.sources.folders import some_of
-from patchmill.ingest.sources.source import Label, last_field
 
 Digests = NDArray[np.uint64]
 Flags = NDArray[np.bool_]

@@ -11,9 +11,10 @@ import xxhash
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.labels import CONFUSER, Label, plain_label
 from patchmill.ingest.base.limits import MAX_LABEL_CHARACTERS
 from patchmill.ingest.corpus.reading import Corpus, Indices
-from patchmill.ingest.sources.source import CONFUSER, Label, Part, plain_label
+from patchmill.ingest.sources.source import Part
 
 CONFUSERS_A_BLOCK = 64
 """A block's checksum is verified whole on first use, so blocks are small."""

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from patchmill.ingest.base.labels import Label, board_of, last_field
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.manifest import SourceEntry
 from patchmill.ingest.corpus.reading import Corpus
-from patchmill.ingest.sources.source import Label, Source, board_of, last_field
+from patchmill.ingest.sources.source import Source
 
 
 def track_spellings(sources: Sequence[Source], base: Corpus | None) -> dict[Label, Label]:

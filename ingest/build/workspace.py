@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from patchmill.ingest.base.durable import sole_writer, write_atomically
 from patchmill.ingest.base.errors import DamagedCorpusError, PatchmillError
 from patchmill.ingest.base.progress import format_bytes, log
+from patchmill.ingest.base.url import folder_to_change
 from patchmill.ingest.corpus.manifest import MANIFEST, WORK_FOLDER, Manifest, corpus_files
 from patchmill.ingest.corpus.runs import run_notes
-from patchmill.ingest.remote.url import folder_to_change
 
 
 class Workspace:

@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 
 from patchmill.ingest.base.errors import DamagedCorpusError
+from patchmill.ingest.base.url import Place, Url
 from patchmill.ingest.corpus.index import map_file
 from patchmill.ingest.corpus.manifest import FileEntry
 from patchmill.ingest.corpus.sample import Bytes
 from patchmill.ingest.remote.fetching import open_cached, read_afresh
-from patchmill.ingest.remote.url import Place, Url
 
 READ_BYTES = 16 * 2**20
 

@@ -13,9 +13,9 @@ import numpy as np
 import xxhash
 
 from patchmill.ingest.base.errors import DamagedCorpusError, PatchmillError
+from patchmill.ingest.base.url import Place, Url, place_of
 from patchmill.ingest.remote.failures import MissingFileError
 from patchmill.ingest.remote.transfer import download
-from patchmill.ingest.remote.url import Place, Url, place_of
 
 FORMAT = "patchmill-corpus"
 VERSION = 2

@@ -13,7 +13,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import DamagedCorpusError, PatchmillError
+from patchmill.ingest.base.labels import Label
 from patchmill.ingest.base.threads import ordered_map
+from patchmill.ingest.base.url import Place, Url, place_of
 from patchmill.ingest.corpus.files import read_into, read_table
 from patchmill.ingest.corpus.gather import Indices as Indices
 from patchmill.ingest.corpus.gather import Picks
@@ -23,8 +25,6 @@ from patchmill.ingest.corpus.lz4_blocks import block_bound
 from patchmill.ingest.corpus.manifest import FileEntry, Manifest
 from patchmill.ingest.corpus.sample import Bytes, Sample, decode, extents, label_from_json
 from patchmill.ingest.remote.fetching import SMALL_FILES_AT_ONCE, fetch_together, map_cached
-from patchmill.ingest.remote.url import Place, Url, place_of
-from patchmill.ingest.sources.source import Label
 
 
 class _Mapped(NamedTuple):

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from patchmill.ingest.base.durable import write_atomically
+from patchmill.ingest.base.url import Place
 from patchmill.ingest.corpus.manifest import Manifest, corpus_files, digest_of
-from patchmill.ingest.remote.url import Place
 
 
 class RunNote(NamedTuple):

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from patchmill.ingest.base.labels import Label, board_of
 from patchmill.ingest.corpus.lz4_blocks import compress, inflate
 from patchmill.ingest.corpus.manifest import Encoding
-from patchmill.ingest.sources.source import Label, board_of
 
 ALIGNMENT = 4096
 """Pixels and masks start at multiples of this, so a shard of 64×64 patches maps as one array of rows."""

@@ -9,8 +9,8 @@ import pyarrow.csv
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.durable import atomic_write
+from patchmill.ingest.base.folders import natural_order
 from patchmill.ingest.corpus.reading import Corpus, Indices
-from patchmill.ingest.sources.folders import natural_order
 
 
 def source_order(corpus: Corpus, split: str | None = None) -> Indices:

@@ -10,12 +10,12 @@ from patchmill.ingest.base.durable import sole_writer, write_atomically
 from patchmill.ingest.base.errors import DamagedCorpusError
 from patchmill.ingest.base.progress import Progress
 from patchmill.ingest.base.threads import default_workers, ordered_map
+from patchmill.ingest.base.url import Place, Url, folder_to_change, place_of
 from patchmill.ingest.build.shard_writer import write_indexes
 from patchmill.ingest.corpus.files import read_unchecked, table_from
 from patchmill.ingest.corpus.index import checksum, index_shard, map_file
 from patchmill.ingest.corpus.manifest import MANIFEST, FileEntry, Manifest, ShardEntry, manifest_bytes
 from patchmill.ingest.corpus.sample import Bytes
-from patchmill.ingest.remote.url import Place, Url, folder_to_change, place_of
 
 REBUILD = "--rebuild-index makes it again from the shard"
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from patchmill.ingest.base.durable import sole_writer
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.folders import some_of
 from patchmill.ingest.base.heap import return_freed_memory
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.threads import ordered_map
@@ -24,7 +25,6 @@ from patchmill.ingest.photos.reading import BadPhotoError
 from patchmill.ingest.photos.scenes import scenes_in
 from patchmill.ingest.photos.scenes.scene import Scene
 from patchmill.ingest.photos.staging import Cutting, Staged, content_of
-from patchmill.ingest.sources.folders import some_of
 from patchmill.ingest.sources.source import Labels, Part, Source
 from patchmill.ingest.sources.splits import chosen_split, split_by_path
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from patchmill.ingest.base.labels import CONFUSER
 from patchmill.ingest.photos.keypoints import Keypoints, Points, positions
-from patchmill.ingest.sources.source import CONFUSER
 
 Numbers = NDArray[np.intp]
 

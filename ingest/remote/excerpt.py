@@ -6,13 +6,13 @@ from contextlib import suppress
 import numpy as np
 
 from patchmill.ingest.base.threads import ordered_map
+from patchmill.ingest.base.url import Url
 from patchmill.ingest.corpus.manifest import FileEntry
 from patchmill.ingest.corpus.reading import Corpus, Indices, groups
 from patchmill.ingest.corpus.sample import Bytes
 from patchmill.ingest.remote.cache import Cache
 from patchmill.ingest.remote.failures import NoRangesError
 from patchmill.ingest.remote.fetching import SMALL_FILES_AT_ONCE, map_cached, read_range
-from patchmill.ingest.remote.url import Url
 
 LARGEST_SHARE = 1 / 8
 """Where more of a shard than this is wanted, it comes whole."""

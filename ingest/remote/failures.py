@@ -7,7 +7,7 @@ from email.utils import mktime_tz, parsedate_tz
 
 from patchmill.ingest.base.environment import stall_seconds
 from patchmill.ingest.base.errors import DamagedCorpusError, PatchmillError
-from patchmill.ingest.remote.url import Url
+from patchmill.ingest.base.url import Url
 
 PASSING_STATUSES = (408, 425, 429)
 """Beside the 500s, those that are worth another try."""

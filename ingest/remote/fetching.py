@@ -16,12 +16,12 @@ from patchmill.ingest.base.environment import cache_folder
 from patchmill.ingest.base.errors import DamagedCorpusError, PatchmillError
 from patchmill.ingest.base.progress import Progress, format_bytes, log
 from patchmill.ingest.base.threads import ordered_map
+from patchmill.ingest.base.url import Url
 from patchmill.ingest.corpus.manifest import FileEntry, Manifest
 from patchmill.ingest.corpus.sample import Bytes
 from patchmill.ingest.remote.cache import Cache
 from patchmill.ingest.remote.failures import MissingFileError
 from patchmill.ingest.remote.transfer import download
-from patchmill.ingest.remote.url import Url
 
 SMALL_FILES_AT_ONCE = 16
 SHARDS_AT_ONCE = 4

@@ -9,9 +9,9 @@ from typing import Any
 from patchmill.ingest.base.environment import stall_seconds
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.threads import ordered_map
+from patchmill.ingest.base.url import Url
 from patchmill.ingest.remote import failures
 from patchmill.ingest.remote.failures import TransferError
-from patchmill.ingest.remote.url import Url
 
 S3 = ("s3", "s3a")
 

@@ -11,9 +11,9 @@ from typing import BinaryIO
 from patchmill.ingest.base.environment import retries
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
+from patchmill.ingest.base.url import WEB, Url
 from patchmill.ingest.remote import stores, web
 from patchmill.ingest.remote.failures import NoLengthError, TransferError, WebPageError
-from patchmill.ingest.remote.url import WEB, Url
 
 FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 0.5, 30.0
 LONGEST_ASKED_WAIT_SECONDS = 300

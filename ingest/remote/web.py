@@ -12,9 +12,9 @@ from urllib.request import BaseHandler, HTTPSHandler, Request, build_opener
 
 from patchmill.ingest.base.environment import stall_seconds
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.url import Url
 from patchmill.ingest.remote import failures
 from patchmill.ingest.remote.failures import NoLengthError, NoRangesError, TransferError, WebPageError
-from patchmill.ingest.remote.url import Url
 
 PIECE_BYTES = 2**20
 

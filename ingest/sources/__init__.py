@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import cast
 
 from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
-from patchmill.ingest.remote.url import Url, place_of
+from patchmill.ingest.base.url import Url, place_of
 from patchmill.ingest.sources.source import Reader, ReadOptions, Source
 
 # Asked in this order, the most specific first. Each is imported only when its turn comes.

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from patchmill.ingest.base.errors import DamagedSourceError, NoPatchesError, PatchmillError
+from patchmill.ingest.base.folders import natural_order, printable, some_of, walk
+from patchmill.ingest.base.labels import Label
 from patchmill.ingest.sources import find_reader, remedy_for
-from patchmill.ingest.sources.folders import natural_order, printable, some_of, walk
 from patchmill.ingest.sources.images import listing
 from patchmill.ingest.sources.inventory import BOOKKEEPING, believed
-from patchmill.ingest.sources.source import Label, Part, ReadOptions, Source
+from patchmill.ingest.sources.source import Part, ReadOptions, Source
 
 # A file with one of these suffixes that no reader recognises is a damaged source, and not a bystander.
 _DATA_SUFFIXES = {".jld2", ".h5", ".hdf5", ".tracks", ".npy", ".npz", ".parquet", ".arrow", ".feather", ".tar", ".tgz"}

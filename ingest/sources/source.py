@@ -1,7 +1,6 @@
 """What a reader hands to ingest, inspect and embed: a source's labels up front, and its pixels in sequence."""
 
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,41 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.limits import MAX_LABEL_CHARACTERS
+from patchmill.ingest.base.labels import CONFUSER, Label
 
-Label = int | str | tuple[int | str, ...]
-"""A source's own name for an identity. The first field of a composite label is its board."""
-
-CONFUSER = -1
 NEGATIVE_LABELS = ("confusers", "identities")
 NAME_THE_LABELS = "name them with --labels-key (`patchmill inspect` shows what is there)"
 
 BLOCK_BYTES = 4 * 2**20
 """About how much a reader should yield at once: small enough to stay in the processor's cache."""
-
-_WHOLE_NUMBER = re.compile(rf"0|-?[1-9][0-9]{{0,{MAX_LABEL_CHARACTERS}}}")
-
-
-def plain_label(label: Label) -> Label:
-    """What labels are compared by: 7 from a table and "7" from a folder's name are one identity.
-
-    A label that is plain already is returned itself, so that a set of these costs little.
-    """
-    if not isinstance(label, tuple):
-        return _plain_field(label)
-    return label if (plain := tuple(map(_plain_field, label))) == label else plain
-
-
-def _plain_field(field: int | str) -> int | str:
-    return int(field) if isinstance(field, str) and _WHOLE_NUMBER.fullmatch(field) else field
-
-
-def board_of(label: Label | None) -> str | None:
-    return str(label[0]) if isinstance(label, tuple) and len(label) > 1 else None
-
-
-def last_field(label: Label) -> int | str:
-    return label[-1] if isinstance(label, tuple) else label
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,9 +9,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from patchmill.ingest.base.labels import last_field, plain_label
 from patchmill.ingest.sources.geometry import Look, look_of
 from patchmill.ingest.sources.patches import blocks_of, prepare
-from patchmill.ingest.sources.source import Source, last_field, plain_label
+from patchmill.ingest.sources.source import Source
 
 GLIMPSE = 256
 """How many patches are looked at."""

@@ -10,9 +10,9 @@ import numpy as np
 from torch import Tensor
 
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.labels import CONFUSER
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus, Indices
-from patchmill.ingest.sources.source import CONFUSER
 from patchmill.pipeline.sampling import chance
 from patchmill.pipeline.sampling.dealing import Dealer, RollingDealer, Stock, WholeDealer
 from patchmill.pipeline.sampling.references import References

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from patchmill.ingest.base.entry import at_least
 from patchmill.ingest.base.environment import byte_size
-from patchmill.ingest.remote.url import place_of
+from patchmill.ingest.base.url import place_of
+from patchmill.ingest.base.wording import outline
 from patchmill.tools.bench import ingest as ingest_speed
 from patchmill.tools.bench.card import command as card
-from patchmill.tools.wording import outline
 from patchmill.train.settings import PRESETS, add_flags
 
 

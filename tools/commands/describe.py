@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.folders import some_of
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.threads import ordered_map
-from patchmill.ingest.sources.folders import some_of
+from patchmill.ingest.base.wording import counted
 from patchmill.tools.commands.model_arguments import add_model_arguments
 from patchmill.tools.commands.photo_arguments import add_describing_arguments, check_output, open_model
-from patchmill.tools.wording import counted
 
 if TYPE_CHECKING:
+    from patchmill.features.hloc import FeatureFile
     from patchmill.ingest.photos.keypoints import Keypoints
     from patchmill.ingest.photos.reading import Photo
-    from patchmill.tools.matching.hloc import FeatureFile
 
 
 def sigma(text: str) -> float:
@@ -39,8 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def command(arguments: argparse.Namespace) -> None:
+    from patchmill.features.hloc import FeatureFile, write_features, writing
     from patchmill.ingest.photos.reading import BadPhotoError, Photo, check_photo, photos_in
-    from patchmill.tools.matching.hloc import FeatureFile, write_features, writing
 
     model, files, counts = open_model(arguments), photos_in(arguments.photos), {}
     check_output(arguments.out, arguments.keypoints, arguments.run, *files.values())

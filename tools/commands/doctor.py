@@ -3,8 +3,8 @@
 import argparse
 import json
 
-from patchmill.ingest.remote.url import place_of
-from patchmill.tools.wording import outline
+from patchmill.ingest.base.url import place_of
+from patchmill.ingest.base.wording import outline
 from patchmill.train.settings import DESIGN, add_flags
 
 

@@ -17,10 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def command(arguments: argparse.Namespace) -> None:
+    from patchmill.features.colmap import unknown_camera, verify
+    from patchmill.features.drawing import check_picture, draw_matches, save_picture
+    from patchmill.features.neighbours import mutual_neighbours
     from patchmill.ingest.photos.reading import Photo
-    from patchmill.tools.matching.colmap import unknown_camera, verify
-    from patchmill.tools.matching.drawing import check_picture, draw_matches, save_picture
-    from patchmill.tools.matching.neighbours import mutual_neighbours
 
     check_output(arguments.out, *arguments.photos)
     check_picture(arguments.out)

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
+from patchmill.ingest.base.url import place_of
 from patchmill.ingest.build.arguments import patch_size
 from patchmill.ingest.build.request import Request
 from patchmill.ingest.command import add_read_arguments, read_options
 from patchmill.ingest.corpus.manifest import is_corpus
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.corpus.source_order import source_order, write_labels
-from patchmill.ingest.remote.url import place_of
 from patchmill.ingest.sources import open_source
 from patchmill.ingest.sources.source import ReadOptions, Source
 from patchmill.ingest.sources.survey import survey

@@ -9,15 +9,15 @@ from pathlib import Path
 
 from patchmill.ingest.base.entry import at_least
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.folders import walk
 from patchmill.ingest.base.progress import log
+from patchmill.ingest.base.url import place_of
+from patchmill.ingest.base.wording import print_report
 from patchmill.ingest.corpus.manifest import MANIFEST, is_corpus
 from patchmill.ingest.corpus.reading import Corpus
-from patchmill.ingest.remote.url import place_of
-from patchmill.ingest.sources.folders import walk
 from patchmill.tools.commands.model_arguments import add_scoring_arguments
 from patchmill.tools.commands.photo_arguments import add_describing_arguments, add_model_photos
 from patchmill.tools.scores.tables import comparison_lines, model_lines
-from patchmill.tools.wording import print_report
 from patchmill.train.settings import from_values
 
 KEYPOINTS, PAIRS = 1000, 100
@@ -58,7 +58,7 @@ def _has_scenes(place: Path) -> bool:
 
 
 def _score_scenes(arguments: argparse.Namespace, source: Path) -> None:
-    from patchmill.tools.matching.scoring import lines, score_scenes
+    from patchmill.features.scoring import lines, score_scenes
     from patchmill.train.evaluate.models import Model
     from patchmill.train.export.describing import PhotoModel
 

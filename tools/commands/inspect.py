@@ -7,14 +7,14 @@ For a source: its tree, what ingest would take, and the flags that change that.
 import argparse
 
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.url import place_of
+from patchmill.ingest.base.wording import print_report
 from patchmill.ingest.command import add_read_arguments, read_options
 from patchmill.ingest.corpus.manifest import is_corpus
 from patchmill.ingest.corpus.reading import Corpus
-from patchmill.ingest.remote.url import place_of
 from patchmill.ingest.sources.source import ReadOptions
 from patchmill.tools.inspect.corpus import corpus_lines, corpus_report
 from patchmill.tools.inspect.source import source_lines, source_report
-from patchmill.tools.wording import print_report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

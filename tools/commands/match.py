@@ -9,11 +9,11 @@ from typing import Any
 
 from patchmill.ingest.base.entry import at_least
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.folders import some_of
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.threads import default_workers, ordered_map
-from patchmill.ingest.sources.folders import some_of
+from patchmill.ingest.base.wording import counted
 from patchmill.tools.commands.photo_arguments import add_ratio, check_output
-from patchmill.tools.wording import counted
 
 SQLITE = b"SQLite format 3\0"
 
@@ -36,9 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def command(arguments: argparse.Namespace) -> None:
-    from patchmill.tools.matching.colmap import new_database, unknown_camera, verify
-    from patchmill.tools.matching.hloc import FeatureFile, read_pairs, write_matches, writing
-    from patchmill.tools.matching.neighbours import mutual_neighbours
+    from patchmill.features.colmap import new_database, unknown_camera, verify
+    from patchmill.features.hloc import FeatureFile, read_pairs, write_matches, writing
+    from patchmill.features.neighbours import mutual_neighbours
 
     _check(arguments)
 

@@ -7,8 +7,8 @@ A finished run that started before those appends can then not be scored on ident
 import argparse
 
 from patchmill.ingest.base.progress import format_bytes
+from patchmill.ingest.base.url import place_of
 from patchmill.ingest.build.workspace import prune
-from patchmill.ingest.remote.url import place_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,10 +7,10 @@ from pathlib import Path
 from patchmill.ingest.base.durable import write_atomically
 from patchmill.ingest.base.entry import at_least
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.wording import counted
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.tools.commands.model_arguments import add_scoring_arguments
 from patchmill.tools.inspect.unwarp import OCTAVES
-from patchmill.tools.wording import counted
 from patchmill.train.settings import from_values
 
 

@@ -9,9 +9,10 @@ import numpy as np
 
 from patchmill.ingest.base.entry import at_least
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.url import place_of
+from patchmill.ingest.base.wording import counted
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.remote.excerpt import excerpt
-from patchmill.ingest.remote.url import place_of
 from patchmill.tools.inspect.contact_sheet import write_sheet
 from patchmill.tools.inspect.strips import (
     Strip,
@@ -22,7 +23,6 @@ from patchmill.tools.inspect.strips import (
     random_identities,
 )
 from patchmill.tools.inspect.unwarp import OCTAVES, octaves_between
-from patchmill.tools.wording import counted
 
 IDENTITIES, VIEWS, CONFUSERS = 24, 10, 128
 NAMED_VIEWS = 256

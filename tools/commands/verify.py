@@ -11,12 +11,12 @@ from dataclasses import asdict
 
 from patchmill.ingest.base.errors import DamagedCorpusError
 from patchmill.ingest.base.progress import format_bytes
+from patchmill.ingest.base.url import Place, place_of
+from patchmill.ingest.base.wording import Report, counted, first_few, holdings, print_report, written
 from patchmill.ingest.build.compare import compare
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.corpus.sample import label_from_json
 from patchmill.ingest.corpus.verify import Damage, rebuild_indexes, verify
-from patchmill.ingest.remote.url import Place, place_of
-from patchmill.tools.wording import Report, counted, first_few, holdings, print_report, written
 
 NAMED_IDENTITIES = 10
 """For each damaged file, in text. JSON names them all."""

@@ -5,9 +5,9 @@ from collections import defaultdict
 import numpy as np
 from numpy.typing import NDArray
 
+from patchmill.ingest.base.wording import Report, counted, first_few, table, written
 from patchmill.ingest.build.boards import stored_boards
 from patchmill.ingest.corpus.reading import Corpus
-from patchmill.tools.wording import Report, counted, first_few, table, written
 
 BAND_DEGREES = 10
 NAMED_BOARDS = 12

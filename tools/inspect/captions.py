@@ -6,7 +6,7 @@ from functools import cache
 
 from PIL import ImageFont
 
-from patchmill.tools.wording import written
+from patchmill.ingest.base.wording import written
 
 # Labels are often names. Of the 310 accented Latin, Greek and Cyrillic letters tried, Pillow 13's own font has none and
 # DejaVu Sans has all. So Pillow is first asked for the common system fonts, which it finds by name.

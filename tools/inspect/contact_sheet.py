@@ -13,12 +13,12 @@ from PIL.PngImagePlugin import PngInfo
 
 from patchmill.ingest.base.durable import atomic_write
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.wording import written
 from patchmill.ingest.corpus.reading import Corpus, Rows
 from patchmill.ingest.corpus.sample import VALID, dequantise
 from patchmill.tools.inspect.captions import font, legible, shortened, text_width
 from patchmill.tools.inspect.strips import Strip, tags_of
 from patchmill.tools.inspect.unwarp import disc, unwarp
-from patchmill.tools.wording import written
 
 MAX_PATCHES = 16_384
 MAX_PIXELS = 50_000_000

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from patchmill.ingest.base.progress import format_bytes
+from patchmill.ingest.base.wording import Report, bounded, counted, holdings, section, split_table, table, written
 from patchmill.ingest.build.workspace import prunable
 from patchmill.ingest.corpus.files import read_file
 from patchmill.ingest.corpus.pairs import pairs_of
@@ -20,7 +21,6 @@ from patchmill.ingest.corpus.reading import Corpus
 from patchmill.tools.inspect.annotations import angle_lines, annotations_report, board_lines, reference_lines
 from patchmill.tools.inspect.hazards import EXAMPLES, find_hazards
 from patchmill.tools.inspect.unwarp import octaves_between
-from patchmill.tools.wording import Report, bounded, counted, holdings, section, split_table, table, written
 
 HISTOGRAM_BARS = 12
 BAR_LENGTH = 40

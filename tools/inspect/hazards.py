@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from patchmill.ingest.base.labels import CONFUSER, Label
 from patchmill.ingest.corpus.reading import Corpus, Indices, groups
 from patchmill.ingest.corpus.sample import dequantise
 from patchmill.ingest.remote.excerpt import excerpt
 from patchmill.ingest.sources.geometry import look_of
-from patchmill.ingest.sources.source import CONFUSER, Label
 
 EXAMPLES = 5
 

@@ -10,14 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import AmbiguousSourceError, DamagedSourceError, PatchmillError
+from patchmill.ingest.base.labels import CONFUSER, plain_label
+from patchmill.ingest.base.wording import Report, bounded, counted, first_few, holdings, section, split_table, written
 from patchmill.ingest.build.boards import boards_in
 from patchmill.ingest.build.plan import SourceRows
 from patchmill.ingest.sources import open_source, outline
-from patchmill.ingest.sources.source import CONFUSER, Labels, Part, ReadOptions, Source, plain_label
+from patchmill.ingest.sources.source import Labels, Part, ReadOptions, Source
 from patchmill.ingest.sources.splits import checked_split, split_of_part
 from patchmill.ingest.sources.survey import survey
 from patchmill.tools.inspect.annotations import angle_bands, angle_lines
-from patchmill.tools.wording import Report, bounded, counted, first_few, holdings, section, split_table, written
 
 FLAGS = {
     "--patches-key K": "where the patches are: names of the tree, joined by /",

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.wording import counted, written
 from patchmill.ingest.corpus.reading import Corpus, Indices
-from patchmill.tools.wording import counted, written
 
 
 @dataclass(frozen=True)

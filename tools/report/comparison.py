@@ -6,11 +6,11 @@ import numpy as np
 from markupsafe import Markup
 from numpy.typing import NDArray
 
+from patchmill.ingest.base.wording import counted
 from patchmill.tools.report.charts import Axis, Line, chart, line_style
 from patchmill.tools.report.results import Results
 from patchmill.tools.report.templates import render
 from patchmill.tools.scores.names import SCORE_NAMES, difference, figure, interval, verdict
-from patchmill.tools.wording import counted
 from patchmill.train.evaluate.assessment import AT_THRESHOLD
 
 BY_ANGLE = {

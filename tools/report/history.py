@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from patchmill.tools.wording import counted
+from patchmill.ingest.base.wording import counted
 from patchmill.train.run.folder import RunFolder
 from patchmill.train.run.metrics import METRICS
 from patchmill.train.settings import Settings

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from markupsafe import Markup
 
+from patchmill.ingest.base.wording import written
 from patchmill.ingest.corpus.reading import Corpus, Rows
 from patchmill.pipeline.sampling.sampler import Draw
 from patchmill.tools.inspect.contact_sheet import tiles_of
 from patchmill.tools.report.templates import render
-from patchmill.tools.wording import written
 from patchmill.train.evaluate.gallery import NO_PAIR, ONE, Gallery
 from patchmill.train.evaluate.tally import Tally
 

@@ -7,13 +7,13 @@ from importlib.metadata import version
 import numpy as np
 from markupsafe import Markup
 
+from patchmill.ingest.base.wording import LISTED, first_few
 from patchmill.tools.report.charts import COLOURS, Axis, Line, chart, line_style
 from patchmill.tools.report.comparison import comparisons
 from patchmill.tools.report.entries import Entry
 from patchmill.tools.report.results import EDGES, Results
 from patchmill.tools.report.templates import render
 from patchmill.tools.scores.names import figure, interval, worst_first
-from patchmill.tools.wording import LISTED, first_few
 from patchmill.train.evaluate.assessment import BOARD_SCORES
 from patchmill.train.evaluate.scores import RECALL
 

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import Progress, log
+from patchmill.ingest.base.wording import Report, holdings
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.tools.inspect.unwarp import octaves_between
 from patchmill.tools.report.entries import Entry
 from patchmill.tools.report.mistakes import Mistakes
-from patchmill.tools.wording import Report, holdings
 from patchmill.train.evaluate.assessment import Assessment
 from patchmill.train.evaluate.describer import Describer
 from patchmill.train.evaluate.evaluation import draw_of, eval_set_for, forewarn, size_of

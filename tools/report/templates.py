@@ -3,7 +3,7 @@
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from patchmill.tools.wording import written
+from patchmill.ingest.base.wording import written
 
 _environment = Environment(
     loader=PackageLoader("patchmill.tools.report", ""),

@@ -2,7 +2,7 @@
 
 import math
 
-from patchmill.tools.wording import Report
+from patchmill.ingest.base.wording import Report
 
 SCORE_NAMES = {
     "fpr95": "FPR95",

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from patchmill.ingest.base.wording import Report, bounded, counted, holdings, section, table, written
 from patchmill.tools.scores.names import SCORE_NAMES, difference, figure, interval, verdict, worst_first
-from patchmill.tools.wording import Report, bounded, counted, holdings, section, table, written
 
 
 def model_lines(name: str, result: Report, scored: str) -> Iterator[str]:

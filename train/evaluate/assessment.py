@@ -5,9 +5,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from patchmill.ingest.base.labels import CONFUSER
 from patchmill.ingest.base.progress import Progress
 from patchmill.ingest.corpus.reading import Corpus, Indices, groups
-from patchmill.ingest.sources.source import CONFUSER
 from patchmill.pipeline.sampling.sampler import Draw
 from patchmill.train.evaluate.gallery import Gallery
 from patchmill.train.evaluate.references import ReferencePairs

@@ -9,9 +9,9 @@ import numpy as np
 from tqdm import tqdm
 
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.labels import CONFUSER
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.corpus.reading import Corpus, Indices
-from patchmill.ingest.sources.source import CONFUSER
 from patchmill.pipeline.sampling.sampler import Draw, join, patches_of
 from patchmill.train.engine import Engine, choose_engine, start_device
 from patchmill.train.evaluate.assessment import Assessment

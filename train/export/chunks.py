@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.labels import CONFUSER
 from patchmill.ingest.base.threads import default_workers, ordered_map
 from patchmill.ingest.corpus.reading import Corpus, Indices
 from patchmill.ingest.corpus.sample import VALID, Bytes
 from patchmill.ingest.sources.patches import as_values, blocks_of, prepare
-from patchmill.ingest.sources.source import CONFUSER, BadRows, Block, Part, Source
+from patchmill.ingest.sources.source import BadRows, Block, Part, Source
 from patchmill.pipeline.decoders.plain import TorchDecoder
 from patchmill.pipeline.decoders.staging import Staged
 from patchmill.pipeline.stores.mapped import MappedStore

@@ -12,10 +12,10 @@ from typing import Any
 from patchmill.ingest.base.durable import atomic_write, write_atomically
 from patchmill.ingest.base.errors import DamagedCorpusError, PatchmillError
 from patchmill.ingest.base.progress import log
+from patchmill.ingest.base.url import place_of
 from patchmill.ingest.corpus.manifest import Manifest, is_corpus
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.corpus.runs import is_noted, note_run
-from patchmill.ingest.remote.url import place_of
 from patchmill.train.job.lease import Lease, leased
 from patchmill.train.run.checkpoint import BEST, LAST, PREVIOUS, Checkpoint, DamagedCheckpointError, latest
 from patchmill.train.settings import VALIDATION_PATCHES, Settings, flag, from_values, read_config

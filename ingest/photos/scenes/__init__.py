@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from patchmill.ingest.base.folders import some_of
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.photos.reading import folders_of, no_photos
 from patchmill.ingest.photos.scenes.colmap import ColmapScene
 from patchmill.ingest.photos.scenes.planar import SequenceScene, WarpedPhoto
 from patchmill.ingest.photos.scenes.scene import Scene
-from patchmill.ingest.sources.folders import some_of
 
 
 def scenes_in(source: Path, photos: Path | None = None) -> list[Scene]:

@@ -9,13 +9,13 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from patchmill.ingest.base.folders import composed, printable
 from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.photos.cutter import Geometry
 from patchmill.ingest.photos.detector import detect
 from patchmill.ingest.photos.keypoints import Keypoints, Points
 from patchmill.ingest.photos.linking import UNUSED, Numbers
 from patchmill.ingest.photos.reading import BadPhotoError, Photo
-from patchmill.ingest.sources.folders import composed, printable
 
 
 class View(NamedTuple):

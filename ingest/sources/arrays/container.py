@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import NoPatchesError, PatchmillError
+from patchmill.ingest.base.folders import some_of
+from patchmill.ingest.base.labels import CONFUSER
 from patchmill.ingest.sources.arrays.axes import LEGEND, Axes, axes_like, found_axes, given_axes, usual_axes
 from patchmill.ingest.sources.arrays.blocks import Stack, read_blocks, read_pieces
 from patchmill.ingest.sources.arrays.candidates import is_stack
@@ -22,10 +24,9 @@ from patchmill.ingest.sources.arrays.tree import (
     listed,
     type_name,
 )
-from patchmill.ingest.sources.folders import some_of
 from patchmill.ingest.sources.labels.unused import check_not_row_numbers, chooses_rows, held_back
 from patchmill.ingest.sources.labels.values import NO_CONFUSERS, Column, RowLabels, label_rows
-from patchmill.ingest.sources.source import CONFUSER, NAME_THE_LABELS, Labels, Part, Piece, ReadOptions, Source
+from patchmill.ingest.sources.source import NAME_THE_LABELS, Labels, Part, Piece, ReadOptions, Source
 
 _CHANNELS = {1: "one, gray", 2: "two, pixels and validity mask", 3: "three, colour", 4: "four, colour (alpha ignored)"}
 

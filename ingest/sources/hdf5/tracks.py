@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from patchmill.ingest.base.errors import AmbiguousSourceError
+from patchmill.ingest.base.folders import some_of
+from patchmill.ingest.base.labels import Label
 from patchmill.ingest.sources.arrays.container import Container, source_of
 from patchmill.ingest.sources.arrays.keys import Keys, Pick
 from patchmill.ingest.sources.arrays.tree import Group, Node, Unreadable
-from patchmill.ingest.sources.folders import some_of
 from patchmill.ingest.sources.hdf5.sequences import TrackSequence, read_sequences
 from patchmill.ingest.sources.labels.values import NO_CONFUSERS
-from patchmill.ingest.sources.source import Label, Part, ReadOptions, Source
+from patchmill.ingest.sources.source import Part, ReadOptions, Source
 
 
 def has_tracks(root: Group) -> bool:

@@ -16,10 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
+from patchmill.ingest.base.folders import natural_order
 from patchmill.ingest.base.limits import MAX_NESTING, MAX_ROWS
 from patchmill.ingest.sources.arrays.axes import MAX_CHANNELS
 from patchmill.ingest.sources.arrays.tree import Array, Group, Held, Node, ReadError, Storage, Unreadable, split_fields
-from patchmill.ingest.sources.folders import natural_order
 from patchmill.ingest.sources.hdf5.deflated import deflated
 from patchmill.ingest.sources.hdf5.julia import refusal
 from patchmill.ingest.sources.hdf5.objects import OpenFile, hdf5_errors, holds_references, opened

@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from patchmill.ingest.base.errors import AmbiguousSourceError, PatchmillError
-from patchmill.ingest.sources.folders import Folder, composed, natural_order, printable, some_of, walk
+from patchmill.ingest.base.folders import Folder, composed, natural_order, printable, some_of, walk
+from patchmill.ingest.base.labels import Label
 from patchmill.ingest.sources.images.cells import Layout, Preview
 from patchmill.ingest.sources.images.decoding import CUT_PHOTOS
 from patchmill.ingest.sources.images.files import ImageFiles, spread
 from patchmill.ingest.sources.labels.values import CONFUSER_NAMES
-from patchmill.ingest.sources.source import Label, Labels, Part, ReadOptions, Source
+from patchmill.ingest.sources.source import Labels, Part, ReadOptions, Source
 from patchmill.ingest.sources.splits import hints_held_back, split_named
 from patchmill.ingest.sources.tables.columns import unused_flags
 

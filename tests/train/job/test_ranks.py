@@ -10,8 +10,8 @@ from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
-import pretend_card
 import pytest
+import simulated_gpu
 import torch
 from training import (
     ON_CPU,
@@ -141,7 +141,7 @@ def test_ranks_on_gpus_agree_with_one_to_within_bf16(tmp_path, monkeypatch):
     flags += "--steps", 4, "--optimizer", "sgd", "--wrap", "--augment", "log-polar"
     assert patchmill("train", *flags, "--out", tmp_path / "alone") == 0
     said = run_jobs(2, [[*flags, "--out", tmp_path / "split"]])
-    assert "over NCCL" in said[0] or (torch.cuda.device_count() == 1 and not pretend_card.is_plugged_in())
+    assert "over NCCL" in said[0] or (torch.cuda.device_count() == 1 and not simulated_gpu.is_plugged_in())
     ours, theirs = metrics(tmp_path / "split")[0], metrics(tmp_path / "alone")[0]
     assert ours == pytest.approx(theirs, rel=0.05) and ours["loss"] == pytest.approx(theirs["loss"], rel=0.01)
 

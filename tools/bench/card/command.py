@@ -8,10 +8,10 @@ import time
 from pathlib import Path
 from typing import Any
 
+from patchmill.ingest.base.wording import outline
 from patchmill.tools.bench.card.parts import MINUTES, PARTS
 from patchmill.tools.bench.card.runner import FAIL, INCOMPLETE, PASS, SKIPPED, run_parts
 from patchmill.tools.bench.card.trial import Trial
-from patchmill.tools.wording import outline
 from patchmill.train.settings import add_flags
 
 

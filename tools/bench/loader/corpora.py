@@ -5,10 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
+from patchmill.ingest.base.labels import CONFUSER
 from patchmill.ingest.build.passes import build
 from patchmill.ingest.build.request import Request
 from patchmill.ingest.corpus.reading import Corpus, Indices
-from patchmill.ingest.sources.source import CONFUSER, Block, Labels, Part, Source
+from patchmill.ingest.sources.source import Block, Labels, Part, Source
 from patchmill.pipeline.sampling.sampler import Sampler
 
 USERS_VIEWS, USERS_SHARDS = 64, 70

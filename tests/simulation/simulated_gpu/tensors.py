@@ -5,10 +5,10 @@ import functools
 import torch
 from torch import Tensor
 
-from pretend_card import layouts
-from pretend_card.faults import HOST_SYNC, MIXED_DEVICES, fault
-from pretend_card.memory import card_of, mark, mark_of, read_on_host, true_device, use
-from pretend_card.streams import card_index, current_stream, quiet, thread
+from simulated_gpu import layouts
+from simulated_gpu.faults import HOST_SYNC, MIXED_DEVICES, fault
+from simulated_gpu.memory import card_of, mark, mark_of, read_on_host, true_device, use
+from simulated_gpu.streams import card_index, current_stream, quiet, thread
 
 CPU = torch.device("cpu")
 FILLED = "empty", "zeros", "ones", "full"

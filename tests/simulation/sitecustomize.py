@@ -3,6 +3,6 @@
 import os
 
 if os.environ.get("CUDA_VISIBLE_DEVICES") != "":
-    import pretend_card
+    import simulated_gpu
 
-    pretend_card.plug_in()
+    simulated_gpu.plug_in()

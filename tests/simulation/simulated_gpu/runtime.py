@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 
-from pretend_card import CARDS, MEMORY, streams
-from pretend_card.faults import MIXED_DEVICES, fault
-from pretend_card.memory import card_of, usage, use
-from pretend_card.streams import card_index, quiet, thread
+from simulated_gpu import CARDS, MEMORY, streams
+from simulated_gpu.faults import MIXED_DEVICES, fault
+from simulated_gpu.memory import card_of, usage, use
+from simulated_gpu.streams import card_index, quiet, thread
 
 NAME = "Pretend H100"
 

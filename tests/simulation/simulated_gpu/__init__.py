@@ -51,7 +51,7 @@ class _AfterImport:
         def execute_and_patch(module):
             execute(module)
             for home, function in (patch.split(".") for patch in PATCHES[name]):
-                getattr(import_module(f"pretend_card.{home}"), function)(module)
+                getattr(import_module(f"simulated_gpu.{home}"), function)(module)
 
         spec.loader.exec_module = execute_and_patch
         return spec

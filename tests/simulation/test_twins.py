@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from pretend_card import twins
+from simulated_gpu import twins
 
 pytest.importorskip("triton")
 

@@ -25,6 +25,6 @@ def culprit():
     """The innermost line on the stack that is neither a library's nor the pretend card's."""
     for frame, line in traceback.walk_stack(None):
         name = frame.f_code.co_filename
-        if not any(part in name for part in ("/lib/python", "/pretend_card/", "<")):
+        if not any(part in name for part in ("/lib/python", "/simulated_gpu/", "<")):
             return f"{'/'.join(Path(name).parts[-2:])}:{line}"
     return "an unknown place"

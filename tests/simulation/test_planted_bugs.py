@@ -110,7 +110,7 @@ def test_the_card_runs_out_of_memory():
 
 @pytest.mark.parametrize(("preset", "most"), [("recipe", 420), ("best", 520), ("compact", 420), ("tiny", 400)])
 def test_a_step_launches_no_more_than_it_did(corpus, tmp_path, preset, most):
-    from pretend_card.operators import launches
+    from simulated_gpu.operators import launches
 
     counts = []
     for steps in 1, 1, 2:  # the first fills the caches

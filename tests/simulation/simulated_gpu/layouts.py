@@ -3,7 +3,7 @@
 import torch
 from torch._prims_common import suggest_memory_format
 
-from pretend_card.faults import HIDDEN_COPY, fault
+from simulated_gpu.faults import HIDDEN_COPY, fault
 
 LAST = torch.channels_last
 

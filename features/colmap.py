@@ -8,11 +8,11 @@ import numpy as np
 import pycolmap
 from numpy.typing import NDArray
 
+from patchmill.features.hloc import FeatureFile, Size
+from patchmill.features.neighbours import Matches
 from patchmill.ingest.base.durable import atomic_path
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.photos.scenes.colmap import FIRST_PIXEL
-from patchmill.tools.matching.hloc import FeatureFile, Size
-from patchmill.tools.matching.neighbours import Matches
 
 Points = NDArray[np.float32]
 

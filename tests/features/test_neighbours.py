@@ -3,8 +3,8 @@ import pytest
 import torch
 from kornia.feature import match_smnn
 
-from patchmill.tools.matching import neighbours
-from patchmill.tools.matching.neighbours import mutual_neighbours
+from patchmill.features import neighbours
+from patchmill.features.neighbours import mutual_neighbours
 
 
 @pytest.mark.parametrize("ratio", [0.7, 0.9, 1.0])

@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from patchmill.features.neighbours import mutual_neighbours
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import Progress, log
+from patchmill.ingest.base.wording import Report, counted, table, written
 from patchmill.ingest.photos.detector import detect, root_sift
 from patchmill.ingest.photos.keypoints import Keypoints, positions, spots_of
 from patchmill.ingest.photos.reading import Photo
 from patchmill.ingest.photos.scenes import scenes_in
 from patchmill.ingest.photos.scenes.scene import Pair, Scene
-from patchmill.tools.matching.neighbours import mutual_neighbours
-from patchmill.tools.wording import Report, counted, table, written
 from patchmill.train.export.describing import PhotoModel
 
 Descriptors = NDArray[np.float32]

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pretend_card import layouts
-from pretend_card.faults import MIXED_DEVICES, UNSUPPORTED, fault
-from pretend_card.memory import card_of, is_on_host, mark, mark_of, read_on_host, use
-from pretend_card.streams import card_index, current_stream, thread
+from simulated_gpu import layouts
+from simulated_gpu.faults import MIXED_DEVICES, UNSUPPORTED, fault
+from simulated_gpu.memory import card_of, is_on_host, mark, mark_of, read_on_host, use
+from simulated_gpu.streams import card_index, current_stream, thread
 
 WAITING = {"_local_scalar_dense", "_unique2", "allclose", "bincount", "equal", "is_nonzero", "item", "masked_select"}
 WAITING |= {"nonzero", "unique_dim"}

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import torch
 
-from pretend_card import CARDS
-from pretend_card.faults import culprit
+from simulated_gpu import CARDS
+from simulated_gpu.faults import culprit
 
 
 class _Thread(threading.local):

@@ -10,12 +10,12 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from patchmill.features.neighbours import Matches
 from patchmill.ingest.base.durable import atomic_path
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.folders import composed, natural_order, printable, some_of
 from patchmill.ingest.base.text import read_text
 from patchmill.ingest.photos.keypoints import Keypoints, keypoints_from
-from patchmill.ingest.sources.folders import composed, natural_order, printable, some_of
-from patchmill.tools.matching.neighbours import Matches
 
 Size = tuple[int, int]
 

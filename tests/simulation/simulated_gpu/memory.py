@@ -5,9 +5,9 @@ import weakref
 
 import torch
 
-from pretend_card import MEMORY
-from pretend_card.faults import RACE, fault
-from pretend_card.streams import current_stream, host
+from simulated_gpu import MEMORY
+from simulated_gpu.faults import RACE, fault
+from simulated_gpu.streams import current_stream, host
 
 true_device = torch._C.TensorBase.device.__get__
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from patchmill.ingest.sources.source import Label
+from patchmill.ingest.base.labels import Label
 
 Report = dict[str, Any]
 """A command's findings, as `--json` prints them."""

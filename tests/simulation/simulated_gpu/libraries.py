@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from pretend_card import twins
-from pretend_card.faults import MIXED_DEVICES, UNSUPPORTED, fault
-from pretend_card.memory import card_of, mark, mark_of, use
-from pretend_card.operators import launches
-from pretend_card.streams import current_stream, host, quiet, thread
+from simulated_gpu import twins
+from simulated_gpu.faults import MIXED_DEVICES, UNSUPPORTED, fault
+from simulated_gpu.memory import card_of, mark, mark_of, use
+from simulated_gpu.operators import launches
+from simulated_gpu.streams import current_stream, host, quiet, thread
 
 
 def patch_triton(triton):

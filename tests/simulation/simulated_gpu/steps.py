@@ -2,9 +2,9 @@
 
 import functools
 
-from pretend_card import layouts
-from pretend_card.faults import HOST_SYNC, fault
-from pretend_card.streams import thread
+from simulated_gpu import layouts
+from simulated_gpu.faults import HOST_SYNC, fault
+from simulated_gpu.streams import thread
 
 
 def watch_trainer(module):
