@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from patchmill.features.neighbours import Matches
 from patchmill.ingest.base.durable import atomic_path
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.folders import composed, natural_order, printable, some_of
+from patchmill.ingest.base.names import composed, natural_order, printable, some_of
 from patchmill.ingest.base.text import read_text
 from patchmill.ingest.photos.keypoints import Keypoints, keypoints_from
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.folders import some_of
+from patchmill.ingest.base.names import some_of
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.manifest import Manifest
 from patchmill.ingest.sources.survey import Survey

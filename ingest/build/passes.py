@@ -23,12 +23,12 @@ from patchmill.ingest.base.url import folder_to_change
 from patchmill.ingest.build import arguments
 from patchmill.ingest.build.arguments import converted
 from patchmill.ingest.build.boards import held_boards
-from patchmill.ingest.build.notices import announce, last_look
 from patchmill.ingest.build.plan import Plan
 from patchmill.ingest.build.repeats import RepeatedSourceError, find_repeats
 from patchmill.ingest.build.request import Request
 from patchmill.ingest.build.shard_writer import Receipt, write_shard, writers_that_fit
 from patchmill.ingest.build.spill import Spill
+from patchmill.ingest.build.warnings import announce, last_look
 from patchmill.ingest.build.workspace import Workspace, remove_unlisted
 from patchmill.ingest.corpus.index import map_file, write_table
 from patchmill.ingest.corpus.manifest import MANIFEST, FileEntry, Manifest, SourceEntry

@@ -13,8 +13,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.folders import some_of
 from patchmill.ingest.base.labels import Label, last_field
+from patchmill.ingest.base.names import some_of
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.build.plan import Plan, SourceRows
 from patchmill.ingest.corpus.reading import Corpus, Indices

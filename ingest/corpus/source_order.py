@@ -9,7 +9,7 @@ import pyarrow.csv
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.durable import atomic_write
-from patchmill.ingest.base.folders import natural_order
+from patchmill.ingest.base.names import natural_order
 from patchmill.ingest.corpus.reading import Corpus, Indices
 
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from patchmill.ingest.base.durable import sole_writer
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.folders import some_of
 from patchmill.ingest.base.heap import return_freed_memory
+from patchmill.ingest.base.names import some_of
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.build.boards import stored_boards

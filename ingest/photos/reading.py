@@ -13,10 +13,11 @@ from PIL import Image, ImageOps
 from PIL.ExifTags import Base as Tag
 
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.folders import Folder, some_of, walk
 from patchmill.ingest.base.limits import MAX_PHOTO_PIXELS, MAX_PHOTO_SIDE
+from patchmill.ingest.base.names import some_of
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.photos.keypoints import Gray, Keypoints, carried, homography, keypoints_at, positions
+from patchmill.ingest.sources.folders import Folder, walk
 from patchmill.ingest.sources.images.decoding import UnreadableError, decode, has_image_suffix, luma, read_header
 
 UNREAD_SUFFIXES = tuple(f".{kind}" for kind in "arw avif cr2 cr3 dng gif heic heif jxl nef orf raf rw2 webp".split())  # noqa: SIM905

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from patchmill.ingest.base.errors import DamagedSourceError, NoPatchesError, PatchmillError
-from patchmill.ingest.base.folders import natural_order, printable, some_of, walk
 from patchmill.ingest.base.labels import Label
+from patchmill.ingest.base.names import natural_order, printable, some_of
 from patchmill.ingest.sources import find_reader, remedy_for
+from patchmill.ingest.sources.folders import walk
 from patchmill.ingest.sources.images import listing
 from patchmill.ingest.sources.inventory import BOOKKEEPING, believed
 from patchmill.ingest.sources.source import Part, ReadOptions, Source

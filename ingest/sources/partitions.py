@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from patchmill.ingest.base.folders import printable
+from patchmill.ingest.base.names import printable
 from patchmill.ingest.sources.labels.names import Role, role_of
 
 

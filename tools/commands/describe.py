@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.folders import some_of
+from patchmill.ingest.base.names import some_of
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.base.wording import counted

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from patchmill.ingest.base.entry import at_least
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.folders import walk
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.base.url import place_of
 from patchmill.ingest.base.wording import print_report
 from patchmill.ingest.corpus.manifest import MANIFEST, is_corpus
 from patchmill.ingest.corpus.reading import Corpus
+from patchmill.ingest.sources.folders import walk
 from patchmill.tools.commands.model_arguments import add_scoring_arguments
 from patchmill.tools.commands.photo_arguments import add_describing_arguments, add_model_photos
 from patchmill.tools.scores.tables import comparison_lines, model_lines

@@ -9,7 +9,7 @@ from typing import Any
 
 from patchmill.ingest.base.entry import at_least
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.folders import some_of
+from patchmill.ingest.base.names import some_of
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.threads import default_workers, ordered_map
 from patchmill.ingest.base.wording import counted

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from patchmill.ingest.base.folders import some_of
+from patchmill.ingest.base.names import some_of
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.photos.reading import folders_of, no_photos
 from patchmill.ingest.photos.scenes.colmap import ColmapScene

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.folders import Folder
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.base.text import read_text
 from patchmill.ingest.photos.cutter import Geometry
@@ -21,6 +20,7 @@ from patchmill.ingest.photos.linking import PIXELS, choose, crowded, link, near_
 from patchmill.ingest.photos.reading import BadPhotoError, Photo
 from patchmill.ingest.photos.scenes.scene import Pair, Scene, View
 from patchmill.ingest.photos.warps import another_view
+from patchmill.ingest.sources.folders import Folder
 
 Matrix = NDArray[np.floating[Any]]
 

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import NoPatchesError, PatchmillError
-from patchmill.ingest.base.folders import some_of
 from patchmill.ingest.base.labels import CONFUSER
+from patchmill.ingest.base.names import some_of
 from patchmill.ingest.sources.arrays.axes import LEGEND, Axes, axes_like, found_axes, given_axes, usual_axes
 from patchmill.ingest.sources.arrays.blocks import Stack, read_blocks, read_pieces
 from patchmill.ingest.sources.arrays.candidates import is_stack

@@ -15,7 +15,6 @@ from typing import IO
 from numpy.lib import format as npy
 
 from patchmill.ingest.base.errors import AmbiguousSourceError, DamagedSourceError, PatchmillError
-from patchmill.ingest.base.folders import is_litter
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES, MAX_NESTING
 from patchmill.ingest.sources.arrays.candidates import is_stack
 from patchmill.ingest.sources.arrays.container import Container, source_of
@@ -29,6 +28,7 @@ from patchmill.ingest.sources.arrays.tree import (
     outline_of,
     split_fields,
 )
+from patchmill.ingest.sources.folders import is_litter
 from patchmill.ingest.sources.labels.values import NO_CONFUSERS
 from patchmill.ingest.sources.source import ReadOptions, Source
 

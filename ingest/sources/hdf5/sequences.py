@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
-from patchmill.ingest.base.folders import composed, printable
+from patchmill.ingest.base.names import composed, printable
 from patchmill.ingest.sources.arrays.tree import Array, Group, Node, ReadError, listed
 from patchmill.ingest.sources.hdf5.attributes import attributes
 from patchmill.ingest.sources.hdf5.objects import OpenFile, hdf5_errors, opened

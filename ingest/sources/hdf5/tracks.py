@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from patchmill.ingest.base.errors import AmbiguousSourceError
-from patchmill.ingest.base.folders import some_of
 from patchmill.ingest.base.labels import Label
+from patchmill.ingest.base.names import some_of
 from patchmill.ingest.sources.arrays.container import Container, source_of
 from patchmill.ingest.sources.arrays.keys import Keys, Pick
 from patchmill.ingest.sources.arrays.tree import Group, Node, Unreadable

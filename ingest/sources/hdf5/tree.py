@@ -16,8 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
-from patchmill.ingest.base.folders import natural_order
 from patchmill.ingest.base.limits import MAX_NESTING, MAX_ROWS
+from patchmill.ingest.base.names import natural_order
 from patchmill.ingest.sources.arrays.axes import MAX_CHANNELS
 from patchmill.ingest.sources.arrays.tree import Array, Group, Held, Node, ReadError, Storage, Unreadable, split_fields
 from patchmill.ingest.sources.hdf5.deflated import deflated

@@ -10,7 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.folders import composed
+from patchmill.ingest.base.names import composed
 from patchmill.ingest.base.text import read_text
 from patchmill.ingest.sources.images.decoding import has_image_suffix
 from patchmill.ingest.sources.images.listed_paths import Finder

@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from patchmill.ingest.base.errors import AmbiguousSourceError, PatchmillError
-from patchmill.ingest.base.folders import Folder, composed, natural_order, printable, some_of, walk
 from patchmill.ingest.base.labels import Label
+from patchmill.ingest.base.names import composed, natural_order, printable, some_of
+from patchmill.ingest.sources.folders import Folder, walk
 from patchmill.ingest.sources.images.cells import Layout, Preview
 from patchmill.ingest.sources.images.decoding import CUT_PHOTOS
 from patchmill.ingest.sources.images.files import ImageFiles, spread

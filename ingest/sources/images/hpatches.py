@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
-from patchmill.ingest.base.folders import composed, entries, is_folder, printable, some_of
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES
+from patchmill.ingest.base.names import composed, printable, some_of
+from patchmill.ingest.sources.folders import entries, is_folder
 from patchmill.ingest.sources.images.cells import Layout
 from patchmill.ingest.sources.images.decoding import UnreadableError, has_image_suffix, read_header
 from patchmill.ingest.sources.images.sheets import Sheets

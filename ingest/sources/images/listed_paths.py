@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.folders import composed
+from patchmill.ingest.base.names import composed
 from patchmill.ingest.sources.images.files import spread
 from patchmill.ingest.sources.source import BadRows
 

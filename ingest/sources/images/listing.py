@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.folders import some_of
+from patchmill.ingest.base.names import some_of
 from patchmill.ingest.base.text import decode
 from patchmill.ingest.sources.images.cells import Layout
 from patchmill.ingest.sources.images.decoding import has_image_suffix

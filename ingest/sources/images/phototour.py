@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
-from patchmill.ingest.base.folders import entries, is_folder, some_of
+from patchmill.ingest.base.names import some_of
 from patchmill.ingest.base.text import read_text
+from patchmill.ingest.sources.folders import entries, is_folder
 from patchmill.ingest.sources.images.cells import Layout
 from patchmill.ingest.sources.images.decoding import UnreadableError, has_image_suffix, read_header
 from patchmill.ingest.sources.images.sheets import Sheets

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from pathlib import Path
 
 from patchmill.ingest.base.errors import AmbiguousSourceError
-from patchmill.ingest.base.folders import some_of
+from patchmill.ingest.base.names import some_of
 from patchmill.ingest.sources.labels.names import folded
 from patchmill.ingest.sources.labels.values import NO, Column, text_of
 from patchmill.ingest.sources.splits import hints_held_back

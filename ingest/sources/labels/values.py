@@ -12,9 +12,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.folders import composed, some_of
 from patchmill.ingest.base.labels import CONFUSER, Label
 from patchmill.ingest.base.limits import MAX_LABEL_CHARACTERS
+from patchmill.ingest.base.names import composed, some_of
 from patchmill.ingest.sources.source import BadRows, Block, Labels, ReadOptions
 from patchmill.ingest.sources.splits import checked_split, split_named
 

@@ -9,8 +9,8 @@ from typing import Any
 import pyarrow as pa
 
 from patchmill.ingest.base.errors import DamagedSourceError, NoPatchesError, PatchmillError
-from patchmill.ingest.base.folders import some_of
 from patchmill.ingest.base.limits import MAX_SIDE
+from patchmill.ingest.base.names import some_of
 from patchmill.ingest.sources.images.cells import Cell, Layout, Preview, masked, merged
 from patchmill.ingest.sources.images.decoding import UnreadableError
 from patchmill.ingest.sources.labels.values import RowLabels, hashable

@@ -14,8 +14,9 @@ from io import BufferedIOBase
 from pathlib import Path
 
 from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
-from patchmill.ingest.base.folders import is_litter, printable
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES, MAX_NESTING
+from patchmill.ingest.base.names import printable
+from patchmill.ingest.sources.folders import is_litter
 from patchmill.ingest.sources.images.cells import NPY_SIGNATURE, load_npy
 from patchmill.ingest.sources.images.decoding import SIGNATURE_BYTES, has_image_suffix, is_image
 from patchmill.ingest.sources.labels.unused import looks_held_back

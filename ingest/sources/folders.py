@@ -1,40 +1,22 @@
 """The images under a folder, in an order that no file system changes, without what operating systems leave behind."""
 
 import os
-import re
-import unicodedata
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import MAX_NESTING
+from patchmill.ingest.base.names import natural_order
 from patchmill.ingest.sources.images.decoding import SIGNATURE_BYTES, has_image_suffix, is_image
 
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found", "icon\r"}
-_DIGITS = re.compile(r"([0-9]+)")
 _TRUSTED_AFTER = 64
 
 
 def is_litter(name: str) -> bool:
     return name.startswith(".") or name.lower() in _LITTER
-
-
-def printable(name: str) -> str:
-    """A file's name with any bytes that are not UTF-8 spelled out, so that it can be stored and shown."""
-    return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
-
-
-def composed(name: str) -> str:
-    """One spelling of each accent: macOS decomposes them, and other systems do not."""
-    return unicodedata.normalize("NFC", name)
-
-
-def natural_order(name: str) -> tuple[list[int | str], str, str]:
-    """`2.png` comes before `10.png`."""
-    pieces = _DIGITS.split(composed(name).casefold())
-    return [int(piece) if odd % 2 else piece for odd, piece in enumerate(pieces)], composed(name), name
 
 
 def entries(folder: Path, wanted: Callable[[os.DirEntry[str]], object] | None = None) -> list[os.DirEntry[str]]:
@@ -48,12 +30,6 @@ def is_folder(entry: os.DirEntry[str]) -> bool:
         return entry.is_dir()
     except OSError:  # a link to itself
         return False
-
-
-def some_of(names: Sequence[str], shown: int = 5) -> str:
-    """The first few names, and how many more there are."""
-    rest = f" and {len(names) - shown:,} more" if len(names) > shown else ""
-    return ", ".join(map(printable, names[:shown])) + rest
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from patchmill.ingest.base.folders import some_of
 from patchmill.ingest.base.labels import board_of
+from patchmill.ingest.base.names import some_of
 from patchmill.ingest.base.progress import format_bytes, log
 from patchmill.ingest.build.boards import stored_boards, torn_boards
 from patchmill.ingest.build.plan import Plan
