@@ -38,7 +38,7 @@ test-lowest:
 	$(BIN)/uv pip install --quiet --python $(LOWEST) --constraint $(LOWEST)/bounds.txt --editable ".[cuda13,test]"
 	$(PYTEST) -m "$(TESTS)"
 
-# The tests that need a GPU, on the pretend one.
+# The tests that need a GPU, on a simulated one.
 rehearse: .venv/test
 	PYTHONPATH="$(CURDIR)/tests/simulation" $(PYTEST) -m "gpu and ($(TESTS))"
 

@@ -61,7 +61,7 @@ class Batches:
     "4GB". `window` is how many shards are drawn from at a time: None for all, or "auto" for as many as fit.
     `augment` names the random other views that training with that setting sees, such as "log-polar".
     With `references`, each identity's first row is its reference, and references with no tracks join the confusers.
-    A corpus too small for the batch gets a smaller one, and a notice.
+    A corpus too small for the batch gets a smaller one, and a warning.
     """
 
     def __init__(

@@ -9,7 +9,7 @@ from torch import Tensor
 from patchmill.ingest.base.allocation import cgroup_headroom
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
-from patchmill.pipeline.drivers import has_kernels_for, unusable_card
+from patchmill.pipeline.drivers import has_kernels_for, unusable_gpu
 
 HOST = torch.device("cpu")
 
@@ -21,13 +21,13 @@ def resolve_device(choice: str | torch.device, local_rank: int | None = None) ->
         raise PatchmillError(f"the device cannot be {str(choice)!r}; choose from auto, cpu, cuda and cuda:N")
     if kind == "cpu":
         return HOST
-    device = _card(int(index) if index else None, local_rank)
+    device = _gpu(int(index) if index else None, local_rank)
     if device is not None:
         if choice == "auto":
             log.info(f"device auto: chose cuda ({device_name(device)})")
         return device
 
-    trouble = unusable_card()
+    trouble = unusable_gpu()
     why = trouble or ("CUDA sees no GPU" if torch.version.cuda else f"torch {torch.__version__} was built without CUDA")
     if choice != "auto":
         remedy = ". Or" if trouble else "; get one, or"
@@ -36,7 +36,7 @@ def resolve_device(choice: str | torch.device, local_rank: int | None = None) ->
     return HOST
 
 
-def _card(index: int | None, local_rank: int | None) -> torch.device | None:
+def _gpu(index: int | None, local_rank: int | None) -> torch.device | None:
     if not torch.cuda.is_available():
         return None
     if index is None:

@@ -1,4 +1,4 @@
-"""Why torch cannot use a card that is there, and which torch could. Only the driver's own tool can see such a card."""
+"""Why torch cannot use a GPU that is there, and which torch could. Only the driver's own tool can see such a GPU."""
 
 import os
 import subprocess
@@ -28,7 +28,7 @@ BUILDS = (
 
 
 def has_kernels_for(index: int) -> bool:
-    """A card runs the binaries of its own generation, up to its own version, and PTX for any older card."""
+    """A GPU runs the binaries of its own generation, up to its own version, and PTX for any older GPU."""
     if torch.version.cuda is None or not (targets := torch.cuda.get_arch_list()):
         return True
     major, minor = torch.cuda.get_device_capability(index)
@@ -36,7 +36,7 @@ def has_kernels_for(index: int) -> bool:
     return any(n <= 10 * major + minor and (kind == "compute" or n // 10 == major) for kind, n in built)
 
 
-def unusable_card() -> str | None:
+def unusable_gpu() -> str | None:
     """For a process in which torch has no GPU: what is amiss, if the machine has one and nobody has hidden it."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
@@ -45,7 +45,7 @@ def unusable_card() -> str | None:
         answer = subprocess.run(query, capture_output=True, text=True, errors="replace", timeout=30, check=False)
     except (OSError, subprocess.TimeoutExpired) as error:
         return _without_driver("there is no nvidia-smi" if isinstance(error, OSError) else "nvidia-smi hangs")
-    if answer.returncode == 6:  # it found no card, as in a job that was given none
+    if answer.returncode == 6:  # it found no GPU, as in a job that was given none
         return None
     said = (answer.stdout or answer.stderr).strip().partition("\n")[0]
     try:
@@ -56,21 +56,21 @@ def unusable_card() -> str | None:
 
 
 def _without_driver(sign: str) -> str | None:
-    def is_card(device: Path) -> bool:
+    def is_gpu(device: Path) -> bool:
         vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))
         return vendor.startswith(NVIDIA) and kind.startswith(DISPLAY_CONTROLLER)
 
-    if not any(map(is_card, PCI_DEVICES.glob("*"))):
+    if not any(map(is_gpu, PCI_DEVICES.glob("*"))):
         return None
     return (
-        f"this machine has an NVIDIA card, but no working driver: {sign}. Install driver {LEAST_DRIVER[13]} or later; "
+        f"this machine has an NVIDIA GPU, but no working driver: {sign}. Install driver {LEAST_DRIVER[13]} or later; "
         "a container needs --gpus or --nv"
     )
 
 
 def _mismatch(name: str, driver: str, capability: float) -> str:
     release, cuda = int(driver.partition(".")[0]), torch.version.cuda
-    card = f"this machine has an NVIDIA card ({name}, driver {driver}), but torch {torch.__version__}"
+    gpu = f"this machine has an NVIDIA GPU ({name}, driver {driver}), but torch {torch.__version__}"
     if cuda is None:
         fault = "was built without CUDA"
     elif release < (needed := LEAST_DRIVER.get(int(cuda.partition(".")[0]), 0)):
@@ -80,12 +80,12 @@ def _mismatch(name: str, driver: str, capability: float) -> str:
     else:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         hint = "its warning says why" if visible is None else f"CUDA_VISIBLE_DEVICES is {visible!r}"
-        return f"{card} cannot reach it, though it suits that driver; {hint}"
+        return f"{gpu} cannot reach it, though it suits that driver; {hint}"
     for version, least_driver, (oldest, newest) in BUILDS:
         if release >= least_driver and oldest <= capability <= newest:
             index = f"https://download.pytorch.org/whl/{version.partition('+')[2]}"
             commands = f"`make install TORCH={version}`, or `pip install torch=={version} --index-url {index}`"
-            return f"{card} {fault}. torch {version} would work: {commands}"
+            return f"{gpu} {fault}. torch {version} would work: {commands}"
     if capability < min(build.capabilities[0] for build in BUILDS):
-        return f"{card} {fault}. The card is too old for any torch from 2.11 on"
-    return f"{card} {fault}. No torch from 2.11 on suits that driver; it must be {LEAST_DRIVER[12]} or later"
+        return f"{gpu} {fault}. The GPU is too old for any torch from 2.11 on"
+    return f"{gpu} {fault}. No torch from 2.11 on suits that driver; it must be {LEAST_DRIVER[12]} or later"

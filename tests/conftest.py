@@ -11,23 +11,23 @@ if not torch.cuda.is_available():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("rehearsal") and not simulated_gpu.is_plugged_in():
-        pytest.skip("needs the pretend card: make rehearse")
+    if item.get_closest_marker("simulated") and not simulated_gpu.is_plugged_in():
+        pytest.skip("needs the simulated GPU: make rehearse")
     if item.get_closest_marker("real_gpu") and (simulated_gpu.is_plugged_in() or not torch.cuda.is_available()):
         pytest.skip("needs a real GPU")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU, or the pretend card: make rehearse")
+        pytest.skip("needs a GPU, or the simulated GPU: make rehearse")
 
 
 @pytest.fixture(scope="session", autouse=True)
 def fault_log(tmp_path_factory):
-    os.environ["REHEARSAL_LOG"] = str(log := tmp_path_factory.mktemp("faults") / "log")
+    os.environ["SIMULATED_LOG"] = str(log := tmp_path_factory.mktemp("faults") / "log")
     return log
 
 
 @pytest.fixture(autouse=True)
 def faults(fault_log):
-    """Takes what the pretend card has found so far, in any process. Whatever is left fails the test."""
+    """Takes what the simulated GPU has found so far, in any process. Whatever is left fails the test."""
 
     def take():
         found = fault_log.read_text() if fault_log.exists() else ""
@@ -58,7 +58,7 @@ def device(request):
 
 
 @pytest.fixture
-def notices():
+def logged():
     """What Patchmill has logged during this test, whether or not a command has set up its own logging."""
     lines, logger = [], logging.getLogger("patchmill")
 

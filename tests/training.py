@@ -23,8 +23,8 @@ ON_CPU = ["--device", "cpu", "--precision", "fp32", "--threads", 1]
 TINY = ["--width", 4, "--identities", 6, "--views", 3, "--confusers", 4, *ON_CPU]
 EXAMPLES = Path(__file__).parent.parent / "examples"
 OWN_NETWORK, OWN_LOSS = f"{EXAMPLES}/own_network.py:residual", f"{EXAMPLES}/own_loss.py:multi_similarity"
-ON_CARD = ["--identities", 4, "--views", 2, "--confusers", 3, "--device", "cuda"]
-"""The full width, on so few patches that the pretend card keeps up."""
+ON_GPU = ["--identities", 4, "--views", 2, "--confusers", 3, "--device", "cuda"]
+"""The full width, on so few patches that the simulated GPU keeps up."""
 
 
 def write_source(path, *, views=(4,) * 30, confusers=20, side=16, boards=1, masked=False, seed=0):

@@ -1,7 +1,8 @@
 """Train a patch descriptor: from files to shards to batches on the GPU to a model."""
 
 import argparse
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Sequence
 from importlib import import_module
 from importlib.metadata import version
 
@@ -30,12 +31,12 @@ COMMANDS = {
 }
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(names: Iterable[str] = COMMANDS) -> argparse.ArgumentParser:
     parser = entry.new_parser("patchmill", __doc__)
     parser.add_argument("--version", action="version", version=f"patchmill {version('patchmill')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, module_name in COMMANDS.items():
-        module = import_module(module_name)
+    for name in names:
+        module = import_module(COMMANDS[name])
         about = module.__doc__ or ""
         module.add_arguments(
             commands.add_parser(name, help=about.partition("\n")[0], description=about, allow_abbrev=False)
@@ -44,4 +45,6 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return entry.run(build_parser(), argv)
+    argv = sys.argv[1:] if argv is None else argv
+    named = COMMANDS.keys() & argv[:1]  # a command loads only its own code
+    return entry.run(build_parser(named or COMMANDS), argv)

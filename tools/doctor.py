@@ -20,7 +20,7 @@ from patchmill.ingest.corpus.manifest import Encoding
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.pipeline.decoders.choice import choose_decoder, open_decoder
 from patchmill.pipeline.devices import HOST, device_name, free_memory
-from patchmill.pipeline.drivers import has_kernels_for, unusable_card
+from patchmill.pipeline.drivers import has_kernels_for, unusable_gpu
 from patchmill.pipeline.stores.choice import choose_store, decoder_for
 from patchmill.tools.bench.storage import corpus_speed, folder_speed
 from patchmill.train.engine import start_device
@@ -38,7 +38,7 @@ def examine(location: Place | None, flags: Mapping[str, Any]) -> dict[str, Any]:
     settings, placement = from_values(flags)
     corpus, device = None if location is None else Corpus(location), start_device(placement)
     return {
-        "cards": _cards(),
+        "cards": _gpus(),
         "versions": versions(),
         "threads": core_limits() | {"torch": torch.get_num_threads(), "loading": default_workers()},
         "memory": {
@@ -57,14 +57,14 @@ def examine(location: Place | None, flags: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _cards() -> dict[str, str] | str:
-    cards = {}
+def _gpus() -> dict[str, str] | str:
+    gpus = {}
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
-        card = torch.cuda.get_device_properties(index)
-        cards[f"cuda:{index}"] = f"{card.name}, sm_{card.major}{card.minor}, {format_bytes(card.total_memory)}"
-    if not any(map(has_kernels_for, range(len(cards)))) and (trouble := unusable_card()):
+        gpu = torch.cuda.get_device_properties(index)
+        gpus[f"cuda:{index}"] = f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {format_bytes(gpu.total_memory)}"
+    if not any(map(has_kernels_for, range(len(gpus)))) and (trouble := unusable_gpu()):
         return f"CANNOT BE USED: {trouble}"
-    return cards or "none"
+    return gpus or "none"
 
 
 def versions() -> dict[str, object]:

@@ -153,7 +153,7 @@ def _self_check(net: DescriptorNet, device: torch.device) -> str | None:
         check = SelfCheck(device, torch.bfloat16, net.channels, net.wrap, net.head)
         if check.has_passed():
             return None
-        with phase("checking the fast path against the reference, once for this card and software", level=logging.INFO):
+        with phase("checking the fast path against the reference, once for this GPU and software", level=logging.INFO):
             return check.run()
-    except Exception as error:  # a card that we have never seen may fail in any way, and the reference may still run
+    except Exception as error:  # a GPU that we have never seen may fail in any way, and the reference may still run
         return f"the fast path's check raised {type(error).__name__}: {error}"

@@ -129,7 +129,7 @@ class Placement(_Checked):
         "auto times them on a GPU, and takes the quickest; compiled is torch.compile",
         choices=("auto", "fast", "reference", "compiled"),
     )
-    recompute: bool = _setting(False, "the fast path in half the memory, as a small card gets it unasked")
+    recompute: bool = _setting(False, "the fast path in half the memory, as a small GPU gets it unasked")
     store: str = _setting("auto", "auto chooses by free memory", choices=("auto", "resident", "mapped", "streamed"))
     memory: str | None = _setting(None, "stream a corpus larger than this, such as 8GB", kind=str, metavar="SIZE")
     decoder: str = _setting(

@@ -14,12 +14,12 @@ LINE_SECONDS = 10.0
 
 class _TimedLines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        notice = "notice: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(f"[{record.relativeCreated / 1000:6.1f} s] {notice}{record.getMessage()}", sys.stderr)
+        warning = "warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(f"[{record.relativeCreated / 1000:6.1f} s] {warning}{record.getMessage()}", sys.stderr)
 
 
 def log_to_stderr() -> None:
-    """For commands. A program that imports Patchmill sees only notices, unless it sets up logging itself."""
+    """For commands. A program that imports Patchmill sees only warnings, unless it sets up logging itself."""
     log.handlers, log.propagate = [_TimedLines()], False
     log.setLevel(logging.INFO)
 

@@ -21,7 +21,7 @@ def decode(data: bytes) -> tuple[str, str | None]:
 
 
 def read_text(path: Path) -> str:
-    """A file in a code page does not say which, so a notice shows how it came out."""
+    """A file in a code page does not say which, so a warning shows how it came out."""
     text, encoding = decode(data) if (data := path.read_bytes()) else ("", None)
     if encoding in CODE_PAGES and (word := re.search(r"[^\x00-\x7f]\w{0,20}", text)):
         log.warning(

@@ -118,7 +118,7 @@ def folders_of(root: Path) -> list[Folder]:
     for folder in walk(root):
         others = [name for name in folder.images if not has_image_suffix(name)] + folder.others
         folders.append(Folder(folder.steps, list(filter(has_image_suffix, folder.images)), others))
-    _notice_unread(root, (folder.path_of(name) for folder in folders for name in folder.others))
+    _warn_of_unread(root, (folder.path_of(name) for folder in folders for name in folder.others))
     return folders
 
 
@@ -135,7 +135,7 @@ def no_photos(path: Path) -> PatchmillError:
     return PatchmillError(f"{path} holds no photos: no JPEG, PNG, TIFF, BMP or PGM files")
 
 
-def _notice_unread(root: Path, names: Iterable[str]) -> None:
+def _warn_of_unread(root: Path, names: Iterable[str]) -> None:
     if unread := [name for name in names if name.lower().endswith(UNREAD_SUFFIXES)]:
         log.warning(f"{root}: left out {some_of(unread)}; to use them, save them as JPEG, PNG or TIFF")
 

@@ -122,7 +122,7 @@ class Part:
     """Each row's own name, where it has one: a path inside the folder `file`, or a member or entry of that file."""
     other_files: Callable[[], Iterable[Path]] = tuple
     """The files besides `file` that pixels or masks are read from."""
-    notices: Sequence[str] = ()
+    warnings: Sequence[str] = ()
     """Choices about its labels that a user may have meant otherwise, each with its flag."""
     held_back: str | None = None
     """An unused column, or a value in one, which suggests that some rows are not for training."""

@@ -53,8 +53,8 @@ class Survey:
 
     def warnings(self) -> list[str]:
         found = [f"{self.source.path}: left out {what}" for what in self.source.left_out]
-        notices = dict.fromkeys(notice for part in self.source.parts for notice in part.notices)
-        found += [f"{self.source.path}: {notice}" for notice in notices]
+        warnings = dict.fromkeys(warning for part in self.source.parts for warning in part.warnings)
+        found += [f"{self.source.path}: {warning}" for warning in warnings]
         if self.unlabelled:
             found.append(
                 f"{self.source.path}: {self.unlabelled:,} rows lack a label or a split, and cannot be ingested"

@@ -138,7 +138,7 @@ def test_a_block_that_inflates_to_too_much_is_refused(dali):
         dali.DaliDecoder(encoding("uint8", codec="lz4"), torch.device("cuda", 0)).send(blocks)
 
 
-def test_damage_surfaces_as_itself(tmp_path, device, notices):
+def test_damage_surfaces_as_itself(tmp_path, device, logged):
     corpus = make_corpus(tmp_path, ingest_with={"compress": "lz4"})
     victim = corpus.index.to_pylist()[11]
     flip_bit(corpus.path / f"{victim['shard']}.tar", victim["pixels_offset"] + 5)
@@ -146,7 +146,7 @@ def test_damage_surfaces_as_itself(tmp_path, device, notices):
     with pytest.raises(DamagedCorpusError, match="fails its checksum"):
         store.fetch(np.array([11]), np.array([0]))
     assert len(store.fetch(np.array([10]), np.array([0])).decode()) == 1
-    assert store.decoder.name == "dali" and "FALLING BACK" not in notices()
+    assert store.decoder.name == "dali" and "FALLING BACK" not in logged()
 
 
 @pytest.mark.parametrize(
@@ -214,22 +214,22 @@ def uninstall_half(monkeypatch, dali):
 @pytest.mark.parametrize(
     ("fault", "told"), [(fuse, "differently from torch"), (starve, "DALI raised"), (uninstall_half, "starting DALI")]
 )
-def test_a_dali_that_fails_its_trial_is_not_used(dali, notices, monkeypatch, fault, told):
+def test_a_dali_that_fails_its_trial_is_not_used(dali, logged, monkeypatch, fault, told):
     fault(monkeypatch, dali)
     assert open_decoder("dali", encoding(), CPU, optional=True).name == "torch"
-    assert "FALLING BACK" in notices() and told in notices()
+    assert "FALLING BACK" in logged() and told in logged()
     with pytest.raises(PatchmillError, match=f"--decoder torch.*{told}"):
         open_decoder("dali", encoding(), CPU)
 
 
-def test_a_later_failure_loses_no_batch(corpus, dali, notices, monkeypatch):
+def test_a_later_failure_loses_no_batch(corpus, dali, logged, monkeypatch):
     lenient, strict = MappedStore(corpus, CPU, "dali", optional=True), MappedStore(corpus, CPU, "dali")
     rows = rows_of(corpus, 20)
     wanted = lenient.fetch(*rows).decode()
     starve(monkeypatch, dali)
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(lambda _: same_bits(lenient.fetch(*rows).decode(), wanted), range(8)))
-    assert notices().count("FALLING BACK") == 1
+    assert logged().count("FALLING BACK") == 1
     with pytest.raises(PatchmillError, match="--decoder dali failed"):
         strict.fetch(*rows)
 

@@ -1,4 +1,4 @@
-"""A card that is there, and a torch that cannot use it. `nvidia-smi` is a script that answers as the real one does."""
+"""A GPU that is there, and a torch that cannot use it. `nvidia-smi` is a script that answers as the real one does."""
 
 import json
 import os
@@ -33,7 +33,7 @@ def machine(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("card", "cuda", "told"),
+    ("gpu", "cuda", "told"),
     [
         ("NVIDIA B200, 570.133.20, 10.0", "13.0", r"B200, driver 570.133.20.*needs driver 580.*TORCH=2.11.0\+cu128"),
         ("NVIDIA H100 80GB HBM3, 535.183.01, 9.0", "13.0", r"torch==2.13.0\+cu126 --index-url \S+/whl/cu126`"),
@@ -43,11 +43,11 @@ def machine(tmp_path, monkeypatch):
         ("NVIDIA H100, 580.65.06, 9.0", "13.0", "cannot reach it, though it suits that driver"),
     ],
 )
-def test_the_driver_and_the_torch_that_would_work_are_named(machine, notices, card, cuda, told):
-    machine(card, cuda=cuda)
+def test_the_driver_and_the_torch_that_would_work_are_named(machine, logged, gpu, cuda, told):
+    machine(gpu, cuda=cuda)
     with pytest.raises(PatchmillError, match=told):
         resolve_device("cuda")
-    assert resolve_device("auto").type == "cpu" and "this machine has an NVIDIA card" in notices()
+    assert resolve_device("auto").type == "cpu" and "this machine has an NVIDIA GPU" in logged()
 
 
 @pytest.mark.parametrize(
@@ -59,19 +59,19 @@ def test_the_driver_and_the_torch_that_would_work_are_named(machine, notices, ca
     ],
 )
 @pytest.mark.parametrize("on_the_bus", [True, False])
-def test_a_card_without_a_driver_is_found_on_the_bus(machine, notices, answer, status, told, on_the_bus):
+def test_a_gpu_without_a_driver_is_found_on_the_bus(machine, logged, answer, status, told, on_the_bus):
     machine(answer, status, on_the_bus=on_the_bus)
     resolve_device("auto")
-    assert ("no working driver" in notices() and told in notices()) if on_the_bus else not notices()
+    assert ("no working driver" in logged() and told in logged()) if on_the_bus else not logged()
 
 
-def test_a_card_that_is_hidden_or_not_the_jobs_is_no_trouble(machine, notices, tmp_path, monkeypatch):
+def test_a_gpu_that_is_hidden_or_not_the_jobs_is_no_trouble(machine, logged, tmp_path, monkeypatch):
     machine("No devices were found", 6)
     resolve_device("auto")
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho NVIDIA B200, 570.1, 10.0\n")
     monkeypatch.setitem(os.environ, "CUDA_VISIBLE_DEVICES", "")
     resolve_device("auto")
-    assert not notices()
+    assert not logged()
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_a_card_that_is_hidden_or_not_the_jobs_is_no_trouble(machine, notices, t
         ((13, 0), "sm_90 compute_120", True),
     ],
 )
-def test_a_card_that_torch_sees_may_still_have_no_kernels(machine, monkeypatch, capability, targets, usable):
+def test_a_gpu_that_torch_sees_may_still_have_no_kernels(machine, monkeypatch, capability, targets, usable):
     machine("NVIDIA X, 580.65.06, {}.{}".format(*capability))
     answers = {"is_available": True, "current_device": 0, "get_device_capability": capability}
     for name, answer in (answers | {"get_arch_list": targets.split()}).items():
@@ -99,6 +99,6 @@ def test_train_and_doctor_say_so(machine, tmp_path, capsys):
     corpus = make_corpus(tmp_path).path
     machine("NVIDIA B200, 570.133.20, 10.0", cuda=None)
     assert patchmill("train", corpus, "--out", tmp_path / "run", *TINY, "--device", "auto", "--steps", 1) == 0
-    assert "notice: device auto: chose cpu" in (said := capsys.readouterr().err) and "2.11.0+cu128 would work" in said
+    assert "warning: device auto: chose cpu" in (said := capsys.readouterr().err) and "2.11.0+cu128 would work" in said
     assert patchmill("doctor", corpus, "--json") == 0
-    assert json.loads(capsys.readouterr().out)["cards"].startswith("CANNOT BE USED: this machine has an NVIDIA card")
+    assert json.loads(capsys.readouterr().out)["cards"].startswith("CANNOT BE USED: this machine has an NVIDIA GPU")

@@ -1,4 +1,4 @@
-"""With this folder on PYTHONPATH, every Python process that imports torch finds the pretend card, subprocesses too."""
+"""With this folder on PYTHONPATH, every Python process that imports torch finds the simulated GPU, subprocesses too."""
 
 import os
 

@@ -1,10 +1,10 @@
-"""Each fault that the pretend card is there to find, planted in a real run, ends that run."""
+"""Each fault that the simulated GPU is there to find, planted in a real run, ends that run."""
 
 import pytest
 import torch
-from training import ON_CARD, make_corpus, patchmill
+from training import ON_GPU, make_corpus, patchmill
 
-pytestmark = [pytest.mark.gpu, pytest.mark.rehearsal]
+pytestmark = [pytest.mark.gpu, pytest.mark.simulated]
 
 
 @pytest.fixture(scope="module")
@@ -79,15 +79,15 @@ def each_step_read_at_once(patch):
         (the_loss_read_before_it_arrives, "race: the host reads a non_blocking copy"),
         (a_stand_in_for_the_convolutions_input, "hidden copy: convolution_backward lays out the gradient"),
         (maps_laid_out_channels_first, "hidden copy: clone turns"),
-        (a_norm_read_on_the_host, "host sync: step 3 leaves the card idle, by _local_scalar_dense"),
-        (labels_uploaded_with_a_wait, "host sync: step 3 leaves the card idle, by a blocking upload"),
-        (each_step_read_at_once, "host sync: step 3 leaves the card idle, by waiting for the newest event"),
+        (a_norm_read_on_the_host, "host sync: step 3 leaves the GPU idle, by _local_scalar_dense"),
+        (labels_uploaded_with_a_wait, "host sync: step 3 leaves the GPU idle, by a blocking upload"),
+        (each_step_read_at_once, "host sync: step 3 leaves the GPU idle, by waiting for the newest event"),
     ],
 )
 def test_a_planted_bug_is_found(corpus, tmp_path, monkeypatch, faults, plant, found):
     plant(monkeypatch.setattr)
     with pytest.raises(RuntimeError, match=found):
-        patchmill("train", corpus, "--out", tmp_path, *ON_CARD, "--steps", 4, "--store", "mapped", "--kernels", "fast")
+        patchmill("train", corpus, "--out", tmp_path, *ON_GPU, "--steps", 4, "--store", "mapped", "--kernels", "fast")
     assert found in faults()
 
 
@@ -97,7 +97,7 @@ def test_a_fault_that_is_caught_is_still_on_record(faults):
     assert "mixed devices" in (found := faults()) and "test_planted_bugs.py" in found
 
 
-def test_the_card_runs_out_of_memory():
+def test_the_gpu_runs_out_of_memory():
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_allocated() + 2**20) / torch.cuda.mem_get_info()[1])
     try:
         for _ in range(3):  # each is freed before the next
@@ -117,6 +117,6 @@ def test_a_step_launches_no_more_than_it_did(corpus, tmp_path, preset, most):
         launches.clear()
         flags = "--preset", preset, "--steps", steps, "--validate-every", 0, "--store", "mapped"
         flags += "--kernels", "fast" if preset in ("recipe", "best") else "reference"
-        assert patchmill("train", corpus, "--out", tmp_path / str(len(counts)), *ON_CARD, *flags) == 0
+        assert patchmill("train", corpus, "--out", tmp_path / str(len(counts)), *ON_GPU, *flags) == 0
         counts.append(launches.total())
     assert 0.9 * most < counts[2] - counts[1] <= most

@@ -1,4 +1,4 @@
-"""The acceptance run must not fail on a slip of its own when a card arrives."""
+"""The acceptance run must not fail on a slip of its own when a GPU arrives."""
 
 import json
 import subprocess

@@ -52,13 +52,13 @@ def test_the_whole_split_is_scored_unless_a_sample_is_asked_for(folder, scores):
     assert np.mean([board["map"] for board in whole["boards"].values()]) == pytest.approx(whole["map"])
 
 
-def test_a_long_evaluation_is_announced(folder, scores, monkeypatch, notices):
+def test_a_long_evaluation_is_announced(folder, scores, monkeypatch, logged):
     monkeypatch.setattr(evaluation, "FEW_PATCHES", 0)
     scores("pixels", folder / "corpus", "--split", "train")
-    assert "--patches" not in notices()
+    assert "--patches" not in logged()
     monkeypatch.setattr(evaluation, "LONG_SECONDS", 0)
     scores("pixels", folder / "corpus", "--split", "train")
-    assert "152 patches and 20,064 pairs will take roughly" in notices() and "--patches N" in notices()
+    assert "152 patches and 20,064 pairs will take roughly" in logged() and "--patches N" in logged()
 
 
 def test_a_diverged_model_is_refused(folder, tmp_path, capsys):

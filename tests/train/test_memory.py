@@ -7,7 +7,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 from allocator import Trace
-from training import ON_CARD, make_corpus, patchmill, trainer_for
+from training import ON_GPU, make_corpus, patchmill, trainer_for
 
 pytest.importorskip("triton")
 
@@ -23,7 +23,7 @@ from patchmill.train.memory import GIB, WORKSPACE, Footprint, MemoryEstimate
 from patchmill.train.network.making import new_network
 from patchmill.train.settings import PRESETS, Placement, Settings, layered
 
-META, CARD = torch.device("meta"), torch.device("cuda", 0)
+META, GPU = torch.device("meta"), torch.device("cuda", 0)
 
 
 def estimate_of(settings, channels, fast, recompute):
@@ -98,18 +98,18 @@ def test_the_model_allocator_strands_memory_between_live_tensors():
 
 @pytest.fixture
 def fit_on(monkeypatch):
-    monkeypatch.setattr(plan, "device_name", lambda _: "the card")
+    monkeypatch.setattr(plan, "device_name", lambda _: "the GPU")
 
     def fit(gib, **placement):
         monkeypatch.setattr(plan, "free_memory", lambda _: int(gib * GIB))
-        monkeypatch.setattr(plan, "choose_engine", lambda net, *_: Engine(net, CARD, torch.bfloat16, True))
+        monkeypatch.setattr(plan, "choose_engine", lambda net, *_: Engine(net, GPU, torch.bfloat16, True))
         net = new_network(Settings(), 1, (64, 64))
-        return plan.make_plan(net, None, Settings(), Placement(**placement), CARD).accepted().engine
+        return plan.make_plan(net, None, Settings(), Placement(**placement), GPU).accepted().engine
 
     return fit
 
 
-def test_a_small_card_gets_the_whole_batch_by_recomputing_and_a_smaller_one_a_refusal(fit_on):
+def test_a_small_gpu_gets_the_whole_batch_by_recomputing_and_a_smaller_one_a_refusal(fit_on):
     assert fit_on(7).recompute and not fit_on(15).recompute
     with pytest.raises(PatchmillError, match=r"needs about 6\.4 GiB .* 5\.9 GiB free. This would fit: --identities"):
         fit_on(5.9)
@@ -122,13 +122,13 @@ def test_dali_counts_where_it_is_asked_for(fit_on):
 
 
 @pytest.mark.gpu
-def test_a_cap_on_the_process_counts_as_the_cards_size():
-    held = torch.cuda.memory_allocated(CARD)
-    torch.cuda.set_per_process_memory_fraction((held + GIB) / torch.cuda.mem_get_info(CARD)[1], CARD)
+def test_a_cap_on_the_process_counts_as_the_gpus_size():
+    held = torch.cuda.memory_allocated(GPU)
+    torch.cuda.set_per_process_memory_fraction((held + GIB) / torch.cuda.mem_get_info(GPU)[1], GPU)
     try:
-        assert free_memory(CARD) == pytest.approx(GIB, rel=0.01)
+        assert free_memory(GPU) == pytest.approx(GIB, rel=0.01)
     finally:
-        torch.cuda.set_per_process_memory_fraction(1.0, CARD)
+        torch.cuda.set_per_process_memory_fraction(1.0, GPU)
 
 
 @pytest.mark.gpu
@@ -157,7 +157,7 @@ def test_the_advice_on_running_out_names_only_what_is_not_in_force(tmp_path, mon
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(Trainer, "step", take_a_terabyte)
-    assert patchmill("train", make_corpus(tmp_path, side=64).path, "--out", tmp_path / "run", *ON_CARD, *flags) == 2
+    assert patchmill("train", make_corpus(tmp_path, side=64).path, "--out", tmp_path / "run", *ON_GPU, *flags) == 2
     message = capsys.readouterr().err.splitlines()[-1]
     assert "ran out of memory" in message and "a smaller batch" in message
     assert set(re.findall(r"--\w+(?: (?!or\b)\w+)?", message)) == advice

@@ -1,4 +1,4 @@
-"""The commands' CUDA branches. Under the pretend card, any fault that it finds on the way fails the test too."""
+"""The commands' CUDA branches. Under the simulated GPU, any fault that it finds on the way fails the test too."""
 
 import json
 import shutil
@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from training import ON_CARD, assert_same_run, make_corpus, metrics, patchmill, start_training, write_source
+from training import ON_GPU, assert_same_run, make_corpus, metrics, patchmill, start_training, write_source
 
 from patchmill.ingest import ingest
 from patchmill.train import load_model
@@ -31,7 +31,7 @@ def run(folder):
     """Unvalidated, so that `export` has to compute its threshold."""
     ingest(folder / "train.h5", folder / "val", split="val")
     flags = "--steps", 12, "--validate-every", 0, "--learning-rate", 1e-5  # BatchNorm's statistics settle
-    assert patchmill("train", folder / "corpus", "--out", folder / "run", *ON_CARD, *flags) == 0
+    assert patchmill("train", folder / "corpus", "--out", folder / "run", *ON_GPU, *flags) == 0
     return folder / "run"
 
 
@@ -56,7 +56,7 @@ def run(folder):
 )
 def test_each_preset_trains(folder, tmp_path, capsys, corpus, flags, path):
     flags = *flags, "--kernels", "fast" if path == "fast path" else "auto"
-    assert patchmill("train", folder / corpus, "--out", tmp_path, *ON_CARD, *STEADY, *flags) == 0
+    assert patchmill("train", folder / corpus, "--out", tmp_path, *ON_GPU, *STEADY, *flags) == 0
     *steps, validation = metrics(tmp_path)
     assert f"running the {path}" in capsys.readouterr().err
     assert [line["gradient_norm"] > 0 for line in steps] == [True] * 4 and 0 <= validation["top1"] <= 1
@@ -66,7 +66,7 @@ def test_each_preset_trains(folder, tmp_path, capsys, corpus, flags, path):
 def test_each_store_and_decoder_gives_the_same_run(folder, tmp_path, corpus):
     routes = [("resident", "torch"), *((store, by) for store in ("mapped", "streamed") for by in ("torch", "dali"))]
     for store, decoder in routes:
-        flags = *ON_CARD, *STEADY, "--width", 2, "--store", store, "--decoder", decoder
+        flags = *ON_GPU, *STEADY, "--width", 2, "--store", store, "--decoder", decoder
         with torch.backends.cudnn.flags(enabled=True, deterministic=True):
             assert patchmill("train", folder / corpus, "--out", tmp_path / f"{store}-{decoder}", *flags) == 0
         ours, theirs = (metrics(tmp_path / name)[0]["loss"] for name in (f"{store}-{decoder}", "resident-torch"))
@@ -75,7 +75,7 @@ def test_each_store_and_decoder_gives_the_same_run(folder, tmp_path, corpus):
 
 @pytest.mark.parametrize("kernels", ["fast", pytest.param("reference", marks=pytest.mark.slow)])
 def test_a_deterministic_run_resumes_to_the_bit(folder, tmp_path, kernels):
-    flags = folder / "masked/corpus", *ON_CARD, "--preset", "best", "--steps", 6, "--checkpoint-every", 3
+    flags = folder / "masked/corpus", *ON_GPU, "--preset", "best", "--steps", 6, "--checkpoint-every", 3
     flags += "--deterministic", "--kernels", kernels, *["--width", 4] * (kernels == "reference")
     with start_training(*flags, "--out", tmp_path / "whole") as whole:
         assert "training for 6 steps" in whole.communicate()[1] and whole.returncode == 0
@@ -102,11 +102,11 @@ def test_embed_agrees_with_the_cpus(folder, run, tmp_path, source):
     assert (ours @ theirs.T).argmax(1).tolist() == list(range(140)) and (ours * theirs).sum(1).min() > 0.99
 
 
-def test_export_computes_its_threshold_on_the_card(folder, tmp_path, capsys):
+def test_export_computes_its_threshold_on_the_gpu(folder, tmp_path, capsys):
     write_source(tmp_path / "val.h5", side=64, masked=True, seed=1)
     corpus = ingest([folder / "train.h5", tmp_path / "val.h5"], tmp_path / "c")
     flags = "--steps", 2, "--validate-every", 0
-    assert patchmill("train", corpus.path, "--out", tmp_path / "run", *ON_CARD, *flags) == 0
+    assert patchmill("train", corpus.path, "--out", tmp_path / "run", *ON_GPU, *flags) == 0
     capsys.readouterr()
     assert patchmill("export", tmp_path / "run", "--out", tmp_path / "model.onnx", "--device", "cuda") == 0
     said = capsys.readouterr()
@@ -117,7 +117,7 @@ def test_export_computes_its_threshold_on_the_card(folder, tmp_path, capsys):
     np.testing.assert_allclose(found, wanted.detach(), atol=1e-4)
 
 
-def test_doctor_foretells_a_small_card(folder, capsys, monkeypatch):
+def test_doctor_foretells_a_small_gpu(folder, capsys, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _=None: (int(7.3 * 2**30), 8 * 2**30))
     monkeypatch.chdir(folder)
     assert patchmill("doctor", "--json") == 0

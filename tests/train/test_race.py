@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from training import ON_CARD, make_corpus, patchmill
+from training import ON_GPU, make_corpus, patchmill
 
 from patchmill.train import race
 from patchmill.train.network.making import new_network
@@ -63,9 +63,9 @@ def test_the_quickest_wins_and_is_remembered(choose, quickest):
     assert choose(10**5, seconds, width=4)[1] == list(H100)
 
 
-def test_a_way_that_fails_is_left_out_and_tried_again_next_time(choose, notices):
+def test_a_way_that_fails_is_left_out_and_tried_again_next_time(choose, logged):
     assert choose(10**5, {"reference": 0.1, "compiled": 0.08}) == ("compiled", list(H100))
-    assert "leaves out the fast path" in notices()
+    assert "leaves out the fast path" in logged()
     assert choose(10**5) == ("fast", ["fast"])
 
 
@@ -77,7 +77,7 @@ def test_a_damaged_record_is_timed_again(choose, tmp_path):
 
 
 @pytest.mark.parametrize(("factor", "passes"), [(1, True), (1.6, False)])
-def test_a_compiled_step_must_give_the_references_gradient(monkeypatch, notices, factor, passes):
+def test_a_compiled_step_must_give_the_references_gradient(monkeypatch, logged, factor, passes):
     def miscompile(function, **_):
         return lambda *arguments: (loss := function(*arguments)) * factor - loss.detach() * (factor - 1)
 
@@ -85,13 +85,13 @@ def test_a_compiled_step_must_give_the_references_gradient(monkeypatch, notices,
     trial = race_of(dropout=0.1)
     before = {name: value.clone() for name, value in trial.net.state_dict().items()}
     assert trial.time("compiled") == passes == ("compiled" in race_of(dropout=0.1).seconds)
-    assert ("its gradient is off by 0.6" in notices()) != passes
+    assert ("its gradient is off by 0.6" in logged()) != passes
     torch.testing.assert_close(trial.net.state_dict(), before, atol=0, rtol=0)
 
 
 @pytest.mark.gpu
 def test_a_long_run_times_each_way_once(tmp_path, capsys):
-    flags = make_corpus(tmp_path).path, "--out", tmp_path / "run", *ON_CARD, "--preset", "tiny", "--steps", 10**8
+    flags = make_corpus(tmp_path).path, "--out", tmp_path / "run", *ON_GPU, "--preset", "tiny", "--steps", 10**8
     for first in True, False:
         assert patchmill("train", *flags, "--time-limit", "1s") == 75
         said = capsys.readouterr().err

@@ -157,7 +157,7 @@ def test_other_patch_sizes_train(tmp_path, side, flags):
     assert metrics(tmp_path / "run")[0]["loss"] > 0 and load_model(tmp_path / "run").size == (side, side)
 
 
-def test_presets_combine_and_one_for_another_geometry_gets_a_notice(corpus, tmp_path, capsys):
+def test_presets_combine_and_one_for_another_geometry_gets_a_warning(corpus, tmp_path, capsys):
     assert patchmill("train", corpus, "--out", tmp_path, "--preset", "cartesian", "--preset", "cpu", "--steps", 1) == 0
     assert "are for Cartesian patches, but the corpus is marked log-polar" in capsys.readouterr().err
     assert (load_model(tmp_path).width, load_model(tmp_path).head) == (8, "grid")

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from training import ON_CARD, TINY, make_corpus, make_tracked_corpus, metrics, patchmill
+from training import ON_GPU, TINY, make_corpus, make_tracked_corpus, metrics, patchmill
 
 from patchmill.pipeline import Batches
 from patchmill.pipeline.augment import AUGMENTATIONS, Augmenter
@@ -103,8 +103,8 @@ def test_augmentation_takes_the_corpus_radii(corpus, tmp_path):
 
 
 @pytest.mark.gpu
-def test_it_trains_on_a_card(corpus, tmp_path):
-    flags = *ON_CARD, "--preset", "compact", "--loss", "reference", "--steps", 4
+def test_it_trains_on_a_gpu(corpus, tmp_path):
+    flags = *ON_GPU, "--preset", "compact", "--loss", "reference", "--steps", 4
     assert patchmill("train", corpus.path, "--out", tmp_path, *flags) == 0
     assert patchmill("eval", tmp_path, corpus.path, "--threshold", 0.5) == 0
     assert 0 < metrics(tmp_path)[-1]["top1"] <= 1

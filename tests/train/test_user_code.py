@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from training import ON_CARD, OWN_LOSS, OWN_NETWORK, TINY, assert_same_run, make_corpus, metrics, patchmill
+from training import ON_GPU, OWN_LOSS, OWN_NETWORK, TINY, assert_same_run, make_corpus, metrics, patchmill
 
 from patchmill.ingest import Corpus
 from patchmill.train import load_model
@@ -168,15 +168,15 @@ def test_code_as_people_write_it_trains(train_with, tmp_path, flags):
 
 
 @pytest.mark.gpu
-def test_it_trains_on_a_card_beside_the_fast_path(tmp_path, capsys):
-    """In float32, where its layout costs no copies. That is its author's choice, and the rehearsal would object."""
+def test_it_trains_on_a_gpu_beside_the_fast_path(tmp_path, capsys):
+    """In float32, where its layout costs no copies. That is its author's choice, and the simulated GPU would object."""
     corpus = make_corpus(tmp_path, side=64).path
     assert (
-        patchmill("train", corpus, "--out", tmp_path / "run", *ON_CARD, *NETWORK, "--steps", 2, "--precision", "fp32")
+        patchmill("train", corpus, "--out", tmp_path / "run", *ON_GPU, *NETWORK, "--steps", 2, "--precision", "fp32")
         == 0
     )
     assert "running the reference network" in capsys.readouterr().err
-    assert patchmill("train", corpus, "--out", tmp_path / "fast", *ON_CARD, *NETWORK, "--kernels", "fast") == 2
+    assert patchmill("train", corpus, "--out", tmp_path / "fast", *ON_GPU, *NETWORK, "--kernels", "fast") == 2
     assert "the fast path is for Patchmill's own network" in capsys.readouterr().err
     assert patchmill("embed", tmp_path / "run", corpus, "--out", tmp_path / "d.npy", *NETWORK) == 0
     assert np.linalg.norm(np.load(tmp_path / "d.npy"), axis=1) == pytest.approx(1, abs=1e-5)

@@ -1,4 +1,4 @@
-"""Put this machine's card to the test, or measure a step, learning, inference, photos, the loader or ingest."""
+"""Put this machine's GPU to the test, or measure a step, learning, inference, photos, the loader or ingest."""
 
 import argparse
 import json
@@ -10,7 +10,6 @@ from patchmill.ingest.base.environment import byte_size
 from patchmill.ingest.base.url import place_of
 from patchmill.ingest.base.wording import outline
 from patchmill.tools.bench import ingest as ingest_speed
-from patchmill.tools.bench.card import command as card
 from patchmill.train.settings import PRESETS, add_flags
 
 
@@ -27,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add(
             "card",
             "card.command",
-            "the acceptance run: whether training is right on this card, and how fast; exits 1 if not",
+            "the acceptance run: whether training is right on this GPU, and how fast; exits 1 if not",
         )
     )
     step = add(

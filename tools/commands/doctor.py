@@ -1,4 +1,4 @@
-"""Report this machine's card, libraries, limits, caches and storage, and how a run would use them."""
+"""Report this machine's GPU, libraries, limits, caches and storage, and how a run would use them."""
 
 import argparse
 import json

@@ -11,7 +11,7 @@ from patchmill.train.evaluate.describer import Describer
 from patchmill.train.evaluate.evaluation import engine_of
 from patchmill.train.evaluate.files import array_describer, onnx_describer
 from patchmill.train.evaluate.holdout import EvalSet
-from patchmill.train.evaluate.validation import notice_masks
+from patchmill.train.evaluate.validation import warn_of_masks
 from patchmill.train.export.onnx_model import is_onnx
 from patchmill.train.run.checkpoint import Checkpoint, choose
 from patchmill.train.run.folder import RUN
@@ -51,7 +51,7 @@ class Model:
             log.warning(f"{self.path} learnt on patches with the radii {tuple(theirs)}, but these have {corpus.radii}")
         engine = engine_of(self.checkpoint, placement, self.network_among(networks))
         if self.checkpoint.settings.masks == "use":
-            notice_masks(engine, corpus.channels == 2)
+            warn_of_masks(engine, corpus.channels == 2)
         uses_masks = engine.net.channels == corpus.channels == 2
         return Describer.network(engine, corpus), Describer.network(engine, corpus, masks=False) if uses_masks else None
 

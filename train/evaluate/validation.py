@@ -54,7 +54,7 @@ def describe(engine: Engine, patches: Tensor) -> Tensor:
     return engine(with_channels(patches, engine.net.channels))
 
 
-def notice_masks(engine: Engine, masked: bool) -> None:
+def warn_of_masks(engine: Engine, masked: bool) -> None:
     if masked and engine.net.channels == 1:
         log.warning("the model was trained without masks, so these patches' masks are ignored")
 

@@ -16,21 +16,21 @@ from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.corpus.reading import Corpus, Indices
 from patchmill.ingest.sources.source import Source
 from patchmill.train.engine import Engine
-from patchmill.train.evaluate.validation import describe, notice_masks
+from patchmill.train.evaluate.validation import describe, warn_of_masks
 from patchmill.train.export.chunks import Chunk, corpus_chunks, source_chunks
 from patchmill.train.network.folding import fold
 
 
 def embed_source(engine: Engine, source: Source, out: Path, *, resize: bool, skip_bad: bool) -> int:
     """Write a .npy with a row for each patch in the source's order, then one for each confuser. Returns the rows."""
-    notice_masks(engine, any(part.masked for part in source.parts))
+    warn_of_masks(engine, any(part.masked for part in source.parts))
     chunks = source_chunks(source, engine.net.size, _chunk(engine), engine.device, resize=resize, skip_bad=skip_bad)
     return _embed(engine, chunks, sum(part.rows for part in source.parts), out)
 
 
 def embed_corpus(engine: Engine, corpus: Corpus, patches: Indices, out: Path) -> int:
     """Write a .npy with a row for each of these rows of `patch_index`. Returns the rows."""
-    notice_masks(engine, corpus.channels == 2)
+    warn_of_masks(engine, corpus.channels == 2)
     return _embed(engine, corpus_chunks(corpus, patches, _chunk(engine), engine.device), len(patches), out)
 
 

@@ -1,4 +1,4 @@
-"""The fast path proves itself once on each kind of card and version of the software, and remembers that it did."""
+"""The fast path proves itself once on each kind of GPU and version of the software, and remembers that it did."""
 
 import json
 from collections.abc import Iterator
@@ -53,7 +53,7 @@ class SelfCheck:
         except IsolatedError as error:
             return f"its check {error}"
         if comparisons is None:
-            log.warning("the card takes no second process, so the check runs in this one, and a crash would end it")
+            log.warning("the GPU takes no second process, so the check runs in this one, and a crash would end it")
             comparisons = list(self.compare())
             torch.cuda.empty_cache()
         return self.judge(comparisons)
@@ -85,7 +85,7 @@ class SelfCheck:
         return None
 
     def _compare_if_admitted(self) -> list[Comparison] | None:
-        """A card in exclusive mode, as some clusters have them, serves only the process that came first."""
+        """A GPU in exclusive mode, as some clusters have them, serves only the process that came first."""
         try:
             if self.device.type == "cuda":
                 torch.cuda.set_device(self.device)

@@ -122,7 +122,7 @@ def _part(container: Container, pick: Pick, axes: Axes, options: ReadOptions) ->
         pieces=pieces,
         split=rows.split or pick.split,
         other_files=lambda: companions,
-        notices=[*rows.notices, *[passed_over] * bool(pick.rivals), *([views] if views and rows.labels else [])],
+        warnings=[*rows.warnings, *[passed_over] * bool(pick.rivals), *([views] if views and rows.labels else [])],
         held_back=rows.held_back,
         boards=rows.boards,
         remedy_unlabelled=views or NAME_THE_LABELS,

@@ -79,8 +79,8 @@ def _sequence(file: OpenFile, group: Group) -> TrackSequence:
 def _with_angles(part: Part, tracks: Group) -> Part:
     """Each patch names its frame, and a table in any order gives each frame's angle."""
     if absent := [key for key in ANGLE_KEYS if key not in tracks.members]:
-        notice = f"some sequences have view_angles but no {' or '.join(absent)}, so their angles are unknown"
-        return part if "view_angles" in absent else replace(part, notices=[*part.notices, notice])
+        warning = f"some sequences have view_angles but no {' or '.join(absent)}, so their angles are unknown"
+        return part if "view_angles" in absent else replace(part, warnings=[*part.warnings, warning])
     nodes = [tracks.members[key] for key in ANGLE_KEYS]
     frames, known, angles = (_numbers(part.file, node) for node in nodes)
     if (len(frames), len(known)) != (part.rows, len(angles)):
@@ -97,8 +97,8 @@ def _with_angles(part: Part, tracks: Group) -> Part:
 
     found, of_rows = np.isin(frames, distinct), np.full(part.rows, np.nan, np.float32)
     of_rows[found] = angles[first][np.searchsorted(distinct, frames[found])]
-    notice = "some patches name a frame that homography_frame_ids lacks, so their angles are unknown"
-    return replace(part, angles=of_rows, notices=part.notices if found.all() else [*part.notices, notice])
+    warning = "some patches name a frame that homography_frame_ids lacks, so their angles are unknown"
+    return replace(part, angles=of_rows, warnings=part.warnings if found.all() else [*part.warnings, warning])
 
 
 def _numbers(path: Path, node: Node) -> NDArray[Any]:

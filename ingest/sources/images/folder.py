@@ -195,7 +195,7 @@ def _part(path: Path, run: Sequence[_Placed], images: ImageFiles, levels: Sequen
         read=images.read,
         names=[printable(name) for name in images.names],
         other_files=images.files,
-        notices=[f"the images are large for patches. {CUT_PHOTOS}"] * (max(overall.shape) > _LARGEST_USUAL_PATCH),
+        warnings=[f"the images are large for patches. {CUT_PHOTOS}"] * (max(overall.shape) > _LARGEST_USUAL_PATCH),
         remedy_unlabelled=f"put each identity's images into a folder of its own. {CUT_PHOTOS}",
     )
 

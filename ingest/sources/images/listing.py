@@ -101,7 +101,7 @@ def open_source(path: Path, options: ReadOptions) -> Source:
                 split=rows.split,
                 names=portable(names, path.parent),
                 other_files=images.files,
-                notices=rows.notices,
+                warnings=rows.warnings,
                 held_back=rows.held_back,
                 boards=rows.boards,
             )

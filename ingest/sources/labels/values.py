@@ -25,7 +25,7 @@ CONFUSER_NAMES = ("-1", "confuser", "confusers")
 _INVISIBLE = re.compile("[\u200b-\u200d\u2060\ufeff]")
 _YES = {"1", "1.0", "true", "t", "yes", "y", "x", "confuser"}
 NO = {"0", "0.0", "false", "f", "no", "n", "", "none", "nan"}
-_NEGATIVE_NOTICES = {
+_NEGATIVE_WARNINGS = {
     True: "labels below -1 are taken as confusers; --negative-labels identities keeps them, and "
     f"--confusers-key {NO_CONFUSERS} keeps -1 too",
     False: "labels below -1 are taken as identities; --negative-labels confusers makes confusers of them",
@@ -73,7 +73,7 @@ class RowLabels:
     faults: dict[int, str]
     """By row, in order."""
     reading: Sequence[str]
-    notices: Sequence[str]
+    warnings: Sequence[str]
     held_back: str | None = None
     boards: Labels | None = None
     """The board of each confuser whose label names one."""
@@ -108,7 +108,7 @@ def label_rows(
     empty, confuser = np.zeros((2, rows), bool)
     for column, values in zip(labels, fields, strict=True):
         empty |= column.where(None in value for value in values)
-    marks, notices, keys = [], [], [column.key for column in labels]
+    marks, warnings, keys = [], [], [column.key for column in labels]
     for flag in flags:
         confuser |= empty if flag.key in keys else flag.where(flag.meanings(_is_set, locate))
         marks.append("an empty label" if flag.key in keys else f"a true {flag.key}")
@@ -122,7 +122,7 @@ def label_rows(
         confuser |= below & taken
         marks.append("a negative label" if taken else "a label of -1")
         if options.negative_labels is None and below.any():
-            notices.append(_NEGATIVE_NOTICES[taken])
+            warnings.append(_NEGATIVE_WARNINGS[taken])
 
     remedy = f"fill it in, or if empty labels mark confusers, say --confusers-key {''.join(keys[-1:])}"
     faults = dict.fromkeys(np.flatnonzero(empty & ~confuser).tolist(), f"its label is empty; {remedy}")
@@ -134,7 +134,7 @@ def label_rows(
         splits = np.array([name or "train" for name in names], object)[split.codes].tolist()
 
     if not labels and not confuser.all():
-        return RowLabels(None, splits, dict(sorted(faults.items())), [], notices)
+        return RowLabels(None, splits, dict(sorted(faults.items())), [], warnings)
     confuser[list(faults)] = True
     found = _identities(labels, fields, confuser, len(faults))
     reading = [f"confusers: {found.confuser_count:,}, marked by {' or '.join(marks) or 'nothing'} (--confusers-key)"]
@@ -144,7 +144,7 @@ def label_rows(
         row = min(faults)
         reading.append(f"rows that cannot be taken: {len(faults):,}, the first being {locate(row)}: {faults[row]}")
     boards = _boards_of_confusers(labels, fields, confuser)
-    return RowLabels(found, splits, dict(sorted(faults.items())), reading, notices, boards=boards)
+    return RowLabels(found, splits, dict(sorted(faults.items())), reading, warnings, boards=boards)
 
 
 def _boards_of_confusers(

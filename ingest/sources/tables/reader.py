@@ -89,7 +89,7 @@ def open_source(path: Path, options: ReadOptions) -> Source:
         masked=preview.masked or mask is not None,
         read=patches.read,
         split=rows.split,
-        notices=rows.notices,
+        warnings=rows.warnings,
         held_back=rows.held_back,
         boards=rows.boards,
     )

@@ -118,7 +118,7 @@ def open_source(path: Path, options: ReadOptions) -> Source:
         read=_Patches(path, spans, columns[mask].spans[taken] if mask else None, layout, rows).read,
         split=rows.split,
         names=names,
-        notices=rows.notices,
+        warnings=rows.warnings,
         held_back=rows.held_back,
         boards=rows.boards,
         remedy_unlabelled=dots or (NAME_THE_LABELS if index.fields else _ONLY_PATCHES),

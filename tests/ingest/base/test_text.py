@@ -32,7 +32,7 @@ def test_windows_1252_is_never_taken_for_another_code_page(tmp_path, word):
 
 
 @pytest.mark.parametrize(("word", "encoding"), [("доска", "cp1251"), ("Łódź", "cp1250"), ("基板", "cp932")])
-def test_other_code_pages_get_a_notice(tmp_path, caplog, word, encoding):
+def test_other_code_pages_get_a_warning(tmp_path, caplog, word, encoding):
     for text in texts(word):
         caplog.clear()
         read(tmp_path, text.encode(encoding))

@@ -57,10 +57,10 @@ def test_any_composite_label_has_a_board_and_other_rows_keep_their_own_split(tmp
     assert_faithful(corpus, source)
 
 
-def test_confusers_follow_the_board_that_they_name_or_else_stay(tmp_path, notices):
+def test_confusers_follow_the_board_that_they_name_or_else_stay(tmp_path, logged):
     source = save_blobs(tmp_path / "a.h5")
     assert confusers_by_split(ingest(source, tmp_path / "one", val_boards="b1")) == {"train": 5, "val": 0}
-    assert "5 confusers name no board" in notices()
+    assert "5 confusers name no board" in logged()
     with h5py.File(source, "a") as file:
         file["confuser_board_uid"] = ["b1", "b0", "b1", "", "b1"]
     corpus = ingest(source, tmp_path / "two", val_boards="b1")
@@ -86,7 +86,7 @@ def test_an_append_holds_out_new_boards_but_moves_none(tmp_path):
     assert boards_by_split(ingest(clips, out, append=True, test_boards="1e5")) == {"train": {"007"}, "test": {"1e5"}}
 
 
-def test_views_that_are_parted_from_their_references_are_pointed_out(tmp_path, notices):
+def test_views_that_are_parted_from_their_references_are_pointed_out(tmp_path, logged):
     sources = save_tracks(tmp_path / "a.tracks", REFERENCES), save_tracks(tmp_path / "val.tracks", CLIPS)
     ingest(sources, tmp_path / "corpus")
-    assert "the boards 007, 1e5 lie in several splits" in notices()
+    assert "the boards 007, 1e5 lie in several splits" in logged()

@@ -82,11 +82,11 @@ def test_folders_name_splits_and_photos_do_not(tmp_path):
         (lambda folder: Room().project(folder, "txt"), "log-polar"),
     ],
 )
-def test_an_identitys_views_show_the_same_spot(tmp_path, make, geometry, notices):
+def test_an_identitys_views_show_the_same_spot(tmp_path, make, geometry, logged):
     corpus = cut(make(tmp_path / "scene"), "--out", tmp_path / "corpus", "--geometry", geometry)
     assert len(corpus.identities()) >= 30 and corpus.log_polar == (geometry == "log-polar")
     assert top1(corpus) > 0.7
-    assert "validation must share it" in notices()
+    assert "validation must share it" in logged()
 
 
 def test_a_models_scales_are_found_even_where_sift_finds_nothing(tmp_path, monkeypatch):
@@ -147,13 +147,13 @@ def test_an_append_cuts_only_what_is_new_and_as_the_corpus_was_cut(tmp_path, cap
     assert boards(cut(source / "photo 1.png", "--out", out, "--overwrite")) == {"photo 1.png"}
 
 
-def test_an_append_never_puts_a_board_of_val_into_train(tmp_path, notices):
+def test_an_append_never_puts_a_board_of_val_into_train(tmp_path, logged):
     source, out = plain_photos(tmp_path / "photos", range(2)), tmp_path / "corpus"
     before = cut(source, "--out", out)
     (held,) = boards(before, "val")
     save(source / held, painting(7))
     after = cut(source, "--out", out, "--append")
-    assert held not in boards(after, "train") and f"other photos by the names {held}" in notices()
+    assert held not in boards(after, "train") and f"other photos by the names {held}" in logged()
     assert after.splits["val"]["identities"] > before.splits["val"]["identities"]
 
 
@@ -193,12 +193,12 @@ def test_a_spoilt_scene_is_refused_with_its_cause(tmp_path, capsys, spoil, messa
     assert message in refusal(capsys, tmp_path / "all", "--out", tmp_path / "corpus")
 
 
-def test_a_projects_photos_count_once_whatever_copies_it_holds(tmp_path, notices):
+def test_a_projects_photos_count_once_whatever_copies_it_holds(tmp_path, logged):
     room = Room().project(tmp_path / "room")
     Room("PINHOLE").project(room / "dense")
     save(room / "images_2/view0.png", painting(0, (120, 90)))
     assert boards(cut(room, "--out", tmp_path / "corpus")) == {"room"}
-    assert f"left out the model {room}/dense/sparse/0" in notices() and "images_2/view0.png" in notices()
+    assert f"left out the model {room}/dense/sparse/0" in logged() and "images_2/view0.png" in logged()
     assert boards(cut(room / "sparse/0", room / "images", "--out", tmp_path / "apart")) == {"0"}
 
 

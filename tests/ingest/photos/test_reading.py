@@ -97,10 +97,10 @@ def test_a_photo_past_the_limit_is_refused_by_its_header(tmp_path, size):
             read(file)
 
 
-def test_other_formats_are_named_and_a_raw_files_thumbnail_is_no_photo(tmp_path, notices):
+def test_other_formats_are_named_and_a_raw_files_thumbnail_is_no_photo(tmp_path, logged):
     save(tmp_path / "day 1/a.jpg", GRAY)
     save(tmp_path / "day 1/a.NEF", GRAY, format="TIFF")
     for name in "b.heic", "._a.jpg", "notes.txt":
         (tmp_path / name).write_text("x")
     assert list(photos_in(tmp_path)) == ["day 1/a.jpg"]
-    assert "left out b.heic, day 1/a.NEF;" in notices()
+    assert "left out b.heic, day 1/a.NEF;" in logged()

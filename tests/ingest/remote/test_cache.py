@@ -74,11 +74,11 @@ def test_a_mapped_file_stays_until_it_is_let_go(url, original, tar, cap):
     assert cached(corpus).keys() == {1, 3}
 
 
-def test_threads_read_a_corpus_larger_than_the_cache(url, original, cap, notices):
+def test_threads_read_a_corpus_larger_than_the_cache(url, original, cap, logged):
     corpus = Corpus(url)
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(everything_in, [corpus] * 8)) == {everything_in(original)}
-    assert "fetched again and again" in notices()
+    assert "fetched again and again" in logged()
     use(corpus, *range(len(corpus.manifest.shards)))
     assert sum(Cache().sizes().values()) <= cap
 
@@ -96,12 +96,12 @@ def test_a_cache_that_cannot_be_written(url, cache):
 
 
 @pytest.mark.parametrize("harm", [lambda path: flip_bit(path, 5000), lambda path: path.write_bytes(b"")])
-def test_a_damaged_file_is_fetched_again(server, url, original, tar, harm, notices):
+def test_a_damaged_file_is_fetched_again(server, url, original, tar, harm, logged):
     everything_in(corpus := Corpus(url))
     harm(cached(corpus)[0])
     assert everything_in(corpus) == everything_in(original)
     assert server.count(tar) == 2
-    assert "is damaged; fetching it again" in notices()
+    assert "is damaged; fetching it again" in logged()
 
 
 @pytest.mark.parametrize("where", ["", NODE.format(errno=0), NODE.format(errno=524)], ids=["one", "nolock", "dvs"])
@@ -156,7 +156,7 @@ def test_a_file_system_without_hard_links(server, url, original, tar, cap, cache
     assert sum(path.stat().st_size for path in cache.iterdir()) <= cap
 
 
-def test_a_waiting_reader_carries_on_when_the_download_is_killed(server, url, original, tar, notices):
+def test_a_waiting_reader_carries_on_when_the_download_is_killed(server, url, original, tar, logged):
     server.faults[tar] = ["stall"]
     with reader(url) as process, ThreadPoolExecutor() as pool:
         assert server.stalled.wait(PATIENCE)
@@ -165,7 +165,7 @@ def test_a_waiting_reader_carries_on_when_the_download_is_killed(server, url, or
             ours.result(0.1)
         process.kill()
         assert ours.result(PATIENCE) == everything_in(original)
-    assert not notices()
+    assert not logged()
 
 
 def test_a_killed_download_neither_blocks_nor_leaks(server, url, original, tar, cache):
@@ -178,14 +178,14 @@ def test_a_killed_download_neither_blocks_nor_leaks(server, url, original, tar, 
     assert everything_in(corpus) == everything_in(original)
 
 
-def test_a_suspended_download_is_taken_over(server, url, original, tar, monkeypatch, notices):
+def test_a_suspended_download_is_taken_over(server, url, original, tar, monkeypatch, logged):
     server.faults[tar] = ["stall"]
     with reader(url) as process:
         assert server.stalled.wait(PATIENCE)
         process.send_signal(signal.SIGSTOP)
         monkeypatch.setenv("PATCHMILL_TIMEOUT", "0.1")
         assert everything_in(Corpus(url)) == everything_in(original)
-        assert "taking it over" in notices()
+        assert "taking it over" in logged()
         server.released.set()
         process.send_signal(signal.SIGCONT)
         assert int(process.communicate(timeout=PATIENCE)[0]) == sum(int(s.pixels.sum()) for s in original)

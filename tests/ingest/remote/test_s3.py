@@ -63,14 +63,14 @@ def test_forked_workers_read_a_bucket_that_their_parent_opened(store, original):
 
 
 @pytest.mark.parametrize("fault", ["drop", "cut", "stall", "corrupt", 503])
-def test_a_passing_fault_is_outlasted(store, original, tar, fault, notices, monkeypatch):
+def test_a_passing_fault_is_outlasted(store, original, tar, fault, logged, monkeypatch):
     # aiohttp itself asks a second time when a connection is dropped.
     corpus, store.faults[tar] = Corpus(URL), [None, *[fault] * (6 if fault == "drop" else 2)]
     if fault == "stall":
         monkeypatch.setenv("PATCHMILL_TIMEOUT", "0.5")
     assert corpus[0].pixels.tobytes() == original[0].pixels.tobytes()
     assert not store.faults[tar]
-    assert re.search(f"{tar}: .*trying again", notices())
+    assert re.search(f"{tar}: .*trying again", logged())
 
 
 @pytest.mark.parametrize(("fault", "message"), [(403, "was refused"), (500, "could not be fetched")])
@@ -93,11 +93,11 @@ def s3_error(status, code, **headers):
         ("faults", s3_error(400, "InvalidToken")),
     ],
 )
-def test_an_expired_token_is_not_tried_again(store, faults, reply, notices, monkeypatch):
+def test_an_expired_token_is_not_tried_again(store, faults, reply, logged, monkeypatch):
     monkeypatch.setitem(getattr(store, faults), "manifest.json", [reply] * 100)
     with pytest.raises(PatchmillError, match=r"refused \(HTTP 400.*credentials, which may have expired"):
         Corpus(URL)
-    assert not notices()
+    assert not logged()
 
 
 def test_a_busy_store_is_given_time(store, original, monkeypatch):
@@ -122,21 +122,21 @@ def new_client(store):
         ({"AWS_PROFILE": "nobody"}, r"profile \(nobody\) could not be found"),
     ],
 )
-def test_wrong_settings_are_not_tried_again(new_client, change, message, notices, monkeypatch):
+def test_wrong_settings_are_not_tried_again(new_client, change, message, logged, monkeypatch):
     for name, value in change.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(PatchmillError, match=f"was refused.*{message}"):
         Corpus(URL)
-    assert not notices()
+    assert not logged()
 
 
-def test_a_bad_certificate_is_not_tried_again(store, new_client, original, tmp_path, notices, monkeypatch):
+def test_a_bad_certificate_is_not_tried_again(store, new_client, original, tmp_path, logged, monkeypatch):
     authority = (server := Server(upstream=store.upstream)).secure(tmp_path)
     monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": server.url})
     with running(server):
         with pytest.raises(PatchmillError, match=r"bad certificate.*AWS_CA_BUNDLE"):
             Corpus(URL)
-        assert not notices()
+        assert not logged()
         monkeypatch.setenv("AWS_CA_BUNDLE", authority)
         s3fs.S3FileSystem.clear_instance_cache()
         try:

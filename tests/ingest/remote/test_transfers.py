@@ -46,7 +46,7 @@ def test_an_append_is_seen_and_only_its_files_are_fetched(server, url, served, t
 
 @pytest.mark.parametrize("ranges", [True, False])
 @pytest.mark.parametrize(
-    ("fault", "notice"),
+    ("fault", "warning"),
     [
         ("drop", "closed connection"),
         ("cut", "connection was cut"),
@@ -56,13 +56,13 @@ def test_an_append_is_seen_and_only_its_files_are_fetched(server, url, served, t
         (429, "HTTP 429"),
     ],
 )
-def test_a_passing_fault_is_outlasted(server, url, original, tar, fault, notice, ranges, notices, monkeypatch):
+def test_a_passing_fault_is_outlasted(server, url, original, tar, fault, warning, ranges, logged, monkeypatch):
     if fault == "stall":
         monkeypatch.setenv("PATCHMILL_TIMEOUT", "0.2")
     server.ranges, server.faults = ranges, {"manifest.json": [fault], tar: [fault, "cut"]}
     assert everything_in(Corpus(url)) == everything_in(original)
     for name in server.faults:
-        assert re.search(f"{name}: .*{notice}.*trying again", notices())
+        assert re.search(f"{name}: .*{warning}.*trying again", logged())
 
 
 def test_a_cut_transfer_carries_on_for_as_long_as_it_makes_headway(server, url, original, tar, monkeypatch):
@@ -104,14 +104,14 @@ def test_a_server_that_is_down_is_tried_ever_less_often(monkeypatch):
     assert waits[-1] > 16 * waits[0]
 
 
-def test_secrets_go_to_the_server_and_into_no_message(server, url, tar, notices):
+def test_secrets_go_to_the_server_and_into_no_message(server, url, tar, logged):
     corpus = Corpus(url.replace("//", "//ada:s3%2Fcret@") + "?token=s3cret")
     server.faults[tar] = [503, 403]
     with pytest.raises(PatchmillError) as refusal:
         corpus[0]
     login = "Basic " + base64.b64encode(b"ada:s3/cret").decode()
     assert {(asked.query, asked.authorization) for asked in server.asked} == {("token=s3cret", login)}
-    for text in str(refusal.value), notices(), corpus.location, f"{corpus.path} {corpus.path!r}":
+    for text in str(refusal.value), logged(), corpus.location, f"{corpus.path} {corpus.path!r}":
         assert url in text
         assert "cret" not in text
 

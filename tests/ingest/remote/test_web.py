@@ -71,12 +71,12 @@ def test_a_server_may_call_every_file_html(server, url, original):
 
 
 @pytest.mark.parametrize("ranges", [True, False])
-def test_a_reply_without_a_length_is_carried_on_where_it_was_cut(server, url, original, tar, ranges, notices):
+def test_a_reply_without_a_length_is_carried_on_where_it_was_cut(server, url, original, tar, ranges, logged):
     server.extra_headers["Content-Length"], server.ranges = None, ranges
     server.faults = {"manifest.json": ["cut"] * 4, tar: ["cut"] * 4}
     assert everything_in(Corpus(url)) == everything_in(original)
     assert (server.count(tar), server.count(original.manifest.shards[1].tar)) == (5, 1)
-    assert "wrong checksum" not in notices()
+    assert "wrong checksum" not in logged()
 
 
 @pytest.mark.parametrize("name", ["manifest.json", None])
@@ -94,10 +94,10 @@ def test_damage_is_still_found_without_lengths(server, url, served, tar, harm):
         Corpus(url)[0]
 
 
-def test_a_server_may_send_less_than_the_range_asked_for(server, url, original, tar, notices):
+def test_a_server_may_send_less_than_the_range_asked_for(server, url, original, tar, logged):
     server.longest_range, server.faults[tar] = original.shard_size(0) // 5, ["cut"]
     assert everything_in(Corpus(url)) == everything_in(original)
-    assert "wrong checksum" not in notices()
+    assert "wrong checksum" not in logged()
 
 
 def test_the_server_is_given_the_time_that_it_asks_for(server, url, waits):
@@ -138,8 +138,8 @@ def test_a_labs_own_authority_is_trusted_once_it_is_named(served, original, tmp_
 
 
 @pytest.mark.parametrize(("flaw", "remedy"), [({"days": -1}, "renewed"), ({"address": "127.0.0.2"}, "by the name in")])
-def test_a_trusted_authority_excuses_no_flaw(served, tmp_path, monkeypatch, fresh_authorities, flaw, remedy, notices):
+def test_a_trusted_authority_excuses_no_flaw(served, tmp_path, monkeypatch, fresh_authorities, flaw, remedy, logged):
     monkeypatch.setenv("SSL_CERT_FILE", (server := Server(served)).secure(tmp_path, **flaw))
     with running(server), pytest.raises(PatchmillError, match=f"bad certificate.*{remedy}"):
         Corpus(server.url)
-    assert not notices()
+    assert not logged()

@@ -69,9 +69,9 @@ def test_excluded_identities_are_never_drawn(corpus):
     assert not {label for step in range(12) for label in drawn.draw(step).labels} & set(excluded)
 
 
-def test_a_small_corpus_gets_a_smaller_batch_and_a_notice(corpus, notices):
+def test_a_small_corpus_gets_a_smaller_batch_and_a_warning(corpus, logged):
     assert len(sampler(corpus, identities=384, views=10, confusers=2048).draw(0).labels) == 23 * 10 + 150
-    assert "a batch is 23 identities × 10 views + 150 confusers, smaller than the 384 × 10 + 2048" in notices()
+    assert "a batch is 23 identities × 10 views + 150 confusers, smaller than the 384 × 10 + 2048" in logged()
 
 
 def test_single_views_cannot_be_trained_on(tmp_path):

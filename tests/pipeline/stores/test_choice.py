@@ -35,7 +35,7 @@ def free(monkeypatch):
     return sizes
 
 
-def test_auto_streams_only_what_fits_nowhere_or_exceeds_the_budget(sampler, free, notices):
+def test_auto_streams_only_what_fits_nowhere_or_exceeds_the_budget(sampler, free, logged):
     size = shard_bytes(sampler)
     assert choose_store(sampler, GPU)[:2] == ("resident", None)
     assert choose_store(sampler, CPU)[:2] == choose_store(sampler, CPU, memory=size)[:2] == ("mapped", None)
@@ -48,12 +48,12 @@ def test_auto_streams_only_what_fits_nowhere_or_exceeds_the_budget(sampler, free
     free["cpu"] = size
     assert choose_store(sampler, GPU).store == "mapped"
     assert choose_store(sampler, CPU, reserve=1).store == "streamed"
-    assert notices() == ""
+    assert logged() == ""
 
 
-def test_a_window_chosen_by_free_memory_gets_a_notice(sampler, free, notices):
+def test_a_window_chosen_by_free_memory_gets_a_warning(sampler, free, logged):
     free["cpu"] = shard_bytes(sampler) // 2
-    assert f"chose {resolve_window(sampler, CPU)} shards" in notices() and "of free memory" in notices()
+    assert f"chose {resolve_window(sampler, CPU)} shards" in logged() and "of free memory" in logged()
 
 
 def test_the_buffers_fit_the_budget_and_grow_with_it(sampler, free):

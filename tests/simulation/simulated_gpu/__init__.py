@@ -1,13 +1,13 @@
-"""A pretend CUDA card for a CPU build of torch. Values are real: "on the card" is a mark on a CPU storage.
+"""A simulated GPU for a CPU build of torch. Values are real: "on the GPU" is a mark on a CPU storage.
 
 | module      | job                                                                              |
 |-------------|----------------------------------------------------------------------------------|
 | `faults`    | what can go wrong, and the record of it                                          |
 | `streams`   | streams and events, as vector clocks                                             |
-| `memory`    | the marks, the races that they reveal, and how many bytes the card holds         |
+| `memory`    | the marks, the races that they reveal, and how many bytes the GPU holds         |
 | `operators` | CUDA's rules for each of torch's operators                                       |
 | `layouts`   | the copies that a tensor's layout costs                                          |
-| `tensors`   | making tensors on the card, and moving them                                      |
+| `tensors`   | making tensors on the GPU, and moving them                                      |
 | `runtime`   | `torch.cuda`, and NCCL                                                           |
 | `twins`     | the Triton kernels in plain torch                                                |
 | `libraries` | Triton's launches, and DALI's GPU mode                                           |
@@ -21,8 +21,8 @@ import sys
 from importlib import import_module
 from importlib.util import find_spec
 
-CARDS = int(os.environ.get("REHEARSAL_CARDS", 1))
-MEMORY = int(float(os.environ.get("REHEARSAL_GIB", 80)) * 2**30)
+GPUS = int(os.environ.get("SIMULATED_GPUS", 1))
+MEMORY = int(float(os.environ.get("SIMULATED_GIB", 80)) * 2**30)
 
 PATCHES = {
     "torch": ["tensors.patch_torch", "runtime.patch_torch", "operators.watch_every_thread"],
@@ -35,7 +35,7 @@ PATCHES = {
 
 
 class _AfterImport:
-    """So that a process imports no more under the pretend card than it would on a real one."""
+    """So that a process imports no more under the simulated GPU than it would on a real one."""
 
     def __init__(self):
         self.finding = set()

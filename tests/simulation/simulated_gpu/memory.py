@@ -13,7 +13,7 @@ true_device = torch._C.TensorBase.device.__get__
 
 
 class _Usage:
-    """The bytes of tensors on this process's card. The allocator's slack is modelled in `tests/allocator.py`."""
+    """The bytes of tensors on this process's GPU. The allocator's slack is modelled in `tests/allocator.py`."""
 
     def __init__(self):
         self.now, self.peak, self.fraction, self._lock = 0, 0, 1.0, threading.RLock()
@@ -34,32 +34,32 @@ usage = _Usage()
 
 
 class Mark:
-    """`card` is None on the host. A storage with no mark was made inside C++, and belongs wherever it is used."""
+    """`GPU` is None on the host. A storage with no mark was made inside C++, and belongs wherever it is used."""
 
-    def __init__(self, card, pinned):
-        self.card, self.pinned = card, pinned
-        self.streams = set() if card is None else {current_stream(card)}
+    def __init__(self, gpu, pinned):
+        self.gpu, self.pinned = gpu, pinned
+        self.streams = set() if gpu is None else {current_stream(gpu)}
         """Those that the allocator knows to use it."""
-        self.written = None if card is None else current_stream(card).tick()
+        self.written = None if gpu is None else current_stream(gpu).tick()
 
 
 def mark_of(tensor):
     return vars(tensor.untyped_storage()).get("mark") if true_device(tensor).type == "cpu" else None
 
 
-def card_of(tensor):
-    return getattr(mark_of(tensor), "card", None)
+def gpu_of(tensor):
+    return getattr(mark_of(tensor), "gpu", None)
 
 
 def is_on_host(tensor):
-    return (found := mark_of(tensor)) is not None and found.card is None
+    return (found := mark_of(tensor)) is not None and found.gpu is None
 
 
-def mark(tensor, card, pinned=False):
+def mark(tensor, gpu, pinned=False):
     if true_device(tensor).type == "cpu":
         storage = tensor.untyped_storage()
-        storage.mark = Mark(card, pinned)
-        if card is not None:
+        storage.mark = Mark(gpu, pinned)
+        if gpu is not None:
             usage.take(storage.nbytes())
             weakref.finalize(storage.mark, usage.give_back, storage.nbytes())
     return tensor

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from simulated_gpu import layouts
 from simulated_gpu.faults import MIXED_DEVICES, UNSUPPORTED, fault
-from simulated_gpu.memory import card_of, is_on_host, mark, mark_of, read_on_host, use
-from simulated_gpu.streams import card_index, current_stream, thread
+from simulated_gpu.memory import gpu_of, is_on_host, mark, mark_of, read_on_host, use
+from simulated_gpu.streams import current_stream, gpu_index, thread
 
 WAITING = {"_local_scalar_dense", "_unique2", "allclose", "bincount", "equal", "is_nonzero", "item", "masked_select"}
 WAITING |= {"nonzero", "unique_dim"}
@@ -25,7 +25,7 @@ launches = Counter()
 """By operator or Triton kernel. An operator counts once, though some launch several kernels."""
 
 
-class Card(TorchDispatchMode):
+class Gpu(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls):
         return False  # which spares importing it
@@ -38,49 +38,49 @@ class Card(TorchDispatchMode):
             result = operator(*arguments, **keywords)
             return result if mark_of(result) else mark(result, None)
         if (device := keywords.get("device")) is not None and device.type == "cuda":
-            return mark(operator(*arguments, **keywords | {"device": torch.device("cpu")}), card_index(device))
+            return mark(operator(*arguments, **keywords | {"device": torch.device("cpu")}), gpu_index(device))
 
         inputs = _tensors_in([*arguments, *keywords.values()])
-        on_host, on_card = list(filter(is_on_host, inputs)), [t for t in inputs if card_of(t) is not None]
+        on_host, on_gpu = list(filter(is_on_host, inputs)), [t for t in inputs if gpu_of(t) is not None]
         for tensor in on_host:
             read_on_host(tensor)
-        if not on_card:
+        if not on_gpu:
             result = operator(*arguments, **keywords)
             for tensor in _tensors_in([result]) if on_host else ():
                 if not mark_of(tensor):
                     mark(tensor, None)
             return result
-        return _run_on_card(operator, name, arguments, keywords, on_host, on_card)
+        return _run_on_gpu(operator, name, arguments, keywords, on_host, on_gpu)
 
 
-def _run_on_card(operator, name, arguments, keywords, on_host, on_card):
-    card, written = card_of(on_card[0]), _written_by(operator, arguments, keywords)
-    stream = current_stream(card)
+def _run_on_gpu(operator, name, arguments, keywords, on_host, on_gpu):
+    gpu, written = gpu_of(on_gpu[0]), _written_by(operator, arguments, keywords)
+    stream = current_stream(gpu)
     if name == "copy_":
         blocking = on_host and not (arguments[2:] or [keywords.get("non_blocking")])[0]
         wait = "a blocking copy_" if blocking else None
-    elif name in INDEXING and card_of(arguments[0]) is not None:
+    elif name in INDEXING and gpu_of(arguments[0]) is not None:
         masked = any(index is not None and index.dtype == torch.bool for index in arguments[1])
         wait = "indexing by a mask or by the host's indices" if masked or any(t.ndim for t in on_host) else None
     else:
         wait = name if name in WAITING else None
         # A scalar on the host is passed by value.
-        if any(card_of(t) != card for t in on_card) or any(t.ndim for t in on_host) or any(map(is_on_host, written)):
+        if any(gpu_of(t) != gpu for t in on_gpu) or any(t.ndim for t in on_host) or any(map(is_on_host, written)):
             fault(MIXED_DEVICES, f"expected all tensors to be on the same device, in {operator}")
     if name in NONDETERMINISTIC and torch.are_deterministic_algorithms_enabled():
         fault(UNSUPPORTED, f"{operator} has no deterministic kernel")
-    if name in ("mm", "bmm", "addmm") and not on_card[0].is_floating_point():
+    if name in ("mm", "bmm", "addmm") and not on_gpu[0].is_floating_point():
         fault(UNSUPPORTED, f"{operator} has no kernel for integers")
     if name not in IDLE:
         launches[name] += 1
-        for tensor in on_card:
+        for tensor in on_gpu:
             use(tensor, stream)
 
     result = _compute(operator, name, arguments, keywords)
     layouts.check(name, arguments, result)
     for tensor in (*_tensors_in([result]), *written):
         if not mark_of(tensor):
-            mark(tensor, card)
+            mark(tensor, gpu)
     for tensor in written:
         mark_of(tensor).written = stream.tick()
     if wait:
@@ -117,8 +117,8 @@ def watch_every_thread(_torch):
     start = threading.Thread._bootstrap_inner
 
     def start_watched(self):
-        with Card():
+        with Gpu():
             start(self)
 
     threading.Thread._bootstrap_inner = start_watched
-    Card().__enter__()
+    Gpu().__enter__()

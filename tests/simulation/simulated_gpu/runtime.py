@@ -5,25 +5,25 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 
-from simulated_gpu import CARDS, MEMORY, streams
+from simulated_gpu import GPUS, MEMORY, streams
 from simulated_gpu.faults import MIXED_DEVICES, fault
-from simulated_gpu.memory import card_of, usage, use
-from simulated_gpu.streams import card_index, quiet, thread
+from simulated_gpu.memory import gpu_of, usage, use
+from simulated_gpu.streams import gpu_index, quiet, thread
 
 NAME = "Pretend H100"
 
 
 def _properties(device=None):
-    identity = {"name": NAME, "uuid": f"card-{card_index(device)}", "major": 9, "minor": 0}
+    identity = {"name": NAME, "uuid": f"card-{gpu_index(device)}", "major": 9, "minor": 0}
     return SimpleNamespace(**identity, multi_processor_count=1, total_memory=MEMORY)
 
 
 CUDA = {
     "is_available": lambda: True,
     "is_initialized": lambda: True,
-    "device_count": lambda: CARDS,
-    "current_device": lambda: thread.card,
-    "set_device": lambda device: setattr(thread, "card", card_index(device)),
+    "device_count": lambda: GPUS,
+    "current_device": lambda: thread.gpu,
+    "set_device": lambda device: setattr(thread, "gpu", gpu_index(device)),
     "device": streams.OnDevice,
     "get_device_properties": _properties,
     "get_device_name": lambda device=None: NAME,
@@ -47,7 +47,7 @@ CUDA = {
     "get_per_process_memory_fraction": lambda device=None: usage.fraction,
     "set_per_process_memory_fraction": lambda fraction, device=None: setattr(usage, "fraction", fraction),
     "empty_cache": lambda: None,
-    # The card draws from the host's generator.
+    # The GPU draws from the host's generator.
     "get_rng_state": lambda device=None: None,
     "set_rng_state": lambda state, device=None: None,
 }
@@ -65,7 +65,7 @@ def patch_torch(_torch):
     torch._C._group_tensors_by_device_and_dtype = lambda *arguments: {
         (found[0][0][0].device, dtype): found for (_, dtype), found in group(*arguments).items()
     }
-    torch.compile = lambda function, **_: function  # Inductor cannot build for a card that is not there
+    torch.compile = lambda function, **_: function  # Inductor cannot build for a GPU that is not there
     _run_nccl_over_gloo()
     _profile_operators_as_kernels()
 
@@ -74,9 +74,9 @@ def _run_nccl_over_gloo():
     new_group, all_reduce = dist.new_group, dist.all_reduce
 
     def checked_all_reduce(tensor, op=dist.ReduceOp.SUM, group=None):
-        if group is not None and card_of(tensor) != thread.card:
-            fault(MIXED_DEVICES, "NCCL got a tensor that is not on this rank's card")
-        if card_of(tensor) is not None:
+        if group is not None and gpu_of(tensor) != thread.gpu:
+            fault(MIXED_DEVICES, "NCCL got a tensor that is not on this rank's GPU")
+        if gpu_of(tensor) is not None:
             use(tensor, streams.current_stream())
         with quiet():
             return all_reduce(tensor, op, group)

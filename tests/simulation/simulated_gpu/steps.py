@@ -1,4 +1,4 @@
-"""Training's steps. In a steady one the host must never wait until the card is idle, nor copy maps to lay them out."""
+"""Training's steps. In a steady one the host must never wait until the GPU is idle, nor copy maps to lay them out."""
 
 import functools
 
@@ -33,7 +33,7 @@ def watch_recorder(module):
         drains, recorder.turns = thread.drains, getattr(recorder, "turns", 0) + 1
         thread.drains = [] if recorder.turns > 1 else None
         if drains and recorder.turns > 2:
-            fault(HOST_SYNC, f"step {outcome.step} leaves the card idle, by {drains[0]}")
+            fault(HOST_SYNC, f"step {outcome.step} leaves the GPU idle, by {drains[0]}")
 
     def excused(method):
         def unwatched(*arguments):

@@ -1,4 +1,4 @@
-"""Streams and events. All work is done at once, but vector clocks say what a real card would have guaranteed."""
+"""Streams and events. All work is done at once, but vector clocks say what a real GPU would have guaranteed."""
 
 import threading
 import time
@@ -7,16 +7,16 @@ from contextlib import contextmanager
 
 import torch
 
-from simulated_gpu import CARDS
+from simulated_gpu import GPUS
 from simulated_gpu.faults import culprit
 
 
 class _Thread(threading.local):
-    card = 0
+    gpu = 0
     quiet = False
-    """Whether the pretend card is doing work of its own, to which no rule applies."""
+    """Whether the simulated GPU is doing work of its own, to which no rule applies."""
     drains = None
-    """A list, while `steps` wants to know where this thread waits until the card is idle."""
+    """A list, while `steps` wants to know where this thread waits until the GPU is idle."""
 
     def __init__(self):
         self.streams = {}
@@ -40,11 +40,11 @@ class Clock(dict):
 host = Clock()
 
 
-def card_index(device=None):
+def gpu_index(device=None):
     if isinstance(device, int):
         return device
     index = None if device is None else torch.device(device).index
-    return thread.card if index is None else index
+    return thread.gpu if index is None else index
 
 
 def _wait_for(clock, why):
@@ -71,7 +71,7 @@ class Event:
 
 class Stream:
     def __init__(self, device=None, **_):
-        self.card, self.clock = card_index(device), Clock()
+        self.gpu, self.clock = gpu_index(device), Clock()
         _streams.add(self)
 
     def tick(self):
@@ -95,12 +95,12 @@ class Stream:
         _wait_for(self.clock, why)
 
 
-_defaults = [Stream(card) for card in range(CARDS)]
+_defaults = [Stream(gpu) for gpu in range(GPUS)]
 
 
 def current_stream(device=None):
-    card = card_index(device)
-    return thread.streams.get(card) or _defaults[card]
+    gpu = gpu_index(device)
+    return thread.streams.get(gpu) or _defaults[gpu]
 
 
 def synchronize(_device=None):
@@ -110,22 +110,22 @@ def synchronize(_device=None):
 
 @contextmanager
 def on_stream(stream):
-    usual, thread.streams[stream.card] = thread.streams.get(stream.card), stream
+    usual, thread.streams[stream.gpu] = thread.streams.get(stream.gpu), stream
     try:
         yield
     finally:
-        thread.streams[stream.card] = usual
+        thread.streams[stream.gpu] = usual
 
 
 class OnDevice:
     def __init__(self, device):
-        self.card = card_index(device)
+        self.gpu = gpu_index(device)
 
     def __enter__(self):
-        self.usual, thread.card = thread.card, self.card
+        self.usual, thread.gpu = thread.gpu, self.gpu
 
     def __exit__(self, *_):
-        thread.card = self.usual
+        thread.gpu = self.usual
 
 
 @contextmanager

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from simulated_gpu import layouts
 from simulated_gpu.faults import HOST_SYNC, MIXED_DEVICES, fault
-from simulated_gpu.memory import card_of, mark, mark_of, read_on_host, true_device, use
-from simulated_gpu.streams import card_index, current_stream, quiet, thread
+from simulated_gpu.memory import gpu_of, mark, mark_of, read_on_host, true_device, use
+from simulated_gpu.streams import current_stream, gpu_index, quiet, thread
 
 CPU = torch.device("cpu")
 FILLED = "empty", "zeros", "ones", "full"
@@ -23,11 +23,11 @@ class Generator(torch.Generator):
         return super().__new__(cls)
 
     def __init__(self, device="cpu"):
-        self.card = _card_named(device)
+        self.gpu = _gpu_named(device)
 
 
-def _card_named(device):
-    return card_index(device) if device is not None and torch.device(device).type == "cuda" else None
+def _gpu_named(device):
+    return gpu_index(device) if device is not None and torch.device(device).type == "cuda" else None
 
 
 def _factory(make, like=False):
@@ -39,22 +39,22 @@ def _factory(make, like=False):
             return make(*arguments, **keywords)
         if make.__name__ == "as_tensor" and isinstance(arguments[0], Tensor):
             return arguments[0].to(keywords.get("device") or arguments[0].device, keywords.get("dtype"))
-        card, pinned = _card_named(keywords.get("device")), keywords.pop("pin_memory", False)
-        if keywords.get("generator") is not None and getattr(keywords["generator"], "card", None) != card:
+        gpu, pinned = _gpu_named(keywords.get("device")), keywords.pop("pin_memory", False)
+        if keywords.get("generator") is not None and getattr(keywords["generator"], "gpu", None) != gpu:
             fault(MIXED_DEVICES, f"the generator of {make.__name__} is on another device")
-        if card is not None:
+        if gpu is not None:
             keywords["device"] = CPU
             if make.__name__ in FROM_VALUES:
-                current_stream(card).synchronize(f"torch.{make.__name__} on the card")
+                current_stream(gpu).synchronize(f"torch.{make.__name__} on the GPU")
         with quiet():
-            return mark(make(*arguments, **keywords), card, pinned)
+            return mark(make(*arguments, **keywords), gpu, pinned)
 
     return made
 
 
 def device(tensor):
-    card = None if thread.quiet else card_of(tensor)
-    return true_device(tensor) if card is None else torch.device("cuda", card)
+    gpu = None if thread.quiet else gpu_of(tensor)
+    return true_device(tensor) if gpu is None else torch.device("cuda", gpu)
 
 
 def to(tensor, *arguments, copy=False, **keywords):
@@ -65,7 +65,7 @@ def to(tensor, *arguments, copy=False, **keywords):
     options = {"dtype": dtype or tensor.dtype, "memory_format": layout or torch.preserve_format}
     if target is not None and target.type not in ("cpu", "cuda"):
         return _to(tensor, target, **options)
-    here, there = card_of(tensor), card_of(tensor) if target is None else _card_named(target)
+    here, there = gpu_of(tensor), gpu_of(tensor) if target is None else _gpu_named(target)
     if here == there:
         return _to(tensor, copy=copy, **options)
 
@@ -81,13 +81,13 @@ def to(tensor, *arguments, copy=False, **keywords):
     elif there is None:
         mark_of(moved).written = stream.tick()
     elif here is None and not tensor.is_pinned() and layouts.batch_rows is not None and thread.drains is not None:
-        fault(HOST_SYNC, "an upload from memory that is not pinned may wait for the card, though it is non_blocking")
+        fault(HOST_SYNC, "an upload from memory that is not pinned may wait for the GPU, though it is non_blocking")
     return moved
 
 
 def numpy(tensor, force=False):
     if tensor.is_cuda and not force:
-        fault(MIXED_DEVICES, "can't convert a tensor on the card to NumPy")
+        fault(MIXED_DEVICES, "can't convert a tensor on the GPU to NumPy")
     return _read(functools.partial(_numpy, force=force), tensor)
 
 
@@ -100,9 +100,9 @@ def _read(how, tensor):
 
 
 def deepcopy(tensor, memo):
-    card = card_of(tensor)
+    gpu = gpu_of(tensor)
     with quiet():
-        return mark(_deepcopy(tensor, memo), card)
+        return mark(_deepcopy(tensor, memo), gpu)
 
 
 def patch_torch(_torch):
@@ -120,7 +120,7 @@ def patch_torch(_torch):
     Tensor.to, Tensor.numpy, Tensor.__deepcopy__ = to, numpy, deepcopy
     Tensor.tolist = lambda tensor: _read(_tolist, tensor)
     Tensor.cpu = lambda tensor: to(tensor, CPU)
-    Tensor.cuda = lambda tensor, device=None, **more: to(tensor, torch.device("cuda", card_index(device)), **more)
+    Tensor.cuda = lambda tensor, device=None, **more: to(tensor, torch.device("cuda", gpu_index(device)), **more)
     Tensor.pin_memory = lambda tensor: mark(tensor.clone(), None, pinned=True)
     Tensor.is_pinned = lambda tensor: getattr(mark_of(tensor), "pinned", False)
     Tensor.record_stream = lambda tensor, stream: mark_of(tensor).streams.add(stream)

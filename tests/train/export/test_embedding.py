@@ -122,7 +122,7 @@ def test_every_precision_writes_float32(run, embed, tmp_path, precision, error):
     assert found.dtype == np.float32 and 0 < np.abs(found - described(run, patches[:, None]).numpy()).max() < error
 
 
-def test_skipped_patches_have_no_row_and_a_notice(run, embed, tmp_path, capsys):
+def test_skipped_patches_have_no_row_and_a_warning(run, embed, tmp_path, capsys):
     patches = floats(12, 16, 16)
     patches[4, 0, 0] = np.nan
     corpus = ingest(save_npz(tmp_path / "a.npz", patches), tmp_path / "corpus", pixels="float32", skip_bad=True)

@@ -135,7 +135,7 @@ def test_the_fast_paths_statistics_are_the_whole_batchs(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_ranks_on_gpus_agree_with_one_to_within_bf16(tmp_path, monkeypatch):
-    monkeypatch.setenv("REHEARSAL_CARDS", "2")
+    monkeypatch.setenv("SIMULATED_GPUS", "2")
     corpus = make_corpus(tmp_path, side=64).path
     flags = corpus, "--identities", 7, "--views", 2, "--confusers", 5, "--dropout", 0, "--kernels", "fast"
     flags += "--steps", 4, "--optimizer", "sgd", "--wrap", "--augment", "log-polar"

@@ -165,7 +165,7 @@ def test_torchruns_workers_share_the_cores_unless_the_user_says_otherwise(tmp_pa
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no usable GPU")
-def test_a_job_that_cannot_use_its_card_ends_and_never_trains_on_the_cpu(submit, tmp_path):
+def test_a_job_that_cannot_use_its_gpu_ends_and_never_trains_on_the_cpu(submit, tmp_path):
     flags = make_corpus(tmp_path).path, "--out", tmp_path / "run", "--preset", "cpu", "--steps", 1
     job = submit(*flags, options=["--ntasks-per-node=1"])
     assert job.ending() == ("FAILED", 2, 0) and "--device cuda needs a GPU" in job.log()
@@ -199,9 +199,9 @@ def test_a_store_that_never_answers_is_given_up():
 
 @pytest.mark.parametrize(("other_rank_is_at", "interface"), [("10.0.1.2", "ib0"), ("", None)])
 def test_a_node_whose_name_is_loopback_listens_towards_the_others(monkeypatch, other_rank_is_at, interface):
-    cards = {"eth0": [SimpleNamespace(address="10.0.0.1")], "ib0": [SimpleNamespace(address="10.0.1.1")]}
+    gpus = {"eth0": [SimpleNamespace(address="10.0.0.1")], "ib0": [SimpleNamespace(address="10.0.1.1")]}
     monkeypatch.setattr(launch, "_address_towards", {"10.0.1.2": "10.0.1.1"}.get)
-    monkeypatch.setattr(launch.psutil, "net_if_addrs", lambda: cards)
+    monkeypatch.setattr(launch.psutil, "net_if_addrs", lambda: gpus)
     monkeypatch.setattr(os, "environ", {})
     (store := torch.distributed.HashStore()).set("address/1", other_rank_is_at)
     launch.choose_interface(launch.Launch(0, 2, 0, {"MASTER_ADDR": socket.gethostname()}), store)

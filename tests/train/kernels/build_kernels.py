@@ -1,4 +1,4 @@
-"""Build, for a card that need not be here, every kernel that a training step launches, and print what came out.
+"""Build, for a GPU that need not be here, every kernel that a training step launches, and print what came out.
 
 python build_kernels.py ARCHITECTURE
 """

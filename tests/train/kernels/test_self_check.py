@@ -1,4 +1,4 @@
-"""The check that stands between a card that nobody has seen and a run on the fast path."""
+"""The check that stands between a GPU that nobody has seen and a run on the fast path."""
 
 import os
 import textwrap
@@ -6,7 +6,7 @@ import textwrap
 import pytest
 import torch
 import torch.nn.functional as F
-from training import ON_CARD, make_corpus, metrics, patchmill
+from training import ON_GPU, make_corpus, metrics, patchmill
 
 pytest.importorskip("triton")
 
@@ -17,7 +17,7 @@ from patchmill.train.kernels.self_check import SelfCheck
 from patchmill.train.network.bodies import Layer
 from patchmill.train.race import Race
 
-CARD = torch.device("cuda", 0)
+GPU = torch.device("cuda", 0)
 
 
 @pytest.fixture(autouse=True)
@@ -28,19 +28,19 @@ def nothing_remembered(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_kernels_themselves_pass_in_float32():
     """Without a GPU, under the interpreter."""
-    check = SelfCheck(CARD if torch.cuda.is_available() else torch.device("cpu"), torch.float32, 1)
+    check = SelfCheck(GPU if torch.cuda.is_available() else torch.device("cpu"), torch.float32, 1)
     state = torch.get_rng_state()
     assert check.judge(list(check.compare())) is None and torch.equal(torch.get_rng_state(), state)
 
 
 @pytest.mark.gpu
 def test_a_pass_is_remembered_for_that_network_and_that_software_alone(monkeypatch):
-    check = SelfCheck(CARD, torch.bfloat16, 1)
-    assert not check.has_passed() and check.run() is None and SelfCheck(CARD, torch.bfloat16, 1).has_passed()
+    check = SelfCheck(GPU, torch.bfloat16, 1)
+    assert not check.has_passed() and check.run() is None and SelfCheck(GPU, torch.bfloat16, 1).has_passed()
     for other in (2,), (1, True), (1, False, "grid"):
-        assert not SelfCheck(CARD, torch.bfloat16, *other).has_passed()
+        assert not SelfCheck(GPU, torch.bfloat16, *other).has_passed()
     monkeypatch.setattr(torch, "__version__", "99.0")
-    assert not SelfCheck(CARD, torch.bfloat16, 1).has_passed()
+    assert not SelfCheck(GPU, torch.bfloat16, 1).has_passed()
 
 
 def a_gradient_a_twentieth_off(patch):
@@ -84,7 +84,7 @@ def dropout_deaf_to_the_seed(patch):
 )
 def test_it_finds_a_fault_and_does_not_remember_it(monkeypatch, plant, found):
     plant(monkeypatch.setattr)
-    check = SelfCheck(CARD, torch.bfloat16, 1)
+    check = SelfCheck(GPU, torch.bfloat16, 1)
     assert found in check.judge(list(check.compare())) and not check.has_passed()
 
 
@@ -98,7 +98,7 @@ def train_with_triton_that(tmp_path, monkeypatch):
         (tmp_path / "triton.py").write_text(textwrap.dedent(source))
         monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{os.environ.get('PYTHONPATH', '')}")
         corpus = make_corpus(tmp_path, side=64).path
-        return patchmill("train", corpus, "--out", tmp_path / "run", *ON_CARD, "--steps", 1, *flags)
+        return patchmill("train", corpus, "--out", tmp_path / "run", *ON_GPU, "--steps", 1, *flags)
 
     return train
 
@@ -129,7 +129,7 @@ def test_kernels_fast_does_not_fall_back(train_with_triton_that, capsys):
 
 
 @pytest.mark.gpu
-def test_a_card_in_exclusive_mode_is_checked_in_the_jobs_own_process(monkeypatch, notices):
+def test_a_gpu_in_exclusive_mode_is_checked_in_the_jobs_own_process(monkeypatch, logged):
     def refuse(_device):
         error = torch.AcceleratorError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
         error.error_code = 46
@@ -137,5 +137,5 @@ def test_a_card_in_exclusive_mode_is_checked_in_the_jobs_own_process(monkeypatch
 
     monkeypatch.setattr(torch.cuda, "set_device", refuse)
     monkeypatch.setattr(self_check, "isolated", lambda function, seconds: [function()])
-    check = SelfCheck(CARD, torch.bfloat16, 1)
-    assert check.run() is None and check.has_passed() and "takes no second process" in notices()
+    check = SelfCheck(GPU, torch.bfloat16, 1)
+    assert check.run() is None and check.has_passed() and "takes no second process" in logged()

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from training import ON_CARD, TINY, make_corpus, metrics, patchmill
+from training import ON_GPU, TINY, make_corpus, metrics, patchmill
 
 from patchmill.train import DescriptorNet, load_model, loss
 from patchmill.train.kernels.recognition import unrecognised
@@ -79,9 +79,9 @@ def test_it_does_not_recognise_an_edited_network(monkeypatch, owner, name, edit)
 
 
 @pytest.mark.gpu
-def test_on_a_card_an_edited_layer_trains_as_edited_and_says_why(tmp_path, monkeypatch, capsys):
+def test_on_a_gpu_an_edited_layer_trains_as_edited_and_says_why(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(Layer, "forward", leaky)
-    flags = make_corpus(tmp_path, side=64).path, "--out", tmp_path / "run", *ON_CARD, "--steps", 1
+    flags = make_corpus(tmp_path, side=64).path, "--out", tmp_path / "run", *ON_GPU, "--steps", 1
     assert patchmill("train", *flags, "--kernels", "fast") == 2
     assert "it has leaky_relu where they have relu_" in capsys.readouterr().err
     assert patchmill("train", *flags, "--steps", 10**8, "--time-limit", "1s", "--verbose") == 75

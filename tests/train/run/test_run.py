@@ -120,12 +120,12 @@ def test_two_runs_cannot_share_a_folder_and_other_files_are_safe(corpus, tmp_pat
     assert metrics(tmp_path) == [{"mine": 1}]
 
 
-def test_a_stall_says_what_it_waits_for_with_a_stack(notices):
+def test_a_stall_says_what_it_waits_for_with_a_stack(logged):
     def stuck_on_a_slow_disk():
         deadline = time.monotonic() + 60
-        while "still waiting" not in notices() and time.monotonic() < deadline:
+        while "still waiting" not in logged() and time.monotonic() < deadline:
             os.sched_yield()
 
     with Watchdog(0.05), waiting_for("the batch of step 7"):
         stuck_on_a_slow_disk()
-    assert "for: the batch of step 7" in notices() and "in stuck_on_a_slow_disk" in notices()
+    assert "for: the batch of step 7" in logged() and "in stuck_on_a_slow_disk" in logged()

@@ -1,1 +1,1 @@
-"""The acceptance run: whether training is right on this card, and how fast. `parts.py` lists what is tried."""
+"""The acceptance run: whether training is right on this GPU, and how fast. `parts.py` lists what is tried."""

@@ -57,6 +57,6 @@ def _try_route(bench: Workbench, corpus: Corpus, store: str, decoder: str) -> di
             feed.store.wait()
         equal = 0
         for ours, theirs in zip(feed.stream(0, COMPARED), host.stream(0, COMPARED), strict=True):
-            bench.step(ours)  # so that the next batch arrives while the card is busy
+            bench.step(ours)  # so that the next batch arrives while the GPU is busy
             equal += torch.equal(ours.patches.cpu(), theirs.patches) and torch.equal(ours.labels.cpu(), theirs.labels)
         return {"equal_batches": equal} | time_feed(bench, feed)

@@ -54,7 +54,7 @@ def command(arguments: argparse.Namespace) -> int:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN, and a failing card may well give one."""
+    """JSON has no NaN, and a failing GPU may well give one."""
     if isinstance(value, dict):
         return {name: _finite(item) for name, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -100,7 +100,7 @@ def _agreement(losses: list[list[float]], scores: list[dict[str, float]], settin
 
 
 def _fitting_the_reference(trial: Trial, flags: dict[str, Any]) -> dict[str, Any]:
-    """A small card gets half the batch, or a quarter, since the reference needs more memory than the fast path."""
+    """A small GPU gets half the batch, or a quarter, since the reference needs more memory than the fast path."""
     room = 0.8 * free_memory(torch.device(trial.device))
     memory = MemoryEstimate(Footprint.of(DescriptorNet()), 4 if trial.no_fast_path else 2, fast=False)
     while memory.of(settings := layered(flags)[0]) > room and settings.identities >= 8:

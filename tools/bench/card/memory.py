@@ -1,4 +1,4 @@
-"""Whether a step keeps within the estimate by which runs are accepted, and a small card gets the whole batch."""
+"""Whether a step keeps within the estimate by which runs are accepted, and a small GPU gets the whole batch."""
 
 import gc
 import resource
@@ -15,13 +15,13 @@ from patchmill.train.network.descriptor_net import DescriptorNet
 from patchmill.train.settings import layered
 
 CAP = 7 * GIB
-"""What an 8 GB card has left, beside CUDA's own needs."""
+"""What an 8 GB GPU has left, beside CUDA's own needs."""
 MOST_GROWTH_MIB = 256
 """A few more batches may be on their way at one peak than at another. A leak of one a step is far more."""
 
 
 def memory(trial: Trial) -> Findings:
-    """The cap comes first, so that cuDNN chooses its plans under it, as it would on a small card."""
+    """The cap comes first, so that cuDNN chooses its plans under it, as it would on a small GPU."""
     if trial.no_fast_path:
         yield Skip(f"no cap was tried: only the fast path can recompute, and {trial.no_fast_path}")
     else:

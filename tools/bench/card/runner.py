@@ -49,7 +49,7 @@ def _run(part: Part, trial: Trial, seconds: float) -> Result:
             else:
                 (failures if isinstance(finding, Failure) else skips).append(finding.reason)
     except OutOfTimeError as error:
-        (skips if part.baseline else failures).append(f"it {error}; --minutes gives a slow card longer")
+        (skips if part.baseline else failures).append(f"it {error}; --minutes gives a slow GPU longer")
         finished = False
     except IsolatedError as error:
         failures.append(f"it {error}")

@@ -7,7 +7,7 @@ import torch
 from patchmill.ingest.build.passes import build
 from patchmill.ingest.build.request import Request
 from patchmill.pipeline.devices import device_name
-from patchmill.pipeline.drivers import unusable_card
+from patchmill.pipeline.drivers import unusable_gpu
 from patchmill.tools.bench.card.trial import Failure, Findings, Trial
 from patchmill.tools.bench.step.breakdown import matrix_rate
 from patchmill.tools.bench.workbench import synthetic_patches
@@ -25,7 +25,7 @@ SHARD_BYTES = 2**24
 
 def set_up(trial: Trial) -> Findings:
     device = start_device(Placement(device=trial.device))
-    if device.type == "cpu" and trial.device == "auto" and (trouble := unusable_card()):
+    if device.type == "cpu" and trial.device == "auto" and (trouble := unusable_gpu()):
         yield Failure(f"{trouble}. --device cpu tries the CPU instead")
         return
     small = trial.small or device.type == "cpu" or matrix_rate(Clock(device, 3), torch.float32, 1024) < SLOWEST_RATE

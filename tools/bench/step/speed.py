@@ -94,7 +94,7 @@ def _loss(bench: Workbench, batch: Batch) -> dict[str, float]:
 
 
 def _start_up(bench: Workbench) -> dict[str, float]:
-    """Fresh `train` processes: on a new card, then with cold kernel caches, then with warm ones."""
+    """Fresh `train` processes: on a new GPU, then with cold kernel caches, then with warm ones."""
 
     def first_step(builds: str) -> FirstStep:
         flags = asdict(bench.settings) | asdict(bench.placement)

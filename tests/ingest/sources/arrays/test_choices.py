@@ -166,11 +166,11 @@ def test_many_labels_across_slices(saved, monkeypatch):
 
 
 @pytest.mark.parametrize(("views", "labels"), [(2, range(6)), (3, range(6)), (4, range(6)), (2, [0, 1] * 3)])
-def test_views_that_were_taken_for_channels_get_a_notice(tmp_path, views, labels):
-    def notices(labels, **options):
+def test_views_that_were_taken_for_channels_get_a_warning(tmp_path, views, labels):
+    def logged(labels, **options):
         np.savez(tmp_path / "a.npz", patches=patches(6, views, 8, 8), labels=labels)
-        return read(tmp_path / "a.npz", **options).source.parts[0].notices
+        return read(tmp_path / "a.npz", **options).source.parts[0].warnings
 
-    assert "--axes nvhw" in notices(labels)[0]
-    assert not notices(labels, axes="nchw")
-    assert not notices(IDS)
+    assert "--axes nvhw" in logged(labels)[0]
+    assert not logged(labels, axes="nchw")
+    assert not logged(IDS)

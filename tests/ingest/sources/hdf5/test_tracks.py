@@ -84,7 +84,7 @@ def test_what_makes_no_sense_is_refused(path, out, changes, message):
 
 
 @pytest.mark.parametrize(
-    ("changes", "tags", "notice"),
+    ("changes", "tags", "warning"),
     [
         ({"frame_id": [31, 30]}, [None, 15], "name a frame that homography_frame_ids lacks"),
         ({"frame_id": None}, [None, None], "have view_angles but no frame_id"),
@@ -92,10 +92,10 @@ def test_what_makes_no_sense_is_refused(path, out, changes, message):
         ({"view_angles": [0, np.nan, np.pi / 2]}, [90, None], ""),
     ],
 )
-def test_angles_that_cannot_be_joined_are_unknown(path, out, notices, changes, tags, notice):
+def test_angles_that_cannot_be_joined_are_unknown(path, out, logged, changes, tags, warning):
     corpus = ingest(save_tracks(path, {"x_0a": clip([1, 1], 0, [5, 15], **changes)}), out)
     assert [tag for _, _, tag in rows_of(corpus).values()] == tags
-    assert notice in notices()
+    assert warning in logged()
 
 
 def test_a_damaged_heap_of_attributes_is_refused_and_does_not_hang(path, out):
@@ -107,10 +107,10 @@ def test_a_damaged_heap_of_attributes_is_refused_and_does_not_hang(path, out):
     assert (done.returncode, "the heap that holds its text is damaged" in done.stderr) == (2, True)
 
 
-def test_an_id_on_two_boards_is_two_identities(path, out, notices):
+def test_an_id_on_two_boards_is_two_identities(path, out, logged):
     corpus = ingest(save_tracks(path, {"0a": references([1], 0), "0b": references([1], 1)}), out)
     assert views_by_label(corpus) == {("0a", 1): 1, ("0b", 1): 1}
-    assert "1 on 0a and 0b" in notices()
+    assert "1 on 0a and 0b" in logged()
 
 
 def test_a_sequence_that_names_no_board_joins_its_references(path, out):
@@ -136,10 +136,10 @@ def test_a_corpus_of_bare_global_ids_knows_its_source_and_joins_later_ones(tmp_p
     assert_faithful(corpus, path, clips)
 
 
-def test_ids_that_the_corpus_keeps_apart_are_pointed_out(tmp_path, path, out, notices):
+def test_ids_that_the_corpus_keeps_apart_are_pointed_out(tmp_path, path, out, logged):
     ingest(save_tracks(path, REFERENCES, **OLD), out)
     ingest(save_tracks(tmp_path / "b.tracks", CLIPS), out, append=True)
-    assert "4 track ids recur in the corpus" in notices()
+    assert "4 track ids recur in the corpus" in logged()
 
 
 @pytest.mark.parametrize(

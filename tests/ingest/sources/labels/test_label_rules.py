@@ -122,7 +122,7 @@ def test_the_same_rows_give_the_same_corpus_in_every_format(tmp_path, seed):
 
 
 @pytest.mark.parametrize("write", ARRAYS + TABLES)
-def test_labels_below_minus_one_keep_each_formats_default_with_a_notice(tmp_path, write):
+def test_labels_below_minus_one_keep_each_formats_default_with_a_warning(tmp_path, write):
     source = write(tmp_path, {"label": [1] * 6 + [-1] * 2 + [-2] * 4})
     readings = {"confusers": [6, 1, 6], "identities": [10, 2, 2]}
     default, other = readings if write in ARRAYS else reversed(readings)
@@ -155,10 +155,10 @@ def test_labels_named_equally_plainly_are_a_question(tmp_path, write):
         ingested(tmp_path, write, {"label": [1] * ROWS, "identity": [2] * ROWS})
 
 
-def test_arrays_take_the_plainer_name_with_a_notice(tmp_path, notices):
+def test_arrays_take_the_plainer_name_with_a_warning(tmp_path, logged):
     columns = {"labels": [1] * ROWS, "class": [2] * ROWS, "split": [10, 2]}
     assert list(ingested(tmp_path, as_npz, columns)) == [("train", 1)]
-    assert "class could also label patches; --labels-key" in notices()
+    assert "class could also label patches; --labels-key" in logged()
 
 
 FOURS = [row // 4 for row in range(ROWS)]
