@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING
 __all__ = ["DescriptorNet", "describe", "export_onnx", "load_model", "score", "supcon_loss", "train"]
 
 if TYPE_CHECKING:
-    from patchmill.train.api import describe, export_onnx, score, train
+    from patchmill.train.api import describe, export_onnx, score
     from patchmill.train.loss import supcon_loss
     from patchmill.train.network.descriptor_net import DescriptorNet
     from patchmill.train.run.checkpoint import load_model
+    from patchmill.train.training import train
 else:
     _HOMES = {"DescriptorNet": "network.descriptor_net", "load_model": "run.checkpoint", "supcon_loss": "loss"}
-    _HOMES |= dict.fromkeys(["train", "score", "describe", "export_onnx"], "api")
+    _HOMES |= dict.fromkeys(["score", "describe", "export_onnx"], "api") | {"train": "training"}
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:

@@ -15,8 +15,8 @@ from patchmill.train.job.watchdog import seconds_spent
 from patchmill.train.objective import Objective, Radii
 from patchmill.train.optimisers import Optimisers
 from patchmill.train.plan import Plan
+from patchmill.train.recorder import Recorder
 from patchmill.train.run.checkpoint import Checkpoint
-from patchmill.train.run.recorder import Recorder
 
 
 class Trainer:

@@ -23,8 +23,8 @@ from patchmill.train.loop import Trainer
 from patchmill.train.loss import loss_named
 from patchmill.train.plan import first_network, resolve
 from patchmill.train.race import quickest_plan
+from patchmill.train.recorder import Recorder
 from patchmill.train.run.folder import RunFolder, same_run
-from patchmill.train.run.recorder import Recorder
 from patchmill.train.run.writer import Writer
 from patchmill.train.settings import Placement, Settings
 from patchmill.train.user_code import Function

@@ -10,7 +10,7 @@ import torch
 
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.pipeline.devices import device_name
-from patchmill.train.api import score, train
+from patchmill.train import score, train
 from patchmill.train.engine import start_device
 from patchmill.train.settings import PRESETS, from_values
 

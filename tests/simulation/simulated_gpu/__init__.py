@@ -29,7 +29,7 @@ PATCHES = {
     "triton": ["libraries.patch_triton"],
     "patchmill.pipeline.decoders.dali": ["libraries.patch_dali"],
     "patchmill.train.loop": ["steps.watch_trainer"],
-    "patchmill.train.run.recorder": ["steps.watch_recorder"],
+    "patchmill.train.recorder": ["steps.watch_recorder"],
 }
 """What to call with each module, once it has been imported."""
 
