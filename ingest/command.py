@@ -4,10 +4,10 @@ import argparse
 import gc
 from dataclasses import asdict
 
+from patchmill.ingest.base.arguments import patch_size, radii, shard_size
 from patchmill.ingest.base.entry import at_least
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import format_bytes
-from patchmill.ingest.build.arguments import patch_size, radii, shard_size
 from patchmill.ingest.build.passes import ingest
 from patchmill.ingest.build.request import CHOICES, Request
 from patchmill.ingest.corpus.reading import Corpus

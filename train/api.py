@@ -12,12 +12,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.extras import needing_the_extra
+from patchmill.ingest.base import arguments
+from patchmill.ingest.base.arguments import converted
+from patchmill.ingest.base.errors import PatchmillError, needing_the_extra
 from patchmill.ingest.base.limits import DETECTED_SIDE, KEYPOINTS
 from patchmill.ingest.base.progress import log
-from patchmill.ingest.build import arguments
-from patchmill.ingest.build.arguments import converted
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.pipeline.devices import HOST, resolve_device
 from patchmill.train.evaluate.describer import Describer

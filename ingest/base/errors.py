@@ -1,5 +1,8 @@
 """The errors that are the user's to mend."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class PatchmillError(Exception):
     """Bad input or settings. The message names the cause and the remedy; the command line exits with 2."""
@@ -19,3 +22,12 @@ class DamagedSourceError(PatchmillError):
 
 class DamagedCorpusError(PatchmillError):
     """Stored bytes differ from what the manifest or the index recorded."""
+
+
+@contextmanager
+def needing_the_extra(extra: str) -> Iterator[None]:
+    """Around the imports of libraries that the base install leaves out."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise PatchmillError(f"this needs {error.name}; `pip install 'patchmill[{extra}]'` brings it") from error

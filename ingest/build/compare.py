@@ -12,12 +12,11 @@ from numpy.typing import NDArray
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.labels import CONFUSER, Label, board_of, last_field, plain_label
 from patchmill.ingest.base.progress import Progress
-from patchmill.ingest.build.geometry import same_radius
 from patchmill.ingest.build.plan import SourceRows
 from patchmill.ingest.build.quantise import largest_value, quantise
 from patchmill.ingest.build.repeats import Digests, Flags, label_keys, stored_keys
 from patchmill.ingest.corpus.index import patch_digests, printable
-from patchmill.ingest.corpus.manifest import Encoding, SourceEntry, digest_of
+from patchmill.ingest.corpus.manifest import Encoding, SourceEntry, digest_of, same_radius
 from patchmill.ingest.corpus.reading import Corpus, Indices, Rows, groups
 from patchmill.ingest.corpus.sample import VALID, dequantise
 from patchmill.ingest.sources import open_source

@@ -1,16 +1,13 @@
 """A corpus's one geometry: log-polar or not, and its radii. What a source declares is believed, and all must agree."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.names import some_of
 from patchmill.ingest.base.progress import log
-from patchmill.ingest.corpus.manifest import Manifest
+from patchmill.ingest.corpus.manifest import Manifest, Radii, same_radius
 from patchmill.ingest.sources.survey import Survey
-
-Radii = tuple[float, float]
 
 INNER_RADIUS = 2.0
 """In sigmas: where the columns of a log-polar patch begin, when its source declares only the outer radius."""
@@ -64,10 +61,6 @@ def radii_of(surveys: Sequence[Survey], flag: Radii | None, base: Manifest | Non
     if flag is None and (silent := silent + ["the corpus"] * (base is not None and held is None)):
         log.warning(f"{claim}; the same are assumed for {some_of(silent)} (--radii confirms them)")
     return radii
-
-
-def same_radius(a: float, b: float) -> bool:
-    return math.isclose(a, b, rel_tol=1e-6)  # one may have been saved in single precision
 
 
 def _claims_of_layouts(surveys: Sequence[Survey], unless_doubtful: bool) -> Iterator[tuple[bool, str]]:

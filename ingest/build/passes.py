@@ -13,15 +13,15 @@ from typing import Literal
 
 import numpy as np
 
+from patchmill.ingest.base import arguments
 from patchmill.ingest.base.allocation import usable_cores
+from patchmill.ingest.base.arguments import converted
 from patchmill.ingest.base.durable import atomic_write, sole_writer, write_atomically
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.heap import return_freed_memory
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.base.url import folder_to_change
-from patchmill.ingest.build import arguments
-from patchmill.ingest.build.arguments import converted
 from patchmill.ingest.build.boards import held_boards
 from patchmill.ingest.build.plan import Plan
 from patchmill.ingest.build.repeats import RepeatedSourceError, find_repeats

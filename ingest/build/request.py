@@ -8,9 +8,9 @@ from pathlib import Path
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import MAX_SIDE
-from patchmill.ingest.build.geometry import Radii, is_log_polar, radii_of
+from patchmill.ingest.build.geometry import is_log_polar, radii_of
 from patchmill.ingest.build.quantise import PIXEL_TYPES
-from patchmill.ingest.corpus.manifest import Encoding, Manifest, digest_of
+from patchmill.ingest.corpus.manifest import Encoding, Manifest, Radii, digest_of
 from patchmill.ingest.sources.source import ReadOptions, Source
 from patchmill.ingest.sources.splits import names_source
 from patchmill.ingest.sources.survey import Survey, commonest_shape

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import os
 import re
 from contextlib import suppress
@@ -26,6 +27,14 @@ MAX_MANIFEST_BYTES = 2**28
 
 CORPUS_FILE = re.compile(r"\w+(?:-confusers)?-g(\d{3,})(?:-\d{5,})?\.(?:tar|idx|(?:samples\.|patches\.)?arrow|jsonl)")
 """The names that ingest gives its files. The group is the generation: the count of changes made before this one."""
+
+
+Radii = tuple[float, float]
+"""The inner and the outer radius of a patch, in blob sigmas."""
+
+
+def same_radius(a: float, b: float) -> bool:
+    return math.isclose(a, b, rel_tol=1e-6)  # one may have been saved in single precision
 
 
 def digest_of(value: object) -> str:
@@ -128,8 +137,7 @@ class Encoding:
     log_polar: bool
     pixels: str
     codec: str | None
-    radii: tuple[float, float] | None = None
-    """The inner and the outer radius in blob sigmas, where they are known."""
+    radii: Radii | None = None
 
     @property
     def patch_bytes(self) -> int:

@@ -2,7 +2,7 @@
 
 import zlib  # noqa: F401 (loaded after pycolmap, it would bind to that one's copy, and crash on writing a PNG)
 
-from patchmill.ingest.base.extras import needing_the_extra
+from patchmill.ingest.base.errors import needing_the_extra
 
 with needing_the_extra("photos"):
     import cv2  # noqa: F401

@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from patchmill.ingest.base.claims import claim, remove_abandoned
+from patchmill.ingest.base.durable import claim, remove_abandoned
 from patchmill.ingest.base.environment import cache_folder, cache_size, stall_seconds
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import format_bytes, log

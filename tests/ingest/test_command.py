@@ -11,8 +11,8 @@ import pytest
 from corpora import floats, run_ingest, save_blobs, save_npz
 
 from patchmill.ingest import Corpus
+from patchmill.ingest.base.arguments import patch_size
 from patchmill.ingest.base.environment import byte_size
-from patchmill.ingest.build.arguments import patch_size
 from patchmill.tools.bench.ingest import add_arguments, measure
 
 

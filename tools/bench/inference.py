@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from patchmill.ingest.base.extras import needing_the_extra
+from patchmill.ingest.base.errors import needing_the_extra
 from patchmill.pipeline.devices import HOST, device_name
 from patchmill.train.api import export_onnx
 from patchmill.train.clock import Clock

@@ -4,15 +4,15 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
+from patchmill.ingest.base.arguments import boards, patch_size, radii
 from patchmill.ingest.base.entry import at_least
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.threads import default_workers
 from patchmill.ingest.base.url import folder_to_change
-from patchmill.ingest.build.arguments import boards, patch_size, radii
-from patchmill.ingest.build.geometry import Radii, radii_of
+from patchmill.ingest.build.geometry import radii_of
 from patchmill.ingest.build.request import CHOICES, Request
 from patchmill.ingest.command import add_corpus_arguments, split_choice, summary
-from patchmill.ingest.corpus.manifest import Manifest
+from patchmill.ingest.corpus.manifest import Manifest, Radii
 from patchmill.tools.commands.photo_arguments import add_model_photos
 
 SHAPE, IDENTITIES = (64, 64), 100

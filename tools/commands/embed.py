@@ -4,10 +4,10 @@ import argparse
 import re
 from pathlib import Path
 
+from patchmill.ingest.base.arguments import patch_size
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.base.url import place_of
-from patchmill.ingest.build.arguments import patch_size
 from patchmill.ingest.build.request import Request
 from patchmill.ingest.command import add_read_arguments, read_options
 from patchmill.ingest.corpus.manifest import is_corpus

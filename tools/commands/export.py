@@ -4,8 +4,7 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
-from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.extras import needing_the_extra
+from patchmill.ingest.base.errors import PatchmillError, needing_the_extra
 from patchmill.ingest.base.progress import log
 from patchmill.tools.commands.model_arguments import add_model_arguments, similarity
 from patchmill.train.settings import from_values

@@ -4,10 +4,10 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from patchmill.ingest.base.arguments import radii
 from patchmill.ingest.base.entry import at_least
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import DETECTED_SIDE, KEYPOINTS
-from patchmill.ingest.build.arguments import radii
 from patchmill.train.settings import from_values
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.build.geometry import Radii, same_radius
+from patchmill.ingest.corpus.manifest import Radii, same_radius
 from patchmill.ingest.photos.cutter import Geometry, cut
 from patchmill.ingest.photos.detector import detect
 from patchmill.ingest.photos.keypoints import Gray, Keypoints, inside, positions

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.extras import needing_the_extra
+from patchmill.ingest.base.errors import PatchmillError, needing_the_extra
 
 INPUT_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(double)": np.float64}
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from patchmill.ingest import PatchmillError
-from patchmill.ingest.base import claims
+from patchmill.ingest.base import durable
 from patchmill.ingest.base.durable import sole_writer, write_atomically
 
 WRITER = """
@@ -43,7 +43,7 @@ def test_each_of_two_writers_leaves_its_own_whole_file(tmp_path, node):
 
 @pytest.mark.parametrize(("node", "seconds", "files"), [("", 3600, 2), ("another", 3600, 3), ("another", -1, 2)])
 def test_what_a_killed_writer_left_is_cleared_once_that_is_sure(tmp_path, monkeypatch, node, seconds, files):
-    monkeypatch.setattr(claims, "ABANDONED_SECONDS", seconds)
+    monkeypatch.setattr(durable, "ABANDONED_SECONDS", seconds)
     (tmp_path / ".the.users-own-file.partial").touch()
     with halfway_through(tmp_path / "out", node) as other:
         other.kill()
