@@ -10,6 +10,7 @@ from patchmill.ingest.base.environment import byte_size
 from patchmill.ingest.base.url import place_of
 from patchmill.ingest.base.wording import outline
 from patchmill.tools.bench import ingest as ingest_speed
+from patchmill.tools.bench.card import command as card
 from patchmill.train.settings import PRESETS, add_flags
 
 
