@@ -1,8 +1,21 @@
 """Sources to a corpus, and a corpus's samples back. Nothing here imports torch."""
 
+from typing import TYPE_CHECKING
+
 from patchmill.ingest.base.errors import DamagedCorpusError, PatchmillError
-from patchmill.ingest.build.passes import ingest
 from patchmill.ingest.corpus.pairs import pairs_of
 from patchmill.ingest.corpus.reading import Corpus
 
 __all__ = ["Corpus", "DamagedCorpusError", "PatchmillError", "ingest", "pairs_of"]
+
+if TYPE_CHECKING:
+    from patchmill.ingest.build.passes import ingest
+else:
+
+    def __getattr__(name: str) -> object:
+        """`ingest` is loaded on first use, so that reading a corpus loads neither the readers nor the builder."""
+        if name != "ingest":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from patchmill.ingest.build.passes import ingest
+
+        return ingest

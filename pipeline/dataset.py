@@ -13,10 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from patchmill.ingest.base.url import Url
 from patchmill.ingest.corpus.reading import Corpus, Indices
 from patchmill.ingest.corpus.sample import VALID
-from patchmill.ingest.remote.fetching import open_cached
 from patchmill.pipeline.sampling.chance import bits, key
 
 if TYPE_CHECKING:
@@ -82,7 +80,7 @@ class _Epoch:
         for tar, within in groupby(numbers.tolist(), lambda n: corpus.manifest.shards[corpus.shard_of[n]].tar):
             path = corpus.path / tar
             # Held open, a cached shard is safe from the other workers' evictions.
-            with open_cached(path, corpus.manifest.files[tar]) if isinstance(path, Url) else nullcontext():
+            with corpus.folder.open(tar) if corpus.remote else nullcontext():
                 for number in within:
                     sample = corpus[number]
                     patches = np.ones((len(sample), corpus.channels, *corpus.shape), np.float32)

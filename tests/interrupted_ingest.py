@@ -17,7 +17,7 @@ OUT_OF_SPACE = 28
 
 # Forked from a server that has the imports behind it, a process starts in milliseconds.
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["pytest", "patchmill.ingest", "patchmill.ingest.sources.hdf5.reader"])
+processes.set_forkserver_preload(["pytest", "patchmill.ingest.build.passes", "patchmill.ingest.sources.hdf5.reader"])
 
 
 def start(target, *arguments, **settings):

@@ -12,10 +12,12 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+import pyarrow as pa
 
 from patchmill.ingest.base import arguments
 from patchmill.ingest.base.allocation import usable_cores
 from patchmill.ingest.base.arguments import converted
+from patchmill.ingest.base.checksums import FileEntry, map_file
 from patchmill.ingest.base.durable import atomic_write, sole_writer, write_atomically
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.heap import return_freed_memory
@@ -30,9 +32,8 @@ from patchmill.ingest.build.shard_writer import Receipt, write_shard, writers_th
 from patchmill.ingest.build.spill import Spill
 from patchmill.ingest.build.warnings import announce, last_look
 from patchmill.ingest.build.workspace import Workspace, remove_unlisted
-from patchmill.ingest.corpus.index import map_file, write_table
-from patchmill.ingest.corpus.manifest import MANIFEST, FileEntry, Manifest, SourceEntry
-from patchmill.ingest.corpus.pairs import pairs_table
+from patchmill.ingest.corpus.index import printable, write_table
+from patchmill.ingest.corpus.manifest import MANIFEST, Manifest, SourceEntry
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.sources import open_source
 from patchmill.ingest.sources.source import ReadOptions, Source
@@ -211,7 +212,7 @@ def _write_generation(surveys: Sequence[Survey], workspace: Workspace, request: 
         listing = out / f"skipped-g{workspace.generation:03}.jsonl"
         files |= _list_skipped(listing, _skipped(plan, reasons, sources), skipped)
     if any(source.pairs for source in sources):
-        pairs = pairs_table(sources, len(old.sources) if old else 0)
+        pairs = _pairs_table(sources, len(old.sources) if old else 0)
         files |= write_table(out / f"pairs-g{workspace.generation:03}.arrow", pairs)
     entries = [_source_entry(found, request) for found in surveys]
     if old is not None:
@@ -273,6 +274,15 @@ def _source_entry(found: Survey, request: Request) -> SourceEntry:
             part.is_reference or part.angles is not None or (part.global_ids and part.boards) for part in parts
         ),
     )
+
+
+def _pairs_table(sources: Sequence[Source], first_source: int) -> pa.Table:
+    tables = []
+    for number, source in enumerate(sources, first_source):
+        for name, rows in source.pairs.items():
+            numbers, names = pa.repeat(number, len(rows)), pa.repeat(printable(name), len(rows))
+            tables.append(pa.table({"source": numbers, "name": names, "a": rows[:, 0], "b": rows[:, 1]}))
+    return pa.concat_tables(tables)
 
 
 def _skipped(plan: Plan, reasons: dict[int, str], sources: Sequence[Source]) -> Iterator[Mapping[str, object]]:

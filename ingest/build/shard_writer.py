@@ -12,14 +12,15 @@ from typing import Any, BinaryIO, NamedTuple, Self
 
 import numpy as np
 
+from patchmill.ingest.base.checksums import FileEntry, map_file
 from patchmill.ingest.base.durable import atomic_write, write_atomically, write_buffers
 from patchmill.ingest.base.page_cache import evict
 from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.build.plan import Plan, ShardPlan
 from patchmill.ingest.build.quantise import Records, precision_of
 from patchmill.ingest.build.spill import Spill
-from patchmill.ingest.corpus.index import Indexer, Indexes, map_file, write_table
-from patchmill.ingest.corpus.manifest import FileEntry, Precision, ShardEntry
+from patchmill.ingest.corpus.index import Indexer, Indexes, write_indexes
+from patchmill.ingest.corpus.manifest import Precision, ShardEntry
 from patchmill.ingest.corpus.reading import Indices
 from patchmill.ingest.corpus.sample import END_OF_TAR, VALID, Sample, encode
 
@@ -61,20 +62,6 @@ class Receipt:
         ):
             return None
         return receipt
-
-
-def write_file(path: Path, data: bytes) -> dict[str, FileEntry]:
-    write_atomically(path, data)
-    return {path.name: FileEntry.of(data)}
-
-
-def write_indexes(folder: Path, shard: ShardEntry, indexes: Indexes) -> dict[str, FileEntry]:
-    samples, patches, dali = indexes
-    return {
-        **write_table(folder / shard.sample_index, samples),
-        **write_table(folder / shard.patch_index, patches),
-        **write_file(folder / shard.dali_index, dali),
-    }
 
 
 def writers_that_fit(plan: Plan) -> int:

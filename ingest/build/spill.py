@@ -18,6 +18,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from patchmill.ingest.base.checksums import map_file
 from patchmill.ingest.base.durable import write_buffers
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.heap import reuse_freed_memory
@@ -26,7 +27,7 @@ from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.build.plan import Plan
 from patchmill.ingest.build.quantise import Records, largest_value, quantise, record_type
 from patchmill.ingest.build.repeats import Contents
-from patchmill.ingest.corpus.index import map_file, patch_digests, row_digests
+from patchmill.ingest.corpus.index import patch_digests, row_digests
 from patchmill.ingest.corpus.reading import Indices, groups
 from patchmill.ingest.corpus.sample import Bytes
 from patchmill.ingest.sources.patches import ROWS_AT_ONCE, Numbered, pieces_of, prepare

@@ -11,7 +11,7 @@ from patchmill.ingest.base.progress import format_bytes, log
 from patchmill.ingest.build.boards import stored_boards, torn_boards
 from patchmill.ingest.build.plan import Plan
 from patchmill.ingest.build.request import Request
-from patchmill.ingest.corpus.files import read_table
+from patchmill.ingest.corpus.files import table_from
 from patchmill.ingest.corpus.reading import Corpus, Indices
 from patchmill.ingest.sources.labels.values import spaced_alike
 from patchmill.ingest.sources.source import Source
@@ -63,7 +63,7 @@ def last_look(corpus: Corpus) -> Iterator[str]:
     """Signs that a source was misread, whatever its format."""
     has_reference, not_flat = np.zeros(len(corpus), bool), []
     for number, shard in enumerate(corpus.manifest.shards):  # all of their indexes together would be large
-        patches = read_table(corpus.path / shard.patch_index, corpus.manifest.files[shard.patch_index])
+        patches = table_from(corpus.folder.read(shard.patch_index))
         not_flat.append(patches["digest"].to_numpy()[~patches["flat"].to_numpy()])
         if "reference" in patches.column_names:
             samples = np.flatnonzero(corpus.shard_of == number)

@@ -1,7 +1,6 @@
 """A shard's Arrow and DALI indexes. They are a function of its tar alone, so a lost one can be made again."""
 
 import json
-import os
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -13,11 +12,10 @@ import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
-from patchmill.ingest.base.durable import atomic_write
-from patchmill.ingest.corpus.manifest import Encoding, FileEntry
-from patchmill.ingest.corpus.sample import Bytes, Extent, Sample, decode, extents
-
-MEMBERS = ("pixels", "range", "mask", "sizes")
+from patchmill.ingest.base.checksums import FileEntry, checksum, map_file
+from patchmill.ingest.base.durable import atomic_write, write_atomically
+from patchmill.ingest.corpus.manifest import Encoding, ShardEntry
+from patchmill.ingest.corpus.sample import MEMBERS, Bytes, Extent, Sample, decode, extents
 
 SAMPLES = pa.schema(
     {
@@ -42,18 +40,6 @@ class Indexes(NamedTuple):
     samples: pa.Table
     patches: pa.Table
     dali: bytes
-
-
-def map_file(path: Path) -> Bytes:
-    """A file's bytes, mapped read-only. Unlike `mmap`, Arrow keeps no descriptor open, so shards may be many."""
-    with pa.memory_map(os.fsencode(path)) as file:
-        return np.frombuffer(file.read_buffer(), np.uint8)
-
-
-def checksum(data: Bytes) -> int:
-    hasher = xxhash.xxh3_64()
-    hasher.update(data.data)  # `update` lets other threads run
-    return hasher.intdigest()
 
 
 def row_digests(rows: Iterable[Any], seeds: Iterable[int]) -> Iterator[int]:
@@ -188,3 +174,17 @@ def write_table(path: Path, table: pa.Table) -> dict[str, FileEntry]:
     with atomic_write(path) as file, pa.ipc.new_file(file, table.schema) as writer:
         writer.write_table(table)
     return {path.name: FileEntry.of(map_file(path))}
+
+
+def write_file(path: Path, data: bytes) -> dict[str, FileEntry]:
+    write_atomically(path, data)
+    return {path.name: FileEntry.of(data)}
+
+
+def write_indexes(folder: Path, shard: ShardEntry, indexes: Indexes) -> dict[str, FileEntry]:
+    samples, patches, dali = indexes
+    return {
+        **write_table(folder / shard.sample_index, samples),
+        **write_table(folder / shard.patch_index, patches),
+        **write_file(folder / shard.dali_index, dali),
+    }

@@ -1,6 +1,5 @@
 """`manifest.json`: what a corpus is, and the size and checksum of each of its files."""
 
-import io
 import json
 import math
 import os
@@ -8,22 +7,21 @@ import re
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, Self
 
 import numpy as np
 import xxhash
 
+from patchmill.ingest.base.checksums import FileEntry
 from patchmill.ingest.base.errors import DamagedCorpusError, PatchmillError
 from patchmill.ingest.base.url import Place, Url, place_of
-from patchmill.ingest.remote.failures import MissingFileError
-from patchmill.ingest.remote.transfer import download
+from patchmill.ingest.corpus.files import remote_folder
 
 FORMAT = "patchmill-corpus"
 VERSION = 2
 MANIFEST = "manifest.json"
 STAGE_FOLDER = ".cutting"
 WORK_FOLDER = ".ingest"
-MAX_MANIFEST_BYTES = 2**28
 
 CORPUS_FILE = re.compile(r"\w+(?:-confusers)?-g(\d{3,})(?:-\d{5,})?\.(?:tar|idx|(?:samples\.|patches\.)?arrow|jsonl)")
 """The names that ingest gives its files. The group is the generation: the count of changes made before this one."""
@@ -39,24 +37,6 @@ def same_radius(a: float, b: float) -> bool:
 
 def digest_of(value: object) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
-
-
-@dataclass(frozen=True)
-class FileEntry:
-    size: int
-    xxh3: str
-
-    @classmethod
-    def of(cls, data: Any) -> Self:
-        return cls(len(data), xxhash.xxh3_64(data).hexdigest())
-
-    @classmethod
-    def of_file(cls, file: BinaryIO) -> Self:
-        """Of an open file that stands at its start."""
-        hasher = xxhash.xxh3_64()
-        while piece := file.read(2**20):
-            hasher.update(piece)
-        return cls(file.tell(), hasher.hexdigest())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -247,40 +227,33 @@ class Manifest:
     @classmethod
     def of_corpus(cls, corpus: str | os.PathLike[str]) -> Self:
         """The current manifest of a folder or a URL."""
-        if isinstance(folder := place_of(corpus), Url):
-            return cls.parse(manifest_bytes(folder), folder / MANIFEST)
-        if (folder / MANIFEST).is_file():
-            return cls.read(folder / MANIFEST)
-        for left, command in (STAGE_FOLDER, "cut"), (WORK_FOLDER, "ingest"):
-            if (folder / left).exists():
-                raise PatchmillError(
-                    f"{folder} is an unfinished corpus; run the same `patchmill {command}` again to finish it"
-                )
-        if not folder.exists():
-            raise PatchmillError(f"{folder} does not exist; check the path")
-        if corpus_files(folder):
-            raise DamagedCorpusError(f"{folder / MANIFEST} is missing; restore it from a copy, or ingest again")
-        raise PatchmillError(
-            f"{folder} is not a corpus; make one with `patchmill ingest {folder} --out CORPUS`, "
-            "or from photos with `patchmill cut`"
-        )
+        folder = place_of(corpus)
+        return cls.parse(manifest_bytes(folder), folder / MANIFEST)
 
 
 def manifest_bytes(folder: Place) -> bytes:
-    """Never from the cache, since an append replaces the manifest."""
-    if isinstance(folder, Path):
-        return (folder / MANIFEST).read_bytes()
-
-    def is_right(file: BinaryIO) -> bool:
+    def is_right(data: bytes) -> bool:
         with suppress(DamagedCorpusError):
-            return bool(Manifest.parse(file.read(), folder / MANIFEST))
+            return bool(Manifest.parse(data, folder / MANIFEST))
         return False
 
-    try:
-        download(folder / MANIFEST, into := io.BytesIO(), MAX_MANIFEST_BYTES, is_right)
-    except MissingFileError:
-        raise PatchmillError(f"{folder} has no {MANIFEST}; give the URL of a corpus's folder") from None
-    return into.getvalue()
+    if isinstance(folder, Url):
+        return remote_folder(folder, {}).read_manifest(MANIFEST, is_right)
+    if (folder / MANIFEST).is_file():
+        return (folder / MANIFEST).read_bytes()
+    for left, command in (STAGE_FOLDER, "cut"), (WORK_FOLDER, "ingest"):
+        if (folder / left).exists():
+            raise PatchmillError(
+                f"{folder} is an unfinished corpus; run the same `patchmill {command}` again to finish it"
+            )
+    if not folder.exists():
+        raise PatchmillError(f"{folder} does not exist; check the path")
+    if corpus_files(folder):
+        raise DamagedCorpusError(f"{folder / MANIFEST} is missing; restore it from a copy, or ingest again")
+    raise PatchmillError(
+        f"{folder} is not a corpus; make one with `patchmill ingest {folder} --out CORPUS`, "
+        "or from photos with `patchmill cut`"
+    )
 
 
 def corpus_files(folder: Path) -> dict[Path, int]:

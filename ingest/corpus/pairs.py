@@ -1,38 +1,19 @@
 """A benchmark's evaluation pairs. They are stored as rows of their source, which no append moves."""
 
 import re
-from collections.abc import Sequence
 
 import numpy as np
-import pyarrow as pa
 
-from patchmill.ingest.corpus.files import read_table
-from patchmill.ingest.corpus.index import printable
+from patchmill.ingest.corpus.files import table_from
 from patchmill.ingest.corpus.reading import Corpus, Indices, groups
-from patchmill.ingest.sources.source import Source
-
-
-def pairs_table(sources: Sequence[Source], first_source: int) -> pa.Table:
-    return pa.concat_tables(
-        pa.table(
-            {
-                "source": pa.repeat(number, len(rows)),
-                "name": pa.repeat(printable(name), len(rows)),
-                "a": rows[:, 0],
-                "b": rows[:, 1],
-            }
-        )
-        for number, source in enumerate(sources, first_source)
-        for name, rows in source.pairs.items()
-    )
 
 
 def pairs_of(corpus: Corpus) -> dict[str, Indices]:
     """Each list, under `SOURCE/NAME`, as (pairs, 2) rows of `patch_index`. A pair with a skipped patch is left out."""
     found = {}
-    for file, entry in corpus.manifest.files.items():
+    for file in corpus.manifest.files:
         if re.fullmatch(r"pairs-g\d+\.arrow", file):
-            table = read_table(corpus.path / file, entry)
+            table = table_from(corpus.folder.read(file))
             rows = np.column_stack([table["a"].to_numpy(), table["b"].to_numpy()])
             names = table["name"].combine_chunks().dictionary_encode()
             for source, of_source in groups(table["source"].to_numpy()):

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from itertools import pairwise
@@ -12,19 +13,19 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from patchmill.ingest.base.checksums import FileEntry, checksum, map_file
 from patchmill.ingest.base.errors import DamagedCorpusError, PatchmillError
 from patchmill.ingest.base.labels import Label
-from patchmill.ingest.base.threads import ordered_map
-from patchmill.ingest.base.url import Place, Url, place_of
-from patchmill.ingest.corpus.files import read_into, read_table
+from patchmill.ingest.base.url import Url, place_of
+from patchmill.ingest.corpus.files import LocalFolder, folder_at, table_from
 from patchmill.ingest.corpus.gather import Indices as Indices
 from patchmill.ingest.corpus.gather import Picks
 from patchmill.ingest.corpus.gather import Rows as Rows
-from patchmill.ingest.corpus.index import MEMBERS, checksum, map_file
 from patchmill.ingest.corpus.lz4_blocks import block_bound
-from patchmill.ingest.corpus.manifest import FileEntry, Manifest
-from patchmill.ingest.corpus.sample import Bytes, Sample, decode, extents, label_from_json
-from patchmill.ingest.remote.fetching import SMALL_FILES_AT_ONCE, fetch_together, map_cached
+from patchmill.ingest.corpus.manifest import Manifest
+from patchmill.ingest.corpus.sample import MEMBERS, Bytes, Sample, decode, extents, label_from_json
+
+READ_BYTES = 16 * 2**20
 
 
 class _Mapped(NamedTuple):
@@ -43,6 +44,7 @@ class Corpus:
         self.path = place_of(path)
         self.remote, self.location = isinstance(self.path, Url), str(self.path.absolute())
         self.manifest = manifest = manifest or Manifest.of_corpus(self.path)
+        self.folder = folder_at(self.path, manifest.files)
         self.shape, self.channels = manifest.encoding.shape, manifest.encoding.channels
         self.log_polar, self.fingerprint = manifest.encoding.log_polar, manifest.fingerprint
         self.radii = manifest.encoding.radii
@@ -161,22 +163,42 @@ class Corpus:
         return sizes
 
     def shard_size(self, shard: int) -> int:
-        return self.manifest.files[self.manifest.shards[shard].tar].size
+        return self.manifest.files[self._tar_name(shard)].size
 
     def read_shard(self, shard: int, into: Bytes) -> None:
         """Read a whole tar, in sequence, into the start of `into`. `served_from` checks samples as they are used."""
-        path, entry = self._tar_file(shard)
-        if len(into) < entry.size:
-            raise ValueError(f"a buffer of {len(into):,} bytes for a shard of {entry.size:,}")
+        name, size, done = self._tar_name(shard), self.shard_size(shard), 0
+        if len(into) < size:
+            raise ValueError(f"a buffer of {len(into):,} bytes for a shard of {size:,}")
         self._check_size(shard)
-        if read_into(path, entry, into) < entry.size:
-            raise self._damage(f"{path} should have {entry.size:,} bytes")
+        with self.folder.open(name) as file:
+            while count := file.readinto(into[done : min(done + READ_BYTES, size)].data):  # type: ignore[attr-defined]
+                done += count
+        if done < size:
+            raise self._damage(f"{self.path / name} should have {size:,} bytes")
 
     def served_from(self, tar_of: Callable[[int], Bytes]) -> "Corpus":
         """This corpus, with each shard's bytes asked of `tar_of` whenever they are needed. See `distrust`."""
         served = object.__new__(Corpus)  # `copy` would go by `__reduce__`, and open the corpus again
         vars(served).update(vars(self), _tar_of=tar_of, _verified=np.zeros(len(self), bool))
         return served
+
+    def excerpt(self, samples: Indices) -> "Corpus":
+        """This corpus, for reading only `samples`. At a URL, a few samples are fetched without their shards."""
+        folder = self.folder
+        if isinstance(folder, LocalFolder):
+            return self
+        spans = defaultdict(list)
+        for sample in np.unique(samples):
+            entry = FileEntry(int(self._at["size"][sample]), f"{self._checksums[sample]:016x}")
+            spans[self._tar_name(self.shard_of[sample])].append((int(self._at["offset"][sample]), entry))
+        copies = folder.sparse_copies(spans)
+
+        def tar_of(shard: int) -> Bytes:
+            name = self._tar_name(shard)
+            return copies[name] if name in copies else folder.map(name)
+
+        return self.served_from(tar_of) if copies else self
 
     def distrust(self, shard: int) -> None:
         """Have a shard's samples checked again, because its bytes have been read anew."""
@@ -206,8 +228,8 @@ class Corpus:
 
     def _picks(self, samples: Indices, views: Indices) -> Iterator[Picks]:
         self._check_views(samples, views)
-        if isinstance(self.path, Url) and self._tar_of is None:
-            fetch_together(self.path, self.manifest, np.unique(self.shard_of[samples]).tolist())
+        if not isinstance(self.folder, LocalFolder) and self._tar_of is None:
+            self.folder.fetch_together([self._tar_name(shard) for shard in np.unique(self.shard_of[samples])])
         # A batch touches every shard, so all that can be is worked out once and only sliced for each.
         rows = np.argsort(self.shard_of[samples].astype(np.min_scalar_type(len(self.manifest.shards))), kind="stable")
         samples, views = samples[rows], views[rows]
@@ -227,19 +249,19 @@ class Corpus:
         return np.flatnonzero(np.array(wanted)[self.shard_of])
 
     def _tables(self, names: list[str]) -> list[pa.Table]:
-        def read(name: str) -> pa.Table:
-            return read_table(self.path / name, self.manifest.files[name])
+        return [table_from(data) for data in self.folder.read_all(names)]
 
-        return list(ordered_map(read, names, SMALL_FILES_AT_ONCE, len(names)) if self.remote else map(read, names))
-
-    def _tar_file(self, shard: int) -> tuple[Place, FileEntry]:
-        name = self.manifest.shards[shard].tar
-        return self.path / name, self.manifest.files[name]
+    def _tar_name(self, shard: int) -> str:
+        return self.manifest.shards[shard].tar
 
     def _check_size(self, shard: int) -> None:
-        tar, entry = self._tar_file(shard)
-        if not isinstance(tar, Url) and not (tar.is_file() and tar.stat().st_size == entry.size):
-            raise self._damage(f"{tar} should have {entry.size:,} bytes" if tar.is_file() else f"{tar} is missing")
+        tar, size = self.path / self._tar_name(shard), self.shard_size(shard)
+        if isinstance(tar, Url):
+            return
+        if not tar.is_file():
+            raise self._damage(f"{tar} is missing")
+        if tar.stat().st_size != size:
+            raise self._damage(f"{tar} should have {size:,} bytes")
 
     def _tar(self, shard: int) -> Bytes:
         if self._tar_of is not None:
@@ -247,13 +269,16 @@ class Corpus:
         # Touching a mapping past the end of its file is SIGBUS, so the file is looked at before each use.
         if (mapped := self._maps.get(shard)) and _stamp(mapped.path) == mapped.stamp:
             return mapped.data
-        path, entry = self._tar_file(shard)
-        if isinstance(path, Url):
-            return map_cached(path, entry)  # not kept, since the cache cannot evict what is mapped
-        whole_path = f"{self.location}/{path.name}"
+        name = self._tar_name(shard)
+        if not isinstance(self.folder, LocalFolder):
+            return self.folder.map(name)  # not kept, since the cache cannot evict what is mapped
+        whole_path = f"{self.location}/{name}"
         stamp = _stamp(whole_path)
-        if stamp is None or len(data := map_file(Path(whole_path))) != entry.size:
-            raise self._damage(f"{path} has {'changed' if stamp else 'been deleted'} since the corpus was opened")
+        if stamp is None:
+            raise self._damage(f"{self.path / name} has been deleted since the corpus was opened")
+        data = map_file(Path(whole_path))
+        if len(data) != self.shard_size(shard):
+            raise self._damage(f"{self.path / name} has changed since the corpus was opened")
         if mapped:
             self.distrust(shard)
         self._maps[shard] = _Mapped(whole_path, stamp, data)
@@ -268,9 +293,9 @@ class Corpus:
         if self._verified[sample]:
             return
         if checksum(self._stored(sample, tar)) != self._checksums[sample]:
-            label, shard = self.label(sample), self.shard_of[sample]
+            label, tar_name = self.label(sample), self._tar_name(self.shard_of[sample])
             what = "a block of confusers" if label is None else f"identity {label!r}"
-            raise self._damage(f"{self._tar_file(shard)[0]}: {what} fails its checksum")
+            raise self._damage(f"{self.path / tar_name}: {what} fails its checksum")
         self._verified[sample] = True
 
     def _damage(self, what: str) -> DamagedCorpusError:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from patchmill.ingest.base.checksums import Bytes as Bytes
 from patchmill.ingest.base.labels import Label, board_of
 from patchmill.ingest.corpus.lz4_blocks import compress, inflate
 from patchmill.ingest.corpus.manifest import Encoding
@@ -21,10 +22,11 @@ from patchmill.ingest.corpus.manifest import Encoding
 ALIGNMENT = 4096
 """Pixels and masks start at multiples of this, so a shard of 64×64 patches maps as one array of rows."""
 
+MEMBERS = ("pixels", "range", "mask", "sizes")
+"""Those whose offsets the index of samples holds."""
+
 VALID = 255
 END_OF_TAR = bytes(2 * tarfile.BLOCKSIZE)
-
-Bytes = NDArray[np.uint8]
 
 
 class Origin(NamedTuple):

@@ -6,15 +6,15 @@ from typing import Any
 
 import pyarrow as pa
 
+from patchmill.ingest.base.checksums import FileEntry, checksum, map_file
 from patchmill.ingest.base.durable import sole_writer, write_atomically
 from patchmill.ingest.base.errors import DamagedCorpusError
 from patchmill.ingest.base.progress import Progress
 from patchmill.ingest.base.threads import default_workers, ordered_map
-from patchmill.ingest.base.url import Place, Url, folder_to_change, place_of
-from patchmill.ingest.build.shard_writer import write_indexes
-from patchmill.ingest.corpus.files import read_unchecked, table_from
-from patchmill.ingest.corpus.index import checksum, index_shard, map_file
-from patchmill.ingest.corpus.manifest import MANIFEST, FileEntry, Manifest, ShardEntry, manifest_bytes
+from patchmill.ingest.base.url import Place, folder_to_change, place_of
+from patchmill.ingest.corpus.files import folder_at, table_from
+from patchmill.ingest.corpus.index import index_shard, write_indexes
+from patchmill.ingest.corpus.manifest import MANIFEST, Manifest, ShardEntry, manifest_bytes
 from patchmill.ingest.corpus.sample import Bytes
 
 REBUILD = "--rebuild-index makes it again from the shard"
@@ -33,17 +33,16 @@ def verify(corpus: str | os.PathLike[str]) -> list[Damage]:
     """Read every byte of a corpus. An empty list means that it is whole."""
     folder = place_of(corpus)
     try:
-        # Fetched once, lest an upload come in between.
-        written = manifest_bytes(folder) if isinstance(folder, Url) else None
-        manifest = Manifest.of_corpus(folder) if written is None else Manifest.parse(written, folder / MANIFEST)
+        written = manifest_bytes(folder)
+        manifest = Manifest.parse(written, folder / MANIFEST)
     except DamagedCorpusError as error:
         return [Damage(MANIFEST, str(error).removeprefix(f"{folder / MANIFEST} "))]
     found = []
-    if (written or manifest_bytes(folder)) != manifest.to_bytes():
+    if written != manifest.to_bytes():
         found.append(Damage(MANIFEST, "has changed since it was written, though it still says the same"))
     of_shards = {name for shard in manifest.shards for name in _files_of(shard, manifest)}
     for name in sorted(manifest.files.keys() - of_shards):
-        if fault := _fault(read_unchecked(folder / name, manifest.files[name]), manifest.files[name]):
+        if fault := _fault(folder_at(folder, manifest.files).read_unchecked(name), manifest.files[name]):
             found.append(Damage(name, fault))
     with Progress("verifying", len(manifest.shards), "shards") as progress:
         for damage in ordered_map(
@@ -89,7 +88,7 @@ def _fault(data: Bytes | None, entry: FileEntry) -> str | None:
 
 def _verify_shard(folder: Place, manifest: Manifest, shard: ShardEntry) -> list[Damage]:
     entries = _files_of(shard, manifest)
-    found = {name: read_unchecked(folder / name, entry) for name, entry in entries.items()}
+    found = {name: folder_at(folder, entries).read_unchecked(name) for name in entries}
     faults = {name: fault for name, data in found.items() if (fault := _fault(data, entries[name]))}
     whole = {name: data for name, data in found.items() if data is not None and name not in faults}
     if fault := faults.pop(shard.tar, None):

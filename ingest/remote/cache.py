@@ -17,11 +17,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from patchmill.ingest.base.checksums import FileEntry
 from patchmill.ingest.base.durable import claim, remove_abandoned
 from patchmill.ingest.base.environment import cache_folder, cache_size, stall_seconds
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import format_bytes, log
-from patchmill.ingest.corpus.manifest import FileEntry
 
 NAME = re.compile(r"(?P<content>[0-9a-f]{16}-(?P<size>\d+))(\.partial|(?P<held>\..+\.held))?")
 """The checksum and the size. By its name, a download takes up its full room from the start."""
@@ -152,7 +152,7 @@ def _stored(path: Path, own: Path, entry: FileEntry) -> BinaryIO | None:
     except FileNotFoundError:
         return None
     state = _state(os.fstat(file.fileno()))
-    if _found_right.get(path) == state or FileEntry.of_file(file) == entry:
+    if _found_right.get(path) == state or entry.matches(file):
         _found_right[path] = state
         return file
     file.close()

@@ -11,7 +11,6 @@ import numpy as np
 from patchmill.ingest.base.page_cache import evict_file
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.corpus.sample import Bytes
-from patchmill.ingest.remote.cache import Cache
 
 BLOCK_BYTES = 4096
 """Direct reads start and end at multiples of this."""
@@ -63,5 +62,4 @@ class ShardReader:
             evict_file(self._path(shard))
 
     def _path(self, shard: int) -> Path:
-        folder, name = self.corpus.path, self.corpus.manifest.shards[shard].tar
-        return folder / name if isinstance(folder, Path) else Cache().path(self.corpus.manifest.files[name])
+        return self.corpus.folder.on_disk(self.corpus.manifest.shards[shard].tar)

@@ -12,7 +12,6 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.url import place_of
 from patchmill.ingest.base.wording import counted
 from patchmill.ingest.corpus.reading import Corpus
-from patchmill.ingest.remote.excerpt import excerpt
 from patchmill.tools.inspect.contact_sheet import write_sheet
 from patchmill.tools.inspect.strips import (
     Strip,
@@ -63,7 +62,7 @@ def command(arguments: argparse.Namespace) -> None:
     else:
         corpus, strips = _batch(corpus, arguments)
     contents = _contents(corpus, strips, arguments)
-    corpus = excerpt(corpus, np.concatenate([strip.samples for strip in strips]))
+    corpus = corpus.excerpt(np.concatenate([strip.samples for strip in strips]))
     write_sheet(arguments.out, corpus, strips, f"{corpus.path.absolute().name}: {contents}", octaves)
     print(f"{arguments.out}: {contents}")
 

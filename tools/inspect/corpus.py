@@ -15,7 +15,6 @@ import numpy as np
 from patchmill.ingest.base.progress import format_bytes
 from patchmill.ingest.base.wording import Report, bounded, counted, holdings, section, split_table, table, written
 from patchmill.ingest.build.workspace import prunable
-from patchmill.ingest.corpus.files import read_file
 from patchmill.ingest.corpus.pairs import pairs_of
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.tools.inspect.annotations import angle_lines, annotations_report, board_lines, reference_lines
@@ -111,7 +110,7 @@ def _skip_lists(corpus: Corpus) -> list[str]:
 
 def _skipped_rows(corpus: Corpus) -> Iterator[Report]:
     for name in _skip_lists(corpus):
-        data = read_file(corpus.path / name, corpus.manifest.files[name])
+        data = corpus.folder.read(name)
         yield from map(json.loads, data.tobytes().splitlines())
 
 

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from patchmill.ingest.base.labels import CONFUSER, Label
 from patchmill.ingest.corpus.reading import Corpus, Indices, groups
 from patchmill.ingest.corpus.sample import dequantise
-from patchmill.ingest.remote.excerpt import excerpt
 from patchmill.ingest.sources.geometry import look_of
 
 EXAMPLES = 5
@@ -145,5 +144,5 @@ def _look_transposed(corpus: Corpus, patches: Indices, runs: int) -> bool:
     starts = np.arange(runs) * len(patches) // runs
     probed = np.unique((starts[:, None] + np.arange(PROBED_VIEWS)) % len(patches))
     samples, views = corpus.locate(patches[probed])
-    rows = excerpt(corpus, samples).gather(samples, views)
+    rows = corpus.excerpt(samples).gather(samples, views)
     return look_of(dequantise(rows.pixels, rows.range)) == "transposed"

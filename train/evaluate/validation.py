@@ -9,7 +9,6 @@ from torch import Tensor
 
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.corpus.reading import Corpus, Indices
-from patchmill.ingest.remote.excerpt import excerpt
 from patchmill.pipeline.sampling.sampler import Draw
 from patchmill.pipeline.stores.mapped import MappedStore
 from patchmill.train.engine import Engine
@@ -69,7 +68,7 @@ class Validation:
         self.engine, self.ranks, self.labels = engine, ranks, draw.labels
         own = ranks.share(len(draw.labels))
         samples, views = draw.samples[own], draw.views[own]
-        store = MappedStore(excerpt(corpus, samples), engine.device)
+        store = MappedStore(corpus.excerpt(samples), engine.device)
         self._parcels = [store.fetch(samples[n : n + chunk], views[n : n + chunk]) for n in range(0, len(views), chunk)]
 
     def scores(self, progress: Progress | None = None) -> Scores:

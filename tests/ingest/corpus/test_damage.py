@@ -11,7 +11,7 @@ from corpora import files_of, flip_bit, floats, save_npz
 
 from patchmill.ingest import Corpus, DamagedCorpusError, ingest
 from patchmill.ingest.build.compare import compare
-from patchmill.ingest.corpus.files import read_table
+from patchmill.ingest.corpus.files import table_from
 from patchmill.ingest.corpus.index import write_table
 from patchmill.ingest.corpus.verify import rebuild_indexes, verify
 
@@ -119,7 +119,7 @@ def test_any_cut_or_missing_file(copy, whole):
 
 def test_an_index_that_disagrees_with_its_shard(copy, whole):
     name = whole.manifest.shards[0].sample_index
-    table = read_table(copy / name, whole.manifest.files[name])
+    table = table_from(whole.folder.read(name))
     labels = table["label"].to_pylist()
     wrong = table.set_column(1, "label", [[labels[1], labels[0], *labels[2:]]])
     files = whole.manifest.files | write_table(copy / name, wrong)

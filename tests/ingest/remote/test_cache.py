@@ -15,7 +15,6 @@ from servers import PATIENCE
 
 from patchmill.ingest import Corpus, PatchmillError
 from patchmill.ingest.remote.cache import Cache
-from patchmill.ingest.remote.fetching import map_cached
 
 READER = "import sys, patchmill.ingest as i; print(sum(int(s.pixels.sum()) for s in i.Corpus(sys.argv[1])))"
 
@@ -65,7 +64,7 @@ def test_the_least_recently_used_goes_though_its_samples_are_kept(url, original,
 
 def test_a_mapped_file_stays_until_it_is_let_go(url, original, tar, cap):
     corpus = Corpus(url)
-    held = map_cached(corpus.path / tar, corpus.manifest.files[tar])
+    held = corpus.folder.map(tar)
     use(corpus, 1, 2, 3)
     assert cached(corpus).keys() == {0, 3}
     assert held.tobytes() == (original.path / tar).read_bytes()
@@ -121,7 +120,7 @@ def test_processes_share_one_download(server, url, original, tar, where):
 
 def test_nodes_without_shared_locks_evict_nothing_that_another_has_mapped(url, original, tar, cap, cache):
     corpus = Corpus(url)
-    held = map_cached(corpus.path / tar, corpus.manifest.files[tar])
+    held = corpus.folder.map(tar)
     with cached(corpus)[0].open("rb") as mapped, ExitStack() as nodes:
         for node in [nodes.enter_context(reader(url, NODE.format(errno=0))) for _ in range(4)]:
             assert int(node.communicate(timeout=PATIENCE)[0]) == sum(int(s.pixels.sum()) for s in original)
@@ -136,7 +135,7 @@ def test_nodes_without_shared_locks_evict_nothing_that_another_has_mapped(url, o
 @pytest.mark.filterwarnings("ignore:.*use of fork")
 def test_a_forked_child_cannot_let_go_for_its_parent(url, tar, cap):
     corpus = Corpus(url)
-    held = map_cached(corpus.path / tar, corpus.manifest.files[tar])
+    held = corpus.folder.map(tar)
     if (child := os.fork()) == 0:
         del held
         os._exit(0)
