@@ -12,7 +12,7 @@ from patchmill.ingest.base.url import Url, place_of
 from patchmill.ingest.sources.source import Reader, ReadOptions, Source
 
 # Asked in this order, the most specific first. Each is imported only when its turn comes.
-FILE_READERS = ("hdf5.reader", "arrays.numpy_files", "tables.reader", "tables.tars", "images.listing")
+FILE_READERS = ("hdf5.reader", "arrays.numpy_files", "tables.reader", "tables.tars", "tables.listing")
 FOLDER_READERS = ("images.phototour", "images.hpatches", "collection", "images.folder")
 
 FORMATS = (

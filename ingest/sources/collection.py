@@ -11,9 +11,9 @@ from patchmill.ingest.base.labels import Label
 from patchmill.ingest.base.names import natural_order, printable, some_of
 from patchmill.ingest.sources import find_reader, remedy_for
 from patchmill.ingest.sources.folders import walk
-from patchmill.ingest.sources.images import listing
 from patchmill.ingest.sources.inventory import BOOKKEEPING, believed
 from patchmill.ingest.sources.source import Part, ReadOptions, Source
+from patchmill.ingest.sources.tables import listing
 
 # A file with one of these suffixes that no reader recognises is a damaged source, and not a bystander.
 _DATA_SUFFIXES = {".jld2", ".h5", ".hdf5", ".tracks", ".npy", ".npz", ".parquet", ".arrow", ".feather", ".tar", ".tgz"}

@@ -22,7 +22,7 @@ from patchmill.ingest.sources.arrays.tree import (
     walk,
 )
 from patchmill.ingest.sources.labels.names import Role
-from patchmill.ingest.sources.partitions import partition_of
+from patchmill.ingest.sources.labels.partitions import partition_of
 
 MASKS = (Pixels.MASKS, Pixels.CONFUSER_MASKS)
 _NEVER_LONE = (Role.CLASS, Role.POINT, Role.VAGUE)

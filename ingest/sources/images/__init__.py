@@ -1,1 +1,1 @@
-"""Patches that are images: folders, lists, and the field's benchmarks."""
+"""Patches that are images: decoding them, folders of them, and the benchmarks UBC PhotoTour and HPatches."""

@@ -1,1 +1,1 @@
-"""Patches that are rows: Parquet, Arrow and WebDataset tars."""
+"""Patches that are rows: Parquet, Arrow, WebDataset tars, and lists of images."""

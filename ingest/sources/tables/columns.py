@@ -10,9 +10,9 @@ from pathlib import Path
 from patchmill.ingest.base.errors import AmbiguousSourceError, PatchmillError
 from patchmill.ingest.base.names import composed, some_of
 from patchmill.ingest.sources.labels.names import Role, choose_labels, folded, role_of, unclear_labels
+from patchmill.ingest.sources.labels.partitions import partition_of
 from patchmill.ingest.sources.labels.unused import check_not_row_numbers, held_back
 from patchmill.ingest.sources.labels.values import NO_CONFUSERS, Column, RowLabels, label_rows
-from patchmill.ingest.sources.partitions import partition_of
 from patchmill.ingest.sources.source import ReadOptions
 
 KEY_FLAGS = ("--patches-key", "--labels-key", "--confusers-key", "--negative-labels")

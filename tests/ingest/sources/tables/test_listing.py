@@ -5,8 +5,8 @@ from image_sources import assert_pixels, bad_rows, labels_of, noise, said, save
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.sources import open_source, outline
-from patchmill.ingest.sources.images import listing
 from patchmill.ingest.sources.source import ReadOptions
+from patchmill.ingest.sources.tables import listing
 
 PIXELS = noise(3, 8, 10)
 CLEAN = "path,label\nimg/a/0.png,é\nimg/b/0.png,é\nimg/café 2.png,b\n"

@@ -13,8 +13,8 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.names import composed
 from patchmill.ingest.base.text import read_text
 from patchmill.ingest.sources.images.decoding import has_image_suffix
-from patchmill.ingest.sources.images.listed_paths import Finder
 from patchmill.ingest.sources.tables.columns import PATCHES, has_telling_name, is_named
+from patchmill.ingest.sources.tables.listed_paths import Finder
 
 Row = tuple[int, list[str]]
 """A line's number, and its cells."""

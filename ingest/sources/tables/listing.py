@@ -11,16 +11,7 @@ from patchmill.ingest.base.names import some_of
 from patchmill.ingest.base.text import decode
 from patchmill.ingest.sources.images.cells import Layout
 from patchmill.ingest.sources.images.decoding import has_image_suffix
-from patchmill.ingest.sources.images.delimited import (
-    HEAD_CHARACTERS,
-    Listing,
-    find_header,
-    first_rows,
-    names_image,
-    read_listing,
-)
 from patchmill.ingest.sources.images.files import ImageFiles, spread
-from patchmill.ingest.sources.images.listed_paths import Finder, localised, portable
 from patchmill.ingest.sources.labels.names import unclear_labels
 from patchmill.ingest.sources.labels.values import CONFUSER_NAMES, RowLabels
 from patchmill.ingest.sources.source import BadRows, Block, Part, ReadOptions, Source
@@ -34,6 +25,15 @@ from patchmill.ingest.sources.tables.columns import (
     is_named,
     unused_flags,
 )
+from patchmill.ingest.sources.tables.delimited import (
+    HEAD_CHARACTERS,
+    Listing,
+    find_header,
+    first_rows,
+    names_image,
+    read_listing,
+)
+from patchmill.ingest.sources.tables.listed_paths import Finder, localised, portable
 
 _INTEGER = re.compile(r"(0|-?[1-9][0-9]{0,19})(\.0)?")
 _ROUNDED = re.compile(r"[0-9]([.,][0-9]+)?E\+[0-9]{2}")
