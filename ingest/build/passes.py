@@ -32,8 +32,8 @@ from patchmill.ingest.build.shard_writer import Receipt, write_shard, writers_th
 from patchmill.ingest.build.spill import Spill
 from patchmill.ingest.build.warnings import announce, last_look
 from patchmill.ingest.build.workspace import Workspace, remove_unlisted
-from patchmill.ingest.corpus.index import printable, write_table
-from patchmill.ingest.corpus.manifest import MANIFEST, Manifest, SourceEntry
+from patchmill.ingest.corpus.index import index_shard, printable, write_file, write_table
+from patchmill.ingest.corpus.manifest import MANIFEST, Manifest, ShardEntry, SourceEntry
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.sources import open_source
 from patchmill.ingest.sources.source import ReadOptions, Source
@@ -215,9 +215,14 @@ def _write_generation(surveys: Sequence[Survey], workspace: Workspace, request: 
         pairs = _pairs_table(sources, len(old.sources) if old else 0)
         files |= write_table(out / f"pairs-g{workspace.generation:03}.arrow", pairs)
     entries = [_source_entry(found, request) for found in surveys]
-    if old is not None:
-        shards = [shard for shard in old.shards if shard.name not in plan.replaced] + shards
-        files = {name: entry for name, entry in old.files.items() if name.split(".")[0] not in plan.replaced} | files
+    if base is not None:
+        kept = [shard for shard in base.manifest.shards if shard.name not in plan.replaced]
+        shards = kept + shards
+        old_files = base.manifest.files.items()
+        files = {name: entry for name, entry in old_files if name.split(".")[0] not in plan.replaced} | files
+        for shard in kept:
+            if shard.dali_index not in files:
+                files |= _add_dali_index(out, base, shard)
     manifest = Manifest(
         encoding=plan.encoding,
         generation=workspace.generation,
@@ -230,6 +235,14 @@ def _write_generation(surveys: Sequence[Survey], workspace: Workspace, request: 
         held_boards=held,
     )
     write_atomically(out / MANIFEST, manifest.to_bytes())
+
+
+def _add_dali_index(out: Path, base: Corpus, shard: ShardEntry) -> dict[str, FileEntry]:
+    """Brings a shard of format version 1 up to date. Its own files stay as they are, for the runs that use them."""
+    tar = map_file(out / shard.tar)
+    if FileEntry.of(tar) != base.manifest.files[shard.tar]:
+        raise base.damage(f"{out / shard.tar} fails its checksum")
+    return write_file(out / shard.dali_index, index_shard(tar, shard.name, base.manifest.encoding).dali)
 
 
 def _settle_repeats(spill: Spill, workspace: Workspace) -> Spill | None:
@@ -259,15 +272,13 @@ def _look_familiar(surveys: Sequence[Survey], base: Manifest) -> bool:
 
 
 def _source_entry(found: Survey, request: Request) -> SourceEntry:
-    options, parts = asdict(request.options), found.source.parts
-    if options["negative_labels"] is None:  # earlier releases can then compare the corpus with its sources too
-        del options["negative_labels"]
+    parts = found.source.parts
     return SourceEntry(
         name=found.source.name_of(found.source.path),
         format=found.source.format,
         rows=sum(part.rows for part in parts),
         signature=found.signature,
-        options=options,
+        options=asdict(request.options),
         resized=request.size is not None,
         patch_type=next((part.patch_type for part in parts if part.patch_type), None),
         annotated=any(

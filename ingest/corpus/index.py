@@ -141,7 +141,7 @@ class _PatchColumns:
             "digest": np.frombuffer(self._digests, np.uint64),
             "flat": np.frombuffer(self._flat, bool),
         }
-        # A shard without these has the index of format version 1.
+        # These two columns are left out of a shard that has no use for them.
         if (is_reference := np.frombuffer(self._is_reference, bool)).any():
             columns["reference"] = is_reference
         if not np.isnan(angles := np.frombuffer(self._angles, np.float32)).all():

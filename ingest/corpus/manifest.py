@@ -19,6 +19,7 @@ from patchmill.ingest.corpus.files import remote_folder
 
 FORMAT = "patchmill-corpus"
 VERSION = 2
+"""The one that is written. Version 1 is read too: it lacks the fields that have defaults below."""
 MANIFEST = "manifest.json"
 STAGE_FOLDER = ".cutting"
 WORK_FOLDER = ".ingest"
@@ -89,7 +90,7 @@ class ShardEntry:
 
     @property
     def dali_index(self) -> str:
-        """Shards from before these were written have none."""
+        """The oldest corpora of version 1 have none."""
         return f"{self.name}.idx"
 
 
@@ -105,7 +106,7 @@ class SourceEntry:
     patch_type: str | None = None
     """As the source declared it."""
     annotated: bool = False
-    """It gave references, angles or the boards of its track ids, none of which version 1 took from a source."""
+    """Whether references, angles or the boards of track ids were taken from it. Version 1 took none."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,12 +146,6 @@ class Manifest:
         return digest_of([self.encoding.channels, tars, *(self.encoding.radii or ())])
 
     @property
-    def version(self) -> int:
-        """The oldest that can hold this corpus, so that earlier releases read whatever they can."""
-        declared = any(source.patch_type or source.annotated for source in self.sources)
-        return 2 if declared or self.encoding.radii or self.held_boards else 1
-
-    @property
     def splits(self) -> dict[str, dict[str, int]]:
         return {split: self.counts(split) for split in dict.fromkeys(shard.split for shard in self.shards)}
 
@@ -160,20 +155,14 @@ class Manifest:
 
     def to_bytes(self) -> bytes:
         fields = asdict(self)
-        if self.version == 1:
-            del fields["encoding"]["radii"], fields["held_boards"]
-            for source in fields["sources"]:
-                del source["patch_type"], source["annotated"]
-            for shard in fields["shards"]:
-                del shard["references"], shard["angles"]
         fields = {
             "format": FORMAT,
-            "version": self.version,
+            "version": VERSION,
             **fields.pop("encoding"),
             "counts": self.counts() | {"splits": self.splits},
             **fields,
         }
-        return (json.dumps(fields | {"checksum": digest_of(fields)}, indent=1) + "\n").encode()
+        return manifest_text(fields | {"checksum": digest_of(fields)})
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -229,6 +218,10 @@ class Manifest:
         """The current manifest of a folder or a URL."""
         folder = place_of(corpus)
         return cls.parse(manifest_bytes(folder), folder / MANIFEST)
+
+
+def manifest_text(fields: dict[str, Any]) -> bytes:
+    return (json.dumps(fields, indent=1) + "\n").encode()
 
 
 def manifest_bytes(folder: Place) -> bytes:

@@ -175,7 +175,7 @@ class Corpus:
             while count := file.readinto(into[done : min(done + READ_BYTES, size)].data):  # type: ignore[attr-defined]
                 done += count
         if done < size:
-            raise self._damage(f"{self.path / name} should have {size:,} bytes")
+            raise self.damage(f"{self.path / name} should have {size:,} bytes")
 
     def served_from(self, tar_of: Callable[[int], Bytes]) -> "Corpus":
         """This corpus, with each shard's bytes asked of `tar_of` whenever they are needed. See `distrust`."""
@@ -259,9 +259,9 @@ class Corpus:
         if isinstance(tar, Url):
             return
         if not tar.is_file():
-            raise self._damage(f"{tar} is missing")
+            raise self.damage(f"{tar} is missing")
         if tar.stat().st_size != size:
-            raise self._damage(f"{tar} should have {size:,} bytes")
+            raise self.damage(f"{tar} should have {size:,} bytes")
 
     def _tar(self, shard: int) -> Bytes:
         if self._tar_of is not None:
@@ -275,10 +275,10 @@ class Corpus:
         whole_path = f"{self.location}/{name}"
         stamp = _stamp(whole_path)
         if stamp is None:
-            raise self._damage(f"{self.path / name} has been deleted since the corpus was opened")
+            raise self.damage(f"{self.path / name} has been deleted since the corpus was opened")
         data = map_file(Path(whole_path))
         if len(data) != self.shard_size(shard):
-            raise self._damage(f"{self.path / name} has changed since the corpus was opened")
+            raise self.damage(f"{self.path / name} has changed since the corpus was opened")
         if mapped:
             self.distrust(shard)
         self._maps[shard] = _Mapped(whole_path, stamp, data)
@@ -295,10 +295,10 @@ class Corpus:
         if checksum(self._stored(sample, tar)) != self._checksums[sample]:
             label, tar_name = self.label(sample), self._tar_name(self.shard_of[sample])
             what = "a block of confusers" if label is None else f"identity {label!r}"
-            raise self._damage(f"{self.path / tar_name}: {what} fails its checksum")
+            raise self.damage(f"{self.path / tar_name}: {what} fails its checksum")
         self._verified[sample] = True
 
-    def _damage(self, what: str) -> DamagedCorpusError:
+    def damage(self, what: str) -> DamagedCorpusError:
         return DamagedCorpusError(
             f"{what}. `patchmill verify {self.path}` lists the damage; restore those files or ingest again"
         )

@@ -1,5 +1,6 @@
 """Finding damage in a corpus, and mending the one kind that can be mended: a lost index."""
 
+import json
 import os
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,7 +15,7 @@ from patchmill.ingest.base.threads import default_workers, ordered_map
 from patchmill.ingest.base.url import Place, folder_to_change, place_of
 from patchmill.ingest.corpus.files import folder_at, table_from
 from patchmill.ingest.corpus.index import index_shard, write_indexes
-from patchmill.ingest.corpus.manifest import MANIFEST, Manifest, ShardEntry, manifest_bytes
+from patchmill.ingest.corpus.manifest import MANIFEST, Manifest, ShardEntry, manifest_bytes, manifest_text
 from patchmill.ingest.corpus.sample import Bytes
 
 REBUILD = "--rebuild-index makes it again from the shard"
@@ -38,7 +39,7 @@ def verify(corpus: str | os.PathLike[str]) -> list[Damage]:
     except DamagedCorpusError as error:
         return [Damage(MANIFEST, str(error).removeprefix(f"{folder / MANIFEST} "))]
     found = []
-    if written != manifest.to_bytes():
+    if written != manifest_text(json.loads(written)):
         found.append(Damage(MANIFEST, "has changed since it was written, though it still says the same"))
     of_shards = {name for shard in manifest.shards for name in _files_of(shard, manifest)}
     for name in sorted(manifest.files.keys() - of_shards):

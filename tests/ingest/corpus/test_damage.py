@@ -97,7 +97,7 @@ def test_a_flipped_bit_in_a_neighbours_name_costs_only_that_neighbour(copy, whol
 
 
 def test_a_flipped_bit_in_the_version_is_damage_and_not_a_newer_format(copy):
-    flip_bit(copy / "manifest.json", (copy / "manifest.json").read_text().index('"version": 1') + 11, 1)
+    flip_bit(copy / "manifest.json", (copy / "manifest.json").read_text().index('"version": 2') + 11, 0)
     assert [damage.file for damage in verify(copy)] == ["manifest.json"]
 
 

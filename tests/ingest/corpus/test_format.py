@@ -120,18 +120,17 @@ def test_a_stored_corpus_of_version_1_takes_references_and_angles(tmp_path):
     out = shutil.copytree(VERSION_1, tmp_path / "corpus")
     corpus = ingest(save_tracks(tmp_path / "a.tracks", REFERENCES | CLIPS), out, append=True)
     assert verify(out) == []
-    assert (corpus.manifest.version, corpus.manifest.ancestors, corpus.radii) == (2, ["3ffa96b09dcc27fb"], (2, 96))
+    assert (corpus.manifest.ancestors, corpus.radii) == (["3ffa96b09dcc27fb"], (2, 96))
     referenced = {corpus.label(sample) for sample in np.flatnonzero(corpus.reference_view >= 0)}
     assert set(views_by_label(corpus)) - referenced == {("b0", 7), ("b1", 7)}
     assert np.isfinite(corpus.angles_of(*corpus.locate(np.arange(corpus.views.sum())))).sum() == 5
 
 
-def test_a_corpus_that_needs_nothing_newer_is_of_version_1(tmp_path, source):
-    corpus, stored = ingest(source, tmp_path / "corpus"), Corpus(VERSION_1)
-    ours, theirs = (json.loads((c.path / "manifest.json").read_text()) for c in (corpus, stored))
-    assert (ours["version"], list(ours)) == (1, list(theirs))
+def test_a_plain_corpus_is_of_the_current_version_and_has_no_references_or_angles(tmp_path, source):
+    corpus = ingest(source, tmp_path / "corpus")
+    ours, theirs = (json.loads((path / "manifest.json").read_text()) for path in (corpus.path, VERSION_2))
+    assert (ours["version"], list(ours)) == (2, list(theirs))
     assert all(list(ours[key][0]) == list(theirs[key][0]) for key in ("sources", "shards"))
-    assert corpus.patch_index.schema == stored.patch_index.schema
     samples, views = corpus.locate(np.arange(corpus.views.sum()))
     assert not corpus.is_reference(samples, views).any()
     assert np.isnan(corpus.angles_of(samples, views)).all()

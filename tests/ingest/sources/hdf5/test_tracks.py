@@ -119,10 +119,10 @@ def test_a_sequence_that_names_no_board_joins_its_references(path, out):
     assert_faithful(corpus, path)
 
 
-def test_an_old_file_gives_version_1_and_bare_ids(path, out):
+def test_an_old_file_gives_bare_ids(path, out):
     corpus = ingest(save_tracks(path, {"a_0a": clip([1, 2], 0, [5, 15]), "b_0a": clip([3], 2)}, **OLD), out)
     assert views_by_label(corpus) == {1: 1, 2: 1, 3: 1}
-    assert (corpus.manifest.version, corpus.radii, corpus.has_references, corpus.has_angles) == (1, None, False, False)
+    assert (corpus.radii, corpus.has_references, corpus.has_angles) == (None, False, False)
 
 
 def test_a_corpus_of_bare_global_ids_knows_its_source_and_joins_later_ones(tmp_path, path, out):
