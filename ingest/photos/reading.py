@@ -18,7 +18,9 @@ from patchmill.ingest.base.names import some_of
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.photos.keypoints import Gray, Keypoints, carried, homography, keypoints_at, positions
 from patchmill.ingest.sources.folders import Folder, walk
-from patchmill.ingest.sources.images.decoding import UnreadableError, decode, has_image_suffix, luma, read_header
+from patchmill.ingest.sources.image_files import has_image_suffix
+from patchmill.ingest.sources.images.decoding import UnreadableError, decode, read_header
+from patchmill.ingest.sources.pixels import luma
 
 UNREAD_SUFFIXES = tuple(f".{kind}" for kind in "arw avif cr2 cr3 dng gif heic heif jxl nef orf raf rw2 webp".split())  # noqa: SIM905
 """Many raw formats are TIFFs whose first page is a thumbnail, so photos are known by their suffixes."""

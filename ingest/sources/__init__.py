@@ -1,44 +1,21 @@
-"""The source formats, and the choice between them."""
+"""Opening a file or a folder as a source, whatever its format."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from pathlib import Path
-from typing import cast
 
 from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
 from patchmill.ingest.base.url import Url, place_of
+from patchmill.ingest.sources.formats import FILE_READERS, find_reader, remedy_for
 from patchmill.ingest.sources.source import Reader, ReadOptions, Source
 
-# Asked in this order, the most specific first. Each is imported only when its turn comes.
-FILE_READERS = ("hdf5.reader", "arrays.numpy_files", "tables.reader", "tables.tars", "tables.listing")
 FOLDER_READERS = ("images.phototour", "images.hpatches", "collection", "images.folder")
 
 FORMATS = (
     "JLD2, MATLAB 7.3, HDF5, .npy, .npz, Parquet, Arrow, WebDataset tars, a CSV or TSV of images, folders of these, "
     "a folder of images for each identity, UBC PhotoTour and HPatches"
 )
-
-_REMEDIES = {
-    (".mat",): "MATLAB's files are read from version 7.3 on; save it again with -v7.3",
-    (".pt", ".pth", ".pkl", ".pickle", ".joblib"): "pickles are never loaded; save its arrays with np.savez",
-    (".zip", ".7z", ".rar", ".gz", ".bz2", ".xz", ".zst"): "it is packed; unpack it first",
-    (".xlsx", ".xls", ".ods"): "it is a spreadsheet; save it as a CSV",
-}
-
-
-def remedy_for(file: Path) -> str | None:
-    """For a file that no reader recognises, where its format is a familiar one."""
-    return next((remedy for suffixes, remedy in _REMEDIES.items() if file.suffix.lower() in suffixes), None)
-
-
-def find_reader(path: Path) -> Reader | None:
-    for name in FOLDER_READERS if path.is_dir() else FILE_READERS:
-        reader = cast(Reader, import_module(f"{__name__}.{name}"))
-        if reader.recognises(path):
-            return reader
-    return None
 
 
 def open_source(path: str | os.PathLike[str], options: ReadOptions | None = None) -> Source:
@@ -62,7 +39,7 @@ def _reader_of(path: Path) -> Iterator[Reader]:
             raise PatchmillError(f"{path} is a pipe or a device; save the data to a file first")
         if path.is_file() and path.stat().st_size == 0:
             raise DamagedSourceError(f"{path} is empty (0 bytes); copy or save it again")
-        reader = find_reader(path)
+        reader = find_reader(path, FOLDER_READERS if path.is_dir() else FILE_READERS)
         if reader is None and path.is_file() and (remedy := remedy_for(path)):
             raise PatchmillError(f"{path} is not in a format that Patchmill reads: {remedy}")
         if reader is None:

@@ -9,8 +9,8 @@ from pathlib import Path
 from patchmill.ingest.base.errors import DamagedSourceError, NoPatchesError, PatchmillError
 from patchmill.ingest.base.labels import Label
 from patchmill.ingest.base.names import natural_order, printable, some_of
-from patchmill.ingest.sources import find_reader, remedy_for
 from patchmill.ingest.sources.folders import walk
+from patchmill.ingest.sources.formats import find_reader, remedy_for
 from patchmill.ingest.sources.inventory import BOOKKEEPING, believed
 from patchmill.ingest.sources.source import Part, ReadOptions, Source
 from patchmill.ingest.sources.tables import listing
@@ -183,7 +183,7 @@ def _is_binary(file: Path) -> bool:
     if not file.is_file():
         return False
     with file.open("rb") as stream:
-        return bool(remedy_for(file)) or b"\0" in stream.read(1024)
+        return b"\0" in stream.read(2**16)
 
 
 def _has_data_suffix(file: Path) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import MAX_NESTING
 from patchmill.ingest.base.names import natural_order
-from patchmill.ingest.sources.images.decoding import SIGNATURE_BYTES, has_image_suffix, is_image
+from patchmill.ingest.sources.image_files import SIGNATURE_BYTES, has_image_suffix, image_format
 
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found", "icon\r"}
 _TRUSTED_AFTER = 64
@@ -59,7 +59,8 @@ def walk(root: Path) -> Iterator[Folder]:
         folder, below = Folder(steps), []
         for entry in entries(real):
             if not is_folder(entry):
-                (folder.images if _is_image_file(entry, verdicts) else folder.others).append(entry.name)
+                names = folder.images if _is_image_file(entry, verdicts) else folder.others
+                names.append(entry.name)
             elif not entry.is_symlink():
                 below.append(((*steps, entry.name), real / entry.name))
             elif (target := Path(entry.path).resolve()) not in real.parents:
@@ -69,7 +70,7 @@ def walk(root: Path) -> Iterator[Folder]:
 
 
 def _is_image_file(entry: os.DirEntry[str], verdicts: Counter[tuple[str, bool]]) -> bool:
-    """A file with an image's suffix is taken unopened. Others are looked into until their suffix has proved itself."""
+    """A file with an image's suffix is taken unopened. Others are opened until enough with their suffix agree."""
     if has_image_suffix(entry.name):
         return True
     suffix = Path(entry.name).suffix.lower()
@@ -80,7 +81,7 @@ def _is_image_file(entry: os.DirEntry[str], verdicts: Counter[tuple[str, bool]])
         if not entry.is_file():
             return False
         with Path(entry.path).open("rb") as file:
-            verdict = is_image(file.read(SIGNATURE_BYTES))
+            verdict = image_format(file.read(SIGNATURE_BYTES)) is not None
     except OSError:
         return False
     verdicts[suffix, verdict] += 1

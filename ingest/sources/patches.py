@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.corpus.sample import VALID, Bytes
@@ -103,8 +102,8 @@ def prepare(
     pixels = block.pixels if block.pixels.dtype == np.uint8 else as_values(block.pixels)
     mask = None if block.mask is None else as_values(block.mask)
     if pixels.shape[1:] != shape:
-        pixels = _resized(as_values(pixels), shape, Image.Resampling.LANCZOS, pixels.dtype == np.uint8)
-        mask = None if mask is None else _resized(mask, shape, Image.Resampling.BILINEAR, True)
+        pixels = _resized(as_values(pixels), shape, "LANCZOS", clip=pixels.dtype == np.uint8)
+        mask = None if mask is None else _resized(mask, shape, "BILINEAR", clip=True)
 
     low, high = _extremes(pixels)
     bad = {}
@@ -142,10 +141,11 @@ def _extremes(pixels: NDArray[Any]) -> NDArray[np.float32]:
     return as_values(extremes) + np.float32(0)  # which of 0 and -0 is found depends on the order of looking
 
 
-def _resized(
-    patches: NDArray[np.float32], shape: tuple[int, int], kernel: Image.Resampling, clip: bool
-) -> NDArray[np.float32]:
+def _resized(patches: NDArray[np.float32], shape: tuple[int, int], kernel: str, *, clip: bool) -> NDArray[np.float32]:
     """Pillow widens its filter by the factor of shrinking, so fine detail averages out instead of aliasing."""
-    images = (Image.fromarray(np.ascontiguousarray(patch)).resize(shape[::-1], kernel) for patch in patches)
+    from PIL import Image  # slow to import, and arrays need it only with --size
+
+    resampling = Image.Resampling[kernel]
+    images = (Image.fromarray(np.ascontiguousarray(patch)).resize(shape[::-1], resampling) for patch in patches)
     resized = np.stack([np.asarray(image) for image in images])
     return resized.clip(0, 1) if clip else resized

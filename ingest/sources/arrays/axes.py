@@ -2,9 +2,6 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
-
-from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import AmbiguousSourceError, PatchmillError
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES, MAX_ROWS, MAX_SIDE
@@ -38,13 +35,6 @@ class Axes:
     @property
     def size(self) -> tuple[int, int]:
         return self["h"], self["w"]
-
-    def arrange(self, stored: NDArray[Any]) -> NDArray[Any]:
-        """A slice along n as (rows, channels, height, width): a view, unless v and n have to be merged by copying."""
-        missing = "".join(letter for letter in "vc" if letter not in self.order)
-        order = self.order + missing
-        ordered = stored[(..., *[None] * len(missing))].transpose([order.index(letter) for letter in "nvchw"])
-        return ordered.reshape(-1, *ordered.shape[2:])
 
 
 def given_axes(array: Array, order: str) -> Axes:

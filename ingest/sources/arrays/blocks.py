@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from patchmill.ingest.base.limits import MAX_SIDE
 from patchmill.ingest.sources.arrays.axes import MAX_CHANNELS, Axes
 from patchmill.ingest.sources.arrays.tree import Array, CutOffError, Divisible, ReadError, Slicer, StreamError
-from patchmill.ingest.sources.images.decoding import luma
+from patchmill.ingest.sources.pixels import as_numbers, as_planes, block_of, luma
 from patchmill.ingest.sources.source import BLOCK_BYTES, BadRows, Block, Piece
 
 
@@ -34,13 +34,13 @@ class Stack:
                     return Stack(replace(self.array, storage=storage), self.axes)
         return None
 
-    def channels(self, stored: Slicer, start: int, stop: int) -> NDArray[Any]:
+    def planes(self, stored: Slicer, start: int, stop: int) -> NDArray[Any]:
         values = _numbers(stored(start, stop))
         # The elements of a vector need not be like the first.
         axes = Axes(self.axes.order, values.shape)
         if axes["v"] != self.axes["v"] or axes["c"] > MAX_CHANNELS or max(axes.size) > MAX_SIDE:
             raise ReadError(f"the element is {' × '.join(map(str, values.shape[1:]))}, unlike the others")
-        return axes.arrange(values)
+        return as_planes(values, axes.order)
 
 
 def read_pieces(pixels: Stack, mask: Stack | None, start: int) -> Iterator[Piece]:
@@ -73,7 +73,7 @@ def _blocks(pixels: Stack, mask: Stack | None, entry: int, stop: int) -> Iterato
     try:
         with ExitStack() as files:
             readers = [
-                partial(stack.channels, files.enter_context(stack.array.storage.open(stack.axis)))
+                partial(stack.planes, files.enter_context(stack.array.storage.open(stack.axis)))
                 for stack in (pixels, mask)
                 if stack is not None
             ]
@@ -103,30 +103,20 @@ def _salvaged(readers: Sequence[Slicer], start: int, stop: int, views: int) -> I
     yield from _salvaged(readers, middle, stop, views)
 
 
-def _block(channels: NDArray[Any], masks: NDArray[Any] | None = None) -> Block:
-    gray = luma(np.moveaxis(channels, 1, -1)) if channels.shape[1] > 2 else channels[:, 0]
-    mask = masks[:, 0] if masks is not None else channels[:, 1] if channels.shape[1] == 2 else None
-    if mask is not None and mask.shape != gray.shape:
+def _block(planes: NDArray[Any], masks: NDArray[Any] | None = None) -> Block:
+    if masks is None:
+        return block_of(planes)
+    if masks.shape[2:] != planes.shape[2:]:
         raise ReadError("its mask has another size")
-    return Block(gray, None if mask is None else _full_scale(mask))
+    return block_of(planes, masks[:, 0])
 
 
 def _numbers(stored: NDArray[Any]) -> NDArray[Any]:
-    """Plain numbers in this processor's byte order, from Julia's pixel types and from bits."""
+    """Plain numbers, also from Julia's pixel types."""
     if {"r", "g", "b"} <= set(stored.dtype.names or ()):
         return luma(np.stack([_numbers(stored[colour]) for colour in "rgb"], axis=-1))
     if stored.dtype.names:
         return _numbers(stored[stored.dtype.names[0]])
-    if stored.dtype.kind == "b":
-        return np.where(stored, np.uint8(255), np.uint8(0))
-    if stored.dtype.kind not in "uif":
+    if stored.dtype.kind not in "buif":
         raise ReadError("the element does not hold numbers")
-    return stored if stored.dtype.isnative else stored.astype(stored.dtype.newbyteorder("="))
-
-
-def _full_scale(mask: NDArray[Any]) -> NDArray[Any]:
-    """Julia's Bool and many NumPy masks are bytes of 0 and 1, which would pass for all but invalid."""
-    if mask.dtype not in (np.uint8, np.uint16):
-        return mask
-    binary = mask.max(axis=(1, 2), keepdims=True) == 1
-    return mask * np.where(binary, np.iinfo(mask.dtype).max, 1).astype(mask.dtype) if binary.any() else mask
+    return as_numbers(stored)

@@ -26,9 +26,8 @@ from patchmill.ingest.sources.arrays.tree import (
 )
 from patchmill.ingest.sources.labels.unused import check_not_row_numbers, chooses_rows, held_back
 from patchmill.ingest.sources.labels.values import NO_CONFUSERS, Column, RowLabels, label_rows
+from patchmill.ingest.sources.pixels import CHANNELS
 from patchmill.ingest.sources.source import NAME_THE_LABELS, Labels, Part, Piece, ReadOptions, Source
-
-_CHANNELS = {1: "one, gray", 2: "two, pixels and validity mask", 3: "three, colour", 4: "four, colour (alpha ignored)"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -197,7 +196,7 @@ def _account(container: Container, picks: list[Pick], axes: list[Axes], parts: l
     origin = "Julia's order, so each patch is transposed; " if container.julia and "wh" in axes[0].order else ""
     yield f"axes as stored: {_distinct(order.order for order in axes)} ({origin}{LEGEND}) (--axes)"
     colour = ", turned to gray by luma 601" * any(order["c"] > 2 for order in axes)
-    yield f"channels: {_distinct(_CHANNELS[order['c']] for order in axes)}{colour}"
+    yield f"channels: {_distinct(CHANNELS[order['c']] for order in axes)}{colour}"
     if masks := [pick.mask.key for pick in picks if pick.mask is not None]:
         yield f"validity masks: {some_of(masks)}"
     kinds = (

@@ -13,14 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
-from patchmill.ingest.sources.images.decoding import (
-    Header,
-    UnreadableError,
-    check_patch_size,
-    luma,
-    read_header,
-    read_image,
-)
+from patchmill.ingest.sources.images.decoding import Header, UnreadableError, check_patch_size, read_header, read_image
+from patchmill.ingest.sources.pixels import CHANNELS, as_numbers, as_planes, block_of
 from patchmill.ingest.sources.source import BLOCK_BYTES, BadRows, Block
 
 Cell = Path | bytes | NDArray[Any] | BadRows
@@ -31,27 +25,17 @@ SAMPLE = 64
 
 NPY_SIGNATURE = b"\x93NUMPY"
 
-_PATIENCE = 4096
-_CHANNELS = {
-    1: "one channel",
-    2: "channel 2 is the validity mask",
-    3: "colour, turned gray by luma 601",
-    4: "colour, turned gray by luma 601; alpha is ignored",
-}
+_MOST_CELLS = 4096
+"""In one block, and in the search for a sample."""
 
 
 def load_npy(data: bytes) -> NDArray[Any]:
-    """The array in a .npy's bytes, as a view: the size that the header claims is never allocated."""
-    stream, npy = BytesIO(data), np.lib.format
     try:
-        read_npy_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-        shape, fortran, dtype = read_npy_header(stream)
-        if not dtype.hasobject:
-            values = np.frombuffer(data, dtype, math.prod(shape), stream.tell())
-            return values.reshape(shape, order="F" if fortran else "C")
+        return np.lib.format.read_array(BytesIO(data), allow_pickle=False)
     except Exception as error:  # a damaged header fails in Python's tokenizer as well as in NumPy
-        raise UnreadableError(f"its .npy is cut short or damaged ({error}); save it again") from error
-    raise UnreadableError("its .npy holds pickled objects, which are never loaded; save a numeric array")
+        raise UnreadableError(
+            f"its .npy is damaged, or holds pickled objects, which are never loaded ({error}); save a numeric array"
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -81,7 +65,7 @@ class Layout:
             raise UnreadableError(f"its shape {shape} does not fit --axes n{self.axes}; give a letter for each axis")
         if len(shape) in (1, 2):
             return "hw"
-        if len(shape) == 3 and min(shape[0], shape[2]) <= len(_CHANNELS):
+        if len(shape) == 3 and min(shape[0], shape[2]) <= max(CHANNELS):
             return "chw" if shape[0] < shape[2] else "hwc"
         raise UnreadableError(f"its shape {shape} is not that of one patch; store each patch on its own")
 
@@ -95,49 +79,40 @@ class Layout:
             if side * side != stack.shape[1]:
                 raise UnreadableError(f"its {stack.shape[1]} values make no square; store the patch with its rows")
             stack, axes = stack.reshape(len(stack), side, side), axes.replace("c", "")
-        if "c" not in axes:
-            stack, axes = stack[:, None], "c" + axes
-        planes = stack.transpose(0, *(axes.index(letter) + 1 for letter in "chw"))
-        if planes.shape[1] not in _CHANNELS:
+        planes = as_planes(stack, "n" + axes)
+        if planes.shape[1] not in CHANNELS:
             raise UnreadableError(f"it has {planes.shape[1]} channels, and a patch has 1 to 4; check --axes")
         check_patch_size(*planes.shape[2:])
-        return planes.astype(planes.dtype.newbyteorder("="), copy=False)
+        return as_numbers(planes)
 
-    def block(self, stack: NDArray[Any]) -> Block:
-        planes = self.planes(stack)
-        if planes.dtype == bool:
-            planes = planes * np.uint8(255)
-        if planes.shape[1] > 2:
-            return Block(luma(np.moveaxis(planes, 1, -1)))
-        return Block(planes[:, 0], _validity(planes[:, 1]) if planes.shape[1] == 2 else None)
-
-    def mask(self, stack: NDArray[Any]) -> NDArray[Any]:
-        """A mask that is stored apart has no channel axis of the patch's, unless its shape shows one."""
-        bare = self if self.axes is None or stack.ndim > 3 else Layout(self.axes.replace("c", ""))
-        return bare.block(stack).pixels
+    def block(self, patches: NDArray[Any], masks: NDArray[Any] | None = None) -> Block:
+        """From rows that are arrays of one shape."""
+        return _masked(self.planes(patches), None if masks is None else self._of_masks(masks).planes(masks))
 
     def row(self, patch: Cell, mask: Cell | None = None) -> Block | BadRows:
         """A block of one row."""
         try:
-            block = self._decode(patch)
+            planes = self._decoded(_loaded(patch))
         except UnreadableError as error:
             return BadRows(str(error))
         if mask is None:
-            return block
+            return block_of(planes)
         try:
             stored = _loaded(mask)
-            return masked(
-                block, self.mask(stored[None]) if isinstance(stored, np.ndarray) else self._decode(stored).pixels
-            )
+            layout = self._of_masks(stored[None]) if isinstance(stored, np.ndarray) else self
+            return _masked(planes, layout._decoded(stored))
         except UnreadableError as error:
             return BadRows(f"its mask: {error}")
 
-    def _decode(self, cell: Cell) -> Block:
-        stored = _loaded(cell)
+    def _of_masks(self, stack: NDArray[Any]) -> "Layout":
+        """A mask that is stored apart has no channel axis, unless its shape shows one."""
+        return self if self.axes is None or stack.ndim > 3 else Layout(self.axes.replace("c", ""))
+
+    def _decoded(self, stored: Path | bytes | NDArray[Any]) -> NDArray[Any]:
         if isinstance(stored, np.ndarray):
-            return self.block(stored[None])
+            return self.planes(stored[None])
         pixels = read_image(stored)
-        return Block((pixels.T if self.transposed else pixels)[None])
+        return (pixels.T if self.transposed else pixels)[None, None]
 
 
 def _loaded(cell: Cell) -> Path | bytes | NDArray[Any]:
@@ -147,19 +122,13 @@ def _loaded(cell: Cell) -> Path | bytes | NDArray[Any]:
     return load_npy(cell) if isinstance(cell, bytes) and cell.startswith(NPY_SIGNATURE) else cell
 
 
-def _validity(mask: NDArray[Any]) -> NDArray[Any]:
-    """Integer masks come as 0 and 1 as often as at full scale, and mean the same."""
-    if mask.dtype.kind == "f":
-        return mask
-    full = 65535 if mask.dtype == np.uint16 else 255
-    return mask.astype(np.float32) / np.where(mask.max(axis=(1, 2), keepdims=True) > 1, full, 1).astype(np.float32)
-
-
-def masked(block: Block, mask: NDArray[Any]) -> Block:
-    if mask.shape != block.pixels.shape:
-        sizes = ["×".join(map(str, array.shape[1:])) for array in (mask, block.pixels)]
+def _masked(planes: NDArray[Any], masks: NDArray[Any] | None) -> Block:
+    if masks is None:
+        return block_of(planes)
+    if masks.shape[2:] != planes.shape[2:]:
+        sizes = ["×".join(map(str, array.shape[2:])) for array in (masks, planes)]
         raise UnreadableError(f"it is {sizes[0]} and the patch is {sizes[1]}; save them at one size")
-    return Block(block.pixels, _validity(mask))
+    return block_of(planes, block_of(masks).pixels)
 
 
 def merged(rows: Iterable[Block | BadRows]) -> Iterator[Block | BadRows]:
@@ -178,10 +147,11 @@ def merged(rows: Iterable[Block | BadRows]) -> Iterator[Block | BadRows]:
 
 
 def _continues(run: list[Block], row: Block) -> bool:
-    first = run[0]
-    alike = (first.pixels.shape, first.pixels.dtype) == (row.pixels.shape, row.pixels.dtype)
-    room = len(run) < min(_PATIENCE, BLOCK_BYTES // first.pixels.nbytes)
-    return alike and room and (first.mask is None) == (row.mask is None)
+    return _form(row) == _form(run[0]) and len(run) < min(_MOST_CELLS, BLOCK_BYTES // row.pixels.nbytes)
+
+
+def _form(row: Block) -> tuple[object, ...]:
+    return row.pixels.shape, row.pixels.dtype, None if row.mask is None else row.mask.dtype.char
 
 
 def _joined(run: list[Block]) -> Block:
@@ -204,11 +174,12 @@ class Preview:
     @classmethod
     def of(cls, cells: Iterable[Cell], layout: Layout) -> Self:
         preview = cls(layout)
-        for position, cell in enumerate(islice(cells, _PATIENCE)):
+        for position, cell in enumerate(islice(cells, _MOST_CELLS)):
             try:
                 preview.shapes[preview._look_at(_loaded(cell))] += 1
             except UnreadableError as error:
-                preview.fault = preview.fault if position else str(error)
+                if position == 0:
+                    preview.fault = str(error)
             if preview.shapes.total() == SAMPLE:
                 break
         return preview
@@ -221,7 +192,7 @@ class Preview:
             return header.shape[::-1] if self.layout.transposed else header.shape
         _, channels, height, width = self.layout.planes(stored[None]).shape
         self.masked |= channels == 2
-        form = "flat, taken to be square" if stored.ndim == 1 else _CHANNELS[channels]
+        form = "flat, taken to be square" if stored.ndim == 1 else f"channels: {CHANNELS[channels]}"
         self.arrays[f"{stored.dtype.name} arrays, axes n{self.layout.axes_of(stored.shape)}, {form}"] = None
         return height, width
 
@@ -248,7 +219,7 @@ class Preview:
         lines = [f"pixels, by a sample of {self.shapes.total()}: {self}"]
         if self.headers:
             lines.append(
-                "images keep their depth and are turned upright by their EXIF orientation; "
+                "images keep their depth and are rotated upright by their EXIF orientation; "
                 "colour becomes gray by luma 601, and alpha is ignored"
             )
         if self.layout.transposed:

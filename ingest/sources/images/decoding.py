@@ -4,7 +4,6 @@ Pillow decodes them, but alone it keeps only 8 bits of 16-bit colour, and refuse
 which go to tifffile. imagecodecs reads them all, but installs 80 MB and cannot give a size without decoding.
 """
 
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -26,19 +25,14 @@ from PIL.TiffImagePlugin import TiffImageFile
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES, MAX_SIDE
+from patchmill.ingest.sources.image_files import SIGNATURE_BYTES, image_format
+from patchmill.ingest.sources.pixels import luma
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".pgm", ".ppm", ".pnm")
-SIGNATURE_BYTES = 16
 CUT_PHOTOS = "To make patches from whole photos, use `patchmill cut`"
 
-_SIGNATURES: dict[type[ImageFile], re.Pattern[bytes]] = {
-    PngImageFile: re.compile(rb"\x89PNG\r\n\x1a\n"),
-    JpegImageFile: re.compile(rb"\xff\xd8\xff"),
-    TiffImageFile: re.compile(rb"II[*+]\0|MM\0[*+]"),
-    BmpImageFile: re.compile(rb"BM....\0\0\0\0", re.DOTALL),
-    PpmImageFile: re.compile(rb"P[1-6]\s+[#\d]"),
+_PLUGINS = {
+    plugin.format: plugin for plugin in (PngImageFile, JpegImageFile, TiffImageFile, BmpImageFile, PpmImageFile)
 }
-_LUMA_601 = np.array([19595, 38470, 7471], np.uint32)  # sums to 2**16, so gray saved as colour comes back exactly
 
 
 class UnreadableError(PatchmillError):
@@ -58,15 +52,8 @@ class Header:
 
     def __str__(self) -> str:
         colour = "colour" if self.channels - self.alpha > 1 else "gray"
-        return f"{self.bits}-bit {'float ' * self.floating}{colour} {self.format}{' with alpha' * self.alpha}"
-
-
-def is_image(head: bytes) -> bool:
-    return any(signature.match(head) for signature in _SIGNATURES.values())
-
-
-def has_image_suffix(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES)
+        depth = f"{self.bits}-bit float" if self.floating else f"{self.bits}-bit"
+        return f"{depth} {colour} {self.format}" + (" with alpha" if self.alpha else "")
 
 
 def check_patch_size(height: int, width: int) -> None:
@@ -74,13 +61,6 @@ def check_patch_size(height: int, width: int) -> None:
         raise UnreadableError(
             f"it is {height}×{width}, and a patch's side is 1 to {MAX_SIDE}; crop or shrink it. {CUT_PHOTOS}"
         )
-
-
-def luma(colour: NDArray[Any]) -> NDArray[Any]:
-    """Gray from red, green and blue on the last axis. uint8 and uint16 keep their type."""
-    if colour.dtype.kind == "u" and colour.itemsize <= 2:
-        return np.asarray((colour[..., :3] @ _LUMA_601 + 2**15) >> 16, f"u{colour.itemsize}")
-    return np.asarray(colour[..., :3] @ (_LUMA_601 / 2**16), np.result_type(colour.dtype, np.float32))
 
 
 def read_header(source: Path | bytes) -> Header:
@@ -106,7 +86,8 @@ def decode(source: Path | bytes, check: Callable[[Header], None]) -> tuple[NDArr
     """The upright pixels of an image whose header passes `check`, and the EXIF orientation that they were stored in."""
     with _opened(source) as (stream, plugin):
         image = _with_pillow(stream, plugin)
-        check(header := _tifffile_header(stream) if image is None else _pillow_header(image))
+        header = _tifffile_header(stream) if image is None else _pillow_header(image)
+        check(header)
         if image is None:
             return _tifffile_pixels(stream)
         if plugin is PngImageFile:
@@ -114,24 +95,22 @@ def decode(source: Path | bytes, check: Callable[[Header], None]) -> tuple[NDArr
             image = _reopened(stream, plugin)
         if header.bits == 16 and header.channels > 1:
             return _deep_colour_pixels(stream, image), image.getexif().get(Tag.Orientation, 1)
-        orientation = image.getexif().get(Tag.Orientation, 1)  # turning the pixels removes it
+        orientation = image.getexif().get(Tag.Orientation, 1)  # rotating the pixels removes it
         return _pillow_pixels(image, header), orientation
 
 
 @contextmanager
 def _opened(source: Path | bytes) -> Iterator[tuple[IO[bytes], type[ImageFile]]]:
-    if isinstance(source, Path) and not _is_file(source):
-        raise UnreadableError(
-            f"{'it is a folder;' if source.is_dir() else 'the file is missing; restore it or'} correct its path"
-        )
     try:
+        if isinstance(source, Path) and not source.is_file():
+            raise UnreadableError("the file is missing; restore it or correct its path")
         with source.open("rb") if isinstance(source, Path) else BytesIO(source) as stream:
             head = stream.read(SIGNATURE_BYTES)
-            plugin = next((plugin for plugin, signature in _SIGNATURES.items() if signature.match(head)), None)
-            if plugin is None:
+            name = image_format(head)
+            if name is None:
                 fault = "not a PNG, JPEG, TIFF, BMP or PGM image" if head else "empty (0 bytes)"
                 raise UnreadableError(f"it is {fault}; copy or save it again")
-            yield stream, plugin
+            yield stream, _PLUGINS[name]
     except UnreadableError:
         raise
     except PermissionError as error:
@@ -140,20 +119,13 @@ def _opened(source: Path | bytes) -> Iterator[tuple[IO[bytes], type[ImageFile]]]
         raise UnreadableError(f"it is cut short or damaged ({error}); copy or save it again") from error
 
 
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError as error:
-        raise UnreadableError(f"it cannot be opened ({error.strerror}); check its path") from error
-
-
 def _reopened(stream: IO[bytes], plugin: type[ImageFile]) -> ImageFile:
     stream.seek(0)
     return plugin(stream)
 
 
 def _with_pillow(stream: IO[bytes], plugin: type[ImageFile]) -> ImageFile | None:
-    """None for a TIFF that Pillow refuses or would misread: signed, wide, or deep with a plane a channel."""
+    """None for a TIFF that Pillow refuses or would misread: signed, wide, or 16-bit with a plane for each channel."""
     try:
         image = _reopened(stream, plugin)
     except SyntaxError:
@@ -180,9 +152,13 @@ def _pillow_header(image: ImageFile) -> Header:
     deep = ";16" in layout and image.format != "BMP"  # a BMP's 16 bits hold all three colours
     if image.format == "PPM" and image.mode == "RGB" and _largest_ppm_value(image) > 255:
         raise UnreadableError("16-bit colour PPM is not read; save it as PNG or TIFF")
-    bits = 32 if image.mode == "F" else 16 if deep or image.mode.startswith("I") else 8
-    channels = 2 if layout.startswith("LA") else 3 if image.mode == "P" else len(image.getbands())
-    return Header(str(image.format), (height, width), bits, channels, image.mode.endswith("A"), image.mode == "F")
+    if image.mode == "F":
+        return Header(str(image.format), (height, width), bits=32, channels=1, floating=True)
+    bits = 16 if deep or image.mode.startswith("I") else 8
+    channels = 3 if image.mode == "P" else len(image.getbands())
+    if layout.startswith("LA"):  # Pillow opens 16-bit gray with alpha as RGBA
+        channels = 2
+    return Header(str(image.format), (height, width), bits, channels, alpha=image.mode.endswith("A"))
 
 
 def _check_one_page(pages: int) -> None:
@@ -248,13 +224,13 @@ def _tiff_page(stream: IO[bytes]) -> Iterator[Any]:
 def _tifffile_header(stream: IO[bytes]) -> Header:
     with _tiff_page(stream) as page:
         shape = (page.imagelength, page.imagewidth)
-        turned = page.tags.valueof("Orientation", 1) > 4
+        transposed = page.tags.valueof("Orientation", 1) > 4
         channels = page.samplesperpixel
         if page.photometric not in (0, 1, 2) or page.imagedepth > 1 or channels > 4:
             raise UnreadableError("it is neither a gray nor an RGB image; save it as one")
         floating = page.dtype.kind == "f"
         return Header(
-            "TIFF", shape[::-1] if turned else shape, page.bitspersample, channels, channels % 2 == 0, floating
+            "TIFF", shape[::-1] if transposed else shape, page.bitspersample, channels, channels % 2 == 0, floating
         )
 
 
@@ -274,5 +250,6 @@ def _tifffile_pixels(stream: IO[bytes]) -> tuple[NDArray[Any], int]:
         orientation = page.tags.valueof("Orientation", 1)
     if orientation > 4:
         pixels = pixels.T
-    down, across = (-1 if orientation in flipped else 1 for flipped in ((3, 4, 7, 8), (2, 3, 6, 7)))
+    down = -1 if orientation in (3, 4, 7, 8) else 1
+    across = -1 if orientation in (2, 3, 6, 7) else 1
     return pixels[::down, ::across], int(orientation)

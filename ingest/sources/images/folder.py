@@ -18,7 +18,6 @@ from patchmill.ingest.sources.images.files import ImageFiles, spread
 from patchmill.ingest.sources.labels.values import CONFUSER_NAMES
 from patchmill.ingest.sources.source import Labels, Part, ReadOptions, Source
 from patchmill.ingest.sources.splits import hints_held_back, split_named
-from patchmill.ingest.sources.tables.columns import unused_flags
 
 Steps = tuple[str, ...]
 
@@ -83,11 +82,7 @@ def open_source(path: Path, options: ReadOptions) -> Source:
         path=path,
         format="image folder",
         parts=[_part(path, run, images, levels, preview) for run, images in zip(runs.values(), files, strict=True)],
-        reading=[
-            *_reading(places, levels),
-            *preview.reading(),
-            *unused_flags(options, "--labels-key", "--confusers-key"),
-        ],
+        reading=[*_reading(places, levels), *preview.reading()],
         left_out=[f"{some_of(strays)} (in no identity's folder)"] * bool(strays)
         + [f"{some_of(others)} (not PNG, JPEG, TIFF, BMP or PGM)"] * bool(others),
     )

@@ -9,11 +9,11 @@ from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES
 from patchmill.ingest.base.names import composed, printable, some_of
 from patchmill.ingest.sources.folders import entries, is_folder
+from patchmill.ingest.sources.image_files import has_image_suffix
 from patchmill.ingest.sources.images.cells import Layout
-from patchmill.ingest.sources.images.decoding import UnreadableError, has_image_suffix, read_header
+from patchmill.ingest.sources.images.decoding import UnreadableError, read_header
 from patchmill.ingest.sources.images.sheets import Sheets
 from patchmill.ingest.sources.source import Labels, Part, ReadOptions, Source
-from patchmill.ingest.sources.tables.columns import unused_flags
 
 SIDE = 65
 STRIPS = ("ref", *(f"{noise}{image}" for noise in "eht" for image in range(1, 6)))
@@ -51,7 +51,6 @@ def open_source(path: Path, options: ReadOptions) -> Source:
             *[f"sequences that have only some strips: {some_of(partial)}"] * bool(partial),
             "labels: the sequence's name, and the position in the strip, from 0",
             next(iter(sheets.values())).reading(),
-            *unused_flags(options),
         ],
         left_out=_left_out(path, sequences),
         log_polar=False,

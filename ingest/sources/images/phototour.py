@@ -12,11 +12,11 @@ from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
 from patchmill.ingest.base.names import some_of
 from patchmill.ingest.base.text import read_text
 from patchmill.ingest.sources.folders import entries, is_folder
+from patchmill.ingest.sources.image_files import has_image_suffix
 from patchmill.ingest.sources.images.cells import Layout
-from patchmill.ingest.sources.images.decoding import UnreadableError, has_image_suffix, read_header
+from patchmill.ingest.sources.images.decoding import UnreadableError, read_header
 from patchmill.ingest.sources.images.sheets import Sheets
 from patchmill.ingest.sources.source import Labels, Part, ReadOptions, Source
-from patchmill.ingest.sources.tables.columns import unused_flags
 
 SHEET = (1024, 1024)
 SIDE = 64
@@ -74,7 +74,6 @@ def open_source(path: Path, options: ReadOptions) -> Source:
             "labels: the first field of each line of info.txt; they mean nothing outside this scene",
             f"pairs kept for evaluation: {some_of(list(pairs), 10) or 'none, as there is no m50_*.txt'}",
             sheets.reading(),
-            *unused_flags(options),
         ],
         left_out=[f"{some_of(images)} (not named like a sheet)"] * bool(images) + _pictures_in_padding(sheets),
         log_polar=False,

@@ -15,8 +15,6 @@ from patchmill.ingest.sources.labels.unused import check_not_row_numbers, held_b
 from patchmill.ingest.sources.labels.values import NO_CONFUSERS, Column, RowLabels, label_rows
 from patchmill.ingest.sources.source import ReadOptions
 
-KEY_FLAGS = ("--patches-key", "--labels-key", "--confusers-key", "--negative-labels")
-
 PATCHES = re.compile(r"(patch(es)?|images?|img|pixels)?(file)?(path|name)?(?<=.)|png|jpe?g|tiff?|bmp|pgm|npy")
 MASK = re.compile(r"(valid(ity)?)?masks?(file|path)?|valid(ity)?")
 
@@ -142,15 +140,3 @@ def _label_struct(key: str) -> str | None:
     steps = key.split("/")
     named = (n for n, step in enumerate(steps, 1) if role_of(_name(step)) in (Role.LABEL, Role.CLASS))
     return next(("/".join(steps[:n]) for n in named), None)
-
-
-def unused_flags(options: ReadOptions, *applied: str) -> list[str]:
-    """A line for each flag that was given and means nothing here. It may be meant for another source."""
-    given = {
-        "--patches-key": options.patches_key,
-        "--labels-key": options.labels_key,
-        "--confusers-key": options.confusers_key,
-        "--negative-labels": options.negative_labels,
-        "--track-ids": options.track_ids,
-    }
-    return [f"{flag} does not apply to this source" for flag, value in given.items() if value and flag not in applied]

@@ -12,7 +12,7 @@ from pathlib import Path
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.names import composed
 from patchmill.ingest.base.text import read_text
-from patchmill.ingest.sources.images.decoding import has_image_suffix
+from patchmill.ingest.sources.image_files import has_image_suffix
 from patchmill.ingest.sources.tables.columns import PATCHES, has_telling_name, is_named
 from patchmill.ingest.sources.tables.listed_paths import Finder
 

@@ -9,21 +9,19 @@ from pathlib import Path
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.names import some_of
 from patchmill.ingest.base.text import decode
+from patchmill.ingest.sources.image_files import has_image_suffix
 from patchmill.ingest.sources.images.cells import Layout
-from patchmill.ingest.sources.images.decoding import has_image_suffix
 from patchmill.ingest.sources.images.files import ImageFiles, spread
 from patchmill.ingest.sources.labels.names import unclear_labels
 from patchmill.ingest.sources.labels.values import CONFUSER_NAMES, RowLabels
 from patchmill.ingest.sources.source import BadRows, Block, Part, ReadOptions, Source
 from patchmill.ingest.sources.splits import split_named
 from patchmill.ingest.sources.tables.columns import (
-    KEY_FLAGS,
     PATCHES,
     Roles,
     choose_patches,
     choose_roles,
     is_named,
-    unused_flags,
 )
 from patchmill.ingest.sources.tables.delimited import (
     HEAD_CHARACTERS,
@@ -112,7 +110,6 @@ def open_source(path: Path, options: ReadOptions) -> Source:
             *roots,
             *rows.reading,
             *preview.reading(),
-            *unused_flags(options, *KEY_FLAGS),
         ],
         left_out=[f"the images in column {other}" for other in shaped if other != key and other not in roles.keys],
     )

@@ -11,20 +11,18 @@ import pyarrow as pa
 from patchmill.ingest.base.errors import DamagedSourceError, NoPatchesError, PatchmillError
 from patchmill.ingest.base.limits import MAX_SIDE
 from patchmill.ingest.base.names import some_of
-from patchmill.ingest.sources.images.cells import Cell, Layout, Preview, masked, merged
+from patchmill.ingest.sources.images.cells import Cell, Layout, Preview, merged
 from patchmill.ingest.sources.images.decoding import UnreadableError
 from patchmill.ingest.sources.labels.values import RowLabels, hashable
 from patchmill.ingest.sources.source import BLOCK_BYTES, BadRows, Block, Part, ReadOptions, Source
 from patchmill.ingest.sources.tables.arrow_cells import cells_of, declared_values, holds_arrays, holds_bytes, stacked
 from patchmill.ingest.sources.tables.arrow_files import ArrowFile, Key, format_of, is_text, refusing_damage
 from patchmill.ingest.sources.tables.columns import (
-    KEY_FLAGS,
     PATCHES,
     choose_mask,
     choose_patches,
     choose_roles,
     is_named,
-    unused_flags,
 )
 
 _NULL = BadRows("it is null; store the patch itself in the table, or delete the row")
@@ -102,7 +100,6 @@ def open_source(path: Path, options: ReadOptions) -> Source:
             *[f"validity mask: column {mask}; where it is null, every pixel is valid"] * (mask is not None),
             *rows.reading,
             *preview.reading(),
-            *unused_flags(options, *KEY_FLAGS),
         ],
         left_out=[f"column {other} ({previews[other]})" for other in shaped if other not in (name, mask)],
     )
@@ -160,7 +157,6 @@ class _Patches:
             return [arrays]
         if all(holds_arrays(array.type) for array in arrays):
             with suppress(UnreadableError):  # row by row, then, to find the ones at fault
-                block = self.layout.block(stacked(arrays[0]))
-                return [masked(block, self.layout.mask(stacked(arrays[1]))) if arrays[1:] else block]
+                return [self.layout.block(*map(stacked, arrays))]
         rows = zip(*map(cells_of, arrays), strict=True)
         return merged(self.layout.row(_NULL if patch is None else patch, *mask) for patch, *mask in rows)

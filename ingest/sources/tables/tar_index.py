@@ -17,8 +17,8 @@ from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES, MAX_NESTING
 from patchmill.ingest.base.names import printable
 from patchmill.ingest.sources.folders import is_litter
+from patchmill.ingest.sources.image_files import SIGNATURE_BYTES, has_image_suffix, image_format
 from patchmill.ingest.sources.images.cells import NPY_SIGNATURE, load_npy
-from patchmill.ingest.sources.images.decoding import SIGNATURE_BYTES, has_image_suffix, is_image
 from patchmill.ingest.sources.labels.unused import looks_held_back
 from patchmill.ingest.sources.labels.values import hashable
 
@@ -112,7 +112,7 @@ def _take(
     named_as_pixels = kind in index.pixels or suffix == "npy" or has_image_suffix(f".{suffix}")
     is_value = suffix == "json" or (wanted(kind) and (suffix == "npy" or not named_as_pixels))
     data = _exactly(stream, max(0, min(size, _MAX_VALUE_BYTES if is_value else SIGNATURE_BYTES)))
-    if not is_value and (named_as_pixels or is_image(data) or data.startswith(NPY_SIGNATURE)):
+    if not is_value and (named_as_pixels or image_format(data) or data.startswith(NPY_SIGNATURE)):
         index.pixels[kind].extend((len(index.keys) - 1, member.offset_data, size))
     elif not is_value:
         index.fields[kind] = None

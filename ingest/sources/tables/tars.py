@@ -16,7 +16,6 @@ from patchmill.ingest.sources.labels.unused import chooses_rows
 from patchmill.ingest.sources.labels.values import RowLabels
 from patchmill.ingest.sources.source import NAME_THE_LABELS, BadRows, Block, Part, ReadOptions, Source
 from patchmill.ingest.sources.tables.columns import (
-    KEY_FLAGS,
     MASK,
     PATCHES,
     Roles,
@@ -26,7 +25,6 @@ from patchmill.ingest.sources.tables.columns import (
     has_telling_name,
     is_named,
     lies_in,
-    unused_flags,
 )
 from patchmill.ingest.sources.tables.tar_index import (
     DAMAGE,
@@ -133,7 +131,6 @@ def open_source(path: Path, options: ReadOptions) -> Source:
             *[f"validity mask: the {mask} member; without one, every pixel is valid"] * (mask is not None),
             *rows.reading,
             *preview.reading(),
-            *unused_flags(options, *KEY_FLAGS),
         ],
         left_out=[f"the {other} members ({previews[other]})" for other in shaped if other not in (kind, mask)]
         + [f"the {pickle} members (pickles are never loaded)" for pickle in pickles]

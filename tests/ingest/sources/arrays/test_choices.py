@@ -92,7 +92,9 @@ def test_channels(saved, axis):
     assert_allclose(rows.pixels, np.tensordot([0.299, 0.587, 0.114], colour[:3], 1), atol=0.51)
 
 
-@pytest.mark.parametrize(("dtype", "valid"), [(bool, 1), (np.uint8, 1), (np.uint8, 255)])
+@pytest.mark.parametrize(
+    ("dtype", "valid"), [(bool, 1), (np.uint8, 1), (np.uint8, 255), (np.int64, 1), (np.int64, 255)]
+)
 def test_binary_masks_are_full_scale(saved, dtype, valid):
     rows = read(saved(patches=PATCHES, mask=((PATCHES > 0.5) * valid).astype(dtype)))
     assert_array_equal(rows.masks, (PATCHES > 0.5) * 255)

@@ -104,10 +104,9 @@ def test_uneven_depths_need_a_choice(tmp_path):
 
 def test_flags(tmp_path):
     pixels = tree(tmp_path, "a/1.png", "junk/1.png")
-    source = open_source(tmp_path, ReadOptions(confusers_key="junk", axes="nwh", patches_key="x"))
+    source = open_source(tmp_path, ReadOptions(confusers_key="junk", axes="nwh"))
     assert (labels_of(source.parts[0]), source.parts[0].shape) == (["a", None], (10, 8))
     assert_pixels(source.parts[0], pixels.swapaxes(1, 2))
-    assert "--patches-key does not apply" in said(source)
     for options in ({"confusers_key": "absent"}, {"axes": "hwn"}):
         with pytest.raises(PatchmillError, match=r"--confusers-key|--axes"):
             parts_of(tmp_path, **options)

@@ -91,7 +91,9 @@ def test_masks(read, columns):
     (part,) = source.parts
     assert part.masked and not source.left_out
     assert_pixels(part, PIXELS)
-    np.testing.assert_array_equal(np.concatenate([block.mask for block in part.read(0)]), VALID)
+    np.testing.assert_array_equal(
+        np.concatenate([block.mask for block in part.read(0)]), VALID * np.uint8(255), strict=True
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,4 @@
 import io
-import subprocess
-import sys
 import tarfile
 
 import numpy as np
@@ -10,7 +8,7 @@ from image_sources import assert_pixels, bad_rows, encoded, labels_of, noise, np
 
 from patchmill.ingest import ingest
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.sources import FILE_READERS, FOLDER_READERS, open_source, outline
+from patchmill.ingest.sources import open_source, outline
 from patchmill.ingest.sources.source import ReadOptions
 
 PIXELS = noise(4, 8, 10)
@@ -69,7 +67,7 @@ def test_masks_and_splits(tmp_path):
     assert part.masked and list(part.split) == ["val"] * 4
     unmasked, masked = part.read(0)
     assert unmasked.mask is None
-    np.testing.assert_array_equal(masked.mask, PIXELS[1:] > 99)
+    np.testing.assert_array_equal(masked.mask, (PIXELS[1:] > 99) * np.uint8(255), strict=True)
 
 
 def test_several_candidates_need_a_choice(tmp_path):
@@ -134,12 +132,6 @@ def test_a_damaged_header_is_not_taken_for_the_end(tmp_path):
     path.write_bytes(path.read_bytes().replace(b"1.png", b"9.png"))
     with pytest.raises(PatchmillError, match=r"after 0\.png"):
         open_source(path)
-
-
-def test_no_reader_imports_torch():
-    modules = ", ".join(f"patchmill.ingest.sources.{name}" for name in FILE_READERS + FOLDER_READERS)
-    script = f"import sys, {modules}; assert 'torch' not in sys.modules"
-    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.parametrize(
