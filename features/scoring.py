@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from patchmill.features.describing import PhotoModel
 from patchmill.features.neighbours import mutual_neighbours
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import Progress, log
@@ -17,7 +18,6 @@ from patchmill.ingest.photos.keypoints import Keypoints, positions, spots_of
 from patchmill.ingest.photos.reading import Photo
 from patchmill.ingest.photos.scenes import scenes_in
 from patchmill.ingest.photos.scenes.scene import Pair, Scene
-from patchmill.train.export.describing import PhotoModel
 
 Descriptors = NDArray[np.float32]
 Describe = Callable[[Photo, Keypoints], Descriptors]

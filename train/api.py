@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from patchmill.features.onnx_model import OnnxModel, is_onnx
 from patchmill.ingest.base import arguments
 from patchmill.ingest.base.arguments import converted
 from patchmill.ingest.base.errors import PatchmillError, needing_the_extra
@@ -19,10 +20,9 @@ from patchmill.ingest.base.limits import DETECTED_SIDE, KEYPOINTS
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.pipeline.devices import HOST, resolve_device
-from patchmill.train.evaluate.describer import Describer
+from patchmill.train.evaluate.describing import Describer
 from patchmill.train.evaluate.evaluation import assess, eval_set_for
 from patchmill.train.export.facts import facts_of
-from patchmill.train.export.onnx_model import OnnxModel, is_onnx
 from patchmill.train.export.threshold import Threshold
 from patchmill.train.network.base import Network, evaluating
 from patchmill.train.network.folding import fold
@@ -86,9 +86,9 @@ def describe(
     `keypoints` are OpenCV's, kornia's frames, or rows as above with or without the angle; by default they are detected.
     A model that does not record them needs its patches' `radii`, and a module that is not Patchmill's their `size`.
     """
+    from patchmill.features.describing import PhotoModel
     from patchmill.ingest.photos.keypoints import keypoints_from  # these need an extra
     from patchmill.ingest.photos.reading import Photo
-    from patchmill.train.export.describing import PhotoModel
 
     radii, shape = converted("radii", arguments.radii, radii), converted("size", arguments.patch_size, size)
     if max_keypoints < 1:

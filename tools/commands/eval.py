@@ -58,9 +58,9 @@ def _has_scenes(place: Path) -> bool:
 
 
 def _score_scenes(arguments: argparse.Namespace, source: Path) -> None:
+    from patchmill.features.describing import PhotoModel
     from patchmill.features.scoring import lines, score_scenes
     from patchmill.train.evaluate.models import Model
-    from patchmill.train.export.describing import PhotoModel
 
     if given := [name for name in ("split", "patches", "threshold") if getattr(arguments, name) is not None]:
         raise PatchmillError(f"--{given[0]} is for a corpus, but {source} holds photos; leave it out")

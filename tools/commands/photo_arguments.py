@@ -11,7 +11,7 @@ from patchmill.ingest.base.limits import DETECTED_SIDE, KEYPOINTS
 from patchmill.train.settings import from_values
 
 if TYPE_CHECKING:
-    from patchmill.train.export.describing import PhotoModel
+    from patchmill.features.describing import PhotoModel
 
 RATIO = 0.9
 
@@ -49,7 +49,7 @@ def check_output(out: Path, *inputs: Path | None) -> None:
 
 
 def open_model(arguments: argparse.Namespace) -> "PhotoModel":
-    from patchmill.train.export.describing import PhotoModel
+    from patchmill.features.describing import PhotoModel
 
     placement = from_values(vars(arguments))[1]
     return PhotoModel.open(arguments.run, arguments.radii, placement, arguments.checkpoint, arguments.network)

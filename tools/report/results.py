@@ -17,7 +17,7 @@ from patchmill.tools.inspect.unwarp import octaves_between
 from patchmill.tools.report.entries import Entry
 from patchmill.tools.report.mistakes import Mistakes
 from patchmill.train.evaluate.assessment import Assessment
-from patchmill.train.evaluate.describer import Describer
+from patchmill.train.evaluate.describing import Describer
 from patchmill.train.evaluate.evaluation import draw_of, eval_set_for, forewarn, size_of
 from patchmill.train.evaluate.gallery import ONE
 from patchmill.train.evaluate.holdout import EvalSet, leak

@@ -16,7 +16,7 @@ from patchmill.pipeline.sampling.sampler import Draw, join, patches_of
 from patchmill.train.engine import Engine, choose_engine, start_device
 from patchmill.train.evaluate.assessment import Assessment
 from patchmill.train.evaluate.benchmarks import Benchmarks
-from patchmill.train.evaluate.describer import Describer
+from patchmill.train.evaluate.describing import Describer
 from patchmill.train.evaluate.gallery import Gallery
 from patchmill.train.evaluate.holdout import EvalSet, split_set, validation_set
 from patchmill.train.evaluate.scores import RECALL

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from patchmill.features.onnx_model import OnnxModel
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.corpus.reading import Corpus, Indices
 from patchmill.ingest.corpus.source_order import source_order
-from patchmill.train.evaluate.describer import Describer
-from patchmill.train.export.onnx_model import OnnxModel
+from patchmill.train.evaluate.describing import Describer
 
 
 def onnx_describer(path: Path, corpus: Corpus, device: torch.device) -> Describer:

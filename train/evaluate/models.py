@@ -4,15 +4,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from patchmill.features.onnx_model import is_onnx
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.train.engine import start_device
-from patchmill.train.evaluate.describer import Describer
+from patchmill.train.evaluate.describing import Describer
 from patchmill.train.evaluate.evaluation import engine_of
 from patchmill.train.evaluate.files import array_describer, onnx_describer
 from patchmill.train.evaluate.holdout import EvalSet
 from patchmill.train.evaluate.validation import warn_of_masks
-from patchmill.train.export.onnx_model import is_onnx
 from patchmill.train.run.checkpoint import Checkpoint, choose
 from patchmill.train.run.folder import RUN
 from patchmill.train.settings import Placement

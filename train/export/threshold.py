@@ -9,7 +9,7 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.pipeline.sampling.references import References
-from patchmill.train.evaluate.describer import Describer
+from patchmill.train.evaluate.describing import Describer
 from patchmill.train.evaluate.evaluation import engine_of, eval_set_for, every_patch
 from patchmill.train.evaluate.references import ReferencePairs
 from patchmill.train.evaluate.scores import estimate_threshold

@@ -19,8 +19,8 @@ SHAPE = 768, 1024
 
 def describing(trial: Trial) -> Findings:
     try:
+        from patchmill.features.describing import PhotoModel
         from patchmill.ingest.photos.reading import Photo
-        from patchmill.train.export.describing import PhotoModel
     except PatchmillError as error:  # they need an extra
         yield Skip(str(error))
         return

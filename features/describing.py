@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from patchmill.features.onnx_model import OnnxModel, is_onnx
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.corpus.manifest import Radii, same_radius
 from patchmill.ingest.photos.cutter import Geometry, cut
@@ -21,7 +22,6 @@ from patchmill.train.engine import chunk_size, start_device
 from patchmill.train.evaluate.evaluation import engine_of
 from patchmill.train.export.embedding import inference_engine
 from patchmill.train.export.facts import geometry_facts
-from patchmill.train.export.onnx_model import OnnxModel, is_onnx
 from patchmill.train.network.base import Network, evaluating
 from patchmill.train.network.operations import unit_length, with_channels
 from patchmill.train.run.checkpoint import choose
