@@ -16,16 +16,18 @@ from patchmill.ingest.photos.scenes.colmap import FIRST_PIXEL
 
 Points = NDArray[np.float32]
 
+SQLITE = b"SQLite format 3\0"
+
 
 def unknown_camera(size: Size) -> pycolmap.Camera:
-    """With COLMAP's own guess of the focal length."""
+    """A camera with COLMAP's own guess of the focal length."""
     width, height = size
     return pycolmap.Camera(
         model="SIMPLE_PINHOLE", width=width, height=height, params=[1.2 * max(size), width / 2, height / 2]
     )
 
 
-def verify(
+def verify_matches(
     cameras: tuple[pycolmap.Camera, pycolmap.Camera], first: Points, second: Points, matches: Matches
 ) -> tuple[pycolmap.TwoViewGeometry, Matches]:
     """The two photos' geometry, and the matches that fit it. There are none unless at least 15 do."""
@@ -58,22 +60,37 @@ class Database:
                 )
             database.write_keypoints(self._ids[name], features.points(name) + np.float32(FIRST_PIXEL))
 
-    def add(self, first: str, second: str, matches: Matches, geometry: pycolmap.TwoViewGeometry) -> None:
-        self._database.write_matches(self._ids[first], self._ids[second], matches.pairs.astype(np.uint32))
-        self._database.write_two_view_geometry(self._ids[first], self._ids[second], geometry)
+    def add(self, names: tuple[str, str], matches: Matches, geometry: pycolmap.TwoViewGeometry) -> None:
+        first, second = (self._ids[name] for name in names)
+        self._database.write_matches(first, second, matches.pairs.astype(np.uint32))
+        self._database.write_two_view_geometry(first, second, geometry)
+
+
+def check_database(path: Path, overwrite: bool) -> None:
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        if file.read(len(SQLITE)) not in (SQLITE, b""):  # to SQLite, an empty file is a database too
+            raise PatchmillError(f"{path} is no database, and would be lost; choose another name")
+    if not overwrite:
+        raise PatchmillError(f"{path} exists; replace it with --overwrite, or choose another name")
 
 
 @contextmanager
 def new_database(path: Path, features: FeatureFile, photos: Path, cameras: str) -> Iterator[Database]:
-    """`cameras` says which photos share one, as COLMAP's camera mode does."""
-    if missing := next((name for name in features.names if not (photos / name).is_file()), None):
-        remedy = "COLMAP needs names in UTF-8" if "\\x" in missing else "--photos is the folder that was described"
-        raise PatchmillError(f"{photos / missing} does not exist; {remedy}")
-    sizes: dict[object, Size] = {}
-    for name in features.names if cameras in ("single", "per-folder") else ():
-        if sizes.setdefault(cameras == "single" or Path(name).parent, features.size(name)) != features.size(name):
-            raise PatchmillError(f"{name} differs in size from those before it, so --cameras {cameras} cannot apply")
-    mode = pycolmap.CameraMode.__members__[cameras.upper().replace("-", "_")]
+    """`cameras` says which photos share a camera, as COLMAP's camera mode does."""
+    mode = pycolmap.CameraMode.__members__.get(cameras.upper().replace("-", "_"))
+    if mode is None:
+        raise PatchmillError(f"cameras cannot be {cameras!r}; choose from auto, single, per-folder and per-image")
+    sizes: dict[Path, Size] = {}
+    for name in features.names:
+        if not (photos / name).is_file():
+            remedy = "COLMAP needs names in UTF-8" if "\\x" in name else "--photos is the folder that was described"
+            raise PatchmillError(f"{photos / name} does not exist; {remedy}")
+        if cameras in ("single", "per-folder"):
+            camera = Path() if cameras == "single" else Path(name).parent
+            if sizes.setdefault(camera, features.size(name)) != features.size(name):
+                raise PatchmillError(f"{name} differs in size from earlier photos, so --cameras {cameras} cannot apply")
     with atomic_path(path) as partial:
         pycolmap.Database.open(partial).close()
         pycolmap.import_images(partial, photos, mode, features.names)

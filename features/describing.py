@@ -1,128 +1,197 @@
-"""A model on whole photos. Their patches are cut by the geometry that it records, as its corpus was."""
+"""Photos to keypoints and descriptors. Patches are cut by the geometry that the model records, as its corpus was."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
 
-from patchmill.features.onnx_model import OnnxModel, is_onnx
+from patchmill.features.hloc import FeatureFile, write_features, writing
+from patchmill.features.model import Model, Shape, on_host
+from patchmill.features.opening import open_model
+from patchmill.features.outputs import check_output
+from patchmill.ingest.base import arguments
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.limits import DETECTED_SIDE, KEYPOINTS
+from patchmill.ingest.base.names import some_of
+from patchmill.ingest.base.progress import Progress, log
+from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.corpus.manifest import Radii, same_radius
 from patchmill.ingest.photos.cutter import Geometry, cut
 from patchmill.ingest.photos.detector import detect
-from patchmill.ingest.photos.keypoints import Gray, Keypoints, inside, positions
-from patchmill.ingest.photos.reading import Photo
-from patchmill.train.engine import chunk_size, start_device
-from patchmill.train.evaluate.evaluation import engine_of
-from patchmill.train.export.embedding import inference_engine
-from patchmill.train.export.facts import geometry_facts
-from patchmill.train.network.base import Network, evaluating
-from patchmill.train.network.operations import unit_length, with_channels
-from patchmill.train.run.checkpoint import choose
-from patchmill.train.settings import Placement
-from patchmill.train.user_code import blamed
+from patchmill.ingest.photos.keypoints import Gray, Keypoints, inside, keypoints_from, positions
+from patchmill.ingest.photos.reading import BadPhotoError, Photo, check_photo, photos_in
+
+Descriptors = NDArray[np.float32]
+Location = str | os.PathLike[str]
 
 PIXELS_AT_ONCE = 2**24
+"""Many patches are cut before any is described, because a model's threads keep spinning for a while after each call."""
 
 
-@dataclass(frozen=True)
-class PhotoModel:
-    name: str
-    function: Callable[[Tensor], Any]
-    channels: int
-    device: torch.device
-    geometry: Geometry
+def describe(
+    model: Any,
+    image: Any,
+    keypoints: Any = None,
+    *,
+    max_keypoints: int = KEYPOINTS,
+    max_side: int = DETECTED_SIDE,
+    radii: Radii | None = None,
+    size: int | Shape | None = None,
+) -> tuple[Keypoints, Descriptors]:
+    """An image's keypoints, as rows of x, y, σ and the angle in degrees, and their descriptors, as rows of unit length.
 
-    @classmethod
-    def open(cls, path: Path, radii: Radii | None, placement: Placement, which: str, network: str | None) -> Self:
-        """A run, a checkpoint or an ONNX file."""
-        if is_onnx(path):
-            return cls.of_onnx(OnnxModel(path, start_device(placement)), radii)
-        engine = inference_engine(engine_of(choose(path, which), placement, network))
-        net = engine.net.eval()
-        geometry = _geometry(str(path), geometry_facts(net), net.size, radii)
-        return cls(str(path), engine, net.channels, engine.device, geometry)
-
-    @classmethod
-    def of_onnx(cls, model: OnnxModel, radii: Radii | None) -> Self:
-        if (shape := model.patch_shape) is None or (taken := model.function(shape)) is None:
-            raise PatchmillError(
-                f"{model.path} takes {tuple(model.input.shape)}, which is no batch of patches of one size"
-            )
-        return cls(str(model.path), *taken, torch.device("cpu"), _geometry(str(model.path), model.facts, shape, radii))
-
-    @classmethod
-    def of_module(cls, module: nn.Module, radii: Radii | None, shape: tuple[int, int] | None) -> Self:
-        facts, channels = {}, 1
-        if isinstance(module, Network):
-            if shape not in (None, module.size):
-                raise PatchmillError(f"the model takes patches of {module.size}; leave out size")
-            facts, channels, shape = geometry_facts(module), module.channels, module.size
-        if shape is None:
-            raise PatchmillError("give the size of the patches that the model takes, such as size=32")
-        weights = next(module.parameters(), torch.empty(0))
-
-        def function(patches: Tensor) -> Any:
-            with evaluating(module):
-                return module(patches.to(weights.dtype))
-
-        return cls("the model", function, channels, weights.device, _geometry("the model", facts, shape, radii))
-
-    def detect(self, photo: Photo, most: int, side: int) -> Keypoints:
-        """In the stored frame, as all keypoints here are."""
-        return photo.to_stored(self.geometry.distinct(detect(photo.pixels, most, side)))
-
-    @torch.no_grad()
-    def describe(self, photo: Photo, keypoints: Keypoints, name: object = "the image") -> NDArray[np.float32]:
-        """Rows of unit length."""
-        if (outside := ~inside(positions(keypoints), photo.size, margin=-1)).any():
-            raise PatchmillError(
-                f"{outside.sum():,} keypoints, such as {tuple(keypoints[outside.argmax(), :2].tolist())}, lie outside "
-                f"the {photo.size[0]}×{photo.size[1]} pixels of {name}; they are x and then y, before any EXIF rotation"
-            )
-        batches = self._batches(photo.pixels, photo.to_upright(keypoints))
-        descriptors = torch.cat([self._describe(patches) for patches in batches])[: len(keypoints)].cpu()
-        if not descriptors.isfinite().all():
-            raise PatchmillError(f"{self.name} gives descriptors that are not finite")
-        return unit_length(descriptors).numpy()
-
-    def _batches(self, image: Gray, keypoints: Keypoints) -> Iterator[Tensor]:
-        """Many are cut before any is described, since torch's threads keep the cores busy for a while after each."""
-        shape = self.geometry.shape
-        if not len(keypoints):  # only the model can tell its descriptors' length
-            yield torch.zeros(1, *shape, dtype=torch.uint8)
-        step = max(1, PIXELS_AT_ONCE // math.prod(shape))
-        for start in range(0, len(keypoints), step):
-            pixels = cut(image, keypoints[start : start + step], self.geometry, torch.get_num_threads())
-            yield from torch.split(torch.from_numpy(pixels), 4 * chunk_size(self.device, shape))
-
-    def _describe(self, pixels: Tensor) -> Tensor:
-        patches = with_channels(pixels.to(self.device)[:, None] / 255, self.channels)
-        with blamed(f"{self.name}, given patches of shape {tuple(patches.shape)},"):
-            return torch.as_tensor(self.function(patches)).reshape(len(patches), -1).float()
+    `model` is anything that `open_model` takes or gives. `image` is a path, a Pillow image, a gray or RGB array, or a
+    tensor. `keypoints` may be OpenCV's, kornia's frames, or rows as above with or without the angle. By default, the
+    `max_keypoints` strongest are detected in a copy of at most `max_side` pixels. `radii` and `size` are those of the
+    model's patches, and are needed only if it does not record them.
+    """
+    _check_limits(max_keypoints, max_side)
+    model = open_model(model)
+    geometry, photo = geometry_of(model, radii, size), Photo.of(image)
+    found = _detect(photo, geometry, max_keypoints, max_side) if keypoints is None else keypoints_from(keypoints)
+    return found, describe_keypoints(model, geometry, photo, found)
 
 
-def _geometry(name: str, facts: Mapping[str, Any], shape: tuple[int, int], given: Radii | None) -> Geometry:
-    """Wrong radii would lose most matches without a sign, so none are guessed."""
-    if "outer_radius_sigmas" in facts:
-        recorded = Geometry(shape, (float(facts["inner_radius_sigmas"]), float(facts["outer_radius_sigmas"])))
-        if given is not None and not all(map(same_radius, given, recorded.radii)):
-            raise PatchmillError(f"{name} learnt from {recorded}; leave out the radii")
-        given = recorded.radii
-    if given is None:
+def describe_photos(
+    model: Any,
+    photos: Location,
+    out: Location,
+    *,
+    keypoints: Location | None = None,
+    scale: float | None = None,
+    max_keypoints: int = KEYPOINTS,
+    max_side: int = DETECTED_SIDE,
+    radii: Radii | None = None,
+    size: int | Shape | None = None,
+    skip_bad: bool = False,
+) -> dict[str, int]:
+    """`patchmill describe`: write a folder's features in hloc's layout. Returns each photo's number of keypoints.
+
+    `keypoints` is a file in that layout, whose keypoints are described in place of detected ones. `scale` is their σ
+    if they have none.
+    """
+    _check_limits(max_keypoints, max_side)
+    model = open_model(model)
+    geometry, files = geometry_of(model, radii, size), photos_in(Path(photos))
+    check_output(Path(out), Path(keypoints) if keypoints else None, *files.values())
+    if not skip_bad:
+        _check_headers(files)
+
+    def prepare(name: str) -> tuple[Photo, Keypoints] | BadPhotoError:
+        try:
+            photo = Photo.read(files[name])
+            if given is None:
+                return photo, _detect(photo, geometry, max_keypoints, max_side)
+            return photo, _given_keypoints(given, name, files[name], photo, scale)
+        except BadPhotoError as error:
+            return error
+
+    counts = {}
+    with ExitStack() as stack:
+        given = stack.enter_context(closing(FeatureFile(Path(keypoints)))) if keypoints else None
+        file = stack.enter_context(writing(Path(out), "descriptors"))
+        progress = stack.enter_context(Progress("describing", len(files), "photos"))
+        prepared = stack.enter_context(closing(ordered_map(prepare, files, 1)))
+        for name, result in zip(files, prepared, strict=True):
+            if isinstance(result, BadPhotoError):
+                result.unless_skipping(skip_bad)
+                log.warning(f"skipped {result}")
+            else:
+                photo, found = result
+                descriptors = describe_keypoints(model, geometry, photo, found, files[name])
+                write_features(file, name, photo.size, found, descriptors)
+                counts[name] = len(found)
+            progress.advance()
+        if not counts:
+            raise PatchmillError(f"every photo in {photos} was skipped")
+    if blank := [name for name, count in counts.items() if not count]:
+        log.warning(f"there are no keypoints in {some_of(blank)}")
+    return counts
+
+
+def geometry_of(model: Model, radii: Radii | None, size: int | Shape | None = None) -> Geometry:
+    """How to cut the model's patches. Wrong radii would lose most matches without a sign, so none are guessed."""
+    radii = arguments.converted("radii", arguments.radii, radii) or model.radii
+    shape = arguments.converted("size", arguments.patch_size, size) or model.shape
+    if shape is None:
+        raise PatchmillError(f"{model.name} does not record the size of its patches; give it in Python, like size=32")
+    if model.shape not in (None, shape):
+        raise PatchmillError(f"{model.name} takes patches of {model.shape}; leave out size")
+    if radii is None:
         raise PatchmillError(
-            f"{name} does not record how its patches were cut. Give their radii in a keypoint's sigmas: "
+            f"{model.name} does not record how its patches were cut. Give their radii in a keypoint's sigmas: "
             "--radii INNER,OUTER for log-polar ones and --radii 0,HALF_SIDE for Cartesian ones, or radii= in Python"
         )
-    geometry = Geometry(shape, given)
-    if (kind := facts.get("geometry")) and (kind == "log-polar") != geometry.log_polar:
+    if model.radii and not all(map(same_radius, radii, model.radii)):
+        raise PatchmillError(f"{model.name} learnt from {Geometry(shape, model.radii)}; leave out the radii")
+    geometry = Geometry(shape, model.radii or radii)
+    if model.log_polar not in (None, geometry.log_polar):
+        kind = "log-polar" if model.log_polar else "Cartesian"
         raise PatchmillError(
-            f"{name} is for {kind} patches, but the radii give {geometry}; only Cartesian ones start at 0"
+            f"{model.name} is for {kind} patches, but the radii give {geometry}; only Cartesian ones start at 0"
         )
     return geometry
+
+
+def describe_keypoints(
+    model: Model, geometry: Geometry, photo: Photo, keypoints: Keypoints, name: object = "the image"
+) -> Descriptors:
+    """The keypoints are in the frame in which the photo is stored."""
+    if not len(keypoints):
+        return np.empty((0, model.descriptor_length(geometry.shape)), np.float32)
+    if (outside := ~inside(positions(keypoints), photo.size, margin=-1)).any():
+        raise PatchmillError(
+            f"{outside.sum():,} keypoints, such as {tuple(keypoints[outside.argmax(), :2].tolist())}, lie outside "
+            f"the {photo.size[0]}×{photo.size[1]} pixels of {name}; they are x and then y, before any EXIF rotation"
+        )
+    batches = _batches(model, geometry, photo.pixels, photo.to_upright(keypoints))
+    described = [model(pixels[:, None] / np.float32(255)) for pixels in batches]
+    descriptors = np.concatenate([on_host(some) for some in described], dtype=np.float32)
+    if not np.isfinite(descriptors).all():
+        raise PatchmillError(f"{model.name} gives descriptors that are not finite")
+    descriptors /= np.linalg.norm(descriptors, axis=1, keepdims=True).clip(min=1e-12)
+    return descriptors
+
+
+def _batches(model: Model, geometry: Geometry, image: Gray, keypoints: Keypoints) -> Iterator[Gray]:
+    cut_at_once, batch = max(1, PIXELS_AT_ONCE // math.prod(geometry.shape)), 4 * model.batch_size(geometry.shape)
+    for start in range(0, len(keypoints), cut_at_once):
+        patches = cut(image, keypoints[start : start + cut_at_once], geometry, model.threads)
+        yield from np.split(patches, range(batch, len(patches), batch))
+
+
+def _detect(photo: Photo, geometry: Geometry, most: int, side: int) -> Keypoints:
+    return photo.to_stored(geometry.distinct(detect(photo.pixels, most, side)))
+
+
+def _check_limits(max_keypoints: int, max_side: int) -> None:
+    if max_keypoints < 1:
+        raise PatchmillError(f"max_keypoints must be at least 1, not {max_keypoints}")
+    if max_side < 16:
+        raise PatchmillError(f"max_side must be at least 16, not {max_side}")
+
+
+def _check_headers(files: dict[str, Path]) -> None:
+    """Most bad photos can be named before any work is done."""
+    for file in files.values():
+        try:
+            check_photo(file)
+        except BadPhotoError as error:
+            error.unless_skipping(False)
+
+
+def _given_keypoints(given: FeatureFile, name: str, file: Path, photo: Photo, scale: float | None) -> Keypoints:
+    if (own := given.find(name)) is None:
+        raise BadPhotoError(file, f"{given.path} has no keypoints for {name}, only for {some_of(given.names, 3)}")
+    if given.has(own, "image_size") and given.size(own) != photo.size:
+        raise PatchmillError(
+            f"{given.path}: the keypoints of {name} are for a width and height of {given.size(own)}, but the photo is "
+            f"stored as {photo.size}; they must be at its full size, before any EXIF rotation"
+        )
+    keypoints = given.keypoints(own, scale)
+    return keypoints if given.has(own, "oris") else photo.unturned(keypoints)

@@ -1,13 +1,20 @@
 """Two photos side by side, with lines between their matches."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
 from PIL import ExifTags, Image
 
+from patchmill.features.colmap import unknown_camera, verify_matches
+from patchmill.features.describing import describe
+from patchmill.features.model import Model
+from patchmill.features.neighbours import match
+from patchmill.features.outputs import check_output
 from patchmill.ingest.base.durable import atomic_write
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.photos.detector import reduced, rescaling
@@ -20,7 +27,20 @@ FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
 SIGNATURE = "patchmill draw"
 
 
-def draw_matches(photos: Sequence[Photo], matched: Sequence[Keypoints]) -> Gray:
+def draw(model: Model, files: Sequence[Path], out: Path, ratio: float, **describing: Any) -> tuple[int, int]:
+    """Returns how many matches were verified and drawn, and how many were found. `describing` is for `describe`."""
+    check_output(out, *files)
+    _check_picture(out)
+    a, b = map(Photo.read, files)
+    (first, ours), (second, theirs) = (describe(model, photo, **describing) for photo in (a, b))
+    found = match(ours, theirs, ratio=ratio)
+    _, verified = verify_matches((unknown_camera(a.size), unknown_camera(b.size)), first[:, :2], second[:, :2], found)
+    i, j = verified.pairs.T
+    _save_picture(out, _picture((a, b), (first[i], second[j])))
+    return len(verified.pairs), len(found.pairs)
+
+
+def _picture(photos: Sequence[Photo], matched: Sequence[Keypoints]) -> Gray:
     """In RGB. Every match has two dots, coloured by where it lies in the first photo. A few have a line too."""
     images = [reduced(photo.pixels, SIDE) for photo in photos]
     lefts = 0, images[0].shape[1] + GAP
@@ -32,17 +52,17 @@ def draw_matches(photos: Sequence[Photo], matched: Sequence[Keypoints]) -> Gray:
         ends.append(np.stack([points.real, points.imag], 1).round().astype(int).tolist())
 
     ramp = cv2.applyColorMap(np.linspace(30, 235, 256).astype(np.uint8), cv2.COLORMAP_TURBO).reshape(-1, 3).tolist()
-    from_the_top = sorted(zip(*ends, strict=True), key=lambda match: match[0][::-1])
+    from_the_top = sorted(zip(*ends, strict=True), key=lambda line: line[0][::-1])
     for number, (start, end) in enumerate(from_the_top):
         colour = ramp[number * len(ramp) // len(from_the_top)]
-        if number % -(-len(from_the_top) // LINES) == 0:
+        if number % math.ceil(len(from_the_top) / LINES) == 0:
             cv2.line(canvas, start, end, colour, 1, cv2.LINE_AA, FRACTION_BITS)
         for point in start, end:
             cv2.circle(canvas, point, 2 << FRACTION_BITS, colour, cv2.FILLED, cv2.LINE_AA, FRACTION_BITS)
     return canvas
 
 
-def check_picture(out: Path) -> None:
+def _check_picture(out: Path) -> None:
     """An earlier drawing may be replaced, and a photo may not."""
     if out.suffix.lower() not in FORMATS:
         raise PatchmillError(f"{out} must end in .png or .jpg")
@@ -50,7 +70,7 @@ def check_picture(out: Path) -> None:
         raise PatchmillError(f"{out} is no drawing of matches, and would be lost; choose another name")
 
 
-def save_picture(out: Path, picture: Gray) -> None:
+def _save_picture(out: Path, picture: Gray) -> None:
     exif = Image.Exif()
     exif[ExifTags.Base.Software] = SIGNATURE
     with atomic_write(out) as file:

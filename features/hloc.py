@@ -48,12 +48,12 @@ def write_features(file: h5py.File, name: str, size: Size, keypoints: Keypoints,
     group["keypoints"].attrs["uncertainty"] = 1.0  # in pixels; hloc's triangulation scales its threshold by it
 
 
-def write_matches(file: h5py.File, first: str, second: str, keypoints: int, matches: Matches) -> None:
-    """`keypoints` is how many the first photo has."""
-    if (key := "/".join(name.replace("/", "-") for name in (first, second))) in file:
+def write_matches(file: h5py.File, names: tuple[str, str], first_keypoints: int, matches: Matches) -> None:
+    if (key := "/".join(name.replace("/", "-") for name in names)) in file:
         raise PatchmillError(f"two pairs would be called {key}, as hloc writes - for / in a name; rename a photo")
-    partners, scores = np.full(keypoints, -1, np.int32), np.zeros(keypoints, np.float32)
-    partners[matches.pairs[:, 0]], scores[matches.pairs[:, 0]] = matches.pairs[:, 1], (matches.similarities + 1) / 2
+    partners, scores = np.full(first_keypoints, -1, np.int32), np.zeros(first_keypoints, np.float32)
+    first, second = matches.pairs.T
+    partners[first], scores[first] = second, (matches.similarities + 1) / 2
     file[f"{key}/matches0"], file[f"{key}/matching_scores0"] = partners, scores
 
 
@@ -79,7 +79,7 @@ class FeatureFile:
         self.file.close()
 
     def find(self, name: str) -> str | None:
-        """Its own spelling of a photo's name."""
+        """The file's own spelling of a photo's name."""
         return self._spelled.get(composed(printable(name)))
 
     def has(self, name: str, key: str) -> bool:
@@ -93,8 +93,9 @@ class FeatureFile:
         return self._array(name, "keypoints", (None, 2))
 
     def keypoints(self, name: str, scale: float | None) -> Keypoints:
-        """`scale` serves where it has none."""
-        count = len(points := self.points(name))
+        """`scale` is the σ of keypoints that have none."""
+        points = self.points(name)
+        count = len(points)
         if scale is None and not self.has(name, "scales"):
             raise PatchmillError(f"{self.path}: the keypoints of {name} have no scales; give them one, like --scale 2")
         scales = self._array(name, "scales", (count,)) if self.has(name, "scales") else np.full(count, scale)
@@ -109,9 +110,8 @@ class FeatureFile:
         found = self.file[name].get(key)
         if not isinstance(found, h5py.Dataset) or found.dtype.kind not in "fiu":
             raise PatchmillError(f"{self.path}: {name} has no {key}")
-        if found.ndim != len(shape) or any(
-            side not in (None, own) for side, own in zip(shape, found.shape, strict=True)
-        ):
+        sides = zip(shape, found.shape, strict=False)
+        if found.ndim != len(shape) or any(wanted not in (None, own) for wanted, own in sides):
             wanted = ", ".join("any" if side is None else str(side) for side in shape)
             raise PatchmillError(f"{self.path}: the {key} of {name} have the shape {found.shape}, not ({wanted})")
         if not np.isfinite(values := np.asarray(found, np.float32)).all():

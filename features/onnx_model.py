@@ -1,68 +1,105 @@
-"""Any ONNX model of patches, ours or another program's, as a function."""
+"""Any ONNX model of patches, ours or another program's, run by ONNX Runtime."""
 
-from collections.abc import Callable
+import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
+import onnxruntime
+from numpy.typing import NDArray
 
-from patchmill.ingest.base.errors import PatchmillError, needing_the_extra
+from patchmill.features.model import CPU_PIXELS, GPU_PIXELS, Array, Model, default_threads, on_host
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import log
 
+CUDA = "CUDAExecutionProvider"
 INPUT_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(double)": np.float64}
 
 
-def is_onnx(path: Path) -> bool:
-    """A run may have any name."""
-    return path.suffix.lower() == ".onnx" and not path.is_dir()
+def open_session(model: bytes | Path, device: str = "cpu", threads: int | None = None) -> onnxruntime.InferenceSession:
+    """`device` is auto, cpu, cuda or cuda:N. Where ONNX Runtime cannot use a GPU, it runs on the CPU."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads or default_threads()
+    options.log_severity_level = 4  # its errors are raised as well
+    providers: list[Any] = ["CPUExecutionProvider"]
+    if device != "cpu" and CUDA in onnxruntime.get_available_providers():
+        onnxruntime.preload_dlls()  # finds the CUDA libraries that pip installed for torch, without importing torch
+        providers.insert(0, (CUDA, {"device_id": device.partition(":")[2] or "0"}))
+    return onnxruntime.InferenceSession(model, options, providers=providers)
 
 
-class OnnxModel:
-    def __init__(self, path: Path, device: torch.device) -> None:
-        with needing_the_extra("export"):
-            from patchmill.train.export.runtime import open_session
-        path.stat()
-        try:
-            self.path, self.session = path, open_session(path, device.type == "cuda")
-        except Exception as error:  # ONNX Runtime's errors share no type
-            raise PatchmillError(f"ONNX Runtime cannot load {path}: {str(error).strip()}") from error
-        inputs, outputs = self.session.get_inputs(), [output.name for output in self.session.get_outputs()]
+def open_onnx(path: Path, device: object, threads: int | None) -> Model:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device := str(device)):
+        raise PatchmillError(f"the device cannot be {device!r}; choose from auto, cpu, cuda and cuda:N")
+    path.stat()  # names a missing file more plainly than ONNX Runtime would
+    try:
+        session = open_session(path, device, threads)
+    except Exception as error:  # ONNX Runtime's errors share no type
+        raise PatchmillError(f"ONNX Runtime cannot load {path}: {str(error).strip()}") from error
+    on_gpu = CUDA in session.get_providers()
+    if device.startswith("cuda") and not on_gpu:
+        log.warning(f"{path} runs on the CPU, because ONNX Runtime can use no GPU here; it needs onnxruntime-gpu")
+
+    function, facts = _Function(path, session), session.get_modelmeta().custom_metadata_map
+    radii = None
+    if "outer_radius_sigmas" in facts:
+        radii = float(facts["inner_radius_sigmas"]), float(facts["outer_radius_sigmas"])
+    return Model(
+        name=str(path),
+        function=function,
+        shape=(function.height, function.width) if function.height and function.width else None,
+        log_polar={"log-polar": True, "cartesian": False}.get(facts.get("geometry")),
+        radii=radii,
+        takes_masks=function.channels == 2,
+        device="cpu",  # ONNX Runtime takes its input from the host, even for a GPU
+        batch_pixels=GPU_PIXELS if on_gpu else CPU_PIXELS,
+        threads=threads or default_threads(),
+    )
+
+
+class _Function:
+    """It gives a session its patches in the type, the layout and the batch size that the file declares."""
+
+    def __init__(self, path: Path, session: onnxruntime.InferenceSession) -> None:
+        inputs, outputs = session.get_inputs(), [output.name for output in session.get_outputs()]
         if len(inputs) != 1 or inputs[0].type not in INPUT_TYPES:
             takes = ", ".join(f"{given.name} as {given.type}" for given in inputs)
             raise PatchmillError(f"{path} takes {takes}; a model of patches takes one array of floats")
         if len(outputs) > 1 and "descriptors" not in outputs:
             raise PatchmillError(f"{path} gives {', '.join(outputs)}; keep one, or name one of them `descriptors`")
-        (self.input,), self.output = inputs, outputs[0] if len(outputs) == 1 else "descriptors"
-        declared = self.input.shape or [None] * 4
-        self.batch, *self.sides = (side if isinstance(side, int) and side > 0 else None for side in declared)
+        self.path, self.session, self.input = path, session, inputs[0]
+        self.output = outputs[0] if len(outputs) == 1 else "descriptors"
 
-    @property
-    def facts(self) -> dict[str, str]:
-        return dict(self.session.get_modelmeta().custom_metadata_map)
+        declared = [side if isinstance(side, int) and side > 0 else None for side in self.input.shape or [None] * 4]
+        self.channels: int | None = 1
+        match declared:
+            case [batch, height, width]:
+                self.axes = "hw"
+            case [batch, height, width, 1]:
+                self.axes = "hwc"
+            case [batch, None | 1 | 2 as channels, height, width]:
+                self.axes, self.channels = "chw", channels
+            case _:
+                raise PatchmillError(
+                    f"{path} takes an array of shape {tuple(self.input.shape)}; a model of gray patches takes one of "
+                    "(batch, 1, height, width)"
+                )
+        self.batch, self.height, self.width = batch, height, width
 
-    @property
-    def patch_shape(self) -> tuple[int, int] | None:
-        """Where the model fixes it."""
-        height, width = [None, None, *(self.sides[:2] if self.sides[2:] == [1] else self.sides)][-2:]
-        return (height, width) if height and width else None
+    def __call__(self, patches: Array) -> NDArray[Any]:
+        values = on_host(patches).astype(INPUT_TYPES[self.input.type], copy=False)
+        if self.channels == 2 and values.shape[1] == 1:
+            values = np.concatenate([values, np.ones_like(values)], 1)
+        if self.axes != "chw":
+            values = values[:, 0] if self.axes == "hw" else values[:, 0, :, :, None]
+        if self.batch is None:
+            return self._run(values)
+        # A fixed batch must be whole, so the last one is filled up with repeats.
+        batches = np.resize(values, (-(-len(values) // self.batch), self.batch, *values.shape[1:]))
+        return np.concatenate([self._run(batch) for batch in batches])[: len(values)]
 
-    def function(self, shape: tuple[int, int]) -> tuple[Callable[[Tensor], Any], int] | None:
-        """Of (N, channels, *`shape`), with the channels that it takes; None if it takes another shape."""
-        layouts = (1, *shape), (2, *shape), (*shape, 1), shape
-        if (layout := next(filter(self._takes, layouts), None)) is None:
-            return None
-
-        def run(patches: Tensor) -> Any:
-            values = patches.cpu().numpy().astype(INPUT_TYPES[self.input.type], copy=False).reshape(-1, *layout)
-            rows = self.batch or len(values)  # a fixed batch gets whole ones, the last filled up with repeats
-            whole = np.resize(values, (-(-len(values) // rows), rows, *layout))
-            found = [self.session.run([self.output], {self.input.name: some})[0] for some in whole]
-            return np.concatenate(found)[: len(values)]
-
-        return run, 2 if layout == layouts[1] else 1
-
-    def _takes(self, layout: tuple[int, ...]) -> bool:
-        return len(layout) == len(self.sides) and all(
-            s in (None, own) for own, s in zip(layout, self.sides, strict=True)
-        )
+    def _run(self, values: NDArray[Any]) -> NDArray[Any]:
+        try:
+            return np.asarray(self.session.run([self.output], {self.input.name: values})[0])
+        except Exception as error:
+            raise PatchmillError(f"{self.path} fails on patches of shape {values.shape}: {error}") from error

@@ -1,35 +1,27 @@
-"""Scoring, describing and exporting from Python, each in one call."""
+"""Scoring and exporting from Python, each in one call."""
 
 import copy
 import os
 from collections.abc import Callable
-from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from patchmill.features.onnx_model import OnnxModel, is_onnx
-from patchmill.ingest.base import arguments
-from patchmill.ingest.base.arguments import converted
+from patchmill.features.opening import open_model
 from patchmill.ingest.base.errors import PatchmillError, needing_the_extra
-from patchmill.ingest.base.limits import DETECTED_SIDE, KEYPOINTS
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus
-from patchmill.pipeline.devices import HOST, resolve_device
-from patchmill.train.evaluate.describing import Describer
+from patchmill.pipeline.devices import resolve_device
+from patchmill.train.evaluate.describing import by_model
 from patchmill.train.evaluate.evaluation import assess, eval_set_for
 from patchmill.train.export.facts import facts_of
 from patchmill.train.export.threshold import Threshold
-from patchmill.train.network.base import Network, evaluating
+from patchmill.train.network.base import Network
 from patchmill.train.network.folding import fold
-from patchmill.train.network.operations import with_channels
 from patchmill.train.network.user_net import UserNet
-from patchmill.train.run.checkpoint import load_model
-from patchmill.train.settings import Settings
 
 Location = str | os.PathLike[str]
 
@@ -52,58 +44,20 @@ def score(
     """
     if not callable(model):
         raise PatchmillError(f"score takes a module or a function first, not {model!r}; load_model(run) gives a run's")
-    corpus, masks = corpus if isinstance(corpus, Corpus) else Corpus(corpus), Settings(masks=masks).masks
+    if masks not in ("use", "ignore"):
+        raise PatchmillError(f"masks cannot be {masks!r}; choose use or ignore")
     if patches is not None and patches < 8:
         raise PatchmillError(f"a sample needs at least 8 patches, not {patches}")
-    module = model if isinstance(model, nn.Module) else None
-    weights = next(module.parameters(), None) if module is not None else None
-    device = resolve_device(device or ("cpu" if weights is None else weights.device))
-    channels = 1 if masks == "ignore" else corpus.channels
+    corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
     eval_set = eval_set_for(None, corpus, split)
-
-    def describe(given: Tensor) -> Any:
-        return model(with_channels(given, model.channels) if isinstance(model, Network) else given)
-
-    with nullcontext() if module is None else evaluating(module):
-        scores = assess(
-            Describer.function(describe, corpus, device, channels), eval_set, patches, threshold=threshold
-        ).scores
+    device = resolve_device(device or open_model(model).device or "cpu")
+    if isinstance(model, Network):  # as `eval` runs it
+        model = fold(model).to(device)
+    opened = open_model(model, device=device)
+    if masks == "ignore":
+        opened = replace(opened, takes_masks=False)
+    scores = assess(by_model(opened, corpus, device), corpus, eval_set, patches, threshold=threshold).scores
     return scores | {"split": split, "held_out": eval_set.held_out}
-
-
-def describe(
-    model: nn.Module | Location,
-    image: Any,
-    keypoints: Any = None,
-    *,
-    max_keypoints: int = KEYPOINTS,
-    radii: tuple[float, float] | None = None,
-    size: int | tuple[int, int] | None = None,
-) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-    """An image's keypoints, as rows of x, y, σ and the angle in degrees; and their descriptors, as rows of unit length.
-
-    `model` is a module, a run or an ONNX file. `image` is a path, a Pillow image, a gray or RGB array, or a tensor.
-    `keypoints` are OpenCV's, kornia's frames, or rows as above with or without the angle; by default they are detected.
-    A model that does not record them needs its patches' `radii`, and a module that is not Patchmill's their `size`.
-    """
-    from patchmill.features.describing import PhotoModel
-    from patchmill.ingest.photos.keypoints import keypoints_from  # these need an extra
-    from patchmill.ingest.photos.reading import Photo
-
-    radii, shape = converted("radii", arguments.radii, radii), converted("size", arguments.patch_size, size)
-    if max_keypoints < 1:
-        raise PatchmillError(f"max_keypoints must be at least 1, not {max_keypoints}")
-    if isinstance(model, nn.Module):
-        opened = PhotoModel.of_module(model, radii, shape)
-    elif not isinstance(model, str | os.PathLike):
-        raise PatchmillError(f"describe takes a module, a run or an ONNX file first, not {type(model).__name__}")
-    elif is_onnx(Path(model)):
-        opened = PhotoModel.of_onnx(OnnxModel(Path(model), HOST), radii)
-    else:
-        opened = PhotoModel.of_module(fold(load_model(model)), radii, shape)
-    photo = Photo.of(image)
-    found = opened.detect(photo, max_keypoints, DETECTED_SIDE) if keypoints is None else keypoints_from(keypoints)
-    return found, opened.describe(photo, found)
 
 
 def export_onnx(

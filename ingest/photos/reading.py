@@ -54,7 +54,9 @@ class Photo:
 
     @classmethod
     def of(cls, image: Any) -> Self:
-        """From a path; a Pillow image; a gray or RGB array; or a tensor, with its channels first."""
+        """From a path, a Pillow image, a gray or RGB array, or a tensor with its channels first."""
+        if isinstance(image, cls):
+            return image
         if isinstance(image, str | os.PathLike):
             return cls.read(Path(image))
         if isinstance(image, Image.Image):

@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import cv2
@@ -14,11 +16,13 @@ from photo_scenes import Room, painting, plain_photos, pycolmap, save, save_turn
 from PIL import Image
 from training import ON_CPU, TINY, make_corpus, patchmill
 
+from patchmill import train
+from patchmill.features import describe, describe_photos, match, match_photos, open_model
 from patchmill.ingest import Corpus, PatchmillError
 from patchmill.ingest.photos.cutter import Geometry
 from patchmill.ingest.photos.scenes import scenes_in
 from patchmill.ingest.photos.staging import content_of
-from patchmill.train import describe, load_model
+from patchmill.train import load_model
 
 ROOM = Room("PINHOLE", zoom=2)
 
@@ -113,6 +117,47 @@ def test_python_takes_any_model_image_and_keypoints():
         describe(model, image, [[100, 400, 2]])
 
 
+def test_python_describes_and_matches_as_the_shell_does():
+    assert patchmill("match", "features.h5", "--out", "shell.h5", "--no-verify") == 0
+    counts = describe_photos("run", "photos", "ours.h5", max_keypoints=500)
+    assert counts["a/two.png"] == 500 and counts["blank.png"] == 0
+    np.testing.assert_equal(contents("ours.h5"), contents("features.h5"))
+    assert match_photos("ours.h5", "python.h5", verify=False)[1:] == (6, 10)
+    np.testing.assert_equal(contents("python.h5"), contents("shell.h5"))
+
+    model, partners = open_model("run"), contents("shell.h5")["a-left one.png/a-two.png/matches0"]
+    (_, first), (_, second) = (describe(model, f"photos/a/{n}.png", max_keypoints=500) for n in ("left one", "two"))
+    pairs, _ = match(first, second)
+    assert len(pairs) > 200 and pairs.tolist() == [[i, j] for i, j in enumerate(partners) if j >= 0]
+    assert train.describe is describe
+
+
+def test_an_exported_model_needs_no_torch():
+    sequence(Path("wall"))
+    commands = [
+        "describe model.onnx photos/a --out new.h5 --max-keypoints 50",
+        "match new.h5 --out matches.h5 --colmap database.db --photos photos/a",
+        "draw model.onnx photos/a/two.png photos/b/turned.jpg --out m.png --max-keypoints 50",
+        "eval model.onnx wall --max-keypoints 50",
+    ]
+    program = f"""
+import sys
+from patchmill.features import describe, match
+from patchmill.tools.cli import main
+assert [main(command.split()) for command in {commands}] == [0, 0, 0, 0]
+_, descriptors = describe("model.onnx", "photos/a/two.png", max_keypoints=9)
+assert len(match(descriptors, descriptors).pairs) == 9
+assert not [name for name in sys.modules if name.partition(".")[0] == "torch"]
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_path_comes_before_a_models_name():
+    assert open_model("pixels").checkpoint is None
+    Path("run").rename("pixels")
+    assert open_model("pixels").checkpoint.step == 40
+
+
 def test_many_keypoints_keep_their_order():
     """More than are cut at once."""
     keypoints, descriptors = describe("run", ROOM.photo(1), max_keypoints=97)
@@ -124,7 +169,7 @@ def test_many_keypoints_keep_their_order():
 def test_the_manuals_calls_run():
     save(Path("a.jpg"), ROOM.photo(0))
     (snippet,) = re.findall(
-        r"```python\n(.*?)```", (Path(__file__).parents[3] / "docs/photos.md").read_text(), re.DOTALL
+        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/photos.md").read_text(), re.DOTALL
     )
     exec(snippet, found := {})
     np.testing.assert_allclose(found["again"], found["descriptors"][:100], atol=1e-5)
@@ -245,10 +290,10 @@ def test_draw_shows_both_photos_upright_with_their_matches():
 def test_only_a_file_of_its_own_kind_is_replaced(capsys, drawing):
     draw = "draw", "model.onnx", "photos/a/two.png", "photos/b/turned.jpg", "--max-keypoints", 20, "--out"
     assert patchmill(*draw, drawing) == patchmill(*draw, drawing) == 0
-    match = "match", "features.h5", "--out", "m.h5", "--photos", "photos", "--overwrite", "--colmap"
+    words = "match", "features.h5", "--out", "m.h5", "--photos", "photos", "--overwrite", "--colmap"
     for kept in save(Path(drawing), ROOM.photo(0)), Path("photos/blank.png"):
         before = kept.read_bytes()
-        assert "would be lost" in refusal(capsys, *draw, kept) and "would be lost" in refusal(capsys, *match, kept)
+        assert "would be lost" in refusal(capsys, *draw, kept) and "would be lost" in refusal(capsys, *words, kept)
         assert kept.read_bytes() == before
 
 
@@ -258,7 +303,7 @@ def test_a_run_may_be_named_like_an_exported_file():
     np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
-def test_eval_counts_right_matches_beside_root_sift(capsys):
+def test_eval_counts_correct_matches_beside_root_sift(capsys):
     Room().project(sequence(Path("scenes/wall"), turn=3).parent / "room")
     words = "eval", "run", "model.onnx", "scenes", "--max-keypoints", 200
     assert patchmill(*words, "--json") == 0
@@ -271,7 +316,7 @@ def test_eval_counts_right_matches_beside_root_sift(capsys):
     np.savetxt("scenes/wall/H_1_2", np.loadtxt("scenes/wall/H_1_2") + np.array([[0, 0, 9], [0, 0, 0], [0, 0, 0]]))
     assert patchmill("eval", "run", "scenes/wall", "--pairs", 1) == 0
     _, heads, *rows = (said := capsys.readouterr()).out.splitlines()
-    assert "hardly a match is right" in said.err
+    assert "hardly a match is correct" in said.err
     assert heads.split() == ["wall", "total", "gain"] and len(rows) == 3 and all(int(r.split()[-2]) < 5 for r in rows)
     assert "no homographies or COLMAP model" in refusal(capsys, "eval", "run", "plain")
 

@@ -53,12 +53,11 @@ def test_the_whole_split_is_scored_unless_a_sample_is_asked_for(folder, scores):
 
 
 def test_a_long_evaluation_is_announced(folder, scores, monkeypatch, logged):
-    monkeypatch.setattr(evaluation, "FEW_PATCHES", 0)
     scores("pixels", folder / "corpus", "--split", "train")
     assert "--patches" not in logged()
-    monkeypatch.setattr(evaluation, "LONG_SECONDS", 0)
+    monkeypatch.setattr(evaluation, "MANY_PAIRS", 20_000)
     scores("pixels", folder / "corpus", "--split", "train")
-    assert "152 patches and 20,064 pairs will take roughly" in logged() and "--patches N" in logged()
+    assert "152 patches make 20,064 pairs" in logged() and "--patches N" in logged()
 
 
 def test_a_diverged_model_is_refused(folder, tmp_path, capsys):

@@ -108,6 +108,13 @@ def test_descriptors_in_embeds_order_score_as_their_model(folder, scores, tmp_pa
         assert np.abs([kind["top1"], kind["fpr95"], *kind["intervals"]["top1"]]).max() < 1e-3
 
 
+def test_an_exported_file_embeds_as_its_run_does(folder, tmp_path):
+    np.save(tmp_path / "patches.npy", np.random.default_rng(0).random((5, 8, 6), np.float32))
+    for model in "run", "model.onnx":
+        assert patchmill("embed", folder / model, tmp_path / "patches.npy", "--out", tmp_path / f"{model}.npy") == 0
+    np.testing.assert_allclose(np.load(tmp_path / "model.onnx.npy"), np.load(tmp_path / "run.npy"), atol=1e-5)
+
+
 def test_a_difference_is_paired_and_gets_an_answer(folder, scores, tmp_path, capsys):
     assert patchmill("embed", folder / "run", folder / "corpus", "--out", tmp_path / "d.npy") == 0
     good, rng = np.load(tmp_path / "d.npy"), np.random.default_rng(0)
@@ -139,7 +146,9 @@ def test_a_model_may_have_a_fixed_batch_or_another_layout(scores, tmp_path, shap
     [
         ("a.onnx", lambda path: None, "No such file"),
         ("a.onnx", lambda path: path.write_text("version https://git-lfs"), "ONNX Runtime cannot load"),
-        ("a.onnx", lambda path: flattening(path, ["n", 1, 32, 32]), "need one of (batch, 1, 8, 6)"),
+        ("a.onnx", lambda path: flattening(path, ["n", 1, 32, 32]), "takes 32x32 patches, but those of"),
+        ("a.onnx", lambda path: flattening(path, ["n", 3, 8, 6]), "takes one of (batch, 1, height, width)"),
+        ("a.onnx", lambda path: flattening(path, ["n", 1, 9, "w"]), "fails on patches of shape (2, 1, 8, 6)"),
         ("a.onnx", lambda path: flattening(path, ["n", 1, 8, 6], onnx.TensorProto.UINT8), "one array of floats"),
         ("a.npy", lambda path: path.write_bytes(b""), "not a whole .npy file"),
         ("a.npy", lambda path: np.save(path, np.array([[None]])), "not a whole .npy file"),

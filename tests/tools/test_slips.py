@@ -28,7 +28,7 @@ def folder(tmp_path_factory):
         ("embed run val.h5 --out val.h5", "does not hold descriptors"),
         ("embed run corpus --out d.npy --labels list.csv", "list.csv exists, and does not hold the labels"),
         ("eval model.onnx corpus", "cannot load model.onnx"),
-        ("embed model.onnx corpus --out d.npy", "model.onnx is not a checkpoint"),
+        ("embed model.onnx corpus --out d.npy", "cannot load model.onnx"),
         ("train run --out corpus", "run is a run, where a corpus belongs"),
         ("eval nope corpus", "nope does not exist"),
         ("eval corpus run", "the run comes first"),

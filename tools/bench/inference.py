@@ -25,7 +25,7 @@ ROUND_SECONDS = 0.3
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     """The weights are untrained, which changes no time. The models take turns, so that a drift hits all alike."""
     with needing_the_extra("export"):
-        from patchmill.train.export.runtime import open_session
+        from patchmill.features.onnx_model import open_session
     device = start_device(
         from_values({name: value for name, value in vars(arguments).items() if name != "precision"})[1]
     )
@@ -37,7 +37,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
             with FlopCounterMode(display=False) as counter:
                 net(torch.zeros(1, 1, 64, 64))
             export_onnx(net, file, threshold=0.5, precision=arguments.precision)
-            session = open_session(file, device.type == "cuda")
+            session = open_session(file, str(device), torch.get_num_threads())
             models[preset] = {"mflop": counter.get_total_flops() / 1e6, "file_mb": file.stat().st_size / 1e6}
             runs[preset] = partial(session.run, None, patches)
 

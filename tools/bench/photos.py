@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from patchmill.features import describe
 from patchmill.ingest.base.threads import default_workers, ordered_map
 from patchmill.ingest.corpus.manifest import Manifest
 from patchmill.ingest.photos.detector import new_sift, reduced
@@ -17,7 +18,6 @@ from patchmill.ingest.photos.scenes.planar import WARPS
 from patchmill.pipeline.devices import HOST
 from patchmill.tools.bench.processes import cost_of
 from patchmill.tools.commands.cut import RADII, SHAPE
-from patchmill.train.api import describe
 from patchmill.train.clock import Clock
 from patchmill.train.engine import start_device
 from patchmill.train.network.folding import fold

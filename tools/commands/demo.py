@@ -33,10 +33,10 @@ def command(arguments: argparse.Namespace) -> int:
             from patchmill.pipeline.devices import resolve_device
             from patchmill.tools.synth.source import synthetic_source, write_hdf5
             from patchmill.train.engine import choose_engine
-            from patchmill.train.evaluate.evaluation import engine_of, evaluate
             from patchmill.train.evaluate.holdout import validation_set
+            from patchmill.train.evaluate.validation import Validation
             from patchmill.train.plan import first_network
-            from patchmill.train.run.checkpoint import choose
+            from patchmill.train.run.checkpoint import load_model
             from patchmill.train.run.folder import SETTINGS
             from patchmill.train.start import run_training
 
@@ -55,13 +55,14 @@ def command(arguments: argparse.Namespace) -> int:
         eval_set = validation_set(corpus)
         assert eval_set is not None
         untrained = choose_engine(first_network(settings, corpus), device, placement, training=False)
-        print(f"before training: {evaluate(untrained, corpus, eval_set, SCORED_PATCHES)}", flush=True)
+        sample = eval_set.sample(corpus, SCORED_PATCHES)
+        print(f"before training: {Validation(corpus, sample, untrained, untrained.chunk).scores()}", flush=True)
         with Stopper() as stopper:
             ending = run_training(folder, run, settings, placement, stopper, Launch())
         if ending.stopped_by:
             print(f"{run}: {ending}")
             return Status.STOPPED
-        trained = engine_of(choose(run, "best"), placement)
-        print(f"after training:  {evaluate(trained, corpus, eval_set, SCORED_PATCHES)}")
+        trained = choose_engine(load_model(run), device, placement, training=False)
+        print(f"after training:  {Validation(corpus, sample, trained, trained.chunk).scores()}")
     print(f"The model is in {run}. Next: patchmill show {folder} --out sheet.png, or tensorboard --logdir {run}")
     return 0

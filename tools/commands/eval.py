@@ -1,12 +1,13 @@
 """Score one model or several on a split of a corpus: FPR95, top-1, mAP, and the threshold to match at.
 
 `patchmill eval pixels CORPUS` scores the raw pixels, as a baseline. Given photos with homographies or a COLMAP model
-in place of a corpus, it counts the right matches between them, beside RootSIFT's.
+in place of a corpus, it counts the correct matches between them, beside RootSIFT's.
 """
 
 import argparse
 from pathlib import Path
 
+from patchmill.features.opening import open_model
 from patchmill.ingest.base.entry import at_least
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
@@ -15,10 +16,9 @@ from patchmill.ingest.base.wording import print_report
 from patchmill.ingest.corpus.manifest import MANIFEST, is_corpus
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.sources.folders import walk
-from patchmill.tools.commands.model_arguments import add_scoring_arguments
-from patchmill.tools.commands.photo_arguments import add_describing_arguments, add_model_photos
-from patchmill.tools.scores.tables import comparison_lines, model_lines
-from patchmill.train.settings import from_values
+from patchmill.tools.commands.model_arguments import add_scoring_arguments, model_options, placement_of
+from patchmill.tools.commands.photo_arguments import add_describing_arguments, add_model_photos, describing_options
+from patchmill.tools.scores.tables import comparison_lines, model_lines, scene_lines
 
 KEYPOINTS, PAIRS = 1000, 100
 
@@ -26,81 +26,77 @@ KEYPOINTS, PAIRS = 1000, 100
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_scoring_arguments(parser)
     add = parser.add_argument
-    add("corpus", metavar="CORPUS", help="or a folder of scenes")
-    add("--patches", type=at_least(8), metavar="N", help="score a fixed sample of at most N (default: all)")
+    about = "a corpus's folder or URL; or a folder of photos with homographies or COLMAP models"
+    add("corpus", metavar="CORPUS|PHOTOS", help=about)
+    add("--patches", type=at_least(8), metavar="N", help="score a fixed sample of at most N patches (default: all)")
     add("--no-benchmarks", action="store_true", help="leave out PhotoTour's pair lists and HPatches' matching task")
     add("--json", action="store_true", help="print JSON, with the scores as fractions")
-    scenes = parser.add_argument_group("for scenes")
+    scenes = parser.add_argument_group("for photos")
     add_describing_arguments(scenes, KEYPOINTS)
     add_model_photos(scenes)
-    about = f"score at most so many pairs of photos a scene, spread evenly (default: {PAIRS})"
+    about = f"score at most this many pairs of photos in each scene, spread evenly (default: {PAIRS})"
     scenes.add_argument("--pairs", type=at_least(1), default=PAIRS, metavar="N", help=about)
     parser.set_defaults(command=command)
 
 
 def command(arguments: argparse.Namespace) -> None:
     place = place_of(arguments.corpus)
-    if (
-        isinstance(place, Path)
-        and place.is_dir()
-        and not (is_corpus(place) or (place / MANIFEST).exists())
-        and _has_scenes(place)
-    ):
-        _score_scenes(arguments, place)
+    if isinstance(place, Path) and _holds_photos(place):
+        _score_photos(arguments, place)
     else:
         _score_corpus(arguments)
 
 
-def _has_scenes(place: Path) -> bool:
-    return any(
-        folder.images or "images.bin" in folder.others or "images.txt" in folder.others for folder in walk(place)
-    )
+def _holds_photos(place: Path) -> bool:
+    if not place.is_dir() or is_corpus(place) or (place / MANIFEST).exists():
+        return False
+    return any(folder.images or {"images.bin", "images.txt"} & set(folder.others) for folder in walk(place))
 
 
-def _score_scenes(arguments: argparse.Namespace, source: Path) -> None:
-    from patchmill.features.describing import PhotoModel
-    from patchmill.features.scoring import lines, score_scenes
-    from patchmill.train.evaluate.models import Model
+def _score_photos(arguments: argparse.Namespace, source: Path) -> None:
+    from patchmill.features.scoring import score_scenes
 
-    if given := [name for name in ("split", "patches", "threshold") if getattr(arguments, name) is not None]:
-        raise PatchmillError(f"--{given[0]} is for a corpus, but {source} holds photos; leave it out")
-    placement, models = from_values(vars(arguments))[1], []
-    for path in dict.fromkeys(arguments.models):
-        network = Model.open(path, arguments.checkpoint).network_among(arguments.networks)
-        models.append(PhotoModel.open(path, arguments.radii, placement, arguments.checkpoint, network))
-    report = score_scenes(
-        models, source, arguments.photos, arguments.max_keypoints, arguments.max_side, arguments.pairs
-    )
-    print_report(report, lines, as_json=arguments.json)
+    for name in "split", "patches", "threshold":
+        if getattr(arguments, name) is not None:
+            raise PatchmillError(f"--{name} is for a corpus, but {source} holds photos; leave it out")
+    models = [open_model(path, **model_options(arguments)) for path in dict.fromkeys(arguments.models)]
+    report = score_scenes(models, source, arguments.photos, arguments.pairs, **describing_options(arguments))
+    print_report(report, scene_lines, as_json=arguments.json)
 
 
 def _score_corpus(arguments: argparse.Namespace) -> None:
+    from patchmill.train.engine import start_device
+    from patchmill.train.evaluate.describing import check_corpus, describers, open_scored
     from patchmill.train.evaluate.evaluation import assess, eval_set_for
     from patchmill.train.evaluate.holdout import leak
-    from patchmill.train.evaluate.models import Model
     from patchmill.train.run.folder import RunFolder
 
-    _, placement = from_values(vars(arguments))
-    models = [Model.open(path, arguments.checkpoint) for path in dict.fromkeys(arguments.models)]
-    runs = [RunFolder(model.path) for model in models if model.checkpoint]
+    device = start_device(placement_of(arguments))
+    options = model_options(arguments) | {"device": str(device)}
+    models = [open_scored(path, **options) for path in dict.fromkeys(arguments.models)]
+    runs = [RunFolder(model.name) for model in models if model.checkpoint]
     corpus, split = Corpus(arguments.corpus), arguments.split or "val"
     if runs and split not in corpus.splits:  # held-out identities are those of the corpus as the run knew it
         corpus = runs[0].open_corpus(arguments.corpus)
-    eval_set, *_ = (eval_set_for(model.checkpoint, corpus, split) for model in models)
+    for model in models:
+        check_corpus(model, corpus)
+    eval_set, *_ = (eval_set_for(model.checkpoint, corpus, split) for model in models)  # each must have this split
     if runs and (warning := leak(corpus, eval_set)):
         log.warning(f"{eval_set.description}: {warning}")
-    describers = [model.describers(corpus, eval_set, placement, arguments.networks) for model in models]
+    ways = [describers(model, corpus, eval_set.split, device) for model in models]
 
-    how, assessments, results = (arguments.patches, not arguments.no_benchmarks, arguments.threshold), {}, {}
-    for model, (describer, unmasked) in zip(models, describers, strict=True):
-        assessments[name := str(model.path)] = found = assess(describer, eval_set, *how)
+    how = corpus, eval_set, arguments.patches, not arguments.no_benchmarks, arguments.threshold
+    assessments, results = {}, {}
+    for model, (describe, without_masks) in zip(models, ways, strict=True):
+        assessments[model.name] = found = assess(describe, *how)
         step = model.checkpoint.step if model.checkpoint else None
-        results[name] = found.scores | {"step": step, "split": split, "held_out": eval_set.held_out}
-        if unmasked is not None:
-            assessments[f"{name} without masks"] = found = assess(unmasked, eval_set, *how)
-            results[name]["without_masks"] = found.scores
+        results[model.name] = found.scores | {"step": step, "split": split, "held_out": eval_set.held_out}
+        if without_masks is not None:
+            assessments[f"{model.name} without masks"] = found = assess(without_masks, *how)
+            results[model.name]["without_masks"] = found.scores
 
     if len(models) == 1:
+        name = models[0].name
         print_report(results[name], lambda r: model_lines(name, r, eval_set.description), as_json=arguments.json)
         return
     (_, first), *others = assessments.items()

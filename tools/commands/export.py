@@ -6,18 +6,29 @@ from pathlib import Path
 
 from patchmill.ingest.base.errors import PatchmillError, needing_the_extra
 from patchmill.ingest.base.progress import log
-from patchmill.tools.commands.model_arguments import add_model_arguments, similarity
-from patchmill.train.settings import from_values
+from patchmill.tools.commands.model_arguments import (
+    OWN_NETWORK,
+    add_checkpoint,
+    model_options,
+    placement_of,
+    similarity,
+)
+from patchmill.train.settings import add_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser, precision=False)
     add = parser.add_argument
-    about = "fp16 is for GPUs, and keeps float32 at both ends; any other gives a float32 file (default: fp32)"
-    add("--precision", choices=["fp32", "fp16", "auto", "bf16", "fp64"], default="auto", help=about)
-    add("--out", type=Path, required=True, metavar="MODEL.onnx")
-    add("--channels", type=int, choices=[1, 2], default=1, help="2 takes a validity mask, if the model has learnt to")
-    add("--threshold", type=similarity, metavar="X", help="to record, as `eval` prints it (default: computed)")
+    add("run", type=Path, metavar="RUN", help="a run's folder or a checkpoint")
+    add("--out", type=Path, required=True, metavar="MODEL.onnx", help="the file to write; MODEL.json goes beside it")
+    add_checkpoint(parser)
+    add("--network", metavar="FILE.py:NAME", help=OWN_NETWORK)
+    about = "fp16 halves the weights for a GPU, and keeps the input and the output in float32 (default: fp32)"
+    add("--precision", dest="file_precision", choices=["fp32", "fp16"], default="fp32", help=about)
+    about = "2 makes the file take a validity mask, if the model has learnt to use one (default: 1)"
+    add("--channels", type=int, choices=[1, 2], default=1, help=about)
+    about = "the similarity to record as the threshold, as `eval` prints it (default: computed on the validation set)"
+    add("--threshold", type=similarity, metavar="X", help=about)
+    add_flags(parser, ["device", "kernels", "threads"])
     parser.set_defaults(command=command)
 
 
@@ -30,9 +41,8 @@ def command(arguments: argparse.Namespace) -> None:
     with needing_the_extra("export"):
         from patchmill.train.export.onnx_file import export
 
-    half = arguments.precision == "fp16"
-    _, placement = from_values(vars(arguments) | ({"precision": "auto"} if half else {}))
-    start_device(replace(placement, device="cpu"))  # for the check; only computing a threshold takes a GPU
+    # The check runs on the CPU. Only computing a threshold takes a GPU.
+    start_device(replace(placement_of(arguments), device="cpu"))
     out, channels, checkpoint = arguments.out, arguments.channels, choose(arguments.run, arguments.checkpoint)
     net = checkpoint.network(arguments.network)
     if channels > net.channels:
@@ -41,11 +51,11 @@ def command(arguments: argparse.Namespace) -> None:
         log.info("the model was trained with masks: every pixel will be taken as valid (--channels 2 takes a mask)")
 
     if arguments.threshold is None:
-        threshold = find_threshold(arguments.run, checkpoint, channels, placement, arguments.network)
+        threshold = find_threshold(arguments.run, checkpoint, channels, model_options(arguments))
     else:
         threshold = Threshold(arguments.threshold, "given with --threshold")
     with needing_the_extra("export"):
-        difference = export(net, out, facts_of(net, channels, threshold, checkpoint), "fp16" if half else "fp32")
+        difference = export(net, out, facts_of(net, channels, threshold, checkpoint), arguments.file_precision)
     shape = ", ".join(map(str, (channels, *checkpoint.corpus["shape"])))
     print(f"{out}: the model of step {checkpoint.step:,}, for (batch, {shape}), within {difference:.1g} of PyTorch")
     if threshold.value is not None:

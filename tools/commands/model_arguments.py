@@ -1,10 +1,13 @@
-"""The arguments that the commands which use a trained model have in common."""
+"""The arguments that the commands which use a model have in common."""
 
 import argparse
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
-from patchmill.train.settings import add_flags
+from patchmill.train.settings import Placement, add_flags
 
+PLACEMENT = "device", "precision", "kernels", "threads"
 OWN_NETWORK = "the network that the run was trained with, if it is your own: a checkpoint never runs code"
 
 
@@ -14,20 +17,38 @@ def similarity(text: str) -> float:
     return float(text)
 
 
-def add_model_arguments(parser: argparse.ArgumentParser, precision: bool = True, onnx: bool = False) -> None:
-    about = f"a run's folder{', an exported model,' if onnx else ','} or a checkpoint file"
-    parser.add_argument("run", type=Path, metavar="RUN", help=about)
-    parser.add_argument("--checkpoint", choices=["best", "last"], default="best", help="(default: best)")
+def add_checkpoint(parser: argparse.ArgumentParser) -> None:
+    about = "which checkpoint of a run's folder to use (default: best)"
+    parser.add_argument("--checkpoint", choices=["best", "last"], default="best", help=about)
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL", help="a run's folder, a checkpoint or an ONNX file")
+    add_checkpoint(parser)
     parser.add_argument("--network", metavar="FILE.py:NAME", help=OWN_NETWORK)
-    add_flags(parser, ["device", *["precision"] * precision, "kernels", "threads"])
+    add_flags(parser, PLACEMENT)
 
 
 def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    about = "a run's folder, a checkpoint, any ONNX model of patches, or a .npy of descriptors in embed's order"
-    add("models", type=Path, nargs="+", metavar="MODEL", help=f"{about}; the others are compared with the first")
-    add("--checkpoint", choices=["best", "last"], default="best", help="(default: best)")
-    add("--network", dest="networks", action="append", default=[], metavar="FILE.py:NAME", help=OWN_NETWORK)
-    add("--split", help="(default: val, or the identities that the run held out)")
-    add("--threshold", type=similarity, metavar="X", help="also give the recall and the false accepts at this one")
-    add_flags(parser, ["device", "precision", "kernels", "threads"])
+    about = (
+        "a run's folder, a checkpoint, any ONNX model of patches, a .npy of descriptors in embed's order, or `pixels` "
+        "for the raw patches; the others are compared with the first"
+    )
+    add("models", type=Path, nargs="+", metavar="MODEL", help=about)
+    add_checkpoint(parser)
+    about = f"{OWN_NETWORK}; give it once for each such network"
+    add("--network", action="append", default=[], metavar="FILE.py:NAME", help=about)
+    add("--split", help="the split to score (default: val, or else the identities that the run held out)")
+    about = "also give the recall and the false accepts at this similarity"
+    add("--threshold", type=similarity, metavar="X", help=about)
+    add_flags(parser, PLACEMENT)
+
+
+def placement_of(arguments: argparse.Namespace) -> Placement:
+    return Placement(**{name: value for name, value in vars(arguments).items() if name in PLACEMENT})
+
+
+def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keywords for `open_model`."""
+    return {"checkpoint": arguments.checkpoint, "network": arguments.network, **asdict(placement_of(arguments))}

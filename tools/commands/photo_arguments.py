@@ -2,18 +2,12 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
+from patchmill.features.neighbours import RATIO
 from patchmill.ingest.base.arguments import radii
 from patchmill.ingest.base.entry import at_least
-from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import DETECTED_SIDE, KEYPOINTS
-from patchmill.train.settings import from_values
-
-if TYPE_CHECKING:
-    from patchmill.features.describing import PhotoModel
-
-RATIO = 0.9
 
 
 def ratio(text: str) -> float:
@@ -23,33 +17,27 @@ def ratio(text: str) -> float:
 
 
 def add_model_photos(parser: argparse._ActionsContainer) -> None:
-    about = "where a COLMAP model's photos are (default: in images/ beside it, or above)"
+    about = "the folder of a COLMAP model's photos (default: images/ beside the model, or up to three folders above)"
     parser.add_argument("--photos", type=Path, metavar="DIR", help=about)
 
 
 def add_describing_arguments(parser: argparse._ActionsContainer, keypoints: int = KEYPOINTS) -> None:
     add = parser.add_argument
-    add("--max-keypoints", type=at_least(1), default=keypoints, metavar="N", help=f"of a photo (default: {keypoints})")
-    about = f"detect in a copy that is no larger (default: {DETECTED_SIDE})"
+    about = f"keep at most this many of a photo's strongest keypoints (default: {keypoints})"
+    add("--max-keypoints", type=at_least(1), default=keypoints, metavar="N", help=about)
+    about = f"detect keypoints in a copy whose longer side has at most this many pixels (default: {DETECTED_SIDE})"
     add("--max-side", type=at_least(16), default=DETECTED_SIDE, metavar="N", help=about)
-    about = "of the patches that the model learnt from, in sigmas, if it records none; Cartesian ones start at 0"
+    about = (
+        "the radii of the model's patches in a keypoint's sigmas, or 0,HALF_SIDE for Cartesian patches (default: those "
+        "that the model records)"
+    )
     add("--radii", type=radii, metavar="INNER,OUTER", help=about)
 
 
+def describing_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {"max_keypoints": arguments.max_keypoints, "max_side": arguments.max_side, "radii": arguments.radii}
+
+
 def add_ratio(parser: argparse.ArgumentParser) -> None:
-    about = f"the most that the nearest's distance may be of the second's (default: {RATIO})"
+    about = f"keep a match only if its distance is at most this share of the second nearest's (default: {RATIO})"
     parser.add_argument("--ratio", type=ratio, default=RATIO, metavar="X", help=about)
-
-
-def check_output(out: Path, *inputs: Path | None) -> None:
-    if out.is_dir() or not out.parent.is_dir():
-        raise PatchmillError(f"{out} cannot be written; give a file in a folder that exists")
-    if any(out.resolve() == path.resolve() for path in inputs if path):
-        raise PatchmillError(f"{out} is given twice, and would be written over; choose another name")
-
-
-def open_model(arguments: argparse.Namespace) -> "PhotoModel":
-    from patchmill.features.describing import PhotoModel
-
-    placement = from_values(vars(arguments))[1]
-    return PhotoModel.open(arguments.run, arguments.radii, placement, arguments.checkpoint, arguments.network)

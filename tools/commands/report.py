@@ -9,19 +9,22 @@ from patchmill.ingest.base.entry import at_least
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.wording import counted
 from patchmill.ingest.corpus.reading import Corpus
-from patchmill.tools.commands.model_arguments import add_scoring_arguments
+from patchmill.tools.commands.model_arguments import add_scoring_arguments, placement_of
 from patchmill.tools.inspect.unwarp import OCTAVES
-from patchmill.train.settings import from_values
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_scoring_arguments(parser)
     add = parser.add_argument
-    add("--out", type=Path, required=True, metavar="REPORT.html")
-    add("--corpus", metavar="CORPUS", help="to score on (default: each run's own, and the first run's for the rest)")
-    add("--patches", type=at_least(8), default=8192, metavar="N", help="the most to sample (default: 8192)")
-    add("--mistakes", type=at_least(1), default=12, metavar="N", help="how many of each kind to show (default: 12)")
-    add("--octaves", type=float, metavar="X", help=f"for unwarping (default: by the corpus's radii, or {OCTAVES:g})")
+    add("--out", type=Path, required=True, metavar="REPORT.html", help="the page to write")
+    about = "the corpus to score on (default: each run's own, and the first run's for models that are not runs)"
+    add("--corpus", metavar="CORPUS", help=about)
+    about = "score a fixed sample of at most N patches (default: 8192)"
+    add("--patches", type=at_least(8), default=8192, metavar="N", help=about)
+    about = "show this many false matches and this many misses for each model (default: 12)"
+    add("--mistakes", type=at_least(1), default=12, metavar="N", help=about)
+    about = f"the doublings of radius across a log-polar patch, to unwarp it (default: by its radii, or {OCTAVES:g})"
+    add("--octaves", type=float, metavar="X", help=about)
     parser.set_defaults(command=command)
 
 
@@ -37,8 +40,9 @@ def command(arguments: argparse.Namespace) -> None:
         raise PatchmillError("--octaves must be a number above 0")
     if arguments.corpus is not None:
         Corpus(arguments.corpus)  # a run's own corpus may be gone, but one that is asked for must open
-    names = "corpus", "split", "checkpoint", "patches", "mistakes", "octaves", "threshold", "networks"
-    options = Options(placement=from_values(vars(arguments))[1], **{name: vars(arguments)[name] for name in names})
+    names = "corpus", "split", "checkpoint", "patches", "mistakes", "octaves", "threshold"
+    flags = {name: getattr(arguments, name) for name in names}
+    options = Options(placement=placement_of(arguments), networks=arguments.network, **flags)
     entries = entries_of(arguments.models)
     out.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(out, page(entries, results_of(entries, options)).encode())

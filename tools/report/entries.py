@@ -7,8 +7,6 @@ from pathlib import Path
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.corpus.manifest import is_corpus
 from patchmill.tools.report.history import History
-from patchmill.train.evaluate.models import BASELINE
-from patchmill.train.run.folder import RUN
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ def entries_of(paths: Sequence[Path]) -> list[Entry]:
 
 
 def _entry(path: Path, name: str, colour: int) -> Entry:
-    if not path.is_dir() or (str(path) == BASELINE and not (path / RUN).exists()):
+    if not path.is_dir():
         return Entry(path, name, colour, None, [])
     if is_corpus(path):
         raise PatchmillError(f"{path} is not a run but a corpus, which a report takes after --corpus")

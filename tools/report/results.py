@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import count, islice
 
 import numpy as np
 from markupsafe import Markup
 from numpy.typing import NDArray
 
+from patchmill.features.opening import open_model
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.wording import Report, holdings
@@ -16,14 +17,15 @@ from patchmill.ingest.corpus.reading import Corpus
 from patchmill.tools.inspect.unwarp import octaves_between
 from patchmill.tools.report.entries import Entry
 from patchmill.tools.report.mistakes import Mistakes
+from patchmill.train.engine import start_device
 from patchmill.train.evaluate.assessment import Assessment
-from patchmill.train.evaluate.describing import Describer
-from patchmill.train.evaluate.evaluation import draw_of, eval_set_for, forewarn, size_of
+from patchmill.train.evaluate.describing import Describe, Scored, check_corpus, describers, open_scored
+from patchmill.train.evaluate.evaluation import draw_of, eval_set_for, size_of
 from patchmill.train.evaluate.gallery import ONE
 from patchmill.train.evaluate.holdout import EvalSet, leak
-from patchmill.train.evaluate.models import Model
 from patchmill.train.evaluate.tally import tally
-from patchmill.train.run.checkpoint import BEST, LAST, PREVIOUS
+from patchmill.train.inference import network_among
+from patchmill.train.run.checkpoint import BEST, LAST, PREVIOUS, choose
 from patchmill.train.run.folder import RunFolder
 from patchmill.train.settings import Placement
 
@@ -33,8 +35,8 @@ RECALLS = np.r_[np.linspace(0, 0.8, 41), np.linspace(0.8, 1, 101)]
 """The ROC curve's points."""
 
 
-class UnknownSplitError(PatchmillError):
-    pass
+class FlagError(PatchmillError):
+    """A mistake on the command line, which ends the report."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +59,7 @@ class Results:
     name: str
     colour: int
     step: int | None
-    masks: bool | None
+    masks: bool | None = None
     """Whether it got the corpus's masks, if it has learnt to use them."""
     sample: str
     sample_key: tuple[str, str, bool]
@@ -78,36 +80,39 @@ class Results:
 def results_of(entries: Sequence[Entry], options: Options) -> list[Results]:
     """A model that uses masks has two. A run that cannot be tried has none, and the reason among its notes."""
     first_run = next((entry.history.run for entry in entries if entry.history), None)
+    device = start_device(options.placement)
+    options = replace(options, placement=replace(options.placement, device=str(device)))
     opened = []
     for entry in entries:
         with _noting_failure(entry):
-            model = _model(entry, options)
+            model = _open(entry, options)
             corpus = _corpus(entry.history.run if entry.history else first_run, options)
+            check_corpus(model, corpus)
             eval_set = eval_set_for(model.checkpoint, corpus, options.split or "val")
             if model.checkpoint and (warning := leak(corpus, eval_set)):
                 entry.notes.append(f"It is scored on {eval_set.description}: {warning}.")
-            opened.append((entry, model, corpus, eval_set))
-    describers = [
-        model.describers(corpus, eval_set, options.placement, options.networks) for _, model, corpus, eval_set in opened
-    ]
+            step = model.checkpoint.step if model.checkpoint else None
+            opened.append((entry, step, corpus, eval_set, describers(model, corpus, eval_set.split, device)))
 
     results, spare_colours = [], count(len(entries))
-    for (entry, model, _, eval_set), (describer, unmasked) in zip(opened, describers, strict=True):
+    for entry, step, corpus, eval_set, (describe, without_masks) in opened:
         with _noting_failure(entry):
-            found = [_results(entry, model, describer, eval_set, options, masks=True if unmasked else None)]
-            if unmasked:
-                twin = replace(entry, name=f"{entry.name} without masks", colour=next(spare_colours))
-                found.append(_results(twin, model, unmasked, eval_set, replace(options, mistakes=0), masks=False))
-            results += found
+            found = _results(entry, step, describe, corpus, eval_set, options)
+            if without_masks is None:
+                results.append(found)
+                continue
+            twin = replace(entry, name=f"{entry.name} without masks", colour=next(spare_colours))
+            exported = _results(twin, step, without_masks, corpus, eval_set, replace(options, mistakes=0))
+            results += [replace(found, masks=True), replace(exported, masks=False)]
     return results
 
 
 @contextmanager
 def _noting_failure(entry: Entry) -> Iterator[None]:
-    """A run still has its curves to show, so only its failure is a note. A mistake in a flag is always an error."""
+    """A run still has its curves to show, so only its failure is a note."""
     try:
         yield
-    except UnknownSplitError:
+    except FlagError:
         raise
     except (PatchmillError, OSError) as error:
         if entry.history is None:
@@ -116,13 +121,19 @@ def _noting_failure(entry: Entry) -> Iterator[None]:
         log.warning(f"{entry.name} has no scores or pictures: {error}")
 
 
-def _model(entry: Entry, options: Options) -> Model:
-    if entry.history and not any((entry.path / name).exists() for name in (BEST, LAST, PREVIOUS)):
+def _open(entry: Entry, options: Options) -> Scored:
+    flags = {"network": options.networks, **asdict(options.placement)}
+    if entry.history is None:
+        return open_scored(entry.path, **flags)
+    if not any((entry.path / name).exists() for name in (BEST, LAST, PREVIOUS)):
         raise PatchmillError("it has written no checkpoint yet")
-    model = Model.open(entry.path, options.checkpoint)
-    if model.checkpoint and model.checkpoint.settings.network and not model.network_among(options.networks):
-        model.checkpoint.network()  # which refuses, and says what to give
-    return model
+    checkpoint = choose(entry.path, options.checkpoint)
+    if checkpoint.settings.network and not network_among(options.networks, checkpoint):
+        checkpoint.network()  # which refuses, and says what to give
+    try:
+        return replace(open_model(checkpoint, **flags), name=entry.name)
+    except PatchmillError as error:  # the checkpoint is whole, so the fault lies in --network or --kernels
+        raise FlagError(str(error)) from error
 
 
 def _corpus(run: RunFolder | None, options: Options) -> Corpus:
@@ -133,7 +144,7 @@ def _corpus(run: RunFolder | None, options: Options) -> Corpus:
     except (PatchmillError, OSError) as error:
         raise PatchmillError(f"the corpus cannot be opened ({error}); if that has moved, give --corpus") from error
     if options.split not in (None, "val", *corpus.splits):
-        raise UnknownSplitError(
+        raise FlagError(
             f"{corpus.path} has no split {options.split!r}; choose with --split from {', '.join(corpus.splits)}"
         )
     # Held-out identities are those of the corpus as the run knew it.
@@ -141,12 +152,10 @@ def _corpus(run: RunFolder | None, options: Options) -> Corpus:
 
 
 def _results(
-    entry: Entry, model: Model, describer: Describer, eval_set: EvalSet, options: Options, masks: bool | None
+    entry: Entry, step: int | None, describe: Describe, corpus: Corpus, eval_set: EvalSet, options: Options
 ) -> Results:
-    corpus = describer.corpus
     draw = draw_of(corpus, eval_set, options.patches)
-    forewarn(describer, draw)
-    gallery = describer.gallery(draw)
+    gallery = describe(draw)
     assessment = Assessment.of(corpus, draw, gallery, options.threshold)
 
     inner_edges = np.ceil(EDGES[1:-1] * ONE).astype(np.int64)
@@ -161,8 +170,7 @@ def _results(
     return Results(
         name=entry.name,
         colour=entry.colour,
-        step=model.checkpoint.step if model.checkpoint else None,
-        masks=masks,
+        step=step,
         sample=f"{holdings(assessment.scores)} from {corpus.path}: {extent} of {eval_set.description}",
         sample_key=(corpus.fingerprint, eval_set.split, eval_set.held_out),
         assessment=assessment,

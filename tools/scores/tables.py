@@ -1,5 +1,6 @@
 """What `eval` prints."""
 
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -53,6 +54,21 @@ def comparison_lines(report: Report, scored: str) -> Iterator[str]:
         yield from _benchmarks(result, f"{name}: ")
 
 
+def scene_lines(report: Report) -> list[str]:
+    """The first row is the baseline's."""
+    scenes = report["scenes"]
+    totals: Counter[str] = Counter()
+    for scene in scenes.values():
+        totals.update(scene["right"])
+    baseline, rows = next(iter(totals.values())), []
+    for name, total in totals.items():
+        gain = f"{total / baseline - 1:+.0%}" if baseline else "none"
+        rows.append([written(name), *(scene["right"][name] for scene in scenes.values()), total, gain])
+    pairs = counted(sum(scene["pairs"] for scene in scenes.values()), "pair")
+    title = f"correct mutual matches in {pairs} of photos, at the same {report['keypoints']:,} keypoints at most"
+    return [title, *table([["", *map(written, scenes), "total", "gain"], *rows])]
+
+
 def _side_by_side(columns: dict[str, Report]) -> list[str]:
     header = ["", *(cell for name in columns for cell in (name, "95% interval"))]
     rows = [
@@ -77,7 +93,8 @@ def _references(columns: dict[str, Report]) -> Iterator[str]:
                 for band, found in bands.items()
             ]
             header = ["angle", "patches", "FPR95", "95% interval", *(SCORE_NAMES[score] for score in shown[1:])]
-            yield from section("By viewing angle" + f": {name}" * (len(columns) > 1), table([header, *rows]))
+            title = f"By viewing angle: {name}" if len(columns) > 1 else "By viewing angle"
+            yield from section(title, table([header, *rows]))
 
 
 def _benchmarks(result: Report, prefix: str) -> Iterator[str]:

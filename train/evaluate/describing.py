@@ -1,100 +1,127 @@
-"""What gives a corpus's patches their descriptors: a network, a function, a table of them, or the raw pixels."""
+"""The descriptors of a corpus's patches, from a model or from a file that holds them."""
 
-import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from patchmill.features.model import Model
+from patchmill.features.opening import open_model
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.progress import Progress
+from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.corpus.reading import Corpus, Indices
+from patchmill.ingest.corpus.source_order import source_order
 from patchmill.pipeline.sampling.sampler import Draw
 from patchmill.pipeline.stores.mapped import MappedStore
-from patchmill.train.engine import Engine, chunk_size
 from patchmill.train.evaluate.gallery import Gallery, keep, pieces
-from patchmill.train.evaluate.validation import describe
-from patchmill.train.network.operations import standardise, with_channels
-from patchmill.train.user_code import blamed
 
-DIVERGED = "its training diverged; try the other --checkpoint, or train with a lower --learning-rate"
+Describe = Callable[[Draw], Gallery]
 
 
 @dataclass(frozen=True)
-class Describer:
-    corpus: Corpus
-    describe: Callable[[Indices, Indices], Tensor]
-    """From samples and views."""
-    length: int
-    chunk: int
-    device: torch.device
-    if_not_finite: str = "it cannot be scored"
+class DescriptorFile:
+    """A .npy with a row for each patch, in `embed`'s order. It is scored in place of the model that made it."""
 
-    @classmethod
-    def network(cls, engine: Engine, corpus: Corpus, masks: bool = True) -> Self:
-        """Without `masks`, it gets what an exported file of one channel gets."""
-        of_views = _fetching(
-            lambda patches: describe(engine, patches if masks else patches[:, :1]), corpus, engine.device
+    name: str
+    checkpoint: None = None
+
+
+Scored = Model | DescriptorFile
+
+
+def open_scored(path: Path, **options: Any) -> Scored:
+    """`options` are those of `open_model`."""
+    if path.suffix.lower() == ".npy" and not path.is_dir():
+        return DescriptorFile(str(path))
+    return open_model(path, **options)
+
+
+def check_corpus(model: Scored, corpus: Corpus) -> None:
+    if isinstance(model, Model):
+        model.check_patches(corpus.path, corpus.shape, corpus.log_polar, corpus.radii)
+        if corpus.channels == 2:
+            warn_of_unused_masks(model)
+
+
+def warn_of_unused_masks(model: Model) -> None:
+    """A run that was trained with `--masks ignore` has asked for just that."""
+    if not model.takes_masks and model.checkpoint and model.checkpoint.settings.masks == "use":
+        log.warning(f"{model.name} was trained without masks, so the masks of these patches are ignored")
+
+
+def describers(model: Scored, corpus: Corpus, split: str, device: torch.device) -> tuple[Describe, Describe | None]:
+    """A run that uses this corpus's masks also gets a second way, without them, as its exported file will run."""
+    if isinstance(model, DescriptorFile):
+        return _from_file(Path(model.name), corpus, split, device), None
+    describe = by_model(model, corpus, device)
+    if model.checkpoint and model.takes_masks and corpus.channels == 2:
+        return describe, by_model(replace(model, takes_masks=False), corpus, device)
+    return describe, None
+
+
+def by_model(model: Model, corpus: Corpus, device: torch.device) -> Describe:
+    """The galleries are on `device`."""
+    store = MappedStore(corpus, torch.device(model.device or device))
+    length, batch = model.descriptor_length(corpus.shape, corpus.channels), model.batch_size(corpus.shape)
+    remedy = "it cannot be scored"
+    if model.checkpoint:
+        remedy = "its training diverged; try the other --checkpoint, or train with a lower --learning-rate"
+
+    def descriptors(samples: Indices, views: Indices) -> Tensor:
+        return torch.as_tensor(model(store.fetch(samples, views).decode()), device=device)
+
+    return lambda draw: _gallery(draw, descriptors, length, batch, device, remedy)
+
+
+def _from_file(path: Path, corpus: Corpus, split: str, device: torch.device) -> Describe:
+    """Its rows are those of the whole corpus, or of `split`."""
+    try:
+        table = np.lib.format.open_memmap(path, "r")
+    except (ValueError, EOFError) as error:
+        raise PatchmillError(f"{path} is not a whole .npy file of numbers: {error}") from error
+    if table.ndim != 2 or table.dtype.kind not in "fiu" or not table.size:
+        raise PatchmillError(f"{path} holds {table.dtype} of shape {table.shape}, not numbers of (patches, length)")
+    whole, of_split = source_order(corpus), source_order(corpus, split)
+    if len(table) not in (len(whole), len(of_split)):
+        raise PatchmillError(
+            f"{path} has {len(table):,} rows, but {corpus.path} has {len(whole):,} patches and confusers, "
+            f"{len(of_split):,} of them in {split}; `patchmill embed --labels` lists the rows that are expected"
         )
-        return cls(corpus, of_views, engine.net.descriptor_length, engine.chunk, engine.device, DIVERGED)
+    row_of = np.empty(len(whole), np.int64)
+    row_of[whole if len(table) == len(whole) else of_split] = np.arange(len(table))
 
-    @classmethod
-    def function(
-        cls,
-        function: Callable[[Tensor], Any],
-        corpus: Corpus,
-        device: torch.device,
-        channels: int,
-        name: str = "the model",
-    ) -> Self:
-        """Of patches with so many channels."""
+    def descriptors(samples: Indices, views: Indices) -> Tensor:
+        return torch.from_numpy(table[row_of[corpus.first_patch[samples] + views]].astype(np.float64)).to(device)
 
-        def checked(patches: Tensor) -> Tensor:
-            patches = with_channels(patches, channels).contiguous()
-            with blamed(f"{name}, given patches of shape {tuple(patches.shape)},"), torch.no_grad():
-                found = torch.as_tensor(function(patches), device=device)
-            if found.ndim < 2 or len(found) != len(patches):
-                raise PatchmillError(f"{name} must give a row for each of {len(patches)} patches, not {found.shape}")
-            return found.flatten(1).float()
+    return lambda draw: _gallery(draw, descriptors, table.shape[1], 4096, device, "it cannot be scored")
 
-        length = checked(torch.zeros(2, channels, *corpus.shape, device=device)).shape[1]
-        return cls(corpus, _fetching(checked, corpus, device), length, chunk_size(device, corpus.shape), device)
 
-    @classmethod
-    def pixels(cls, corpus: Corpus, device: torch.device) -> Self:
-        """Their cosine is the patches' normalised cross-correlation. Invalid pixels count as the mean."""
-        of_views, length = (
-            _fetching(lambda x: standardise(x).prod(1).flatten(1), corpus, device),
-            math.prod(corpus.shape),
-        )
-        return cls(corpus, of_views, length, max(1, 2**20 // length), device)
+def _gallery(
+    draw: Draw,
+    descriptors: Callable[[Indices, Indices], Tensor],
+    length: int,
+    batch: int,
+    device: torch.device,
+    remedy: str,
+) -> Gallery:
+    """Patches are read in the draw's order."""
+    count = len(draw.labels)
 
-    def gallery(self, draw: Draw) -> Gallery:
-        """Patches are read in the draw's order."""
-        count = len(draw.labels)
-        descriptors = keep(self._chunks(draw), count, self.length, self.device)
-        return Gallery(descriptors, np.arange(count), draw.labels, self.device)
-
-    def _chunks(self, draw: Draw) -> Iterator[Tensor]:
-        broken = torch.zeros((), dtype=torch.int64, device=self.device)
-        with Progress("describing", len(draw.labels)) as progress:
-            for some in pieces(0, len(draw.labels), self.chunk):
-                descriptors = self.describe(draw.samples[some], draw.views[some])
-                broken += (~descriptors.isfinite().all(1)).sum()  # read only at the end, so that a GPU never waits
-                yield descriptors
-                progress.advance(len(descriptors))
+    def batches() -> Iterator[Tensor]:
+        broken = torch.zeros((), dtype=torch.int64, device=device)
+        with Progress("describing", count) as progress:
+            for some in pieces(0, count, batch):
+                found = descriptors(draw.samples[some], draw.views[some])
+                broken += (~found.isfinite().all(1)).sum()  # read only at the end, so that a GPU never waits
+                yield found
+                progress.advance(len(found))
         if broken:
             raise PatchmillError(
-                f"the model gives {int(broken):,} of {len(draw.labels):,} patches descriptors that are not finite, so "
-                f"{self.if_not_finite}"
+                f"the model gives {int(broken):,} of {count:,} patches descriptors that are not finite, so {remedy}"
             )
 
-
-def _fetching(
-    function: Callable[[Tensor], Tensor], corpus: Corpus, device: torch.device
-) -> Callable[[Indices, Indices], Tensor]:
-    store = MappedStore(corpus, device)
-    return lambda samples, views: function(store.fetch(samples, views).decode())
+    return Gallery(keep(batches(), count, length, device), np.arange(count), draw.labels, device)

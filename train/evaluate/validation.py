@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from patchmill.ingest.base.progress import Progress, log
+from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus, Indices
 from patchmill.pipeline.sampling.sampler import Draw
 from patchmill.pipeline.stores.mapped import MappedStore
@@ -53,11 +53,6 @@ def describe(engine: Engine, patches: Tensor) -> Tensor:
     return engine(with_channels(patches, engine.net.channels))
 
 
-def warn_of_masks(engine: Engine, masked: bool) -> None:
-    if masked and engine.net.channels == 1:
-        log.warning("the model was trained without masks, so these patches' masks are ignored")
-
-
 class Validation:
     """A fixed sample of a corpus, kept on the device as stored, on which an engine is scored. Ranks share it out."""
 
@@ -71,12 +66,10 @@ class Validation:
         store = MappedStore(corpus.excerpt(samples), engine.device)
         self._parcels = [store.fetch(samples[n : n + chunk], views[n : n + chunk]) for n in range(0, len(views), chunk)]
 
-    def scores(self, progress: Progress | None = None) -> Scores:
+    def scores(self) -> Scores:
         descriptors = [torch.empty(0, self.engine.net.descriptor_length, device=self.engine.device)]
         for parcel in self._parcels:
             descriptors.append(describe(self.engine, parcel.decode()).float())
-            if progress is not None:
-                progress.advance(len(descriptors[-1]))
         return scores_from(self.ranks.gather(torch.cat(descriptors), len(self.labels)), self.labels, self._is_reference)
 
 
@@ -98,7 +91,9 @@ def open_validation(corpus: Corpus, engine: Engine, settings: Settings, ranks: R
     draw = eval_set.sample(
         corpus, settings.validation_patches or min(8192, max(64, 3 * settings.batch_size)), references
     )
-    sample = f"a fixed sample of {len(draw.labels):,} patches" + ", from references to images" * references
-    log.info(f"validating every {settings.validate_every} steps on {sample}")
+    pairs = ", from references to images" if references else ""
+    log.info(
+        f"validating every {settings.validate_every} steps on a fixed sample of {len(draw.labels):,} patches{pairs}"
+    )
     chunk = min(engine.chunk, settings.batch_size // ranks.size)
     return Validation(corpus, draw, engine.for_inference(), chunk, ranks, references)

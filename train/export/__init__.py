@@ -1,1 +1,1 @@
-"""Putting a trained model to use: folding it, exporting it, and describing patches with it."""
+"""Putting a trained model to use: exporting it, and describing whole sources and corpora with it."""

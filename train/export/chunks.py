@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +16,8 @@ from patchmill.ingest.base.labels import CONFUSER
 from patchmill.ingest.base.threads import default_workers, ordered_map
 from patchmill.ingest.corpus.reading import Corpus, Indices
 from patchmill.ingest.corpus.sample import VALID, Bytes
-from patchmill.ingest.sources.patches import as_values, blocks_of, prepare
-from patchmill.ingest.sources.source import BadRows, Block, Part, Source
+from patchmill.ingest.sources.patches import Numbered, as_values, pieces_of, prepare
+from patchmill.ingest.sources.source import Part, Source
 from patchmill.pipeline.decoders.plain import TorchDecoder
 from patchmill.pipeline.decoders.staging import Staged
 from patchmill.pipeline.stores.mapped import MappedStore
@@ -61,22 +62,23 @@ def source_chunks(
 ) -> Generator[Chunk, None, None]:
     """Every patch, in chunks of one length whatever the reader's blocks, so that cuDNN plans only once."""
 
-    def ready(placed: tuple[Part, int, Block | BadRows, Indices]) -> _Piece:
-        part, first, block, rows = placed
-        patches, bad = prepare(block, shape, resize=resize), np.zeros(len(block), bool)
-        if patches.bad and not skip_bad:
-            row, reason = next(iter(patches.bad.items()))
-            raise PatchmillError(f"{part.locate(first + row)}: {reason}. --skip-bad gives such rows NaN descriptors")
-        bad[list(patches.bad)] = True
-        return _Piece(patches.pixels, patches.mask, rows, bad)
+    def read(placed: tuple[Part, Iterable[Numbered], Indices]) -> list[_Piece]:
+        part, blocks, places = placed
+        ready = []
+        for first, block in blocks:
+            patches, bad = prepare(block, shape, resize=resize), np.zeros(len(block), bool)
+            if patches.bad and not skip_bad:
+                row, reason = next(iter(patches.bad.items()))
+                raise PatchmillError(f"{part.locate(first + row)}: {reason}. --skip-bad gives it a descriptor of NaN")
+            bad[list(patches.bad)] = True
+            ready.append(_Piece(patches.pixels, patches.mask, places[first : first + len(block)], bad))
+        return ready
 
-    blocks = (
-        (part, first, block, rows[first : first + len(block)])
-        for part, rows in zip(source.parts, _places(source), strict=True)
-        for first, block in blocks_of(part)
-    )
-    with closing(ordered_map(ready, blocks, default_workers())) as pieces:
-        yield from ordered_map(partial(_send, TorchDecoder(device)), _regrouped(pieces, size), default_workers())
+    parts = zip(source.parts, _places(source), strict=True)
+    unread = ((part, blocks, places) for part, places in parts for blocks in pieces_of(part))
+    with closing(ordered_map(read, unread, default_workers())) as pieces:
+        groups = _regrouped(chain.from_iterable(pieces), size)
+        yield from ordered_map(partial(_send, TorchDecoder(device)), groups, default_workers())
 
 
 def _places(source: Source) -> list[Indices]:
@@ -113,11 +115,11 @@ def _send(decoder: TorchDecoder, pieces: list[_Piece]) -> Chunk:
 
 
 def _joined(arrays: list[NDArray[Any]], pinned: bool) -> Tensor:
-    """Laid out as the first array is: Julia's patches lie transposed, and the device turns them round for nothing."""
+    """Laid out as the first array is: Julia's patches lie transposed, and the device transposes them back for free."""
     first = arrays[0]
-    turned = first.strides[-2] < first.strides[-1]
-    shape = sum(map(len, arrays)), *(first.mT if turned else first).shape[1:]
+    transposed = first.strides[-2] < first.strides[-1]
+    shape = sum(map(len, arrays)), *(first.mT if transposed else first).shape[1:]
     joined = torch.empty(shape, dtype=getattr(torch, first.dtype.name), pin_memory=pinned)
-    joined = joined.mT if turned else joined
+    joined = joined.mT if transposed else joined
     np.concatenate(arrays, out=joined.numpy())
     return joined

@@ -10,41 +10,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from patchmill.features.model import Model, Shape
 from patchmill.ingest.base.durable import atomic_write
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.corpus.reading import Corpus, Indices
 from patchmill.ingest.sources.source import Source
-from patchmill.train.engine import Engine
-from patchmill.train.evaluate.validation import describe, warn_of_masks
 from patchmill.train.export.chunks import Chunk, corpus_chunks, source_chunks
-from patchmill.train.network.folding import fold
 
 
-def embed_source(engine: Engine, source: Source, out: Path, *, resize: bool, skip_bad: bool) -> int:
+def embed_source(model: Model, source: Source, shape: Shape, out: Path, *, resize: bool, skip_bad: bool) -> int:
     """Write a .npy with a row for each patch in the source's order, then one for each confuser. Returns the rows."""
-    warn_of_masks(engine, any(part.masked for part in source.parts))
-    chunks = source_chunks(source, engine.net.size, _chunk(engine), engine.device, resize=resize, skip_bad=skip_bad)
-    return _embed(engine, chunks, sum(part.rows for part in source.parts), out)
+    chunks = source_chunks(source, shape, model.batch_size(shape), _device(model), resize=resize, skip_bad=skip_bad)
+    return _embed(model, chunks, sum(part.rows for part in source.parts), model.descriptor_length(shape), out)
 
 
-def embed_corpus(engine: Engine, corpus: Corpus, patches: Indices, out: Path) -> int:
+def embed_corpus(model: Model, corpus: Corpus, patches: Indices, out: Path) -> int:
     """Write a .npy with a row for each of these rows of `patch_index`. Returns the rows."""
-    warn_of_masks(engine, corpus.channels == 2)
-    return _embed(engine, corpus_chunks(corpus, patches, _chunk(engine), engine.device), len(patches), out)
+    chunks = corpus_chunks(corpus, patches, model.batch_size(corpus.shape), _device(model))
+    return _embed(model, chunks, len(patches), model.descriptor_length(corpus.shape), out)
 
 
-def _chunk(engine: Engine) -> int:
-    # The fast path must be given longer to work than Python takes to launch its kernels.
-    return engine.chunk * (2 if engine.fast else 1)
-
-
-def inference_engine(engine: Engine) -> Engine:
-    """With BatchNorm folded into the convolutions. The fast path fuses its own."""
-    if engine.fast:
-        return engine
-    net = fold(engine.net).to(engine.device)
-    return Engine(net, engine.device, engine.dtype, fast=False, compiled=engine.compiled)
+def _device(model: Model) -> torch.device:
+    return torch.device(model.device or "cpu")
 
 
 class _Described(NamedTuple):
@@ -54,11 +42,11 @@ class _Described(NamedTuple):
     chunk: Chunk
 
 
-def _embed(engine: Engine, chunks: Generator[Chunk, None, None], rows: int, out: Path) -> int:
-    engine = inference_engine(engine)
+def _embed(model: Model, chunks: Generator[Chunk, None, None], rows: int, length: int, out: Path) -> int:
+    out.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(out) as file, Progress("describing", rows) as progress, closing(chunks):
-        output = _Output(file, rows, engine.net.descriptor_length)
-        with closing(ordered_map(output.write, _described(engine, chunks), 1, ahead=1)) as written:
+        output = _Output(file, rows, length)
+        with closing(ordered_map(output.write, _described(model, chunks), 1, ahead=1)) as written:
             for count in written:
                 progress.advance(count)
     if output.bad:
@@ -66,12 +54,12 @@ def _embed(engine: Engine, chunks: Generator[Chunk, None, None], rows: int, out:
     return rows
 
 
-def _described(engine: Engine, chunks: Iterable[Chunk]) -> Iterator[_Described]:
+def _described(model: Model, chunks: Iterable[Chunk]) -> Iterator[_Described]:
     """This only launches work: nothing here waits for a GPU."""
     for chunk in chunks:
-        descriptors = describe(engine, chunk.parcel.decode().contiguous())
+        descriptors = torch.as_tensor(model(chunk.parcel.decode()))
         on_host = descriptors.float().to("cpu", non_blocking=True)  # into pinned memory
-        arrived = torch.cuda.current_stream(engine.device).record_event() if descriptors.is_cuda else None
+        arrived = torch.cuda.current_stream(descriptors.device).record_event() if descriptors.is_cuda else None
         yield _Described(on_host, arrived, chunk)
 
 
@@ -95,7 +83,7 @@ class _Output:
         self.bad += int(np.count_nonzero(bad))
         if (np.diff(rows) == 1).all():  # a plain write suits a network's file system better, and takes no memory
             self.file.seek(self.start + int(rows[0]) * descriptors[0].nbytes)
-            self.file.write(descriptors.data)
+            self.file.write(np.ascontiguousarray(descriptors).data)
             self.file.flush()
         else:
             self.mapped[rows] = descriptors

@@ -9,6 +9,7 @@ from typing import Any
 from patchmill.ingest.base.durable import write_atomically
 from patchmill.ingest.base.progress import log
 from patchmill.train.export.threshold import Threshold
+from patchmill.train.inference import geometry_of
 from patchmill.train.network.base import Network
 from patchmill.train.network.descriptor_net import DescriptorNet
 from patchmill.train.run.checkpoint import Checkpoint
@@ -18,20 +19,16 @@ FORMAT, VERSION = "patchmill-model", 1
 
 Facts = dict[str, Any]
 
-
-def geometry_facts(net: Network) -> Facts:
-    """How its corpus was cut, as far as that is known."""
-    if (corpus := net.trained_on) is None:
-        return {}
-    log_polar = corpus["log_polar"] and getattr(net, "head", None) != "grid"  # ingest may only have guessed
-    radii = zip(("inner_radius_sigmas", "outer_radius_sigmas"), corpus.get("radii") or (), strict=False)
-    return {"geometry": "log-polar" if log_polar else "cartesian", **dict(radii)}
+GEOMETRIES = {True: ("log-polar", "angle", "log-radius"), False: ("cartesian", "y", "x"), None: (None, "row", "column")}
+"""The geometry's name and its axes, by whether the patches are log-polar."""
 
 
 def facts_of(net: Network, channels: int, threshold: Threshold, checkpoint: Checkpoint | None) -> Facts:
-    (height, width), run = net.size, geometry_facts(net)
-    geometry = run.pop("geometry", None)
-    rows, columns = {"log-polar": ("angle", "log-radius"), "cartesian": ("y", "x")}.get(geometry, ("row", "column"))
+    (height, width), (log_polar, radii) = net.size, geometry_of(net)
+    geometry, rows, columns = GEOMETRIES[log_polar]
+    run: Facts = {}
+    if radii is not None:
+        run["inner_radius_sigmas"], run["outer_radius_sigmas"] = radii
     if net.trained_on is not None:
         run["corpus_fingerprint"] = net.trained_on["fingerprint"]
     if checkpoint is not None:

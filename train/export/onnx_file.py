@@ -12,12 +12,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from patchmill.features.onnx_model import open_session
 from patchmill.ingest.base.durable import write_atomically
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.train.export.facts import Facts, as_metadata, write_beside
 from patchmill.train.export.half import halve
 from patchmill.train.export.onnx_graph import INPUT, OUTPUT, UnknownOperatorError, traced
-from patchmill.train.export.runtime import open_session
 from patchmill.train.network.base import Network
 from patchmill.train.network.descriptor_net import DescriptorNet
 from patchmill.train.network.folding import fold

@@ -1,21 +1,23 @@
 """The similarity at which an exported model's descriptors are to be matched."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
+from patchmill.features.opening import open_model
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.pipeline.sampling.references import References
-from patchmill.train.evaluate.describing import Describer
-from patchmill.train.evaluate.evaluation import engine_of, eval_set_for, every_patch
+from patchmill.train.evaluate.describing import by_model
+from patchmill.train.evaluate.evaluation import eval_set_for, every_patch
 from patchmill.train.evaluate.references import ReferencePairs
 from patchmill.train.evaluate.scores import estimate_threshold
 from patchmill.train.run.checkpoint import Checkpoint
 from patchmill.train.run.folder import RunFolder
-from patchmill.train.settings import Placement
 
 PATCHES = 2**16
 """Of a larger validation set, whole identities are sampled, so that each keeps its share of the pairs."""
@@ -29,10 +31,8 @@ class Threshold(NamedTuple):
     interval: tuple[float, float] | None = None
 
 
-def find_threshold(
-    run: Path, checkpoint: Checkpoint, channels: int, placement: Placement, network: str | None
-) -> Threshold:
-    """From the run's validation set, as a file with so many `channels` will see it, over the pairs that it learnt."""
+def find_threshold(run: Path, checkpoint: Checkpoint, channels: int, options: dict[str, Any]) -> Threshold:
+    """From the run's validation set, as a file with so many `channels` will see it. `options` are `open_model`'s."""
     try:
         corpus = _corpus_of(run, checkpoint)
         eval_set = eval_set_for(checkpoint, corpus, "val")
@@ -43,12 +43,15 @@ def find_threshold(
     fitting = max(2, int(np.searchsorted(np.cumsum(corpus.views[identities]), PATCHES, "right")))
     draw = every_patch(corpus, np.sort(identities[:fitting]), identities[:0])
 
-    gallery = Describer.network(engine_of(checkpoint, placement, network), corpus, masks=channels == 2).gallery(draw)
+    model = replace(open_model(checkpoint, **options), takes_masks=channels == 2)
+    gallery = by_model(model, corpus, torch.device(model.device or "cpu"))(draw)
     pairs = ReferencePairs.of(gallery, corpus.is_reference(draw.samples, draw.views)) if references else gallery
     found, kind = estimate_threshold(pairs), "reference-to-image" if references else "matching"
     extent = "all" if fitting >= len(identities) else "a sample"
     source = f"95% recall of {pairs.pairs_by_identity.sum():,} {kind} pairs, in {extent} of {eval_set.description}"
-    return Threshold(found.value, source + ", without masks" * (channels < corpus.channels), (found.low, found.high))
+    if channels < corpus.channels:
+        source += ", without masks"
+    return Threshold(found.value, source, (found.low, found.high))
 
 
 def _corpus_of(run: Path, checkpoint: Checkpoint) -> Corpus:

@@ -16,6 +16,7 @@ from patchmill.ingest.sources import open_source
 from patchmill.train import DescriptorNet, load_model
 from patchmill.train.engine import Engine
 from patchmill.train.export import embedding
+from patchmill.train.inference import engine_model
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +29,7 @@ def run(tmp_path_factory):
 @pytest.fixture
 def embed(run, tmp_path, monkeypatch):
     """In chunks of seven, which straddle blocks, parts and shards."""
-    monkeypatch.setattr(embedding.Engine, "chunk", 7)
+    monkeypatch.setattr(Engine, "chunk", 7)
 
     def descriptors(source, *flags, device="cpu"):
         out = tmp_path / "d.npy"
@@ -157,5 +158,5 @@ def test_the_fast_path_embeds_many_chunks_as_the_reference_does(tmp_path):
         wanted = torch.cat([net.eval()(some.cuda()) for some in patches.split(1000)]).cpu().numpy()
     np.save(tmp_path / "patches.npy", patches[:, 0].numpy())
     engine, source = Engine(net, torch.device("cuda", 0), torch.bfloat16, True), open_source(tmp_path / "patches.npy")
-    embedding.embed_source(engine, source, tmp_path / "d.npy", resize=False, skip_bad=False)
+    embedding.embed_source(engine_model(engine), source, (64, 64), tmp_path / "d.npy", resize=False, skip_bad=False)
     assert (np.load(tmp_path / "d.npy") * wanted).sum(1).min() > 0.95

@@ -17,6 +17,7 @@ from patchmill.tools.bench.step.speed import time_inference, time_step
 from patchmill.train.clock import Clock
 from patchmill.train.engine import obstacle_to_fast_path, start_device
 from patchmill.train.export.embedding import embed_corpus
+from patchmill.train.inference import engine_model
 from patchmill.train.plan import first_network
 from patchmill.train.race import Race
 from patchmill.train.settings import PRESETS, layered
@@ -98,7 +99,7 @@ def inference(trial: Trial) -> Findings:
     yield time_inference(bench, batch)
 
     patches, began = np.arange(4 * len(batch.labels) if trial.small else corpus.views.sum()), time.perf_counter()
-    embed_corpus(bench.engine.for_inference(), corpus, patches, out)
+    embed_corpus(engine_model(bench.engine.for_inference()), corpus, patches, out)
     yield {"embed_patches_per_second": len(patches) / (time.perf_counter() - began)}
     some = patches[:: -(-len(patches) // COMPARED)]
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):

@@ -16,8 +16,7 @@ from patchmill.tools.bench.step.baselines import measure_baseline
 from patchmill.tools.bench.step.breakdown import by_kernel, floor, traffic
 from patchmill.tools.bench.step.start_up import FirstStep, time_first_step
 from patchmill.tools.bench.workbench import Workbench, workbench
-from patchmill.train.evaluate.validation import describe
-from patchmill.train.export.embedding import inference_engine
+from patchmill.train.inference import engine_model
 from patchmill.train.memory import GIB
 
 
@@ -42,9 +41,9 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def time_inference(bench: Workbench, batch: Batch) -> dict[str, float]:
     """As `embed` describes patches, once they are on the device."""
-    engine = inference_engine(bench.engine.for_inference())
-    chunks = torch.split(batch.patches, engine.chunk)
-    milliseconds = bench.clock.median_ms(lambda: [describe(engine, chunk) for chunk in chunks])
+    model = engine_model(bench.engine.for_inference())
+    chunks = torch.split(batch.patches, bench.engine.chunk)
+    milliseconds = bench.clock.median_ms(lambda: [model(chunk) for chunk in chunks])
     return {"inference_patches_per_second": len(batch.patches) / milliseconds * 1e3}
 
 

@@ -1,0 +1,86 @@
+"""A model: a function from patches to descriptors, with the facts that its patches must agree with."""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from patchmill.ingest.base.allocation import usable_cores
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import log
+from patchmill.ingest.corpus.manifest import Radii, same_radius
+
+Array = Any
+"""A NumPy array or a torch tensor. Tensors pass through a model as they are, so they stay on their GPU."""
+Shape = tuple[int, int]
+"""A patch's height and width."""
+
+CPU_PIXELS, GPU_PIXELS = 2**17, 2**23
+"""A batch that stays in a CPU's cache, and one that fills a GPU."""
+
+
+def on_host(values: Array) -> NDArray[Any]:
+    return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
+
+
+def default_threads() -> int:
+    """Libraries count the node's cores, but a job may have been granted fewer."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    wanted = int(asked) if asked.isdecimal() else psutil.cpu_count(logical=False)
+    return min(wanted or usable_cores(), usable_cores())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    """`open_model` makes one. A fact is None where the model does not record it."""
+
+    name: str
+    function: Callable[[Array], Array]
+    """From float32 (N, 1, height, width), or 2 channels with a mask. Without a mask, every pixel is valid."""
+    shape: Shape | None = None
+    log_polar: bool | None = None
+    radii: Radii | None = None
+    takes_masks: bool = False
+    length: int | None = None
+    """Of a descriptor."""
+    checkpoint: Any = None
+    """That of a run. Only the layers above look into it."""
+
+    device: str | None = None
+    """Where it computes, or None if it does so wherever the patches are."""
+    batch_pixels: int = CPU_PIXELS
+    threads: int = field(default_factory=default_threads)
+
+    def __call__(self, patches: Array) -> Array:
+        descriptors = self.function(patches if self.takes_masks else patches[:, :1])
+        if descriptors.ndim < 2 or len(descriptors) != len(patches):
+            raise PatchmillError(
+                f"{self.name} must give a row for each of {len(patches)} patches, but gives the shape "
+                f"{tuple(descriptors.shape)}"
+            )
+        return descriptors.reshape(len(patches), -1)
+
+    def batch_size(self, shape: Shape) -> int:
+        return max(1, self.batch_pixels // math.prod(shape))
+
+    def descriptor_length(self, shape: Shape, channels: int = 1) -> int:
+        return self.length or int(self(np.zeros((2, channels, *shape), np.float32)).shape[1])
+
+    def check_patches(self, source: object, shape: Shape, log_polar: bool | None, radii: Radii | None) -> None:
+        """Refuse the patches of `source` if they have another size, and warn if they were cut in another way."""
+        if self.shape is not None and shape != self.shape:
+            ours, theirs = ("x".join(map(str, sides)) for sides in (self.shape, shape))
+            raise PatchmillError(
+                f"{self.name} takes {ours} patches, but those of {source} are {theirs}; read their source with "
+                f"--size {ours}"
+            )
+        if None not in (log_polar, self.log_polar) and log_polar != self.log_polar:
+            ours, theirs = ("Cartesian", "log-polar") if log_polar else ("log-polar", "Cartesian")
+            log.warning(f"{self.name} learnt from {ours} patches, but those of {source} seem to be {theirs}")
+        elif radii and self.radii and not all(map(same_radius, radii, self.radii)):
+            log.warning(f"{self.name} learnt from patches with the radii {self.radii}, but {source} has {radii}")

@@ -1,0 +1,111 @@
+"""Runs and modules as models. `open_model` comes here for whatever needs torch."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from patchmill.features.model import Array, Model
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import log
+from patchmill.ingest.corpus.manifest import Radii
+from patchmill.train.engine import Engine, choose_engine, chunk_size, start_device
+from patchmill.train.job.watchdog import Watchdog
+from patchmill.train.network.base import Network, evaluating
+from patchmill.train.network.folding import fold
+from patchmill.train.network.operations import with_channels
+from patchmill.train.run.checkpoint import Checkpoint, choose
+from patchmill.train.settings import Placement
+from patchmill.train.user_code import blamed, same_name
+
+
+def open_torch_model(source: Any, which: str, network: Any, flags: Mapping[str, Any]) -> Model:
+    """`source` is the path of a run or a checkpoint, a loaded `Checkpoint`, a module or a function."""
+    if callable(source):
+        return _module_model(source, flags.get("device"))
+    if not isinstance(source, Path | Checkpoint):
+        raise PatchmillError(f"a model is a run, a checkpoint, an ONNX file or a module, not {type(source).__name__}")
+    checkpoint = choose(source, which) if isinstance(source, Path) else source
+    net = checkpoint.network(network_among(network, checkpoint) if isinstance(network, list) else network)
+    if flags:
+        placement = Placement(**flags)
+        with Watchdog(placement.stall_seconds):
+            engine = choose_engine(net, start_device(placement), placement, training=False)
+        log.info(f"running {engine.description}")
+    else:
+        engine = Engine(net, torch.device("cpu"), torch.float32, fast=False)
+    name = str(source) if isinstance(source, Path) else "the model"
+    return replace(engine_model(engine), name=name, checkpoint=checkpoint)
+
+
+def network_among(networks: list[str], checkpoint: Checkpoint) -> str | None:
+    """Of several networks of the user's own, the one that is named as it was in this run's training."""
+    if (recorded := checkpoint.settings.network) is None:
+        return None
+    return next((code for code in networks if len(networks) == 1 or same_name(code, recorded)), None)
+
+
+def engine_model(engine: Engine) -> Model:
+    """BatchNorm is folded into the convolutions, except on the fast path, which fuses its own."""
+    if not engine.fast:
+        engine = replace(engine, net=fold(engine.net).to(engine.device))
+    net = engine.net.eval()
+    model = _with_facts(_model(lambda patches: engine(with_channels(patches, net.channels)), engine.device), net)
+    # The fast path needs larger batches, so that the GPU works for longer than Python takes to launch its kernels.
+    return replace(model, batch_pixels=engine.chunk * math.prod(net.size) * (2 if engine.fast else 1))
+
+
+def geometry_of(net: Network) -> tuple[bool | None, Radii | None]:
+    """Whether the patches that it learnt from are log-polar, and their radii, as far as that is known."""
+    if (corpus := net.trained_on) is None:
+        return None, None
+    log_polar = corpus["log_polar"] and getattr(net, "head", None) != "grid"  # ingest may only have guessed
+    radii = corpus.get("radii")
+    return log_polar, (radii[0], radii[1]) if radii else None
+
+
+def _module_model(module: Callable[[Tensor], Any], device: str | torch.device | None) -> Model:
+    """The module is the caller's, so it is neither copied nor changed."""
+    parameters = module.parameters() if isinstance(module, nn.Module) else ()
+    weights = next((values for values in parameters if values.is_floating_point()), torch.empty(0))
+
+    def forward(patches: Tensor) -> Any:
+        if isinstance(module, Network):
+            patches = with_channels(patches, module.channels)
+        with evaluating(module) if isinstance(module, nn.Module) else nullcontext():
+            return module(patches.to(weights.dtype))
+
+    model = _model(forward, torch.device(device or weights.device))
+    return _with_facts(model, module) if isinstance(module, Network) else model
+
+
+def _model(forward: Callable[[Tensor], Any], device: torch.device) -> Model:
+    def function(patches: Array) -> Tensor:
+        with blamed(f"the model, given patches of shape {tuple(patches.shape)},"), torch.no_grad():
+            return torch.as_tensor(forward(torch.as_tensor(patches, device=device).contiguous())).float()
+
+    return Model(
+        name="the model",
+        function=function,
+        takes_masks=True,
+        device=str(device),
+        batch_pixels=chunk_size(device, (1, 1)),
+        threads=torch.get_num_threads(),
+    )
+
+
+def _with_facts(model: Model, net: Network) -> Model:
+    log_polar, radii = geometry_of(net)
+    return replace(
+        model,
+        shape=net.size,
+        log_polar=log_polar,
+        radii=radii,
+        takes_masks=net.channels == 2,
+        length=net.descriptor_length,
+    )
