@@ -6,11 +6,11 @@ import re
 import secrets
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import filelock
 import xxhash
@@ -101,17 +101,6 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def write_buffers(descriptor: int, offset: int, buffers: Sequence[Any]) -> None:
-    """Write buffers of bytes one after another. The kernel gathers them, which saves copying them together first."""
-    most = os.sysconf("SC_IOV_MAX")
-    for start in range(0, len(buffers), most):
-        some = buffers[start : start + most]
-        stop = offset + sum(map(len, some))
-        while (reached := offset + os.pwritev(descriptor, some, offset)) < stop:  # as on a disk that is nearly full
-            some, offset = [b"".join(some)[reached - offset :]], reached
-        offset = stop
 
 
 def write_atomically(path: Path, data: bytes) -> None:

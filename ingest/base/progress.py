@@ -3,19 +3,22 @@
 import logging
 import sys
 import time
+from datetime import timedelta
 from typing import Self
-
-from tqdm import tqdm
 
 log = logging.getLogger("patchmill")
 
 LINE_SECONDS = 10.0
 
+ERASE_LINE = "\r\x1b[K"
+"""Clears a progress bar away. It is drawn again when it next advances."""
+
 
 class _TimedLines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warning = "warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(f"[{record.relativeCreated / 1000:6.1f} s] {warning}{record.getMessage()}", sys.stderr)
+        line = f"[{record.relativeCreated / 1000:6.1f} s] {warning}{record.getMessage()}"
+        sys.stderr.write(f"{ERASE_LINE}{line}\n" if sys.stderr.isatty() else f"{line}\n")
 
 
 def log_to_stderr() -> None:
@@ -37,6 +40,8 @@ class Progress:
         self._start, self._began, self._next_line = done, time.monotonic(), time.monotonic() + LINE_SECONDS
         self._bar = None
         if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
+            from tqdm import tqdm  # slow to load, and a batch job has no use for it
+
             self._bar = tqdm(desc=what, total=total, initial=done, unit=f" {unit}", leave=False, dynamic_ncols=True)
 
     def advance(self, count: int = 1, note: str = "") -> None:
@@ -47,9 +52,10 @@ class Progress:
         elif count and (now := time.monotonic()) >= self._next_line:
             self._next_line = now + LINE_SECONDS
             rate = (self.done - self._start) / (now - self._began)
-            left = tqdm.format_interval((self.total - self.done) / rate)
-            pace = f"{rate:,.{0 if rate >= 100 else 2}f} a second, {left} left"
-            log.info(f"{self.what}: {self.done:,} of {self.total:,} {self.unit}, {pace}{note and ', '}{note}")
+            left = timedelta(seconds=round((self.total - self.done) / rate))
+            pace = f"{rate:,.0f}" if rate >= 100 else f"{rate:.2f}"
+            line = f"{self.what}: {self.done:,} of {self.total:,} {self.unit}, {pace} a second, {left} left"
+            log.info(f"{line}, {note}" if note else line)
 
     def __enter__(self) -> Self:
         return self

@@ -2,20 +2,19 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from functools import reduce
-from itertools import chain, pairwise
+from itertools import pairwise
 from operator import or_
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, Self
+from typing import Self
 
 import numpy as np
+import xxhash
 
 from patchmill.ingest.base.checksums import FileEntry, map_file
-from patchmill.ingest.base.durable import atomic_write, write_atomically, write_buffers
-from patchmill.ingest.base.page_cache import evict
-from patchmill.ingest.base.threads import ordered_map
+from patchmill.ingest.base.durable import atomic_write, write_atomically
+from patchmill.ingest.base.page_cache import RUN_BYTES, write_directly
 from patchmill.ingest.build.plan import Plan, ShardPlan
 from patchmill.ingest.build.quantise import Records, precision_of
 from patchmill.ingest.build.spill import Spill
@@ -24,17 +23,8 @@ from patchmill.ingest.corpus.manifest import Precision, ShardEntry
 from patchmill.ingest.corpus.reading import Indices
 from patchmill.ingest.corpus.sample import END_OF_TAR, VALID, Sample, encode
 
-RUN_BYTES = 8 * 2**20
 WRITERS_BYTES = 200 * 2**20
 """The memory that the shards in hand may take together."""
-
-
-class _Run(NamedTuple):
-    """Consecutive samples that are written together, and their place in the tar."""
-
-    start: int
-    stop: int
-    buffers: list[Any]
 
 
 @dataclass(frozen=True)
@@ -57,64 +47,50 @@ class Receipt:
             receipt = cls(fields["shard"] and ShardEntry.from_json(fields["shard"]), files)
         except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
             return None
-        if not all(
-            (out / name).exists() and FileEntry.of(map_file(out / name)) == entry for name, entry in files.items()
-        ):
-            return None
+        for name, entry in files.items():
+            if not (out / name).exists() or FileEntry.of(map_file(out / name)) != entry:
+                return None
         return receipt
 
 
 def writers_that_fit(plan: Plan) -> int:
-    """A writer holds its shard's indexes, and up to two runs, each ended by a sample of any size."""
-    needs = (50 * shard.patches + 600 * len(shard.samples) + 2 * shard.largest_sample for shard in plan.shards)
-    return max(1, WRITERS_BYTES // (max(needs) + 2 * RUN_BYTES))
+    """A writer holds its shard's indexes, one sample in up to three forms, and up to four runs for the disk."""
+    needs = (50 * shard.patches + 600 * len(shard.samples) + 3 * shard.largest_sample for shard in plan.shards)
+    return max(1, WRITERS_BYTES // (max(needs) + 4 * RUN_BYTES))
 
 
 def write_shard(out: Path, spill: Spill, skipped: Indices, number: int) -> Receipt:
     plan, shard, records = spill.plan, spill.plan.shards[number], spill.records(number)
     kept = np.flatnonzero(~records["skipped"] & ~np.isin(spill.rows[number], skipped))
-    precision = precision_of(records, kept)
-    samples = _samples(plan, shard.samples, spill.rows[number], records, kept)
-    del kept  # it goes with the last sample, and so makes room for the indexes
     receipt = Receipt(None, {})
-    if (first := next(samples, None)) is not None:
-        indexer = Indexer(plan.encoding)
-        with atomic_write(out / f"{shard.name}.tar") as tar:
-            _write_tar(tar, _runs(chain([first], samples), plan.encoding.codec), indexer)
-            indexes = indexer.indexes(shard.name)
-            entry = _entry(plan, shard, indexes, precision)
-            # Before the sync, while the disk is still catching up.
-            files = write_indexes(out, entry, indexes)
-        receipt = Receipt(entry, {entry.tar: indexer.tar_entry(), **files})
+    if len(kept) or (plan.carried[shard.samples] >= 0).any():
+        precision = precision_of(records, kept)
+        samples = _samples(plan, shard.samples, spill.rows[number], records, kept)
+        del kept  # it goes with the last sample, and so makes room for the indexes
+        tar, indexes = _write_tar(out, shard.name, samples, plan.encoding.codec)
+        entry = _entry(plan, shard, indexes, precision)
+        receipt = Receipt(entry, {entry.tar: tar, **write_indexes(out, entry, indexes)})
     write_atomically(Receipt.path(spill.folder, number), json.dumps(asdict(receipt)).encode())
     spill.path(number).unlink(missing_ok=True)
     return receipt
 
 
-def _runs(samples: Iterable[Sample], codec: str | None) -> Iterator[_Run]:
-    start = stop = 0
-    held: list[Any] = []
-    for sample in samples:
-        buffers = encode(sample, stop, codec)
-        held += buffers
-        stop += sum(map(len, buffers))
-        if stop - start >= RUN_BYTES:
-            yield _Run(start, stop, held)
-            held, start = [], stop
-    yield _Run(start, stop + len(END_OF_TAR), [*held, END_OF_TAR])
+def _write_tar(out: Path, name: str, samples: Iterable[Sample], codec: str | None) -> tuple[FileEntry, Indexes]:
+    """Each sample is indexed and hashed as it is encoded, while the processor's cache still holds it."""
+    indexer, hasher = Indexer(), xxhash.xxh3_64()
 
+    def pieces() -> Iterator[bytes]:
+        for sample in samples:
+            stored = encode(sample, indexer.size, codec)
+            indexer.add(sample, np.frombuffer(stored, np.uint8))
+            hasher.update(stored)
+            yield stored
+        hasher.update(END_OF_TAR)
+        yield END_OF_TAR
 
-def _write_tar(tar: BinaryIO, runs: Iterable[_Run], indexer: Indexer) -> None:
-    """A second thread writes each run, while this one indexes the run before it and encodes the next."""
-
-    def write(run: _Run) -> int:
-        write_buffers(tar.fileno(), run.start, run.buffers)
-        evict(tar, run.start, run.stop - run.start)  # starts their writing, so the closing sync has little left to do
-        return run.stop
-
-    with closing(ordered_map(write, runs, 1)) as written:
-        for stop in written:
-            indexer.catch_up(map_file(Path(tar.name))[:stop])
+    with atomic_write(out / f"{name}.tar") as tar:
+        write_directly(tar, pieces())
+    return FileEntry(indexer.size + len(END_OF_TAR), hasher.hexdigest()), indexer.indexes(name)
 
 
 def _entry(plan: Plan, shard: ShardPlan, indexes: Indexes, fresh: Precision | None) -> ShardEntry:
@@ -140,12 +116,8 @@ def _samples(plan: Plan, numbers: range, rows: Indices, records: Records, kept: 
     kept = kept[np.argsort(plan.sample_of_row[rows[kept]], kind="stable")]
     rows = rows[kept]
     bounds = np.searchsorted(plan.sample_of_row[rows], range(numbers.start, numbers.stop + 1)).tolist()
-    pixels, ranges, is_reference, angles = (
-        records["pixels"],
-        records["range"],
-        plan.rows.is_reference[rows],
-        plan.rows.angles[rows],
-    )
+    pixels, ranges = records["pixels"], records["range"]
+    is_reference, angles = plan.rows.is_reference[rows], plan.rows.angles[rows]
     for number, (start, stop) in zip(numbers, pairwise(bounds), strict=True):
         key, slots, pieces = f"{plan.first_key + number:09}", kept[start:stop], []
         if plan.base is not None and plan.carried[number] >= 0:

@@ -53,30 +53,26 @@ def patch_digests(pixels: NDArray[Any], ranges: NDArray[np.float32]) -> NDArray[
 
 
 def index_shard(tar: Bytes, name: str, encoding: Encoding) -> Indexes:
-    indexer = Indexer(encoding)
-    indexer.catch_up(tar)
+    indexer = Indexer()
+    for extent in extents(tar):
+        indexer.add(decode(tar, extent, encoding), tar[extent.start : extent.stop])
     return indexer.indexes(name)
 
 
 class Indexer:
-    """Follows a tar as it grows, so that each byte is read while the processor's cache still holds it."""
+    """Takes the samples of a tar one after another."""
 
-    def __init__(self, encoding: Encoding) -> None:
-        self._encoding, self._done, self._whole = encoding, 0, xxhash.xxh3_64()
+    def __init__(self) -> None:
+        self.size = 0
+        """The bytes of the samples so far, and so the offset of the next."""
         self._samples, self._patches, self._dali = _SampleColumns(), _PatchColumns(), bytearray()
 
-    def catch_up(self, tar: Bytes) -> None:
-        """`tar` is all that there is so far, and ends with a whole sample or the end of the tar."""
-        for extent in extents(tar, self._done):
-            sample = decode(tar, extent, self._encoding)
-            self._samples.add(sample, extent, checksum(tar[extent.start : extent.stop]))
-            self._patches.add(sample)
-            self._dali += _dali_line(extent)
-        self._whole.update(tar[self._done :].data)
-        self._done = len(tar)
-
-    def tar_entry(self) -> FileEntry:
-        return FileEntry(self._done, self._whole.hexdigest())
+    def add(self, sample: Sample, stored: Bytes) -> None:
+        extent = next(extents(stored))
+        self._samples.add(sample, extent, self.size, checksum(stored))
+        self._patches.add(sample)
+        self._dali += _dali_line(extent, self.size)
+        self.size += len(stored)
 
     def indexes(self, name: str) -> Indexes:
         samples = self._samples.table(name)
@@ -92,14 +88,15 @@ class _SampleColumns:
         self._splits: list[str] = []
         self._places, self._checksums = array("q"), array("Q")
 
-    def add(self, sample: Sample, extent: Extent, checksum: int) -> None:
+    def add(self, sample: Sample, extent: Extent, offset: int, checksum: int) -> None:
+        """The extent counts from the sample's own start, which is at `offset` in the tar."""
         self._keys.append(sample.key)
         self._labels.append(None if sample.label is None else json.dumps(sample.label, ensure_ascii=True))
-        self._boards.append(None if (board := sample.board) is None else intern(printable(board)))
+        self._boards.append(None if sample.board is None else intern(printable(sample.board)))
         self._scopes.append(sample.scope)
         self._splits.append(intern(sample.split))
-        self._places.extend([extent.start, extent.stop - extent.start, len(sample)])
-        self._places.extend([extent.members[m].start if m in extent.members else -1 for m in MEMBERS])
+        self._places.extend([offset, extent.stop, len(sample)])
+        self._places.extend([offset + extent.members[m].start if m in extent.members else -1 for m in MEMBERS])
         self._checksums.append(checksum)
 
     def table(self, shard: str) -> pa.Table:
@@ -142,21 +139,23 @@ class _PatchColumns:
             "flat": np.frombuffer(self._flat, bool),
         }
         # These two columns are left out of a shard that has no use for them.
-        if (is_reference := np.frombuffer(self._is_reference, bool)).any():
+        is_reference, angles = np.frombuffer(self._is_reference, bool), np.frombuffer(self._angles, np.float32)
+        if is_reference.any():
             columns["reference"] = is_reference
-        if not np.isnan(angles := np.frombuffer(self._angles, np.float32)).all():
+        if not np.isnan(angles).all():
             columns["angle"] = pa.array(angles, mask=np.isnan(angles))
         return pa.table(columns)
 
 
 def _repeated(names: Sequence[str], counts: Sequence[int]) -> pa.Array:
-    coded = pa.array(map(printable, names), pa.string()).dictionary_encode()
-    return pa.DictionaryArray.from_arrays(coded.indices.to_numpy().repeat(counts), coded.dictionary)
+    codes: dict[str, int] = {}
+    indices = np.fromiter((codes.setdefault(printable(name), len(codes)) for name in names), np.int32)
+    return pa.DictionaryArray.from_arrays(indices.repeat(counts), pa.array(codes, pa.string()))
 
 
-def _dali_line(extent: Extent) -> bytes:
+def _dali_line(extent: Extent, offset: int) -> bytes:
     """What DALI's `wds2idx` writes for a sample."""
-    members = (f"{suffix} {at} {size} {extent.key}.{suffix}" for suffix, at, size in extent.files)
+    members = (f"{suffix} {offset + at} {size} {extent.key}.{suffix}" for suffix, at, size in extent.files)
     return f"{' '.join(members)}\n".encode()
 
 

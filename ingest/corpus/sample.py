@@ -131,8 +131,8 @@ def _about(sample: Sample) -> dict[str, object]:
     return about
 
 
-def encode(sample: Sample, offset: int, codec: str | None) -> list[Any]:
-    """The buffers that make up `sample` at `offset` in a tar."""
+def encode(sample: Sample, offset: int, codec: str | None) -> bytes:
+    """The bytes of `sample`, for its place at `offset` in a tar."""
     buffers: list[Any] = []
 
     def add(suffix: str, content: list[Any]) -> None:
@@ -152,7 +152,7 @@ def encode(sample: Sample, offset: int, codec: str | None) -> list[Any]:
         add("pixels.lz4", blocks)
     if sample.mask is not None:
         add_aligned("mask.npy", sample.mask)
-    return buffers
+    return b"".join(buffers)
 
 
 @dataclass
@@ -167,12 +167,12 @@ class Extent:
     """Each member's suffix, and the offset and size of all its content."""
 
 
-def extents(tar: Bytes, start: int = 0) -> Iterator[Extent]:
+def extents(tar: Bytes) -> Iterator[Extent]:
     """Walk a tar that we wrote, or some samples of one, whose checksum is known to be right.
 
     `tarfile` takes 14 µs to parse a header and this takes 0.7, three to five times for each sample that is read.
     """
-    data, at, extent = tar.data, start, None
+    data, at, extent = tar.data, 0, None
     while at < len(data) and data[at]:
         key, suffix = bytes(data[at : at + 100]).rstrip(b"\0").decode().split(".", 1)
         if extent is None or extent.key != key:
