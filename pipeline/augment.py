@@ -21,8 +21,6 @@ STEPS_AT_ONCE = 16
 NOISE_PATCHES = 1024
 BLUR_SIGMA, GRAIN_SIGMA = 0.06, 0.012
 """In patch radii."""
-UPRIGHT_TURN = math.radians(6)
-"""For a network that does not ignore turns."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,12 +28,12 @@ class Augmentation:
     """How far each change may go. Lengths are in patch radii."""
 
     log_polar: bool
-    turn: float
+    rotation: float
     """Radians, either way."""
     zoom: float = 0.2
     """Octaves, either way."""
-    tilt: float = 1.0
-    """Octaves between the two axes' scales."""
+    stretch: float = 1.0
+    """The affine distortion, in octaves between the two axes' scales."""
     shift: float = 0.02
     blur: float = 1.0
     """The share of the way to the blurred patch."""
@@ -117,10 +115,10 @@ class Augmenter:
         return torch.column_stack([affine, *edge, *light, *choices]).view(STEPS_AT_ONCE, stop - start, 16)
 
     def _affine(self, draws: Tensor, mirrored: Tensor) -> Tensor:
-        """(N, 2, 3) maps: a mirroring, a stretch along any axis, a zoom, a turn and a shift."""
-        limits, (turn, zoom, tilt, axis, x, y) = self.limits, (2 * draws - 1).T
-        scales = torch.exp2(limits.zoom * zoom[:, None] + limits.tilt / 2 * torch.stack([tilt, -tilt], 1))
-        linear = _rotation(limits.turn * turn - math.pi * axis) * scales[:, None] @ _rotation(math.pi * axis)
+        """(N, 2, 3) maps: a mirroring, a stretch along any axis, a zoom, a rotation and a shift."""
+        limits, (rotation, zoom, stretch, axis, x, y) = self.limits, (2 * draws - 1).T
+        scales = torch.exp2(limits.zoom * zoom[:, None] + limits.stretch / 2 * torch.stack([stretch, -stretch], 1))
+        linear = _rotation(limits.rotation * rotation - math.pi * axis) * scales[:, None] @ _rotation(math.pi * axis)
         of_x, of_y = linear.unbind(2)
         return torch.stack([of_x, of_y * (1 - 2 * mirrored[:, None]), limits.shift * torch.stack([x, y], 1)], 2)
 
@@ -133,11 +131,13 @@ class Augmenter:
 
 
 AUGMENTATIONS = {
-    "log-polar": Augmentation(log_polar=True, turn=math.pi),
-    "log-polar-sharp": Augmentation(log_polar=True, turn=math.pi, zoom=0.3, tilt=0.9, blur=0.4, gamma=1.0, noise=0.35),
-    "log-polar-twins": Augmentation(log_polar=True, turn=math.pi, twins=True),
-    "log-polar-mild": Augmentation(log_polar=True, turn=math.pi, twins=True, tilt=0.4, blur=0.5, noise=0.25),
-    "cartesian": Augmentation(log_polar=False, turn=math.radians(15), shift=0.05),
+    "log-polar": Augmentation(log_polar=True, rotation=math.pi),
+    "log-polar-sharp": Augmentation(
+        log_polar=True, rotation=math.pi, zoom=0.3, stretch=0.9, blur=0.4, gamma=1.0, noise=0.35
+    ),
+    "log-polar-twins": Augmentation(log_polar=True, rotation=math.pi, twins=True),
+    "log-polar-mild": Augmentation(log_polar=True, rotation=math.pi, twins=True, stretch=0.4, blur=0.5, noise=0.25),
+    "cartesian": Augmentation(log_polar=False, rotation=math.radians(15), shift=0.05),
 }
 
 

@@ -15,7 +15,7 @@ from patchmill.ingest.corpus.reading import Corpus
 from patchmill.pipeline.augment import AUGMENTATIONS, Augmenter
 from patchmill.pipeline.devices import resolve_device, upload
 from patchmill.pipeline.sampling.sampler import Sampler
-from patchmill.pipeline.stores.choice import open_store, resolve_window
+from patchmill.pipeline.stores.choice import Storage
 from patchmill.pipeline.stores.store import Parcel, Store
 
 
@@ -31,25 +31,22 @@ class Batch:
     """bool (N,): which rows are references. Every batch that Patchmill makes has it."""
 
 
-class Feed:
+def stream_batches(
+    sampler: Sampler, store: Store, start: int, stop: int | None, rows: slice = slice(None)
+) -> Generator[Batch, None, None]:
     """A sampler's draws, brought by a store. A rank takes only its `rows` of the patches, and all of the labels."""
 
-    def __init__(self, sampler: Sampler, store: Store, rows: slice = slice(None)) -> None:
-        self.sampler, self.store, self.rows = sampler, store, rows
-
-    def stream(self, start: int, stop: int | None) -> Generator[Batch, None, None]:
-        steps = itertools.count(start) if stop is None else range(start, stop)
-        with closing(self.store.stream(self._fetch, steps)) as fetched:
-            for step, labels, references, parcel in fetched:
-                patches = parcel.decode()
-                labels, references = upload(labels, patches.device), upload(references, patches.device)
-                yield Batch(patches=patches, labels=labels, step=step, references=references)
-
-    def _fetch(self, step: int) -> tuple[int, Tensor, Tensor, Parcel]:
-        draw = self.sampler.draw(step)
-        references = self.sampler.corpus.is_reference(draw.samples, draw.views)
-        parcel = self.store.fetch(draw.samples[self.rows], draw.views[self.rows])
+    def fetch(step: int) -> tuple[int, Tensor, Tensor, Parcel]:
+        draw = sampler.draw(step)
+        references = sampler.corpus.is_reference(draw.samples, draw.views)
+        parcel = store.fetch(draw.samples[rows], draw.views[rows])
         return step, torch.from_numpy(draw.labels), torch.from_numpy(references), parcel
+
+    with closing(store.stream(fetch, itertools.count(start) if stop is None else range(start, stop))) as fetched:
+        for step, labels, references, parcel in fetched:
+            patches = parcel.decode()
+            labels, references = upload(labels, patches.device), upload(references, patches.device)
+            yield Batch(patches=patches, labels=labels, step=step, references=references)
 
 
 class Batches:
@@ -99,10 +96,10 @@ class Batches:
         )
         self.identities, self.views, self.confusers = sampler.identities, sampler.views, sampler.confusers
         self.steps_per_epoch, self.device = sampler.steps_per_epoch, resolve_device(device)
-        if window == "auto":
-            window = resolve_window(sampler, self.device, store, memory=memory, decoder=decoder)
-        self.window, sampler = window, sampler.with_window(window)
-        self._feed = Feed(sampler, open_store(sampler, self.device, store, decoder=decoder, memory=memory))
+        storage = Storage(self.device, store, decoder, memory)
+        self.window = storage.widest_window(sampler) if window == "auto" else window
+        self._sampler = sampler.with_window(self.window)
+        self._store = storage.open(self._sampler)
         self._steps, self._seed, self._augmenter = (start, steps), seed, None
         if augment != "none":
             self._augmenter = Augmenter(AUGMENTATIONS[augment], corpus.shape, self.device, corpus.radii, self.views)
@@ -126,7 +123,7 @@ class Batches:
         return batch
 
     def _stream(self, start: int, stop: int | None) -> Generator[Batch, None, None]:
-        with closing(self._feed.stream(start, stop)) as batches:
+        with closing(stream_batches(self._sampler, self._store, start, stop)) as batches:
             for batch in batches:
                 if self._augmenter is not None:
                     batch = replace(batch, patches=self._augmenter(batch.patches, self._seed, batch.step))
@@ -134,7 +131,7 @@ class Batches:
 
     def close(self) -> None:
         """Stop loading, and give back the memory."""
-        self._feed.store.close()
+        self._store.close()
 
     def __enter__(self) -> Self:
         return self

@@ -59,8 +59,10 @@ def free_memory(device: torch.device) -> int:
         cap = torch.cuda.get_per_process_memory_fraction(device) if started else 1
         return min(unused + torch.cuda.memory_reserved(device), int(cap * total)) - torch.cuda.memory_allocated(device)
     addresses, _ = resource.getrlimit(resource.RLIMIT_AS)  # ulimit -v
-    unmapped = [addresses - psutil.Process().memory_info().vms] * (addresses != resource.RLIM_INFINITY)
-    return int(min([psutil.virtual_memory().available, *cgroup_headroom(), *unmapped]))
+    limits = [psutil.virtual_memory().available, *cgroup_headroom()]
+    if addresses != resource.RLIM_INFINITY:
+        limits.append(addresses - psutil.Process().memory_info().vms)
+    return int(min(limits))
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

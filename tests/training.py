@@ -13,14 +13,14 @@ from track_files import clip, references, save_tracks
 
 from patchmill.ingest import ingest
 from patchmill.tools.cli import main
-from patchmill.train.loop import Trainer
-from patchmill.train.plan import Plan
 from patchmill.train.run.checkpoint import Checkpoint
-from patchmill.train.settings import Placement
+from patchmill.train.settings import PRESETS, Settings, merged
 
 ON_CPU = ["--device", "cpu", "--precision", "fp32", "--threads", 1]
 """Whether or not this CPU has bf16."""
 TINY = ["--width", 4, "--identities", 6, "--views", 3, "--confusers", 4, *ON_CPU]
+AUGMENTED = ["--wrap", "--augment", "log-polar", "--optimizer", "muon", "--temperature", 0.1]
+"""The default network, trained as the small ones are."""
 EXAMPLES = Path(__file__).parent.parent / "examples"
 OWN_NETWORK, OWN_LOSS = f"{EXAMPLES}/own_network.py:residual", f"{EXAMPLES}/own_loss.py:multi_similarity"
 ON_GPU = ["--identities", 4, "--views", 2, "--confusers", 3, "--device", "cuda"]
@@ -91,9 +91,8 @@ def assert_same_run(a, b):
         assert all(same_tensors(ours.optimizer[n], theirs.optimizer[n]) for n in theirs.optimizer)
 
 
-def trainer_for(engine, settings):
-    """Past the plan's own choices, which need the device and the time."""
-    return Trainer(Plan(settings=settings, placement=Placement(), engine=engine, memory=None))
+def settings_of(*presets, **flags):
+    return Settings.among(merged(*(PRESETS[name] for name in presets), flags))
 
 
 def make_tracked_corpus(folder, *, masked=False, scale=96.0, **ingest_with):

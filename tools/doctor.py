@@ -4,6 +4,7 @@ import os
 import platform
 from collections.abc import Mapping
 from contextlib import closing
+from dataclasses import asdict
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
@@ -21,14 +22,13 @@ from patchmill.ingest.corpus.reading import Corpus
 from patchmill.pipeline.decoders.choice import choose_decoder, open_decoder
 from patchmill.pipeline.devices import HOST, device_name, free_memory
 from patchmill.pipeline.drivers import has_kernels_for, unusable_gpu
-from patchmill.pipeline.stores.choice import choose_store, decoder_for
 from patchmill.tools.bench.storage import corpus_speed, folder_speed
 from patchmill.train.engine import start_device
 from patchmill.train.job.watchdog import Watchdog
-from patchmill.train.loss import loss_named
 from patchmill.train.network.making import check_size, new_network
-from patchmill.train.plan import make_plan, resolve
+from patchmill.train.plan import make_plan
 from patchmill.train.settings import Placement, Settings, from_values
+from patchmill.train.settling import settle
 
 LIBRARIES = "patchmill", "torch", "triton", "numpy", "pyarrow", "h5py", "nvidia-dali", "fsspec", "onnxruntime"
 USUAL_ENCODING = Encoding(shape=(64, 64), channels=1, log_polar=True, pixels="uint8", codec=None)
@@ -87,15 +87,15 @@ def _plan(corpus: Corpus | None, device: torch.device, settings: Settings, place
     """As far as a run would get. Without a corpus, patches are taken to be 64×64, and not compressed."""
     shape = (1, (64, 64)) if corpus is None else (corpus.channels, corpus.shape)
     if corpus is not None:
-        settings, sampler = resolve(settings, corpus)
+        settings, sampler = settle([], asdict(settings), corpus)
     if settings.network is None:
         check_size(settings, *shape)
     with Watchdog(placement.stall_seconds):
         net = new_network(settings, *shape, settings.network)
-        made = make_plan(net, loss_named(settings.loss), settings, placement, device)
+        made = make_plan(net, settings, placement, device)
     fits, reserve = (
         f"{settings.batch_size:,} patches fit" + ", by recomputing activations" * made.engine.recompute,
-        made.reserve,
+        made.storage.reserve or 0,
     )
     plan = {"device": f"{device} ({device_name(device)})", "kernels": made.engine.description}
     if device.type == "cuda" and placement.kernels == "auto":
@@ -108,13 +108,8 @@ def _plan(corpus: Corpus | None, device: torch.device, settings: Settings, place
         plan["store"] = f"{resident}mapped up to {format_bytes(max(0, host))}, streamed beyond"
         decoder, reason = choose_decoder(placement.decoder, device, USUAL_ENCODING, settings.batch_size, room)
         return plan | {"decoder": f"{decoder}: {reason}"}
-    wishes: dict[str, Any] = {
-        "window": settings.window or "auto",
-        "memory": placement.memory,
-        "decoder": placement.decoder,
-    }
-    chosen = choose_store(sampler, device, placement.store, reserve=reserve, **wishes)
-    decoder, reason = decoder_for(chosen.store, sampler, device, placement.decoder, reserve)
+    chosen = made.storage.choose(sampler.with_window(settings.window), window_is_open=settings.window is None)
+    decoder, reason = made.storage.decoder_for(chosen.store, sampler)
     with closing(open_decoder(decoder, corpus.manifest.encoding, device, placement.decoder == "auto")) as opened:
         if opened.name != decoder:
             decoder, reason = "torch", "DALI failed its trial"

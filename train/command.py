@@ -11,7 +11,17 @@ from patchmill.ingest.base.progress import log
 from patchmill.train.job.launch import Launch
 from patchmill.train.job.stopping import RunError, Status, Stopper
 from patchmill.train.job.watchdog import Watchdog, phase
-from patchmill.train.settings import PRESETS, Placement, Settings, add_flags, layered, read_config, seconds_in
+from patchmill.train.settings import (
+    FIELDS,
+    PRESETS,
+    Placement,
+    Settings,
+    add_flags,
+    check_values,
+    merged,
+    read_config,
+    seconds_in,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,11 +32,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=PRESETS,
         action="append",
         default=[],
-        help="tiny, compact or precise for log-polar patches, and cartesian for ordinary ones; add a second, small, "
-        "for a batch that suits a CPU (default: recipe)",
+        help="tiny, compact and precise are for log-polar patches, and cartesian is for ordinary ones. Presets "
+        "combine: add --preset small for a batch that suits a CPU (default: recipe)",
     )
     parser.add_argument(
-        "--config", type=Path, metavar="F.toml", help="settings that override the preset; flags override both"
+        "--config",
+        type=Path,
+        metavar="F.toml",
+        help="a file with these flags as keys; it overrides the presets, and flags override it",
     )
     parser.add_argument("--verbose", action="store_true", help="log each phase of the start, its time and its choices")
     for kind in Settings, Placement:
@@ -35,32 +48,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def command(arguments: argparse.Namespace) -> int:
-    config = read_config(arguments.config) if arguments.config else {}
-    layers = [*(PRESETS[name] for name in arguments.preset), config, vars(arguments)]
-    settings, placement = layered(*layers)
+    flags = {name: value for name, value in vars(arguments).items() if name in FIELDS}
+    check_values(flags)
+    given = merged(read_config(arguments.config) if arguments.config else {}, flags)
+    placement = Placement.among(given)
     launch = Launch.of(os.environ)
     if launch.rank > 0:
         log.setLevel(logging.ERROR)  # rank 0 speaks for all
     elif arguments.verbose:
         log.setLevel(logging.DEBUG)
+    prefix = f"rank {launch.rank}: " if launch.size > 1 else ""
     with (
-        Stopper(None if placement.time_limit is None else seconds_in(placement.time_limit)) as stopper,
-        Watchdog(placement.stall_seconds, placement.stall_timeout, f"rank {launch.rank}: " * (launch.size > 1)),
+        Stopper(seconds_in(placement.time_limit)) as stopper,
+        Watchdog(placement.stall_seconds, placement.stall_timeout, prefix),
     ):
         with phase("importing torch"):
-            from patchmill.train.run.fine_tuning import inheriting
             from patchmill.train.start import run_training
-        settings = inheriting(layers, arguments.out)
         try:
-            ending = run_training(
-                arguments.corpus,
-                arguments.out,
-                settings,
-                placement,
-                stopper,
-                launch,
-                preset_named=bool(arguments.preset),
-            )
+            ending = run_training(arguments.corpus, arguments.out, arguments.preset, given, placement, stopper, launch)
         except RunError as error:
             print(f"error: {error}", file=sys.stderr)
             return error.status

@@ -1,4 +1,4 @@
-"""How a network is run: on the fast path, compiled or as the plain reference, and in which precision."""
+"""How a network is run: on the fast path, compiled or as eager PyTorch, and in which precision."""
 
 import logging
 import os
@@ -25,7 +25,9 @@ from patchmill.train.network.descriptor_net import DescriptorNet
 from patchmill.train.settings import Placement
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
-WAYS = {"reference": "the reference network", "fast": "the fast path", "compiled": "the network under torch.compile"}
+WAYS = {"reference": "eager PyTorch", "fast": "the fast path", "compiled": "the network under torch.compile"}
+COMPILING_SECONDS = 120
+"""What `torch.compile` may well take. It says so itself, so the watchdog need not."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,8 @@ class Engine:
     @property
     def description(self) -> str:
         precision = next(name for name, dtype in DTYPES.items() if dtype == self.dtype)
-        return f"{WAYS[self.way]} in {precision}" + ", recomputing activations to save memory" * self.recompute
+        recomputing = ", recomputing activations to save memory" if self.recompute else ""
+        return f"{WAYS[self.way]} in {precision}{recomputing}"
 
     def for_inference(self) -> Self:
         """Of a network that is in training. So little work would never repay compiling it."""
@@ -123,12 +126,12 @@ def choose_engine(
     if placement.kernels == "fast" and (obstacle or failure):
         raise PatchmillError(f"--kernels fast cannot be had: {obstacle or failure}; leave the flag out to fall back")
     if failure:
-        log.warning(f"FALLING BACK to the reference network, which is several times slower: {failure}")
+        log.warning(f"FALLING BACK to eager PyTorch, which is several times slower: {failure}")
     elif obstacle:
         log.debug(f"not on the fast path: {obstacle}")
     fast = not (obstacle or failure)
 
-    # cuDNN's search pays on the narrow layers of the reference, but may choose differently in each process. It starts
+    # cuDNN's search pays on the narrow layers of eager PyTorch, but may choose differently in each process. It starts
     # again for each new batch size, and in inference every photo has its own.
     torch.backends.cudnn.benchmark = training and not fast and not placement.deterministic
     torch.backends.cudnn.allow_tf32 = precision != "fp32"
@@ -153,7 +156,7 @@ def _self_check(net: DescriptorNet, device: torch.device) -> str | None:
         check = SelfCheck(device, torch.bfloat16, net.channels, net.wrap, net.head)
         if check.has_passed():
             return None
-        with phase("checking the fast path against the reference, once for this GPU and software", level=logging.INFO):
+        with phase("checking the fast path against eager PyTorch, once for this GPU and software", level=logging.INFO):
             return check.run()
-    except Exception as error:  # a GPU that we have never seen may fail in any way, and the reference may still run
+    except Exception as error:  # a GPU that we have never seen may fail in any way, and eager PyTorch may still run
         return f"the fast path's check raised {type(error).__name__}: {error}"

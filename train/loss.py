@@ -4,13 +4,14 @@ import inspect
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.pipeline import Batch
+from patchmill.pipeline.sampling import chance
 from patchmill.train.network.operations import unit_length
 from patchmill.train.settings import Settings
 from patchmill.train.tiling import anchors_at_once, for_each_anchor, mean_over_anchors
@@ -101,8 +102,8 @@ def hard_supcon_loss(z: Tensor, batch: Batch, settings: Settings) -> Tensor:
     The partners are to be nearer to each other than to any wrong patch, by a margin (Mishchuk et al. 2017). And each
     near wrong patch is to be as far from one partner as from the other (after Tian et al. 2019).
 
-    Both count only for partners that are already each other's nearest. For others, the cheapest way to lower them is to
-    shrink all distances, and on hard data the descriptors collapse.
+    The two terms apply only to partners that the model already matches. On other pairs they would push all descriptors
+    together.
     """
     labelled, views = settings.labelled, settings.views
 
@@ -167,12 +168,12 @@ LOSSES: dict[str, Loss] = {
 }
 
 
-def loss_named(given: str | Function) -> Loss:
-    """One of ours, or a user's own `(descriptors, labels) → loss`."""
-    if isinstance(given, str) and ":" not in given:
-        if given not in LOSSES:
-            raise PatchmillError(f"--loss cannot be {given!r}; choose {', '.join(LOSSES)}, or your own as FILE.py:NAME")
-        return LOSSES[given]
+def own_loss(given: str | Function | None, settings: Settings) -> Loss | None:
+    """A user's own `(descriptors, labels) → loss`, as the user has `given` it. None if the settings name ours."""
+    if settings.loss in LOSSES:
+        return None
+    if given is None or ":" not in settings.loss:
+        raise PatchmillError(f"--loss cannot be {given!r}; choose {', '.join(LOSSES)}, or your own as FILE.py:NAME")
     own: Any = load("--loss", given)
     name = f"--loss {name_of(given)}"
     with blamed(name):
@@ -184,6 +185,8 @@ def loss_named(given: str | Function) -> Loss:
         )
 
     def loss(descriptors: Tensor, batch: Batch, _: Settings) -> Tensor:
+        # If it draws random numbers, they are the same on every rank, and after resuming.
+        torch.manual_seed(chance.key(settings.seed, "loss", batch.step))
         # Each confuser has a negative label to itself, or a loss that knows nothing of them would pull them together.
         rows = torch.arange(len(descriptors), device=descriptors.device)
         with blamed(name):
@@ -192,4 +195,4 @@ def loss_named(given: str | Function) -> Loss:
             raise PatchmillError(f"{name} must give one number, as a tensor that depends on the descriptors")
         return value.reshape(())
 
-    return loss
+    return cast(Loss, torch.compiler.disable(loss))  # type: ignore[no-untyped-call]

@@ -19,7 +19,7 @@ GIB = 2**30
 WORKSPACE = GIB // 2
 """For the libraries' scratch space and the batches in flight."""
 SLACK = 1 / 7
-"""What the allocator strands between the fast path's few large tensors. The reference's sum is generous already."""
+"""What the allocator strands between the fast path's few large tensors. The eager sum is generous already."""
 
 
 @dataclass(frozen=True)
@@ -80,16 +80,20 @@ class MemoryEstimate:
         passing = loss_bytes(settings.labelled, settings.batch_size, net.descriptor_length)
         if not self.fast:  # the loss has gone by the time of the largest two gradients
             values = net.kept
-            passing = max(passing, rows * (2 + 2 * (self.ranks > 1)) * net.largest * self.itemsize)
+            gradients = 2 if self.ranks == 1 else 4
+            passing = max(passing, rows * gradients * net.largest * self.itemsize)
         elif self.recompute:  # the body's outputs but the first, and one activation made again from them
             values = sum(net.maps[1:6]) + net.maps[3]
         else:  # also each activation, but for the last, and that layer's gradients
             values = net.maps[0] + 2 * sum(net.maps[1:6]) + net.maps[5]
         patch = values * self.itemsize
-        halos = patch // 16 * (self.fast and settings.wrap)
+        if self.fast and settings.wrap:
+            patch += patch // 16  # the repeated rows
         planes = 2 + 2 * channels if settings.augment == "none" else 4 + channels  # of the batch itself, in float32
-        step = rows * (patch + halos + 4 * planes * height * width) + passing + 5 * 4 * net.weights + WORKSPACE
-        return step + int(step * SLACK) * self.fast + dali_bytes(rows, channels, (height, width)) * self.dali
+        step = rows * (patch + 4 * planes * height * width) + passing + 5 * 4 * net.weights + WORKSPACE
+        if self.fast:
+            step += int(step * SLACK)
+        return step + (dali_bytes(rows, channels, (height, width)) if self.dali else 0)
 
     def refusal(self, settings: Settings, free: int, where: str, remedy: str | None = None) -> str | None:
         """Why a step does not fit, with the `remedy`, or else with settings that would."""

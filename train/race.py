@@ -18,17 +18,15 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
 from patchmill.pipeline import Batch
 from patchmill.train.clock import Clock
-from patchmill.train.engine import WAYS, choose_precision, obstacle_to_fast_path
-from patchmill.train.job.pacing import COMPILING_SECONDS
+from patchmill.train.engine import COMPILING_SECONDS, WAYS, choose_precision, obstacle_to_fast_path
 from patchmill.train.job.ranks import ALONE, Ranks
 from patchmill.train.job.watchdog import phase, waiting_for
 from patchmill.train.kernels.caches import record_of
-from patchmill.train.loop import Trainer
-from patchmill.train.loss import LOSSES, Loss
+from patchmill.train.loss import LOSSES
 from patchmill.train.network.base import Network
-from patchmill.train.objective import Objective, Radii
 from patchmill.train.plan import Plan, make_plan
 from patchmill.train.settings import DESIGN, Placement, Settings
+from patchmill.train.step import Radii, Trainer
 
 FEWEST_STEPS = 100
 """Timing a way takes a dozen."""
@@ -38,14 +36,13 @@ LATER_BUILD_SECONDS = {"reference": 0, "fast": 5, "compiled": 30}
 HOPE = 0.5
 """A way that has not been timed is expected to take this share of the quickest step so far."""
 TOLERANCES = {"bf16": (0.02, 0.45), "fp32": (1e-3, 0.02), "fp64": (1e-3, 0.02)}
-"""Between a compiled step's loss and gradients and the reference's. bf16 alone moves gradients by a fifth."""
+"""Between a compiled step's loss and gradients and an eager one's. bf16 alone moves gradients by a fifth."""
 WORK = "identities", "views", "confusers", "augment", "dropout", "loss", "optimizer"
 """The settings beside the network's on which a step's time depends."""
 
 
 def quickest_plan(
     net: Network,
-    loss: Loss,
     settings: Settings,
     placement: Placement,
     device: torch.device,
@@ -57,7 +54,7 @@ def quickest_plan(
     if placement.kernels == "auto" and device.type == "cuda" and not placement.deterministic:
         way = Race(net, settings, placement, device, ranks, radii).winner(steps)
         placement = _asking_for(way, placement)
-    return make_plan(net, loss, settings, placement, device, ranks)
+    return make_plan(net, settings, placement, device, ranks)
 
 
 def _asking_for(way: str, placement: Placement) -> Placement:
@@ -157,18 +154,20 @@ class Race:
         batch = _trial_batch(self.net, self.settings, self.device)
         wanted = None
         if way == "compiled":
-            wanted = _loss_and_gradient(Objective(self._plan("reference"), self.radii), batch)
-        plan = self._plan(way)
-        if plan.engine.way != way:  # the fast path has said why it failed its check
+            wanted = _loss_and_gradient(self._trainer("reference"), batch)
+        trainer = self._trainer(way)
+        if trainer.engine.way != way:  # the fast path has said why it failed its check
             return None
-        trainer = Trainer(plan, self.radii)
         if wanted:
-            _check(_loss_and_gradient(trainer.objective, batch), wanted, TOLERANCES[self.precision])
+            _check(_loss_and_gradient(trainer, batch), wanted, TOLERANCES[self.precision])
         return Clock(self.device, rounds=3).median_ms(lambda: trainer.step(batch), 3) / 1e3
 
     def _plan(self, way: str) -> Plan:
+        return make_plan(copy.deepcopy(self.net), self.settings, _asking_for(way, self.placement), self.device)
+
+    def _trainer(self, way: str) -> Trainer:
         loss = LOSSES.get(self.settings.loss, LOSSES["supcon"])  # a user's would cost every way the same
-        return make_plan(copy.deepcopy(self.net), loss, self.settings, _asking_for(way, self.placement), self.device)
+        return Trainer(self._plan(way).engine, self.settings, self.radii, loss=loss)
 
 
 def _trial_batch(net: Network, settings: Settings, device: torch.device) -> Batch:
@@ -181,8 +180,8 @@ def _trial_batch(net: Network, settings: Settings, device: torch.device) -> Batc
     return Batch(patches=patches, labels=labels.to(device), step=0)
 
 
-def _loss_and_gradient(objective: Objective, batch: Batch) -> tuple[Tensor, Tensor]:
-    loss, net = objective(batch).detach(), objective.plan.engine.net
+def _loss_and_gradient(trainer: Trainer, batch: Batch) -> tuple[Tensor, Tensor]:
+    loss, net = trainer.backward(batch).detach(), trainer.net
     gradient = torch.cat([weight.grad.flatten() for weight in net.parameters() if weight.grad is not None])
     net.zero_grad()
     return loss, gradient

@@ -1,20 +1,23 @@
 """How a run is going. Every rank follows it and comes to the same conclusions; only rank 0 has a writer."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
+
+import torch
+from torch import Tensor
 
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.train.evaluate.validation import Scores, Validation
-from patchmill.train.guard import Outcome
 from patchmill.train.job.stopping import RunError, Status
 from patchmill.train.job.watchdog import waiting_for, working_on
 from patchmill.train.loss import collapsed_loss
-from patchmill.train.optimisers import Optimisers
-from patchmill.train.plan import Plan
+from patchmill.train.optimisers import state_of
 from patchmill.train.run.checkpoint import Checkpoint
 from patchmill.train.run.folder import describe_corpus
 from patchmill.train.run.writer import Writer
+from patchmill.train.step import Trainer
 
 MOST_SKIPPED = 10
 COLLAPSED_STEPS, COLLAPSED_MARGIN = 20, 0.005
@@ -23,18 +26,19 @@ COLLAPSED_STEPS, COLLAPSED_MARGIN = 20, 0.005
 class Recorder:
     def __init__(
         self,
+        trainer: Trainer,
         writer: Writer | None,
         corpus: Corpus,
-        plan: Plan,
-        optimisers: Optimisers,
+        presets: Sequence[str],
         last: Checkpoint | None,
         best: Checkpoint | None,
     ) -> None:
-        self.writer, self.plan, self.optimisers, self.corpus = writer, plan, optimisers, describe_corpus(corpus)
+        self.trainer, self.writer, self.corpus = trainer, writer, describe_corpus(corpus)
+        self.presets = list(presets or ["recipe"])
         self.step, self.skipped_in_a_row = (last.step, last.skipped_in_a_row) if last else (0, 0)
         self.best = Scores(**best.scores) if best and best.scores else None
         self.note, self._collapsed_in_a_row = "", 0
-        self._pending: Outcome | None = None
+        self._pending: tuple[Tensor, torch.cuda.Event | None] | None = None
         self._scores: Scores | None = None
         self._saved_step = self.step
 
@@ -46,21 +50,28 @@ class Recorder:
         """Whether every step that has been followed is on the disk. Any thread may ask."""
         return self._pending is None and self.step == self._saved_step and not (self.writer and self.writer.is_busy)
 
-    def follow(self, outcome: Outcome) -> None:
-        """Record the step before this one. The host thus runs one step ahead, and the GPU never waits for it."""
+    def follow(self, outcome: Tensor) -> None:
+        """Send for this step's outcome, and record the one before. So the GPU never waits for the host."""
+        values = outcome.to("cpu", non_blocking=True)
+        arrived = torch.cuda.current_stream().record_event() if outcome.is_cuda else None
         self.catch_up()
-        self._pending = outcome
+        self._pending = values, arrived
 
     def catch_up(self) -> None:
-        outcome, self._pending = self._pending, None
-        if outcome is None:
+        """Record the last step that has been followed. This waits for that step, but for no later one."""
+        if self._pending is None:
             return
-        with working_on(f"step {outcome.step:,}, on {self.plan.engine.device}", "steps"):
-            self.step, self._scores, found = outcome.step, None, outcome.read()
-        if found is not None:
-            self.skipped_in_a_row, self.note = 0, f"loss {found[0]:.4f}"
-            self._write(loss=found[0], gradient_norm=found[1], learning_rate=outcome.learning_rate)
-            self._watch_for_collapse(found[0])
+        values, arrived = self._pending
+        if arrived is not None:
+            with working_on(f"step {self.step + 1:,}, on {self.trainer.engine.device}", "steps"):
+                arrived.synchronize()
+        loss, gradient_norm, skipped = values.tolist()
+        learning_rate = self.trainer.settings.learning_rate_at(self.step)
+        self.step, self._scores, self._pending = self.step + 1, None, None
+        if not skipped:
+            self.skipped_in_a_row, self.note = 0, f"loss {loss:.4f}"
+            self._write(loss=loss, gradient_norm=gradient_norm, learning_rate=learning_rate)
+            self._watch_for_collapse(loss)
             return
         self.skipped_in_a_row += 1
         self._write(loss=None, skipped=True)
@@ -82,13 +93,15 @@ class Recorder:
             if self.writer:
                 with self._saving():
                     self.writer.save_best(self._snapshot())
-        log.info(f"step {self.step:,}: {self.note and f'{self.note}, '}{scores}{' (the best yet)' * improved}")
+        line = f"{self.note}, {scores}" if self.note else str(scores)
+        log.info(f"step {self.step:,}: {line}{' (the best yet)' if improved else ''}")
 
     def checkpoint(self) -> None:
         self.catch_up()
         if self.writer:
             with self._saving():
-                self.writer.save_last(replace(self._snapshot(), optimizer=self.optimisers.state()))
+                state = state_of(self.trainer.optimisers, self.trainer.net)
+                self.writer.save_last(replace(self._snapshot(), optimizer=state))
         self._saved_step = self.step
 
     def finish(self) -> None:
@@ -104,7 +117,7 @@ class Recorder:
             self.writer.metrics.write(self.step, **values)
 
     def _watch_for_collapse(self, loss: float) -> None:
-        if not (chance := collapsed_loss(self.plan.settings)):
+        if not (chance := collapsed_loss(self.trainer.settings)):
             return
         self._collapsed_in_a_row = self._collapsed_in_a_row + 1 if abs(loss / chance - 1) < COLLAPSED_MARGIN else 0
         if self._collapsed_in_a_row == COLLAPSED_STEPS:
@@ -117,9 +130,10 @@ class Recorder:
     def _snapshot(self) -> Checkpoint:
         return Checkpoint(
             step=self.step,
-            settings=self.plan.settings,
+            settings=self.trainer.settings,
+            presets=self.presets,
             corpus=self.corpus,
-            model=self.plan.engine.net.state_dict(),
+            model=self.trainer.net.state_dict(),
             skipped_in_a_row=self.skipped_in_a_row,
             scores=asdict(self._scores) if self._scores else None,
         )

@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
+from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.train.job.launch import Launch
 from patchmill.train.job.stopping import Stopper
 from patchmill.train.job.watchdog import Watchdog
 from patchmill.train.run.checkpoint import load_model
-from patchmill.train.run.fine_tuning import inheriting
-from patchmill.train.settings import check_names, layered, preset_named, seconds_in
+from patchmill.train.settings import PRESETS, Placement, check_values, seconds_in
 from patchmill.train.start import run_training
-from patchmill.train.user_code import Function, name_of
+from patchmill.train.user_code import Function
 
 Location = str | os.PathLike[str]
 
@@ -36,26 +36,17 @@ def train(
     `network` and `loss` may be the functions themselves. The same call again resumes. It handles no signals, and a
     stall ends the process only if `stall_timeout` is given.
     """
-    check_names(settings)
+    presets = [preset] if isinstance(preset, str) else list(preset)
+    if unknown := [name for name in presets if name not in PRESETS]:
+        raise PatchmillError(f"there is no preset {unknown[0]!r}; choose from {', '.join(PRESETS)}")
     given = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in settings.items()}
-    given |= {name: name_of(code) for name, code in {"network": network, "loss": loss}.items() if code is not None}
-    layers = [{"stall_timeout": 0}, *map(preset_named, [preset] if isinstance(preset, str) else preset), given]
-    chosen, placement = inheriting(layers, Path(out)), layered(*layers)[1]
-    stopper = Stopper(None if placement.time_limit is None else seconds_in(placement.time_limit), time.time())
+    check_values(given)
+    given |= {name: code for name, code in {"network": network, "loss": loss}.items() if code is not None}
+    placement = Placement.among({"stall_timeout": 0} | given)
+    stopper = Stopper(seconds_in(placement.time_limit), time.time())
     location = corpus.location if isinstance(corpus, Corpus) else corpus
     with _leaving_torch_as_it_was(), Watchdog(placement.stall_seconds, placement.stall_timeout):
-        launch = Launch.of(os.environ)
-        ending = run_training(
-            location,
-            Path(out),
-            chosen,
-            placement,
-            stopper,
-            launch,
-            network=network,
-            loss=loss,
-            preset_named=bool(preset),
-        )
+        ending = run_training(location, Path(out), presets, given, placement, stopper, Launch.of(os.environ))
     return load_model(out, "best" if ending.best else "last", network=network)
 
 

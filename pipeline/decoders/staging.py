@@ -22,7 +22,8 @@ def empty_rows(
 ) -> list[Tensor]:
     slot = (block_bound(encoding.patch_bytes),), torch.uint8
     kinds = [slot if blocks else (encoding.shape, getattr(torch, encoding.pixels)), ((2,), torch.float32)]
-    kinds += [(encoding.shape, torch.uint8)] * (encoding.channels - 1)
+    if encoding.channels == 2:
+        kinds.append((encoding.shape, torch.uint8))
     return [torch.empty(count, *shape, dtype=dtype, device=device, pin_memory=pinned) for shape, dtype in kinds]
 
 

@@ -53,7 +53,7 @@ def _stock(name: str, corpus: Corpus, samples: Indices, counts: Indices, hand: i
 def _numbers(identities: Iterable[int]) -> Indices:
     given = np.asarray(identities.cpu() if isinstance(identities, Tensor) else list(identities))
     if given.size and not (given.dtype.kind in "iu" or (given.dtype.kind == "f" and (given == given.round()).all())):
-        remedy = "; np.flatnonzero(mask) gives those of a mask" * (given.dtype.kind == "b")
+        remedy = "; np.flatnonzero(mask) gives those of a mask" if given.dtype.kind == "b" else ""
         raise PatchmillError(f"exclude takes identities' numbers, as in batch.labels, not {given.dtype} values{remedy}")
     return given.astype(np.int64)
 

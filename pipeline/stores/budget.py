@@ -31,7 +31,9 @@ class Footprint:
         self._sampler, corpus = sampler, sampler.corpus
         largest = [max(map(corpus.shard_size, dealer.stock.shards.tolist())) for dealer in sampler.dealers]
         self._buffers = [math.ceil(copies * buffer_bytes(size)) for size in largest]
-        index = INDEX_BYTES * len(corpus) + corpus.remote * int(corpus.index.nbytes)  # a local one is mapped
+        index = INDEX_BYTES * len(corpus)
+        if corpus.remote:  # a local index is mapped
+            index += int(corpus.index.nbytes)
         self._fixed = index + _batches_bytes(sampler, device)
 
     def least(self, window: int | None, ahead: int = 0) -> int:

@@ -10,7 +10,7 @@ from patchmill.pipeline.sampling import chance
 from patchmill.train.network.operations import standardise
 
 CPU = torch.device("cpu")
-NOTHING = dict.fromkeys(["turn", "zoom", "tilt", "shift", "blur", "gamma", "noise", "occlusion"], 0.0)
+NOTHING = dict.fromkeys(["rotation", "zoom", "stretch", "shift", "blur", "gamma", "noise", "occlusion"], 0.0)
 kinds = pytest.mark.parametrize("kind", AUGMENTATIONS)
 
 
@@ -94,7 +94,7 @@ def test_what_lies_under_a_mask_does_not_reach_valid_pixels(kind):
     batch[:, 1, :, :12], batch[:, 1, :, 12:] = 1, 0
     other = batch.clone()
     other[:, 0, :, 12:] = -1000
-    limits = replace(AUGMENTATIONS[kind], twins=False, turn=0.0, zoom=0.0, tilt=0.0, shift=0.0, occlusion=0.0)
+    limits = replace(AUGMENTATIONS[kind], twins=False, rotation=0.0, zoom=0.0, stretch=0.0, shift=0.0, occlusion=0.0)
     torch.testing.assert_close(
         augmented(limits, other, 0, 0)[..., :11], augmented(limits, batch, 0, 0)[..., :11], atol=0.02, rtol=0
     )

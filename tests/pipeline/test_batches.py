@@ -88,12 +88,12 @@ def test_the_store_is_chosen_by_free_memory(tmp_path, device, monkeypatch):
     sampler = Sampler(make_corpus(tmp_path), **SHAPE, seed=0)
     size = 140 * (16 * 16 + 8)
     monkeypatch.setattr(store_choice, "free_memory", lambda device: 1000 + size)
-    roomy = store_choice.open_store(sampler, device, "auto", reserve=1000)
+    roomy = store_choice.Storage(device, "auto", reserve=1000).open(sampler)
     roomy.close()
     assert isinstance(roomy, ResidentStore if device.type == "cuda" else MappedStore)
-    assert isinstance(store_choice.open_store(sampler, device, "auto", reserve=1001), MappedStore)
+    assert isinstance(store_choice.Storage(device, "auto", reserve=1001).open(sampler), MappedStore)
     with pytest.raises(PatchmillError, match="--store mapped"):
-        store_choice.open_store(sampler, device, "resident", reserve=1001)
+        store_choice.Storage(device, "resident", reserve=1001).open(sampler)
 
 
 def test_leaving_the_loop_leaves_no_thread(tmp_path):

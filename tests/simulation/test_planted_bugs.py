@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from training import ON_GPU, make_corpus, patchmill
+from training import AUGMENTED, ON_GPU, make_corpus, patchmill
 
 pytestmark = [pytest.mark.gpu, pytest.mark.simulated]
 
@@ -63,10 +63,10 @@ def labels_uploaded_with_a_wait(patch):
 
 
 def each_step_read_at_once(patch):
-    from patchmill.train.loop import Trainer
+    from patchmill.train.recorder import Recorder
 
-    step = Trainer.step
-    patch(Trainer, "step", lambda *arguments: [outcome := step(*arguments), outcome.read()][0])
+    follow = Recorder.follow
+    patch(Recorder, "follow", lambda recorder, outcome: (follow(recorder, outcome), recorder.catch_up()))
 
 
 @pytest.mark.parametrize(
@@ -108,15 +108,16 @@ def test_the_gpu_runs_out_of_memory():
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
-@pytest.mark.parametrize(("preset", "most"), [("recipe", 420), ("best", 520), ("compact", 420), ("tiny", 400)])
+@pytest.mark.parametrize(("preset", "most"), [("recipe", 420), ("augmented", 520), ("compact", 420), ("tiny", 400)])
 def test_a_step_launches_no_more_than_it_did(corpus, tmp_path, preset, most):
     from simulated_gpu.operators import launches
 
     counts = []
     for steps in 1, 1, 2:  # the first fills the caches
         launches.clear()
-        flags = "--preset", preset, "--steps", steps, "--validate-every", 0, "--store", "mapped"
-        flags += "--kernels", "fast" if preset in ("recipe", "best") else "reference"
+        design = AUGMENTED if preset == "augmented" else ["--preset", preset]
+        flags = *design, "--steps", steps, "--validate-every", 0, "--store", "mapped"
+        flags += "--kernels", "fast" if preset in ("recipe", "augmented") else "reference"
         assert patchmill("train", corpus, "--out", tmp_path / str(len(counts)), *ON_GPU, *flags) == 0
         counts.append(launches.total())
     assert 0.9 * most < counts[2] - counts[1] <= most

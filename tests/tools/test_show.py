@@ -12,7 +12,9 @@ from patchmill.ingest import Corpus, ingest
 from patchmill.tools.inspect.captions import font, legible, shortened, text_width
 from patchmill.tools.inspect.contact_sheet import BACKGROUND, MAX_PIXELS, SheetLayout
 from patchmill.train.evaluate.holdout import training_sampler
+from patchmill.train.job.lease import leased
 from patchmill.train.run.folder import RunFolder
+from patchmill.train.run.writer import Writer
 from patchmill.train.settings import Settings
 
 TRAIN, VAL, CONFUSERS = noise(36, 64), noise(4, 64, seed=1), noise(70, 64, seed=2)
@@ -89,8 +91,8 @@ def test_a_steps_batch_in_its_own_order(corpus):
 def test_a_runs_batch_is_of_its_settings_and_of_the_corpus_as_it_was(corpus, tmp_path):
     own = Corpus(corpus_of(source(tmp_path / "a.npz", TRAIN, np.arange(36) // 4, confusers=CONFUSERS)))
     settings = Settings(identities=2, views=4, confusers=3, seed=7)
-    with (run := RunFolder(tmp_path)).held():
-        run.begin(settings, own)
+    with leased(tmp_path) as lease:
+        Writer(RunFolder(tmp_path), lease, settings, own).close()
     ingest(source(tmp_path / "b.npz", VAL, [0, 0, 50, 50]), own.path, append=True)
     assert_is_batch(show(own.path, "--run", tmp_path, "--step", 3)[0], own, settings, 3)
 

@@ -32,7 +32,7 @@ def folder(tmp_path_factory):
         ("train run --out corpus", "run is a run, where a corpus belongs"),
         ("eval nope corpus", "nope does not exist"),
         ("eval corpus run", "the run comes first"),
-        ("train corpus --out corpus --preset cpu --device cpu", "corpus is a corpus"),
+        ("train corpus --out corpus --preset small --device cpu", "corpus is a corpus"),
         ("train corpus --out other --config preset.toml", "give --preset on the command line"),
         ("ingest list.csv --out other", "line 3: label is #REF!, a spreadsheet's error"),
         ("synth --out blobs.jld2", "cannot write .jld2"),

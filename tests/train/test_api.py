@@ -29,10 +29,12 @@ def corpus(tmp_path_factory):
 
 def test_train_is_the_command_and_leaves_the_process_as_it_was(corpus, tmp_path, capsys):
     before = torch.get_rng_state().tolist(), signal.getsignal(signal.SIGTERM)
-    model = train(corpus, tmp_path / "call", preset="best", width=4, deterministic=True, **SMALL)
+    model = train(corpus, tmp_path / "call", preset="compact", width=4, deterministic=True, **SMALL)
     assert (torch.get_rng_state().tolist(), signal.getsignal(signal.SIGTERM)) == before
     assert not torch.are_deterministic_algorithms_enabled()
-    assert patchmill("train", corpus.path, "--out", tmp_path / "command", "--preset", "best", *TINY, "--steps", 4) == 0
+    assert (
+        patchmill("train", corpus.path, "--out", tmp_path / "command", "--preset", "compact", *TINY, "--steps", 4) == 0
+    )
     assert_same_run(tmp_path / "call", tmp_path / "command")
 
     capsys.readouterr()

@@ -7,22 +7,22 @@ from contextlib import nullcontext
 import pytest
 import torch
 from allocator import Trace
-from training import ON_GPU, make_corpus, patchmill, trainer_for
+from training import ON_GPU, make_corpus, patchmill, settings_of
 
 pytest.importorskip("triton")
 
-from patchmill.ingest import PatchmillError
 from patchmill.pipeline import Batch
 from patchmill.pipeline.devices import free_memory
-from patchmill.train import loop, plan
+from patchmill.train import plan, step
 from patchmill.train.engine import Engine, start_device
 from patchmill.train.evaluate.validation import describe
 from patchmill.train.kernels import norm_relu, pool, stem
-from patchmill.train.loop import Trainer
 from patchmill.train.memory import GIB, WORKSPACE, Footprint, MemoryEstimate
 from patchmill.train.network.making import new_network
-from patchmill.train.settings import PRESETS, Placement, Settings, layered
+from patchmill.train.settings import PRESETS, Placement, Settings
+from patchmill.train.step import Trainer
 
+AUGMENTED = {"wrap": True, "augment": "log-polar", "optimizer": "muon"}
 META, GPU = torch.device("meta"), torch.device("cuda", 0)
 
 
@@ -37,30 +37,30 @@ def trace_of(monkeypatch):
             monkeypatch.setattr(kernel, "run", lambda *_, **__: None)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
 
-    monkeypatch.setattr(loop, "Guard", lambda _: None)  # it reads values
+    monkeypatch.setattr(step, "_running_statistics", lambda _: [])  # it reads values
 
     def steps_and_a_validation(settings, channels, fast, recompute):
         with Trace() as trace:
             net = new_network(settings, channels, (64, 64)).to(META, torch.float32 if fast else torch.bfloat16)
-            trainer = trainer_for(Engine(net, META, torch.bfloat16, fast, recompute), settings)
+            trainer = Trainer(Engine(net, META, torch.bfloat16, fast, recompute), settings)
             _optimisers_state = [torch.empty_like(parameter) for parameter in 2 * list(net.parameters())]
-            for step in range(3):
+            for n in range(3):
                 patches = torch.empty(settings.batch_size, channels, 64, 64, device=META)
-                batch = Batch(patches=patches, labels=patches.new_empty(len(patches), dtype=torch.int64), step=step)
-                trainer.objective(batch)
+                batch = Batch(patches=patches, labels=patches.new_empty(len(patches), dtype=torch.int64), step=n)
+                trainer.backward(batch)
                 net.zero_grad()
-                if step == 1:
-                    describe(trainer.plan.engine, patches[:2048])
+                if n == 1:
+                    describe(trainer.engine, patches[:2048])
         return trace
 
     return steps_and_a_validation
 
 
-@pytest.mark.parametrize("preset", ["recipe", "best", "cartesian"])
+@pytest.mark.parametrize("flags", [{}, AUGMENTED, PRESETS["cartesian"]], ids=["recipe", "augmented", "cartesian"])
 @pytest.mark.parametrize("channels", [1, 2])
 @pytest.mark.parametrize(("recompute", "most"), [(False, 10 * GIB), (True, 5.5 * GIB)])
-def test_the_fast_path_fits_in_its_estimate_with_the_allocators_slack(trace_of, preset, channels, recompute, most):
-    settings, _ = layered(PRESETS[preset])
+def test_the_fast_path_fits_in_its_estimate_with_the_allocators_slack(trace_of, flags, channels, recompute, most):
+    settings = Settings(**flags)
     trace = trace_of(settings, channels, True, recompute)
     estimate = estimate_of(settings, channels, True, recompute)
     assert 0.6 * estimate < trace.peak() < most
@@ -72,21 +72,21 @@ def test_the_fast_path_fits_in_its_estimate_with_the_allocators_slack(trace_of, 
     "flags",
     [
         {},
-        PRESETS["best"] | {"blur_pool": True},
+        AUGMENTED | {"blur_pool": True},
         {"width": 16, "identities": 300, "head": "grid"},
         {"body": "deep", "head": "harmonic", "wrap": True},
     ],
     ids=str,
 )
-def test_the_reference_fits_in_its_estimate_too(trace_of, flags):
-    settings, _ = layered(flags)
+def test_eager_pytorch_fits_in_its_estimate_too(trace_of, flags):
+    settings = Settings(**flags)
     trace, estimate = trace_of(settings, 1, False, False), estimate_of(settings, 1, False, False)
     assert trace.fits(estimate - WORKSPACE) and trace.peak() > 0.7 * estimate
 
 
 @pytest.mark.parametrize("preset", ["tiny", "compact", "precise"])
 def test_a_small_network_fits_in_its_estimate(trace_of, preset):
-    settings, _ = layered(PRESETS[preset])
+    settings = settings_of(preset)
     assert trace_of(settings, 1, False, False).fits(estimate_of(settings, 1, False, False) - WORKSPACE)
 
 
@@ -104,21 +104,19 @@ def fit_on(monkeypatch):
         monkeypatch.setattr(plan, "free_memory", lambda _: int(gib * GIB))
         monkeypatch.setattr(plan, "choose_engine", lambda net, *_: Engine(net, GPU, torch.bfloat16, True))
         net = new_network(Settings(), 1, (64, 64))
-        return plan.make_plan(net, None, Settings(), Placement(**placement), GPU).accepted().engine
+        return plan.make_plan(net, Settings(), Placement(**placement), GPU)
 
     return fit
 
 
 def test_a_small_gpu_gets_the_whole_batch_by_recomputing_and_a_smaller_one_a_refusal(fit_on):
-    assert fit_on(7).recompute and not fit_on(15).recompute
-    with pytest.raises(PatchmillError, match=r"needs about 6\.4 GiB .* 5\.9 GiB free. This would fit: --identities"):
-        fit_on(5.9)
+    assert fit_on(7).engine.recompute and not fit_on(15).engine.recompute
+    assert re.search(r"needs about 6\.4 GiB .* 5\.9 GiB free. This would fit: --identities", fit_on(5.9).refusal)
 
 
 def test_dali_counts_where_it_is_asked_for(fit_on):
-    assert fit_on(13.5, decoder="dali").recompute and not fit_on(13.5).recompute
-    with pytest.raises(PatchmillError, match=r"needs about 7\.3 GiB .* This would fit: --decoder torch"):
-        fit_on(7, decoder="dali")
+    assert fit_on(13.5, decoder="dali").engine.recompute and not fit_on(13.5).engine.recompute
+    assert re.search(r"needs about 7\.3 GiB .* This would fit: --decoder torch", fit_on(7, decoder="dali").refusal)
 
 
 @pytest.mark.gpu

@@ -16,12 +16,12 @@ FOR_EVER = "--steps", 10**10
 STUCK_LOSS = """
 import hashlib, sys, time
 from patchmill.train import supcon_loss
-from patchmill.train.job import pacing
+from patchmill.train import loop
 
 calls = []
 
 def loss(descriptors, labels):
-    pacing.SLOW_SECONDS = SLOW
+    loop.SLOW_SECONDS = SLOW
     calls.append(1)
     if len(calls) == 3:
         print("stuck", file=sys.stderr, flush=True)

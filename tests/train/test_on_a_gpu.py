@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from training import ON_GPU, assert_same_run, make_corpus, metrics, patchmill, start_training, write_source
+from training import AUGMENTED, ON_GPU, assert_same_run, make_corpus, metrics, patchmill, start_training, write_source
 
 from patchmill.ingest import ingest
 from patchmill.train import load_model
@@ -39,20 +39,20 @@ def run(folder):
     ("corpus", "flags", "path"),
     [
         ("corpus", ["--preset", "recipe"], "fast path"),
-        ("corpus", ["--preset", "best"], "fast path"),
+        ("corpus", [*AUGMENTED], "fast path"),
         pytest.param("corpus", ["--preset", "cartesian"], "fast path", marks=pytest.mark.slow),
-        pytest.param("corpus", ["--preset", "best", "--head", "fourier"], "fast path", marks=pytest.mark.slow),
-        ("masked/corpus", ["--preset", "best", "--head", "harmonic", "--masks", "ignore"], "fast path"),
-        ("masked/corpus", ["--preset", "compact"], "reference network"),
-        ("corpus", ["--preset", "tiny"], "reference network"),
-        ("corpus", ["--preset", "precise"], "reference network"),
-        ("corpus", ["--preset", "blobboards", "--width", "8"], "reference network"),
-        ("corpus", ["--preset", "cpu"], "reference network"),
-        ("masked/corpus", ["--preset", "best", "--recompute"], "fast path"),
-        ("masked/corpus", ["--preset", "best", "--preset", "cpu", "--blur-pool"], "reference network"),
-        ("corpus", ["--preset", "cpu", "--optimizer", "sgd", "--precision", "fp32"], "reference network"),
+        pytest.param("corpus", [*AUGMENTED, "--head", "fourier"], "fast path", marks=pytest.mark.slow),
+        ("masked/corpus", [*AUGMENTED, "--head", "harmonic", "--masks", "ignore"], "fast path"),
+        ("masked/corpus", ["--preset", "compact"], "eager PyTorch"),
+        ("corpus", ["--preset", "tiny"], "eager PyTorch"),
+        ("corpus", ["--preset", "precise"], "eager PyTorch"),
+        ("corpus", ["--preset", "blobboards", "--width", "8"], "eager PyTorch"),
+        ("corpus", ["--width", 8], "eager PyTorch"),
+        ("masked/corpus", [*AUGMENTED, "--recompute"], "fast path"),
+        ("masked/corpus", [*AUGMENTED, "--width", 8, "--blur-pool"], "eager PyTorch"),
+        ("corpus", ["--width", 8, "--optimizer", "sgd", "--precision", "fp32"], "eager PyTorch"),
     ],
-    ids=lambda value: " ".join(value) if isinstance(value, list) else None,
+    ids=lambda value: " ".join(map(str, value)) if isinstance(value, list) else None,
 )
 def test_each_preset_trains(folder, tmp_path, capsys, corpus, flags, path):
     flags = *flags, "--kernels", "fast" if path == "fast path" else "auto"
@@ -75,7 +75,7 @@ def test_each_store_and_decoder_gives_the_same_run(folder, tmp_path, corpus):
 
 @pytest.mark.parametrize("kernels", ["fast", pytest.param("reference", marks=pytest.mark.slow)])
 def test_a_deterministic_run_resumes_to_the_bit(folder, tmp_path, kernels):
-    flags = folder / "masked/corpus", *ON_GPU, "--preset", "best", "--steps", 6, "--checkpoint-every", 3
+    flags = folder / "masked/corpus", *ON_GPU, *AUGMENTED, "--steps", 6, "--checkpoint-every", 3
     flags += "--deterministic", "--kernels", kernels, *["--width", 4] * (kernels == "reference")
     with start_training(*flags, "--out", tmp_path / "whole") as whole:
         assert "training for 6 steps" in whole.communicate()[1] and whole.returncode == 0

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from training import ON_GPU, make_corpus, patchmill
+from training import ON_GPU, make_corpus, patchmill, settings_of
 
 from patchmill.train import race
 from patchmill.train.network.making import new_network
 from patchmill.train.race import Race
-from patchmill.train.settings import PRESETS, layered
+from patchmill.train.settings import Placement
 
 CPU = torch.device("cpu")
 H100 = {"reference": 0.117, "fast": 0.045, "compiled": 0.078}
@@ -19,8 +19,8 @@ def nothing_remembered(tmp_path, monkeypatch):
 
 
 def race_of(**flags):
-    settings, placement = layered(PRESETS["tiny"], {"width": 2, "identities": 4, "views": 2, "confusers": 3}, flags)
-    return Race(new_network(settings, 1, (16, 16)), settings, placement, CPU)
+    settings = settings_of("tiny", **{"width": 2, "identities": 4, "views": 2, "confusers": 3} | flags)
+    return Race(new_network(settings, 1, (16, 16)), settings, Placement(), CPU)
 
 
 @pytest.fixture
@@ -77,7 +77,7 @@ def test_a_damaged_record_is_timed_again(choose, tmp_path):
 
 
 @pytest.mark.parametrize(("factor", "passes"), [(1, True), (1.6, False)])
-def test_a_compiled_step_must_give_the_references_gradient(monkeypatch, logged, factor, passes):
+def test_a_compiled_step_must_give_the_eager_gradient(monkeypatch, logged, factor, passes):
     def miscompile(function, **_):
         return lambda *arguments: (loss := function(*arguments)) * factor - loss.detach() * (factor - 1)
 
@@ -95,5 +95,5 @@ def test_a_long_run_times_each_way_once(tmp_path, capsys):
     for first in True, False:
         assert patchmill("train", *flags, "--time-limit", "1s") == 75
         said = capsys.readouterr().err
-        assert ("timing the reference network" in said) == first
+        assert ("timing eager PyTorch" in said) == first
         assert "kernels auto: chose" in said and "ms, compiled" in said

@@ -8,18 +8,19 @@ from dataclasses import replace
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
-from training import TINY, assert_same_run, make_corpus, metrics, patchmill, trainer_for, write_source
+from training import AUGMENTED, TINY, assert_same_run, make_corpus, metrics, patchmill, settings_of, write_source
 
 from patchmill.ingest import Corpus, ingest
 from patchmill.pipeline.augment import AUGMENTATIONS
 from patchmill.train import DescriptorNet, load_model
 from patchmill.train.engine import Engine
+from patchmill.train.fine_tuning import first_network
 from patchmill.train.muon import Muon, orthogonalised
 from patchmill.train.network.making import new_network
 from patchmill.train.network.operations import standardise, with_channels
-from patchmill.train.plan import first_network
 from patchmill.train.run.checkpoint import Checkpoint
-from patchmill.train.settings import PRESETS, layered
+from patchmill.train.settling import settle
+from patchmill.train.step import Trainer
 
 SHORT = [*TINY, "--steps", 4, "--validate-every", 2]
 
@@ -30,7 +31,7 @@ def corpus(tmp_path_factory):
 
 
 @pytest.mark.parametrize("design", [{}, {"blur_pool": True}, {"channels": 2}, {"size": 32}, {"size": 128}], ids=str)
-def test_with_wrapping_a_turn_by_the_stride_changes_nothing(design):
+def test_with_wrapping_a_rotation_by_the_stride_changes_nothing(design):
     torch.manual_seed(0)
     net, plain = (DescriptorNet(width=4, wrap=wrap, **design).eval() for wrap in (True, False))
     patches = torch.rand(2, net.channels, *net.size)
@@ -42,9 +43,9 @@ def test_with_wrapping_a_turn_by_the_stride_changes_nothing(design):
 
 @pytest.mark.parametrize("preset", ["compact", "precise", "blobboards"])
 @pytest.mark.parametrize("side", [32, 64, 128])
-def test_a_preset_is_invariant_to_turns_by_whole_strides(preset, side):
+def test_a_preset_is_invariant_to_rotations_by_whole_strides(preset, side):
     torch.manual_seed(0)
-    net = new_network(layered(PRESETS[preset], {"width": 4})[0], 2, (side, side)).double()
+    net = new_network(settings_of(preset, width=4), 2, (side, side)).double()
     patches = torch.rand(3, 1, side, side, dtype=torch.float64)
     for rows in 4, 20, -12:
         torch.testing.assert_close(net.eval()(patches.roll(rows, 2)), net(patches), atol=1e-6, rtol=0)
@@ -53,7 +54,7 @@ def test_a_preset_is_invariant_to_turns_by_whole_strides(preset, side):
 
 @pytest.mark.parametrize(("preset", "most"), [("tiny", 5e6), ("compact", 15e6), ("precise", 60e6)])
 def test_a_small_preset_keeps_to_its_arithmetic(preset, most):
-    net = new_network(layered(PRESETS[preset])[0], 1, (64, 64)).eval()
+    net = new_network(settings_of(preset), 1, (64, 64)).eval()
     with FlopCounterMode(display=False) as counter:
         net(torch.rand(1, 1, 64, 64))
     assert 0.8 * most < counter.get_total_flops() <= most
@@ -68,12 +69,13 @@ def test_ignored_masks_leave_no_trace(corpus, tmp_path):
     assert [load_model(tmp_path / name).channels for name in "abc"] == [1, 1, 2]
 
 
-def test_an_upright_head_tells_turns_apart_and_is_trained_with_slight_ones():
-    settings, _ = layered(PRESETS["compact"], {"head": "upright", "width": 4})
+def test_an_upright_head_tells_rotations_apart_and_is_trained_with_slight_ones(corpus):
+    settings, _ = settle(["compact"], {"head": "upright", "width": 4}, Corpus(corpus))
+    assert "max_rotation = 6.0" in settings.to_toml()
     net, patches = new_network(settings, 1, (32, 32)), torch.rand(8, 1, 32, 32)
     assert (net(patches) * net(patches.roll(8, 2))).sum(1).mean() < 0.5
-    trainer = trainer_for(Engine(net, torch.device("cpu"), torch.float32, False), settings)
-    assert trainer.objective.augmenter.limits == replace(AUGMENTATIONS["log-polar"], turn=math.radians(6))
+    trainer = Trainer(Engine(net, torch.device("cpu"), torch.float32, False), settings)
+    assert trainer.augmenter.limits == replace(AUGMENTATIONS["log-polar"], rotation=math.radians(6))
 
 
 @pytest.mark.parametrize("has_bf16", [False, True])
@@ -81,7 +83,7 @@ def test_a_cpu_trains_in_bf16_if_it_has_it_and_describes_in_float32(corpus, tmp_
     for name in "_is_avx512_bf16_supported", "_is_amx_tile_supported":
         monkeypatch.setattr(torch.cpu, name, lambda: has_bf16)
     assert patchmill("train", corpus, "--out", tmp_path, *SHORT, "--preset", "compact", "--precision", "auto") == 0
-    assert f"reference network in {'bf16' if has_bf16 else 'fp32'}" in capsys.readouterr().err
+    assert f"eager PyTorch in {'bf16' if has_bf16 else 'fp32'}" in capsys.readouterr().err
     assert patchmill("eval", tmp_path, corpus, "--device", "cpu", "--json") == 0
     said, validated = capsys.readouterr(), Checkpoint.load(tmp_path / "best.pt").scores
     assert "in fp32" in said.err and json.loads(said.out)["threshold"] == pytest.approx(
@@ -89,7 +91,7 @@ def test_a_cpu_trains_in_bf16_if_it_has_it_and_describes_in_float32(corpus, tmp_
     )
 
 
-def test_blur_pooling_softens_a_turn_between_the_strides():
+def test_blur_pooling_softens_a_rotation_between_the_strides():
     def change(blur_pool):
         torch.manual_seed(0)
         net, patches = DescriptorNet(width=4, wrap=True, blur_pool=blur_pool, dropout=0), torch.rand(16, 1, 64, 64)
@@ -127,7 +129,7 @@ def test_muon_follows_torchs_own_to_within_its_bf16():
     assert (kernel.flatten(1) - matrix).norm() < 0.03 * (kernel - start).norm()
 
 
-@pytest.mark.parametrize("preset", ["best", "cartesian", "compact", "blobboards"])
+@pytest.mark.parametrize("preset", ["tiny", "cartesian", "compact", "blobboards"])
 def test_a_preset_learns_and_resumes_exactly(tmp_path, preset):
     assert patchmill("synth", "--out", tmp_path / "blobs.h5", "--identities", 8, "--views", 3, "--confusers", 4) == 0
     assert patchmill("ingest", tmp_path / "blobs.h5", "--out", tmp_path / "corpus", "--size", 32) == 0
@@ -143,8 +145,8 @@ def test_a_preset_learns_and_resumes_exactly(tmp_path, preset):
 @pytest.mark.parametrize(
     ("side", "flags"),
     [
-        (32, ["best", "--blur-pool"]),
-        (128, ["best"]),
+        (32, ["recipe", *AUGMENTED, "--blur-pool"]),
+        (128, ["recipe", *AUGMENTED]),
         (65, ["cartesian"]),
         (32, ["precise"]),
         (128, ["compact"]),
@@ -158,9 +160,11 @@ def test_other_patch_sizes_train(tmp_path, side, flags):
 
 
 def test_presets_combine_and_one_for_another_geometry_gets_a_warning(corpus, tmp_path, capsys):
-    assert patchmill("train", corpus, "--out", tmp_path, "--preset", "cartesian", "--preset", "cpu", "--steps", 1) == 0
+    presets = "--preset", "cartesian", "--preset", "small"
+    assert patchmill("train", corpus, "--out", tmp_path, *presets, "--steps", 1) == 0
     assert "are for Cartesian patches, but the corpus is marked log-polar" in capsys.readouterr().err
-    assert (load_model(tmp_path).width, load_model(tmp_path).head) == (8, "grid")
+    settings = Checkpoint.load(tmp_path / "last.pt").settings
+    assert (settings.views, settings.head) == (2, "grid")
 
 
 def test_fine_tuning_starts_from_the_other_runs_model_and_outlives_it(corpus, tmp_path, capsys):
@@ -184,7 +188,7 @@ def test_fine_tuning_starts_from_the_other_runs_model_and_outlives_it(corpus, tm
 @pytest.mark.parametrize(("before", "after"), [("ignore", "use"), ("use", "ignore")])
 def test_fine_tuning_goes_between_masks_and_none(corpus, tmp_path, capsys, before, after):
     first, tuned = tmp_path / "first", tmp_path / "tuned"
-    assert patchmill("train", corpus, "--out", first, *SHORT, "--preset", "best", "--masks", before) == 0
+    assert patchmill("train", corpus, "--out", first, *SHORT, *AUGMENTED, "--masks", before) == 0
     assert patchmill("train", corpus, "--out", tuned, *SHORT, "--init", first, "--masks", after) == 0
     assert "not inherited: --augment is none, and was log-polar" in capsys.readouterr().err
 

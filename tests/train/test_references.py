@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from training import ON_GPU, TINY, make_corpus, make_tracked_corpus, metrics, patchmill
+from training import AUGMENTED, ON_GPU, TINY, make_corpus, make_tracked_corpus, metrics, patchmill
 
 from patchmill.pipeline import Batches
 from patchmill.pipeline.augment import AUGMENTATIONS, Augmenter
@@ -97,7 +97,7 @@ def test_augmentation_takes_the_corpus_radii(corpus, tmp_path):
     losses = []
     for scale in 64.0, 96.0:
         other = make_tracked_corpus(tmp_path / str(scale), scale=scale).path
-        assert patchmill("train", other, "--out", other.parent / "run", *TINY, "--preset", "best", "--steps", 1) == 0
+        assert patchmill("train", other, "--out", other.parent / "run", *TINY, *AUGMENTED, "--steps", 1) == 0
         losses.append(metrics(other.parent / "run")[0]["loss"])
     assert losses[0] != losses[1]
 

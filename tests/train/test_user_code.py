@@ -175,7 +175,7 @@ def test_it_trains_on_a_gpu_beside_the_fast_path(tmp_path, capsys):
         patchmill("train", corpus, "--out", tmp_path / "run", *ON_GPU, *NETWORK, "--steps", 2, "--precision", "fp32")
         == 0
     )
-    assert "running the reference network" in capsys.readouterr().err
+    assert "running eager PyTorch" in capsys.readouterr().err
     assert patchmill("train", corpus, "--out", tmp_path / "fast", *ON_GPU, *NETWORK, "--kernels", "fast") == 2
     assert "the fast path is for Patchmill's own network" in capsys.readouterr().err
     assert patchmill("embed", tmp_path / "run", corpus, "--out", tmp_path / "d.npy", *NETWORK) == 0

@@ -11,18 +11,15 @@ from patchmill.ingest.corpus.reading import Corpus
 from patchmill.train.job.launch import Launch
 from patchmill.train.job.stopping import Status, Stopper
 from patchmill.train.job.watchdog import Watchdog, phase
-from patchmill.train.settings import PRESETS, Placement, add_flags, layered, read_config
+from patchmill.train.settings import Placement, add_flags
 
-# The identities, views and confusers to render, and the settings to train with.
-SCALES = {
-    "cpu": ((1500, 4, 500), PRESETS["tiny"] | PRESETS["small"] | {"steps": 120}),
-    "cuda": ((4000, 12, 8192), PRESETS["tiny"] | {"steps": 300}),
-}
+# The identities, views and confusers to render, the presets to train with, and the steps.
+SCALES = {"cpu": ((1500, 4, 500), ["tiny", "small"], 120), "cuda": ((4000, 12, 8192), ["tiny"], 300)}
 SCORED_PATCHES = 2048
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", type=Path, default=Path("demo"), metavar="DIR", help="(default: demo)")
+    parser.add_argument("--out", type=Path, default=Path("demo"), metavar="DIR", help="for its files (default: demo)")
     add_flags(parser, ["device", "steps"])
     parser.set_defaults(command=command)
 
@@ -35,16 +32,18 @@ def command(arguments: argparse.Namespace) -> int:
             from patchmill.train.engine import choose_engine
             from patchmill.train.evaluate.holdout import validation_set
             from patchmill.train.evaluate.validation import Validation
-            from patchmill.train.plan import first_network
-            from patchmill.train.run.checkpoint import load_model
-            from patchmill.train.run.folder import SETTINGS
+            from patchmill.train.fine_tuning import first_network
+            from patchmill.train.run.checkpoint import LAST, load_model
+            from patchmill.train.settling import settle
             from patchmill.train.start import run_training
 
         device = resolve_device(vars(arguments).get("device", "auto"))
-        counts, preset = SCALES[device.type]
+        counts, presets, steps = SCALES[device.type]
         source, folder, run = (arguments.out / name for name in ("blobs.h5", "corpus", "run"))
-        begun = read_config(run / SETTINGS) if (run / SETTINGS).is_file() else None
-        settings, placement = layered(begun or preset, vars(arguments), {"device": str(device)})
+        given = {} if (run / LAST).exists() else {"steps": steps}
+        if "steps" in arguments:
+            given["steps"] = arguments.steps
+        placement = Placement(device=str(device))
         if not source.exists():
             arguments.out.mkdir(parents=True, exist_ok=True)
             with phase(f"rendering {source}", level=logging.INFO):
@@ -54,15 +53,16 @@ def command(arguments: argparse.Namespace) -> int:
 
         eval_set = validation_set(corpus)
         assert eval_set is not None
+        settings, _ = settle(presets, given, corpus)
         untrained = choose_engine(first_network(settings, corpus), device, placement, training=False)
         sample = eval_set.sample(corpus, SCORED_PATCHES)
         print(f"before training: {Validation(corpus, sample, untrained, untrained.chunk).scores()}", flush=True)
         with Stopper() as stopper:
-            ending = run_training(folder, run, settings, placement, stopper, Launch())
+            ending = run_training(folder, run, presets, given, placement, stopper, Launch())
         if ending.stopped_by:
             print(f"{run}: {ending}")
             return Status.STOPPED
         trained = choose_engine(load_model(run), device, placement, training=False)
         print(f"after training:  {Validation(corpus, sample, trained, trained.chunk).scores()}")
-    print(f"The model is in {run}. Next: patchmill show {folder} --out sheet.png, or tensorboard --logdir {run}")
+    print(f"The model is in {run}. Next: patchmill show {folder} --out sheet.png, or patchmill eval {run} {folder}")
     return 0

@@ -6,7 +6,8 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from typing import NoReturn, Self
 
@@ -65,11 +66,17 @@ class Stopper:
         age = time.time() - (began or psutil.Process().create_time())
         self._deadline = None if time_limit is None else time.monotonic() + time_limit - age
         self._signal, self._signalled, self._armed = 0, 0.0, False
-        self.may_abandon_step: Callable[[], bool] = lambda: False
+        self._may_abandon_step: Callable[[], bool] = lambda: False
 
-    def arm(self) -> None:
-        """From now on there is progress to save, so a signal waits for the end of the step."""
-        self._armed = True
+    @contextmanager
+    def stepping(self, may_abandon: Callable[[], bool]) -> Iterator[None]:
+        """From the first step on there is progress to save, so a signal waits for the end of the step.
+
+        Ctrl-C waits only a moment while `may_abandon` says that nothing else would be lost.
+        """
+        self._armed, self._may_abandon_step = True, may_abandon
+        yield
+        self._may_abandon_step = lambda: False
 
     def reason(self, seconds_needed: float) -> int:
         """Why to stop now, or 0. `seconds_needed` is what one more step and then a checkpoint may take."""
@@ -106,7 +113,7 @@ class Stopper:
 
     def _abandon_slow_step(self) -> None:
         while not self._done.wait(GRACE_SECONDS):
-            if self.may_abandon_step():
+            if self._may_abandon_step():
                 self._leave_unless_done_in(0)
 
     def _leave_unless_done_in(self, seconds: float) -> None:

@@ -40,7 +40,7 @@ class Watchdog:
         self.seconds: dict[str, float] = defaultdict(float)
         """Where the time has gone, by account."""
         self.usual_seconds = 0.0
-        """What a turn of the training loop takes. Three times that is no stall."""
+        """What a pass through the training loop takes. Three times that is no stall."""
         self.computes_on_cpu = False
         """Then a thread that uses the CPU is getting on. One that waits for a GPU uses it too, by spinning."""
         self._wait: _Wait | None = None

@@ -1,4 +1,4 @@
-"""How far each stage of the fast path lies from the reference, forward and backward.
+"""How far each stage of the fast path lies from eager PyTorch, forward and backward.
 
 Through the whole network, bf16 alone moves gradients by a fifth, which would hide a real fault. So each stage is
 compared alone, with float32 PyTorch on the very same inputs; what remains is the rounding of its outputs.
@@ -32,7 +32,7 @@ def relative_error(found: Tensor, wanted: Tensor) -> float:
 
 
 def folded(x: Tensor, cell: Cell) -> Tensor:
-    """From the reference's (N, C, H, W) to the fast path's (N, H / rows, W / columns, rows·columns·C)."""
+    """From PyTorch's (N, C, H, W) to the fast path's (N, H / rows, W / columns, rows·columns·C)."""
     cells = x.reshape(*x.shape[:2], x.shape[2] // cell[0], cell[0], -1, cell[1])
     return cells.permute(0, 2, 4, 3, 5, 1).flatten(3).contiguous()
 

@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 from contextlib import suppress
+from functools import cache
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -20,16 +21,21 @@ from patchmill.pipeline.devices import device_name
 
 def record_of(kind: str, device: torch.device, subject: dict[str, object]) -> Path:
     """The file for a finding, which holds only for this kind of GPU, these libraries and this code."""
-    files = [*sorted(Path(__file__).parents[1].rglob("*.py")), Path(augment.__file__), Path(plane.__file__)]
     circumstances = {
         "gpu": device_name(device),
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
         "cudnn": torch.backends.cudnn.version(),  # type: ignore[no-untyped-call]
         "triton": [found.version for found in distributions(name="triton")],
-        "code": xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in files)),
+        "code": _digest_of_the_code(),
     }
     return cache_folder() / f"{kind}-{digest_of(circumstances | subject)}.json"
+
+
+@cache
+def _digest_of_the_code() -> str:
+    files = [*sorted(Path(__file__).parents[1].rglob("*.py")), Path(augment.__file__), Path(plane.__file__)]
+    return xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in files))
 
 
 def keep_builds_in(folder: Path, variable: str) -> Path:

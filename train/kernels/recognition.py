@@ -1,6 +1,6 @@
 """Whether a network is what the kernels compute: the same operators on the same values, in the same order.
 
-So an edit to a layer, a hook on one, or a subclass sends the network to the reference, and is never ignored.
+So an edit to a layer, a hook on one, or a subclass sends the network to eager PyTorch, and is never ignored.
 """
 
 import copy

@@ -14,7 +14,7 @@ class DescriptorNet(Network):
 
     `body` names a list of layers in `BODIES`, and `head` a way to pool in `HEADS`. `width` is the first layer's
     channel count, `channels` is 2 with a validity mask, and `size` is a patch's side, or its height and width.
-    `wrap` pads around the angle in place of zeros, so that a turn by a multiple of four rows changes nothing.
+    `wrap` pads around the angle in place of zeros, so that rotating by a multiple of four rows changes nothing.
     `blur_pool` replaces the strides.
     """
 

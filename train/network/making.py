@@ -18,9 +18,8 @@ def new_network(
     """For patches of this many `channels`. `own` is the user's function, or its name, as the user gave it."""
     channels, (height, width) = 1 if settings.masks == "ignore" else channels, shape
     if own is not None:
-        if ignored := [
-            flag(name) for name in (*DESIGN, "dropout") if getattr(settings, name) != getattr(Settings, name)
-        ]:
+        ignored = [flag(name) for name in (*DESIGN, "dropout") if getattr(settings, name) != getattr(Settings, name)]
+        if ignored:
             log.info(f"--network has its own design, so {', '.join(ignored)} do not apply to it")
         make, name = load("--network", own), f"--network {name_of(own)}"
         with blamed(name):

@@ -5,6 +5,7 @@ import os
 import pickle
 import textwrap
 import zipfile
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -18,12 +19,12 @@ from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.manifest import is_corpus
 from patchmill.train.network.base import Network
 from patchmill.train.network.making import new_network
+from patchmill.train.run.migration import migrated
 from patchmill.train.settings import Settings
 from patchmill.train.user_code import Function
 
 FORMAT = "patchmill-checkpoint"
-VERSION = 2
-"""Version 1 has fewer settings, and the defaults of the others behave as it did."""
+VERSION = 3
 
 LAST, PREVIOUS, BEST = "last.pt", "previous.pt", "best.pt"
 
@@ -38,8 +39,10 @@ class Checkpoint:
 
     step: int
     settings: Settings
+    presets: list[str] = field(default_factory=list)
+    """The names of those that the run began with."""
     corpus: dict[str, Any]
-    """Its `fingerprint`, `shape`, `channels`, counts and, from version 2, `radii`."""
+    """Its `fingerprint`, `shape`, `channels`, `log_polar`, `radii` and counts."""
     model: dict[str, Tensor]
     optimizer: dict[int, dict[str, Tensor]] = field(default_factory=dict)
     skipped_in_a_row: int = 0
@@ -76,7 +79,7 @@ class Checkpoint:
         if content.pop("checksum", None) != _checksum(content):  # torch itself loads a flipped bit without a word
             raise DamagedCheckpointError(f"{path} is damaged: it fails its checksum")
         del content["format"], content["version"]
-        return cls(settings=Settings(**content.pop("settings")), **content)
+        return cls(**migrated(content))
 
     @property
     def channels(self) -> int:
@@ -122,6 +125,12 @@ def _checksum(value: object) -> str:
             xxhash.xxh3_64_hexdigest(value.flatten().contiguous().view(torch.uint8).numpy().tobytes()),
         )
     return xxhash.xxh3_64_hexdigest(ascii(value).encode())
+
+
+def if_whole(path: Path) -> Checkpoint | None:
+    with suppress(FileNotFoundError, DamagedCheckpointError):
+        return Checkpoint.load(path)
+    return None
 
 
 def latest(run: Path) -> Checkpoint | None:

@@ -1,19 +1,39 @@
-"""Rank 0's writing during a run. A sync on a cluster's disk can take many steps, so training goes on meanwhile."""
+"""The one writer to a run's folder. A sync on a cluster's disk can take many steps, so training goes on meanwhile."""
 
+import json
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from patchmill.ingest.base.durable import atomic_write, write_atomically
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.corpus.manifest import is_corpus
+from patchmill.ingest.corpus.reading import Corpus
+from patchmill.ingest.corpus.runs import note_run
+from patchmill.train.job.lease import Lease
 from patchmill.train.job.watchdog import seconds_spent
-from patchmill.train.run.checkpoint import Checkpoint
-from patchmill.train.run.folder import RunFolder
-from patchmill.train.run.metrics import MetricsLog
+from patchmill.train.run.checkpoint import BEST, LAST, PREVIOUS, Checkpoint, if_whole
+from patchmill.train.run.folder import FORMAT, MANIFEST, RUN, SETTINGS, TIMING, VERSION, RunFolder
+from patchmill.train.run.metrics import METRICS, MetricsLog
+from patchmill.train.settings import Settings
 
 
 class Writer:
-    def __init__(self, run: RunFolder, step: int) -> None:
-        self.run, self.metrics, self.slowest_seconds = run, MetricsLog(run.path, step), 0.0
+    """It begins the run, or carries it on after `step`."""
+
+    def __init__(self, run: RunFolder, lease: Lease, settings: Settings, corpus: Corpus, step: int = 0) -> None:
+        self.path, self._lease = run.path, lease
+        self._refuse_a_foreign_folder()
+        about = {"format": FORMAT, "version": VERSION, "corpus": corpus.location}
+        lease.confirm()
+        write_atomically(self.path / RUN, json.dumps(about).encode() + b"\n")
+        write_atomically(self.path / SETTINGS, settings.to_toml().encode())
+        write_atomically(self.path / MANIFEST, corpus.manifest.to_bytes())
+        note_run(corpus.path, self.path, corpus.manifest)
+
+        self.metrics, self.slowest_seconds = MetricsLog(self.path, step), 0.0
         self._earlier_seconds = run.timing() if step else {}
+        self._last_is_whole = if_whole(self.path / LAST) is not None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="patchmill-checkpoints")
         self._written: Future[None] | None = None
 
@@ -24,18 +44,27 @@ class Writer:
 
     def save_best(self, checkpoint: Checkpoint) -> None:
         data = checkpoint.to_bytes()
-        self._in_background(lambda: self.run.save_best(data))
+
+        def save() -> None:
+            self._lease.confirm()
+            write_atomically(self.path / BEST, data)
+
+        self._in_background(save)
 
     def save_last(self, checkpoint: Checkpoint) -> None:
         self.metrics.flush()
-        data = checkpoint.to_bytes()
-        earlier = self._earlier_seconds
+        data, earlier = checkpoint.to_bytes(), self._earlier_seconds
         timing = earlier | {name: earlier.get(name, 0) + more for name, more in seconds_spent().items()}
 
         def save() -> None:
             self.metrics.sync()  # a checkpoint must never be ahead of the log
-            self.run.save_last(data)
-            self.run.save_timing(timing)
+            self._lease.confirm()
+            # A damaged last checkpoint must not push out the good previous one.
+            previous = self.path / PREVIOUS if self._last_is_whole else None
+            with atomic_write(self.path / LAST, keep_old_as=previous) as file:
+                file.write(data)
+            self._last_is_whole = True
+            write_atomically(self.path / TIMING, json.dumps(timing).encode() + b"\n")
 
         self._in_background(save)
 
@@ -57,3 +86,12 @@ class Writer:
 
         self.wait()
         self._written = self._thread.submit(timed)
+
+    def _refuse_a_foreign_folder(self) -> None:
+        if (self.path / RUN).exists() or (self.path / LAST).exists():
+            return
+        if is_corpus(self.path):
+            raise PatchmillError(f"{self.path} is a corpus; give the run a folder of its own with --out")
+        for file in self.path / SETTINGS, self.path / TIMING, self.path / METRICS:
+            if file.exists():
+                raise PatchmillError(f"{file} is not a run's, and would be overwritten; choose another --out")

@@ -12,9 +12,8 @@ from patchmill.pipeline import Batches
 from patchmill.pipeline.sampling.sampler import Sampler
 from patchmill.pipeline.stores import choice as store_choice
 from patchmill.pipeline.stores.budget import Footprint, shard_bytes
-from patchmill.pipeline.stores.choice import choose_store, open_store, resolve_window
+from patchmill.pipeline.stores.choice import Storage
 from patchmill.pipeline.stores.streamed import StreamedStore
-from patchmill.tools.bench.loader.streaming import measure_streaming
 
 SHAPE = {"identities": 4, "views": 2, "confusers": 4}
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -35,6 +34,11 @@ def free(monkeypatch):
     return sizes
 
 
+def choose_store(sampler, device, store="auto", window="auto", **wishes):
+    sampler = sampler if window == "auto" else sampler.with_window(window)
+    return Storage(device, store, **wishes).choose(sampler, window_is_open=window == "auto")
+
+
 def test_auto_streams_only_what_fits_nowhere_or_exceeds_the_budget(sampler, free, logged):
     size = shard_bytes(sampler)
     assert choose_store(sampler, GPU)[:2] == ("resident", None)
@@ -53,14 +57,14 @@ def test_auto_streams_only_what_fits_nowhere_or_exceeds_the_budget(sampler, free
 
 def test_a_window_chosen_by_free_memory_gets_a_warning(sampler, free, logged):
     free["cpu"] = shard_bytes(sampler) // 2
-    assert f"chose {resolve_window(sampler, CPU)} shards" in logged() and "of free memory" in logged()
+    assert f"chose {Storage(CPU).widest_window(sampler)} shards" in logged() and "of free memory" in logged()
 
 
 def test_the_buffers_fit_the_budget_and_grow_with_it(sampler, free):
     windows = []
     for memory in range(400_000, 3_000_000, 200_000):
-        windows.append(resolve_window(sampler, CPU, memory=memory))
-        with closing(open_store(sampler.with_window(windows[-1]), CPU, "auto", memory=memory)) as store:
+        windows.append(Storage(CPU, memory=memory).widest_window(sampler))
+        with closing(Storage(CPU, memory=memory).open(sampler.with_window(windows[-1]))) as store:
             buffers = sum(slot.buffer.nbytes for slots in store.window._slots for slot in slots)
         assert memory - 250_000 < buffers < memory
     assert windows == sorted(set(windows))
@@ -73,14 +77,14 @@ def test_ranks_on_a_node_share_its_budget(sampler, free):
 
 
 def test_a_recorded_window_is_kept_or_refused_but_never_changed(sampler, free):
-    window = resolve_window(sampler, CPU, memory="2MB")
+    window = Storage(CPU, memory="2MB").widest_window(sampler)
     assert choose_store(sampler, CPU, window=window)[:2] == ("mapped", window)
     assert choose_store(sampler, CPU, window=window, memory="3MB")[:2] == ("streamed", window)
     for recorded, named in (window, window), (None, "all"):
         with pytest.raises(
             PatchmillError, match=f"window of {named} of .* gives 1.0 MB. Raise --memory.*smaller --window"
         ):
-            open_store(sampler.with_window(recorded), CPU, "auto", memory="1MB")
+            Storage(CPU, memory="1MB").open(sampler.with_window(recorded))
     free["cpu"] = 10**6
     with pytest.raises(PatchmillError, match="Give the job more memory, use --store mapped"):
         choose_store(sampler, CPU, window=window)
@@ -89,9 +93,9 @@ def test_a_recorded_window_is_kept_or_refused_but_never_changed(sampler, free):
 
 def test_the_smallest_budget_gets_a_window_of_one(sampler, free):
     least = Footprint(sampler, CPU).least(1)
-    assert resolve_window(sampler, CPU, memory=least) == 1
+    assert Storage(CPU, memory=least).widest_window(sampler) == 1
     with pytest.raises(PatchmillError, match="smaller --shard-size"):
-        resolve_window(sampler, CPU, memory=least - 1)
+        Storage(CPU, memory=least - 1).widest_window(sampler)
 
 
 def test_streaming_with_room_for_everything_changes_no_batch(sampler, free):
@@ -123,16 +127,8 @@ def test_a_remote_corpus_too_large_for_the_cache_is_streamed(sampler, tmp_path, 
         url, settings = f"http://127.0.0.1:{server.server_port}", SHAPE | {"window": 3, "steps": 8, "device": "cpu"}
         try:
             with Batches(url, **settings) as remote:
-                assert isinstance(remote._feed.store, StreamedStore)
+                assert isinstance(remote._store, StreamedStore)
                 for ours, theirs in zip(remote, Batches(sampler.corpus, **settings), strict=True):
                     assert torch.equal(ours.patches, theirs.patches)
         finally:
             server.shutdown()
-
-
-@pytest.mark.slow
-def test_the_benchmark_streams_a_whole_epoch(sampler):
-    results = measure_streaming(sampler.corpus.path, **SHAPE, epochs=1, device="cpu")
-    assert results["budget_bytes"] == shard_bytes(sampler) // 10
-    for stage in "gathered", "decoded":
-        assert 0.9 < results[stage]["bytes_read"] / shard_bytes(sampler) < 1.2

@@ -1,9 +1,13 @@
+import ctypes
 import gc
 import itertools
+import mmap
 import os
 import threading
 from collections import Counter
 from contextlib import closing
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,11 +17,10 @@ from training import make_corpus
 
 from patchmill.ingest import Corpus, DamagedCorpusError, PatchmillError
 from patchmill.pipeline import Batches
-from patchmill.pipeline.batches import Feed
+from patchmill.pipeline.batches import stream_batches
 from patchmill.pipeline.sampling.sampler import Sampler
 from patchmill.pipeline.stores.shard_reading import ShardReader, new_buffer
 from patchmill.pipeline.stores.streamed import StreamedStore
-from patchmill.tools.bench.loader.streaming import cached_bytes
 
 SHAPE = {"identities": 5, "views": 3, "confusers": 24}
 CPU = torch.device("cpu")
@@ -44,7 +47,8 @@ def reads(monkeypatch):
 def feed_of(corpus, window=3, ahead=0, rows=slice(None), **changes):
     """With no room to spare, unless there is some for reading ahead."""
     sampler = Sampler(corpus, **SHAPE | changes, seed=0, window=window)
-    return Feed(sampler, StreamedStore(sampler, CPU, [dealer.span + ahead for dealer in sampler.dealers]), rows)
+    store = StreamedStore(sampler, CPU, [dealer.span + ahead for dealer in sampler.dealers])
+    return SimpleNamespace(sampler=sampler, store=store, stream=partial(stream_batches, sampler, store, rows=rows))
 
 
 def assert_same(found, wanted):
@@ -55,6 +59,15 @@ def assert_same(found, wanted):
 
 def mapped(corpus, window=3, **changes):
     return Batches(corpus, **SHAPE | changes, window=window, device="cpu", store="mapped")
+
+
+def cached_bytes(path):
+    """How much of a file is in the page cache."""
+    data = np.memmap(path, np.uint8, "r")
+    pages = np.zeros(-(-len(data) // mmap.PAGESIZE), np.uint8)
+    pointers = ctypes.c_void_p(data.ctypes.data), ctypes.c_size_t(len(data)), ctypes.c_void_p(pages.ctypes.data)
+    assert ctypes.CDLL(None).mincore(*pointers) == 0
+    return int((pages & 1).sum()) * mmap.PAGESIZE
 
 
 def our_threads():

@@ -28,7 +28,7 @@ PATCHES = {
     "torch": ["tensors.patch_torch", "runtime.patch_torch", "operators.watch_every_thread"],
     "triton": ["libraries.patch_triton"],
     "patchmill.pipeline.decoders.dali": ["libraries.patch_dali"],
-    "patchmill.train.loop": ["steps.watch_trainer"],
+    "patchmill.train.step": ["steps.watch_trainer"],
     "patchmill.train.recorder": ["steps.watch_recorder"],
 }
 """What to call with each module, once it has been imported."""

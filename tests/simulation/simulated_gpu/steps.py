@@ -33,7 +33,7 @@ def watch_recorder(module):
         drains, recorder.turns = thread.drains, getattr(recorder, "turns", 0) + 1
         thread.drains = [] if recorder.turns > 1 else None
         if drains and recorder.turns > 2:
-            fault(HOST_SYNC, f"step {outcome.step} leaves the GPU idle, by {drains[0]}")
+            fault(HOST_SYNC, f"step {recorder.step + 1} leaves the GPU idle, by {drains[0]}")
 
     def excused(method):
         def unwatched(*arguments):

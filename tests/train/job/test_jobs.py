@@ -6,18 +6,21 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import torch
 from training import TINY, make_corpus, metrics, patchmill, start_training, wait_for_step
 
-from patchmill.ingest import PatchmillError
+from patchmill.ingest import Corpus, PatchmillError
 from patchmill.ingest.base import allocation
 from patchmill.train.engine import start_device
 from patchmill.train.job import lease, lifeline
 from patchmill.train.job.launch import Launch, first_node
 from patchmill.train.run.checkpoint import Checkpoint
 from patchmill.train.run.folder import RunFolder
+from patchmill.train.run.writer import Writer
 from patchmill.train.settings import Placement, seconds_in
 
 ENDLESS = [*TINY, "--preset", "recipe", "--steps", 10**6, "--checkpoint-every", 10**6]
@@ -151,10 +154,15 @@ def test_a_dead_job_blocks_nobody_and_a_frozen_one_writes_no_more(corpus, tmp_pa
     monkeypatch.setattr(lease, "STALE_SECONDS", 0.1)
     assert patchmill("train", corpus, "--out", tmp_path, *TINY, "--steps", 1) == 0
     assert not list(tmp_path.glob(".*"))
-    with (run := RunFolder(tmp_path)).held():
+    last = Checkpoint.load(tmp_path / "last.pt")
+    with (
+        lease.leased(tmp_path) as held,
+        closing(Writer(RunFolder(tmp_path), held, last.settings, Corpus(corpus), last.step)) as writer,
+    ):
         (tmp_path / ".lease").unlink()
         other_node.take()
+        writer.save_last(replace(last, step=2))
         with pytest.raises(PatchmillError, match="on gpu07"):
-            run.save_last(b"")
+            writer.wait()
     assert json.loads((tmp_path / ".lease").read_text())["node"] == "gpu07"
     assert Checkpoint.load(tmp_path / "last.pt").step == 1

@@ -166,7 +166,7 @@ def test_torchruns_workers_share_the_cores_unless_the_user_says_otherwise(tmp_pa
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no usable GPU")
 def test_a_job_that_cannot_use_its_gpu_ends_and_never_trains_on_the_cpu(submit, tmp_path):
-    flags = make_corpus(tmp_path).path, "--out", tmp_path / "run", "--preset", "cpu", "--steps", 1
+    flags = make_corpus(tmp_path).path, "--out", tmp_path / "run", "--width", 8, "--steps", 1
     job = submit(*flags, options=["--ntasks-per-node=1"])
     assert job.ending() == ("FAILED", 2, 0) and "--device cuda needs a GPU" in job.log()
     assert not (tmp_path / "run").exists()

@@ -75,9 +75,9 @@ def test_the_run_reuses_the_program_that_its_trial_compiled_and_checked(tmp_path
     """As on a GPU, but for the device, and with the clock's verdict given."""
     prelude = """
 from patchmill.train import race, start
-def compiled_once_it_has_passed(net, loss, settings, placement, device, *_):
+def compiled_once_it_has_passed(net, settings, placement, device, *_):
     assert race.Race(net, settings, placement, device).time("compiled")
-    return race.make_plan(net, loss, settings, race.replace(placement, kernels="compiled"), device)
+    return race.make_plan(net, settings, race.replace(placement, kernels="compiled"), device)
 start.quickest_plan = compiled_once_it_has_passed
 """
     flags = "--preset", "tiny", "--identities", 16, "--views", 3, "--steps", 3, *ON_CPU, "--precision", "bf16"

@@ -116,7 +116,7 @@ def test_a_check_that_dies_falls_back_loudly(train_with_triton_that, tmp_path, m
     if "finish" in told:
         monkeypatch.setattr(self_check, "SECONDS", 1)
     assert train_with_triton_that(source) == 0
-    assert f"FALLING BACK to the reference network, which is several times slower: its check {told}" in (
+    assert f"FALLING BACK to eager PyTorch, which is several times slower: its check {told}" in (
         capsys.readouterr().err
     )
     assert metrics(tmp_path / "run")[0]["loss"] > 0 and not list(tmp_path.glob("cache/self-check-*"))

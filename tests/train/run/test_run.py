@@ -27,7 +27,7 @@ def test_a_run_learns_and_leaves_its_record(corpus, tmp_path, capsys):
     )
     said = capsys.readouterr()
     assert "holds out 6 of the 60 identities in train (1 whole board)" in said.err
-    assert "running the reference network in fp32" in said.err and "the fast path needs a GPU" in said.err
+    assert "running eager PyTorch in fp32" in said.err and "the fast path needs a GPU" in said.err
     phases = re.findall(r"\] (.*) \.\.\.", said.err)
     assert len(phases) >= 6 and all(re.search(rf"{phase} took \d+\.\d s", said.err) for phase in phases)
     assert said.out.startswith(f"{tmp_path}: 108 steps; best validation FPR95")
@@ -54,10 +54,10 @@ def test_a_run_learns_and_leaves_its_record(corpus, tmp_path, capsys):
 
 def test_flags_override_the_config_which_overrides_the_preset(corpus, tmp_path):
     (tmp_path / "a.toml").write_text("width = 2\nsteps = 9\nlearning-rate = 1\ndevice = 'cpu'")
-    given = "--preset", "cpu", "--config", tmp_path / "a.toml", "--epochs", 1
+    given = "--preset", "small", "--config", tmp_path / "a.toml", "--epochs", 1
     assert patchmill("train", corpus, "--out", tmp_path / "run", *given) == 0
     settings = Checkpoint.load(tmp_path / "run/last.pt").settings
-    assert (settings.identities, settings.width, settings.learning_rate, settings.steps) == (48, 2, 1, 2)
+    assert (settings.views, settings.width, settings.learning_rate, settings.steps) == (2, 2, 1, 1)
     assert patchmill("train", corpus, "--out", tmp_path / "run", "--config", tmp_path / "run/settings.toml") == 0
 
 

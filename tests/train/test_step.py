@@ -4,14 +4,16 @@ from dataclasses import replace
 
 import pytest
 import torch
-from training import same_tensors, trainer_for
+from training import same_tensors
 
 from patchmill.pipeline import Batch
 from patchmill.train import DescriptorNet, supcon_loss
 from patchmill.train.engine import Engine
 from patchmill.train.memory import GIB, Footprint, MemoryEstimate
 from patchmill.train.settings import Settings
+from patchmill.train.step import Trainer
 
+SKIPPED = 2
 SETTINGS = Settings(identities=3, views=2, confusers=2, steps=4)
 
 
@@ -26,7 +28,7 @@ def test_steps_are_the_textbook_loops(optimizer):
     torch.manual_seed(0)
     cpu, net = torch.device("cpu"), DescriptorNet(width=2, size=16, dropout=0).double()
     plain = copy.deepcopy(net)
-    trainer = trainer_for(Engine(net, cpu, torch.float64, False), replace(SETTINGS, optimizer=optimizer))
+    trainer = Trainer(Engine(net, cpu, torch.float64, False), replace(SETTINGS, optimizer=optimizer))
     kind, options = {"adamw": (torch.optim.AdamW, {}), "sgd": (torch.optim.SGD, {"momentum": 0.9})}[optimizer]
     textbook = kind(plain.parameters(), lr=1e-3, weight_decay=1e-4, **options)
     schedule = torch.optim.lr_scheduler.LinearLR(textbook, 1, 0, 4)
@@ -34,7 +36,7 @@ def test_steps_are_the_textbook_loops(optimizer):
         loss = supcon_loss(plain(batch(step, cpu).patches.double()), batch(step, cpu).labels)
         loss.backward()
         textbook.step(), textbook.zero_grad(), schedule.step()
-        assert trainer.step(batch(step, cpu)).read()[0] == pytest.approx(loss.item(), 1e-4)
+        assert trainer.step(batch(step, cpu))[0].item() == pytest.approx(loss.item(), 1e-4)
     torch.testing.assert_close(net.state_dict(), plain.state_dict(), atol=1e-8, rtol=1e-8)
 
 
@@ -47,17 +49,17 @@ def test_a_step_that_is_not_finite_leaves_no_trace(device, optimizer, fault, bad
     def weights(with_bad_step):
         torch.manual_seed(0)
         net = DescriptorNet(width=32 if gpu else 2, size=side).to(device)
-        trainer = trainer_for(
+        trainer = Trainer(
             Engine(net, device, torch.bfloat16 if gpu else torch.float32, gpu), replace(SETTINGS, optimizer=optimizer)
         )
         for step in range(3):
             if step != bad_step:
-                assert trainer.step(batch(step, device, side)).read() is not None
+                assert not trainer.step(batch(step, device, side))[SKIPPED].item()
             elif with_bad_step:
                 bad = batch(step, device, side)
                 bad.patches[3, 0, 0, 0] = torch.nan if fault == "loss" else 0
                 with net.body[2].conv.weight.register_hook(lambda g: g * (torch.inf if fault == "gradient" else 1)):
-                    assert trainer.step(bad).read() is None
+                    assert trainer.step(bad)[SKIPPED].item()
         return net.state_dict()
 
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):

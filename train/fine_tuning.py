@@ -1,20 +1,21 @@
-"""Starting from another run's model: its weights and statistics, with a fresh optimiser and schedule."""
+"""A run's first weights: drawn from its seed, or taken with their statistics from the model of `--init`."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
+from patchmill.ingest.corpus.reading import Corpus
+from patchmill.pipeline.sampling import chance
 from patchmill.train.network.base import Network
 from patchmill.train.network.descriptor_net import DescriptorNet
+from patchmill.train.network.making import check_size, new_network
 from patchmill.train.run.checkpoint import choose
-from patchmill.train.run.folder import SETTINGS, RunFolder
-from patchmill.train.settings import DESIGN, Settings, flag, layered
+from patchmill.train.settings import DESIGN, Settings, flag
+from patchmill.train.user_code import Function
 
 WEIGHTLESS = "wrap", "blur_pool"
 """These change what a network computes, and leave its weights the same shape."""
@@ -23,31 +24,39 @@ OWN = "init", "epochs", "steps", "seed", "window", "validation_patches"
 FIRST_WEIGHT, FIRST_MEAN = "body.0.conv.weight", "body.0.norm.running_mean"
 
 
-def inheriting(layers: Sequence[Mapping[str, Any]], out: Path) -> Settings:
-    """The settings that `layers` give, with the network of `--init` where they are silent."""
-    settings, _ = layered(*layers)
-    if settings.init is None:
-        return settings
-    init = Path(settings.init)
-    begun = not init.exists() and (out / SETTINGS).is_file()  # such a run resumes even if `init` has since gone
-    theirs = asdict(RunFolder(out).settings() if begun else choose(init, "best").settings)
-    return layered({name: theirs[name] for name in (*DESIGN, "masks")}, *layers)[0]
+def first_network(settings: Settings, corpus: Corpus, own: str | Function | None = None) -> Network:
+    if own is None:
+        check_size(settings, corpus.channels, corpus.shape)
+    torch.manual_seed(chance.key(settings.seed, "weights"))
+    net = new_network(settings, corpus.channels, corpus.shape, own)
+    if not any(parameter.requires_grad for parameter in net.parameters()):
+        raise PatchmillError(f"--network {settings.network} has no weights to train")
+    if settings.init is not None:
+        _start_from(Path(settings.init), net, settings)
+    return net
 
 
-def start_from(init: Path, net: Network, settings: Settings) -> None:
+def _start_from(init: Path, net: Network, settings: Settings) -> None:
     checkpoint = choose(init, "best")
     theirs, ours = asdict(checkpoint.settings), asdict(settings)
     if (theirs["network"] is None) != (ours["network"] is None):
         remedy = "leave out --network" if ours["network"] else f"give --network, which was {theirs['network']!r} for it"
         raise PatchmillError(f"--init {init} has another kind of network than this run; {remedy}")
-    for what, old, new in [
-        *((flag(name), theirs[name], ours[name]) for name in DESIGN if name not in WEIGHTLESS and not ours["network"]),
-        ("patches of", "{}x{}".format(*checkpoint.corpus["shape"]), "{}x{}".format(*net.size)),
-        *[("a channel count of", checkpoint.channels, net.channels)] * (not isinstance(net, DescriptorNet)),
-    ]:
-        if old != new:
-            remedy = f"add {what} {old}, which overrides a preset's" if what[0] == "-" else "use a corpus like its own"
-            raise PatchmillError(f"--init {init} has {what} {old}, but this run has {new}; {remedy}")
+    for name in () if settings.network else DESIGN:
+        if name not in WEIGHTLESS and theirs[name] != ours[name]:
+            theirs_as_flag = f"{flag(name)} {theirs[name]}"
+            raise PatchmillError(
+                f"--init {init} has {theirs_as_flag}, but this run has {ours[name]}; "
+                f"add {theirs_as_flag}, which overrides a preset's"
+            )
+    old, new = ("{}x{}".format(*shape) for shape in (checkpoint.corpus["shape"], net.size))
+    if old != new:
+        raise PatchmillError(f"--init {init} has patches of {old}, but this run has {new}; use a corpus like its own")
+    if checkpoint.channels != net.channels and not isinstance(net, DescriptorNet):
+        raise PatchmillError(
+            f"--init {init} has a channel count of {checkpoint.channels}, but this run has {net.channels}; "
+            "use a corpus like its own"
+        )
     if checkpoint.channels != net.channels:
         checkpoint = replace(checkpoint, model=_with_other_channels(checkpoint.model, net.channels))
     checkpoint.fill(net)

@@ -1,0 +1,53 @@
+"""What older formats of a run did not store, as their releases behaved. Nothing here follows today's defaults."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from patchmill.train.settings import Settings
+
+UNSTORED: dict[str, Any] = {
+    "window": None,
+    "augment": "none",
+    "max_rotation": None,
+    "init": None,
+    "masks": "use",
+    "network": None,
+    "body": "recipe",
+    "wrap": False,
+    "blur_pool": False,
+    "head": "max",
+    "descriptor_length": 128,
+    "loss": "supcon",
+    "validation_patches": None,
+}
+"""Each setting that format 1 lacks, with the value that runs had before it existed."""
+
+MARKS_OF_PRESETS = {
+    "recipe": ("head", "max"),
+    "tiny": ("body", "tiny"),
+    "compact": ("body", "light"),
+    "precise": ("body", "deep"),
+    "blobboards": ("head", "fourier"),
+    "cartesian": ("head", "grid"),
+    "small": ("views", 2),
+}
+"""Formats 1 and 2 do not name their presets, so each is told by a setting that it gave."""
+
+
+def stored_settings(stored: Mapping[str, Any]) -> Settings:
+    """The settings of a checkpoint or a `settings.toml` of any format."""
+    values = UNSTORED | dict(stored)
+    if values["validation_patches"] is None:
+        batch = values["identities"] * values["views"] + values["confusers"]
+        values["validation_patches"] = min(8192, max(64, 3 * batch))
+    if values["head"] == "upright" and values["max_rotation"] is None:
+        values["max_rotation"] = 6.0
+    return Settings.among(values)
+
+
+def migrated(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """The content of a checkpoint of any format, as today's."""
+    settings = stored_settings(checkpoint["settings"])
+    presets = [preset for preset, (name, value) in MARKS_OF_PRESETS.items() if getattr(settings, name) == value]
+    corpus = {"radii": None} | checkpoint["corpus"]
+    return {"presets": presets, **checkpoint, "settings": settings, "corpus": corpus}

@@ -1,0 +1,102 @@
+"""From what a user asks for to the settings of a run. A run that has begun resumes with those that it stored."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from operator import eq
+from pathlib import Path
+from typing import Any
+
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.progress import log
+from patchmill.ingest.corpus.reading import Corpus
+from patchmill.pipeline.sampling.sampler import Sampler
+from patchmill.train.evaluate.holdout import training_sampler
+from patchmill.train.run.checkpoint import Checkpoint, choose
+from patchmill.train.settings import DESIGN, PRESETS, UPRIGHT_ROTATION, Settings, flag, merged
+from patchmill.train.user_code import name_of, same_name
+
+CODE = "network", "loss"
+"""These settings may name a user's function, or be one."""
+
+
+def settle(
+    presets: Sequence[str], given: Mapping[str, Any], corpus: Corpus, stored: Checkpoint | None = None
+) -> tuple[Settings, Sampler]:
+    """The settings, with the batch that this corpus can fill and the run's length in steps; and their sampler.
+
+    `given` are the flags over the config file. `stored` is the checkpoint of the run that is to resume.
+    """
+    given = {**given, **{name: name_of(given[name]) for name in CODE if given.get(name)}}
+    if stored and set(presets) <= set(stored.presets):  # whatever those presets have since become
+        values = merged(asdict(stored.settings), given)
+    else:
+        values = merged(_inherited(given.get("init"), stored), *(PRESETS[name] for name in presets), given)
+    for name in CODE:
+        if ":" in str(values.get(name)) and name not in given:
+            raise PatchmillError(
+                f"this run has a user's own {name}, and a checkpoint never runs code; give {flag(name)} again, or "
+                f"{name}= in Python. It was {values[name]!r}"
+            )
+    if values.get("head") == "upright" and values.get("max_rotation") is None:
+        values["max_rotation"] = UPRIGHT_ROTATION
+    wanted = Settings.among(values)
+    _warn_of_geometry(wanted, corpus)
+
+    sampler = training_sampler(corpus, wanted)
+    steps = wanted.steps or wanted.epochs * sampler.steps_per_epoch
+    return replace(wanted, identities=sampler.identities, confusers=sampler.confusers, steps=steps), sampler
+
+
+def _inherited(init: str | None, stored: Checkpoint | None) -> dict[str, Any]:
+    """What holds where presets and flags are silent: the window that a run chose, and the network of `--init`."""
+    values = {"window": stored.settings.window} if stored else {}
+    if init is None:
+        return values
+    origin = stored or choose(Path(init), "best")
+    return values | {name: getattr(origin.settings, name) for name in (*DESIGN, "masks")}
+
+
+def _warn_of_geometry(settings: Settings, corpus: Corpus) -> None:
+    if (settings.wrap or settings.augment.startswith("log-polar")) and not corpus.log_polar:
+        log.warning("these settings are for log-polar patches, but the corpus's are Cartesian; see --preset cartesian")
+    if (settings.head == "grid" or settings.augment == "cartesian") and corpus.log_polar:
+        log.warning("these settings are for Cartesian patches, but the corpus is marked log-polar by its --geometry")
+
+
+def check_resumes(out: Path, stored: Checkpoint, settings: Settings, corpus: Corpus, extend: bool) -> None:
+    """Refuse another corpus, or settings that differ from the stored ones in more than `--extend` allows."""
+    old = stored.settings
+    if extend and settings.steps == old.steps and settings.epochs > old.epochs:
+        raise PatchmillError(
+            f"--steps {settings.steps} overrides --epochs, so the run would be no longer; raise --steps"
+        )
+    extends = extend and settings.last_step > old.last_step
+    differences = _differences(old, settings, ignored=("steps", "epochs") if extends else ())
+    if stored.corpus["fingerprint"] != corpus.fingerprint:
+        now = corpus.manifest.counts() | {"fingerprint": corpus.fingerprint}
+        differences = [f"its corpus had {_summary(stored.corpus)}, but {corpus.path} has {_summary(now)}"]
+    if differences:
+        longer = "" if extends or settings.steps == old.steps else "; --extend lets a run go on to more steps"
+        raise PatchmillError(
+            f"{out} holds another run: {'; '.join(differences)}. "
+            f"To resume it, give its corpus and leave its settings out. To start afresh, give another --out{longer}"
+        )
+    if extends:
+        log.info(
+            f"extending the run from {old.steps:,} to {settings.steps:,} steps: the learning rate goes on from "
+            f"{settings.learning_rate_at(stored.step):.3g}, where a run of that length would be, and falls to 0"
+        )
+
+
+def _differences(old: Settings, new: Settings, ignored: Sequence[str]) -> list[str]:
+    found = []
+    for name, was in asdict(old).items():
+        now, same = getattr(new, name), same_name if name in CODE else eq
+        if name not in ignored and not same(was, now):
+            was, now = ("not given" if value is None else value for value in (was, now))
+            found.append(f"{flag(name)} was {was} and is now {now}")
+    return found
+
+
+def _summary(facts: Mapping[str, Any]) -> str:
+    return f"{facts['patches']:,} patches of {facts['identities']:,} identities, fingerprint {facts['fingerprint']}"
