@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.base.page_cache import done_reading
 from patchmill.ingest.sources.arrays.tree import ReadError, Slicer, Storage, along, entries_within
-from patchmill.ingest.sources.hdf5.btree import Places, btree_of, chunk_places
+from patchmill.ingest.sources.hdf5.btree import Places, chunk_places
 from patchmill.ingest.sources.hdf5.chunks import DEFLATE, SHUFFLE, filters_of
-from patchmill.ingest.sources.hdf5.objects import OpenFile
+from patchmill.ingest.sources.hdf5.headers import RawFile, raw_file
 from patchmill.ingest.sources.hdf5.routes import Route, Sliced
 from patchmill.ingest.sources.hdf5.types import memory_type
 from patchmill.ingest.sources.hdf5.values import Dataset
@@ -36,29 +36,28 @@ class Deflated(Sliced):
     chunk: tuple[int, ...]
     shuffled: bool
     base: int
-    btree: int
+    header: int
 
     def for_threads(self, axis: int) -> Storage | None:
         if self.chunk[axis] > entries_within(self.shape, self.dtype, axis):  # each would hold more than a block
             return None
-        with self.path.open("rb") as file:
-            places = chunk_places(file, self.base, self.btree, self.shape, self.chunk)
-        return _Located(self, places) if places["size"].all() else None
+        with raw_file(self.path, self.base) as raw:
+            places = chunk_places(raw, self.header, self.shape, self.chunk)
+        return None if places is None else _Located(self, places)
 
 
-def deflated(file: OpenFile, route: Route, dataset: Dataset) -> Deflated | None:
-    """None for an array that only HDF5 can decode."""
-    if dataset.view is not None or dataset.dtype.hasobject or dataset.dtype.shape:
-        return None
+def sliced(raw: RawFile, route: Route, dataset: Dataset) -> Sliced:
+    """Storage that reads through HDF5, and offers itself to threads if it can."""
+    path, shape, dtype = raw.path, dataset.shape, dataset.dtype
+    if dataset.view is not None:
+        return Sliced(path, route, shape, dtype, None)
     settings = dataset.id.get_create_plist()
     filters = filters_of(settings)
-    if filters not in ([DEFLATE], [SHUFFLE, DEFLATE]) or dataset.id.get_type() != memory_type(dataset.dtype):
-        return None
-    btree = btree_of(file.heaps.file, file.base, h5o.get_info(dataset.id).addr)
-    if btree is None:
-        return None
-    shuffled = SHUFFLE in filters
-    return Deflated(file.path, route, dataset.shape, dataset.dtype, settings.get_chunk(), shuffled, file.base, btree)
+    chunk = settings.get_chunk() if filters else None
+    as_in_memory = not dtype.hasobject and not dtype.shape and dataset.id.get_type() == memory_type(dtype)
+    if chunk and as_in_memory and filters in ([DEFLATE], [SHUFFLE, DEFLATE]):
+        return Deflated(path, route, shape, dtype, chunk, SHUFFLE in filters, raw.base, h5o.get_info(dataset.id).addr)
+    return Sliced(path, route, shape, dtype, chunk)
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +79,8 @@ class _Located:
         chunk, dtype = self.array.chunk, self.array.dtype
         first, skipped = divmod(start, chunk[axis])
         places = self.places[along(axis, first, math.ceil(stop / chunk[axis]))]
-        raw = _chunks(file, places.ravel(), math.prod(chunk) * dtype.itemsize)
+        size = math.prod(chunk) * dtype.itemsize
+        raw = _inflated(_stored(file, places.ravel(), size), size)
         done_reading(file, int(places["offset"].min()), int(places["size"].sum()))
         if self.array.shuffled:
             planes = raw.reshape(places.size, dtype.itemsize, -1).swapaxes(0, 1)
@@ -92,35 +92,32 @@ class _Located:
         return values[tuple(wanted)]
 
 
-def _chunks(file: BinaryIO, places: Places, size: int) -> NDArray[np.uint8]:
-    """Inflated to `size` bytes each, one after another."""
-    raw = np.empty(len(places) * size, np.uint8)
-    into = raw.data
-    for number, packed in _stored(file, places, longest=2 * size + GAP_BYTES):
-        # A small chunk that shrinks this far is a mask or a blank, and those recur.
-        recurs = 64 * len(packed) < size <= REMEMBERED_BYTES
-        chunk = _remembered(bytes(packed), size) if recurs else _inflated(packed, size)
-        into[number * size : (number + 1) * size] = chunk
-    return raw
-
-
-def _stored(file: BinaryIO, places: Places, longest: int) -> Iterator[tuple[int, memoryview]]:
-    """Each chunk's number and bytes, in the file's order. A damaged index may give a chunk any length."""
+def _stored(file: BinaryIO, places: Places, size: int) -> list[memoryview]:
+    """Each chunk's bytes. They are read in the file's order, neighbours together."""
     order = np.argsort(places["offset"])
     starts = places["offset"][order]
-    stops = starts + np.minimum(places["size"][order], longest)
+    stops = starts + np.minimum(places["size"][order], 2 * size + GAP_BYTES)  # a damaged index may give any length
     gaps = np.flatnonzero(starts[1:] - stops[:-1] > GAP_BYTES) + 1
-    for run in np.split(np.stack([order, starts, stops], 1), gaps):
-        first, last = int(run[0, 1]), int(run[:, 2].max())
+    chunks: list[memoryview] = []
+    for run in np.split(np.stack([starts, stops], 1), gaps):
+        first, last = int(run[0, 0]), int(run[:, 1].max())
         try:
             data = memoryview(os.pread(file.fileno(), last - first, first))
         except (OSError, ValueError, OverflowError) as error:
             raise ReadError(str(error)) from error
-        for number, start, stop in run.tolist():
-            yield number, data[start - first : stop - first]
+        chunks += [data[start:stop] for start, stop in (run - first).tolist()]
+    return [chunks[rank] for rank in np.argsort(order).tolist()]
 
 
-def _inflated(packed: bytes | memoryview, size: int) -> bytearray:
+def _inflated(chunks: list[memoryview], size: int) -> NDArray[np.uint8]:
+    """`size` bytes from each chunk, one after another."""
+    # A small chunk that shrinks this far is a mask or a blank, and those recur.
+    recurring = size // 64 if size <= REMEMBERED_BYTES else 0
+    parts = [_remembered(bytes(chunk), size) if len(chunk) < recurring else _inflate(chunk, size) for chunk in chunks]
+    return np.frombuffer(b"".join(parts), np.uint8)
+
+
+def _inflate(packed: bytes | memoryview, size: int) -> bytes:
     import deflate  # only here, so that all else works without it
 
     try:
@@ -129,10 +126,10 @@ def _inflated(packed: bytes | memoryview, size: int) -> bytearray:
         raise ReadError("its compressed chunk is damaged or cut off") from error
     if len(chunk) != size:
         raise ReadError(f"its chunk holds {len(chunk):,} bytes, and not {size:,}")
-    return chunk
+    return bytes(chunk)  # `join` releases the GIL for bytes, but not for bytearrays
 
 
-_remembered = lru_cache(maxsize=128)(_inflated)
+_remembered = lru_cache(maxsize=128)(_inflate)
 
 
 def _joined(chunks: NDArray[Any]) -> NDArray[Any]:

@@ -1,54 +1,75 @@
-"""The messages in an object's header, for the few facts that HDF5 will not give."""
+"""An HDF5 file's own bytes and object headers, for the few facts that HDF5 will not give."""
 
-import io
+import os
 import struct
 from collections.abc import Iterator
-from typing import BinaryIO
-
-from patchmill.ingest.sources.arrays.tree import ReadError
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
 DATASPACE, DATATYPE, LAYOUT, FILTERS, ATTRIBUTE, _CONTINUATION = 1, 3, 8, 11, 12, 16
 
 _MAX_HEADER_BYTES = 2**20
-_PREFIX = struct.Struct("<B7xI4x")
-_MESSAGE = struct.Struct("<HH4x")
 
 
-def take_number(stream: BinaryIO, size: int) -> int:
-    raw = stream.read(size)
-    if len(raw) < size:
-        raise ReadError("its header is damaged")
-    return int.from_bytes(raw, "little")
+class Message(NamedTuple):
+    kind: int
+    flags: int
+    body: bytes
 
 
-def version_1_messages(file: BinaryIO, base: int, address: int, wanted: int) -> Iterator[bytes]:
-    """The bodies of one kind, in a header as h5py writes them. HDF5 has opened the object, so the header is sound."""
-    file.seek(base + address)
-    version, size = _PREFIX.unpack(file.read(_PREFIX.size))
-    blocks = [(address + _PREFIX.size, size)] if version == 1 else []
-    for start, size in blocks:
-        file.seek(base + start)
-        block, at = file.read(size), 0
-        while at + _MESSAGE.size <= len(block):
-            kind, length = _MESSAGE.unpack_from(block, at)
-            at += _MESSAGE.size + length
-            if kind == _CONTINUATION:
-                blocks.append(struct.unpack_from("<QQ", block, at - length))
-            elif kind == wanted:
-                yield block[at - length : at]
+@dataclass(frozen=True)
+class RawFile:
+    path: Path
+    descriptor: int
+    size: int
+    base: int
+    """The size of the user block. HDF5's addresses count from its end."""
+
+    def read(self, address: int, size: int) -> bytes:
+        return os.pread(self.descriptor, size, self.base + address)
+
+    def messages(self, address: int) -> Iterator[Message]:
+        """The messages in the object header at an address. JLD2 writes version 2, and h5py by default version 1."""
+        prefix = self.read(address, 34)
+        if prefix.startswith(b"OHDR\x02"):
+            flags, start = prefix[5], 6
+            if flags & 0x20:  # times
+                start += 16
+            if flags & 0x10:  # attribute thresholds
+                start += 4
+            end = start + (1 << (flags & 3))
+            blocks = [(address + end, number(prefix[start:end]))]
+            head = struct.Struct("<BHB2x" if flags & 0x04 else "<BHB")
+            margin = 4  # a further block has a signature and a checksum
+        elif prefix.startswith(b"\x01"):
+            blocks, head, margin = [(address + 16, number(prefix[8:12]))], struct.Struct("<HHB3x"), 0
+        else:
+            return
+        for start, size in blocks:
+            block, at = self.read(start, min(size, _MAX_HEADER_BYTES)), 0
+            while at + head.size <= len(block):
+                kind, length, flags = head.unpack_from(block, at)
+                at += head.size + length
+                body = block[at - length : at]
+                if kind != _CONTINUATION:
+                    yield Message(kind, flags, body)
+                    continue
+                further = number(body[:8]) + margin, number(body[8:16]) - 2 * margin
+                if further not in blocks:
+                    blocks.append(further)
+
+    def message(self, address: int, kind: int) -> bytes:
+        """The body of the first message of a kind, which is empty if there is none."""
+        return next((message.body for message in self.messages(address) if message.kind == kind), b"")
 
 
-def version_2_messages(file: BinaryIO, offset: int) -> dict[int, tuple[int, bytes]]:
-    """The flags and body of each message in a header of the only kind that JLD2 writes."""
-    file.seek(offset)
-    if file.read(5) != b"OHDR\x02":
-        return {}
-    flags = take_number(file, 1)
-    file.read(16 * bool(flags & 0x20) + 4 * bool(flags & 0x10))  # times, attribute thresholds
-    size = min(take_number(file, 1 << (flags & 3)), _MAX_HEADER_BYTES)
-    header, messages = io.BytesIO(file.read(size)), {}
-    while header.tell() + 4 <= size:
-        kind, length, message_flags = take_number(header, 1), take_number(header, 2), take_number(header, 1)
-        header.read(2 * bool(flags & 0x04))  # creation order
-        messages[kind] = (message_flags, header.read(length))
-    return messages
+@contextmanager
+def raw_file(path: Path, base: int) -> Iterator[RawFile]:
+    with path.open("rb", buffering=0) as file:
+        yield RawFile(path, file.fileno(), file.seek(0, os.SEEK_END), base)
+
+
+def number(field: bytes) -> int:
+    return int.from_bytes(field, "little")

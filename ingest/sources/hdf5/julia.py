@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,20 +25,19 @@ from patchmill.ingest.sources.arrays.tree import (
     is_pixel_type,
     leaves,
 )
-from patchmill.ingest.sources.hdf5.chunks import compact_value
+from patchmill.ingest.sources.hdf5.headers import LAYOUT
+from patchmill.ingest.sources.hdf5.objects import OpenFile
 from patchmill.ingest.sources.hdf5.types import julia_name
 from patchmill.ingest.sources.hdf5.values import Dataset, Index, Scalar, Value, View, fields_of, held, is_nothing
 from patchmill.ingest.sources.tables.columns import PATCHES, is_named
 
-if TYPE_CHECKING:
-    from patchmill.ingest.sources.hdf5.objects import OpenFile
-
 _PLAIN = {"Core.NamedTuple", "Core.Tuple", "Tuple", "NTuple", "Core.Pair", "Base.Pair", "Base.UUID"}
 
 
-def shown(file: "OpenFile", value: Value) -> Value:
+def shown(file: OpenFile, value: Value) -> Value:
     """What a wrapper that we know stands for. Any other value is itself."""
-    if not isinstance(value, Scalar) or not (fields := fields_of(value)):
+    fields = fields_of(value)
+    if not isinstance(value, Scalar) or not fields:
         return value
     name = "Base.BitArray" if fields == ("chunks", "len", "dims") else julia_name(value.value.dtype)
     if name not in _WRAPPERS:
@@ -82,14 +81,14 @@ class _UnusualError(Exception):
     """A known wrapper in a form that is not read."""
 
 
-def _parent(file: "OpenFile", struct: Scalar) -> View:
+def _parent(file: OpenFile, struct: Scalar) -> View:
     parent = file.member(struct, "parent")
     if not isinstance(parent, Dataset):
         raise _UnusualError(f"of a {julia_name(parent.value.dtype)}" if isinstance(parent, Scalar) else "of a group")
     return View.of(parent)
 
 
-def _sub_array(file: "OpenFile", struct: Scalar) -> Value:
+def _sub_array(file: OpenFile, struct: Scalar) -> Value:
     parent, given = _parent(file, struct), file.member(struct, "indices")
     indices = [_index(file, file.member(given, name)) for name in reversed(fields_of(given))]
     if len(indices) != (1 if parent.gathered else len(parent.kept)) or all(isinstance(i, int) for i in indices):
@@ -97,31 +96,32 @@ def _sub_array(file: "OpenFile", struct: Scalar) -> Value:
     return parent.indexed(indices).dataset()
 
 
-def _index(file: "OpenFile", index: Value) -> Index:
+def _index(file: OpenFile, index: Value) -> Index:
     if is_nothing(index):
         return range(0)
     if isinstance(index, Scalar) and isinstance(index.value, np.integer):
         return int(index.value) - 1
     if isinstance(index, Dataset) and len(index.shape) == 1 and index.dtype.kind in "iu":
-        return file.read(index, 0, index.shape[0]).astype(np.int64) - 1
+        return file.datasets.whole(index).astype(np.int64) - 1
     raise _UnusualError("with an index that is not a number, a range or a vector of integers")
 
 
-def _permuted(file: "OpenFile", struct: Scalar) -> Value:
+def _permuted(file: OpenFile, struct: Scalar) -> Value:
     """The order is nowhere but in the type: PermutedDimsArray{T, N, order, inverse, Parent}."""
     parent, parameters = _parent(file, struct), file.types.parameters(struct.value.dtype)
-    stored = b"".join(compact_value(file.heaps.file, file.base + address) for address in parameters[2:3])
-    return parent.transposed((len(parent.kept) - np.frombuffer(stored, "<i8")[::-1]).tolist()).dataset()
+    layout = file.raw.message(parameters[2], LAYOUT) if len(parameters) > 2 else b""
+    order = np.frombuffer(layout[4:], "<i8")  # so small a value lies in the message itself
+    return parent.transposed((len(parent.kept) - order[::-1]).tolist()).dataset()
 
 
-def _transpose(file: "OpenFile", struct: Scalar) -> Value:
+def _transpose(file: OpenFile, struct: Scalar) -> Value:
     parent = _parent(file, struct)
     if not is_pixel_type(parent.base.dtype) or parent.gathered:  # Julia would transpose each element too
         raise _UnusualError("of something other than numbers")
     return parent.transposed(range(len(parent.kept))[::-1]).dataset()
 
 
-def _slices(file: "OpenFile", struct: Scalar) -> Value:
+def _slices(file: OpenFile, struct: Scalar) -> Value:
     """What `eachslice` returns. A colon takes no room, so `slicemap` has a field for each sliced axis only."""
     parent, sliced = _parent(file, struct), fields_of(file.member(struct, "slicemap"))
     if len(sliced) != 1:
@@ -131,7 +131,7 @@ def _slices(file: "OpenFile", struct: Scalar) -> Value:
     return parent.transposed(order)._replace(gathered=True).dataset()
 
 
-def _range(file: "OpenFile", struct: Scalar) -> Value:
+def _range(file: OpenFile, struct: Scalar) -> Value:
     """The ranges' fields differ, but a name means the same in each."""
     field = {name: _number(struct.value[name]) for name in fields_of(struct)}
     step = field.get("step", (field["stop"] - field["start"]) / field["lendiv"] if "lendiv" in field else 1)
@@ -150,14 +150,14 @@ def _number(value: Any) -> Any:
     return value.item()
 
 
-def _substring(file: "OpenFile", struct: Scalar) -> Value:
+def _substring(file: OpenFile, struct: Scalar) -> Value:
     string, offset, length = file.member(struct, "string")[0], struct.value["offset"], struct.value["ncodeunits"]
     if not isinstance(string, bytes):
         raise _UnusualError("of something other than a String")
     return struct._replace(value=string[offset : offset + length])
 
 
-def _bits(file: "OpenFile", struct: Scalar) -> Value:
+def _bits(file: OpenFile, struct: Scalar) -> Value:
     words, dims = file.member(struct, "chunks"), struct.value["dims"].item()
     if is_nothing(words):
         return words
@@ -165,11 +165,11 @@ def _bits(file: "OpenFile", struct: Scalar) -> Value:
     shape = tuple(reversed(dims)) if len(dims) > 1 else (int(struct.value["len"]),)
     if not isinstance(words, Dataset) or min(shape) < 0 or math.prod(shape) > 64 * words.shape[0]:
         raise ReadError("its bits are damaged")
-    storage = file.storage(words) or Held(file.read(words, 0, words.shape[0]))
+    storage = file.datasets.storage(words) or Held(file.datasets.whole(words))
     return Dataset(None, shape, np.dtype(bool), Bits(storage, shape))
 
 
-_WRAPPERS: dict[str, Callable[["OpenFile", Scalar], Value]] = {
+_WRAPPERS: dict[str, Callable[[OpenFile, Scalar], Value]] = {
     "Base.SubArray": _sub_array,
     "Base.PermutedDimsArrays.PermutedDimsArray": _permuted,
     "LinearAlgebra.Transpose": _transpose,

@@ -1,23 +1,23 @@
 """JLD2, MATLAB 7.3, plain HDF5 and the `.tracks` layout."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from patchmill.ingest.base.errors import DamagedSourceError
 from patchmill.ingest.sources.arrays.columns import RowCount, columns_of
 from patchmill.ingest.sources.arrays.container import Container, source_of
 from patchmill.ingest.sources.arrays.keys import Keys
 from patchmill.ingest.sources.arrays.tree import Array, Group, ReadError, outline_of, walk
-from patchmill.ingest.sources.hdf5 import matlab
-from patchmill.ingest.sources.hdf5.objects import opened
+from patchmill.ingest.sources.hdf5.objects import OpenFile
+from patchmill.ingest.sources.hdf5.opening import format_of, opened
 from patchmill.ingest.sources.hdf5.tracks import has_tracks, tracks_source
 from patchmill.ingest.sources.hdf5.tree import read_tree
 from patchmill.ingest.sources.labels.values import label_rows
 from patchmill.ingest.sources.source import Part, ReadOptions, Source
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
-_JULIA_HEADERS = (b"HDF5-based Julia Data Format", b"Julia data file (HDF5)")
 
 # The keys of a split, of a photo's or frame's file, and of a board's reference file.
 _REFERENCE_KEYS = {"uid", "blob_ids"}
@@ -25,7 +25,7 @@ _BLOB_KEYS = ({"board_uid", "blob_id"}, {"board_uids", "blob_ids"}, _REFERENCE_K
 
 
 def recognises(path: Path) -> bool:
-    if _format(path) == "JLD2":
+    if format_of(path) == "JLD2":
         return True
     with path.open("rb") as file:
         # The signature is at the start, or behind a user block of 512 bytes times a power of two.
@@ -39,40 +39,36 @@ def recognises(path: Path) -> bool:
 
 
 def outline(path: Path) -> list[str]:
-    with _small_cache(path):
-        return outline_of(read_tree(path))
+    with _surveyed(path) as file:
+        return outline_of(read_tree(file))
 
 
 def open_source(path: Path, options: ReadOptions) -> Source:
-    with _small_cache(path):
-        return _source(path, options)
-
-
-def _source(path: Path, options: ReadOptions) -> Source:
-    root, kind = read_tree(path), _format(path)
-    if has_tracks(root):
-        tracks = Container(path=path, format="HDF5 tracks", root=root, julia=True, known_layout=True)
-        return tracks_source(tracks, options)
-    blobs = any(
-        isinstance(node, Group) and any(keys <= node.members.keys() for keys in _BLOB_KEYS) for node in walk(root)
-    )
-    container = Container(path=path, format=kind, root=root, julia=kind != "HDF5" or blobs, known_layout=blobs)
-    source = source_of(container, Keys(path, root, options).picks(), options)
-    return _with_boards_of_confusers(_with_references(source, root), root) if blobs else source
+    with _surveyed(path) as file:
+        root, kind = read_tree(file), format_of(path)
+        if has_tracks(root):
+            tracks = Container(path=path, format="HDF5 tracks", root=root, julia=True, known_layout=True)
+            return tracks_source(file, tracks, options)
+        groups = (node for node in walk(root) if isinstance(node, Group))
+        blobs = any(keys <= group.members.keys() for group in groups for keys in _BLOB_KEYS)
+        container = Container(path=path, format=kind, root=root, julia=kind != "HDF5" or blobs, known_layout=blobs)
+        source = source_of(container, Keys(path, root, options).picks(), options)
+        return _with_boards_of_confusers(_with_references(source, root), root) if blobs else source
 
 
 @contextmanager
-def _small_cache(path: Path) -> Iterator[None]:
-    """HDF5's cache is held at its first size. Left to grow, it takes 250 MB for the chunk indexes of a large file."""
-    with ExitStack() as stack:
-        with suppress(ReadError):  # `read_tree` reports it
-            if _format(path) == "HDF5":
-                file = stack.enter_context(opened(path)).id  # every opening of a file shares one cache
-                stack.callback(file.set_mdc_config, file.get_mdc_config())
-                config = file.get_mdc_config()
+def _surveyed(path: Path) -> Iterator[OpenFile]:
+    try:
+        with opened(path) as file, ExitStack() as restoring:
+            if format_of(path) == "HDF5":
+                # Left to grow, HDF5's cache takes 250 MB for the chunk indexes of a large file.
+                restoring.callback(file.id.set_mdc_config, file.id.get_mdc_config())  # the caller may share the cache
+                config = file.id.get_mdc_config()
                 config.max_size = config.initial_size
-                file.set_mdc_config(config)
-        yield
+                file.id.set_mdc_config(config)
+            yield file
+    except ReadError as error:
+        raise DamagedSourceError(f"{path} cannot be read: {error}; copy or save it again") from error
 
 
 def _with_references(source: Source, root: Group) -> Source:
@@ -92,9 +88,3 @@ def _with_boards_of_confusers(source: Source, root: Group) -> Source:
         return replace(part, boards=found.labels)
 
     return replace(source, parts=[with_boards(part) for part in source.parts])
-
-
-def _format(path: Path) -> str:
-    with path.open("rb") as file:
-        header = file.read(64)
-    return "JLD2" if header.startswith(_JULIA_HEADERS) else "MATLAB" if header.startswith(matlab.HEADER) else "HDF5"

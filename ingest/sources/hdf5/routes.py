@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES
 from patchmill.ingest.sources.arrays.flat import GATHER_BYTES
 from patchmill.ingest.sources.arrays.tree import ReadError, Slicer, Storage, entries_within
-from patchmill.ingest.sources.hdf5.objects import OpenFile, hdf5_errors, opened
+from patchmill.ingest.sources.hdf5.objects import OpenFile, hdf5_errors
+from patchmill.ingest.sources.hdf5.opening import opened
 from patchmill.ingest.sources.hdf5.values import Dataset, Scalar, Value, is_nothing
 
 EACH = None
@@ -65,7 +66,7 @@ class Sliced:
                 dataset = next(follow(file, self.route, {}))
                 if not isinstance(dataset, Dataset) or dataset.shape != self.shape:
                     raise ReadError("the file changed while it was being read")
-                entries = file.slicer(dataset, axis)
+                entries = file.datasets.slicer(dataset, axis)
             yield hdf5_errors()(entries)
 
     def entries_at_once(self, axis: int) -> int:
@@ -91,32 +92,31 @@ class Gathered:
     @contextmanager
     def open(self, axis: int) -> Iterator[Slicer]:
         with opened(self.path) as file:
-            yield hdf5_errors()(partial(self._joined if self.joined else self._stacked, file))
+            yield hdf5_errors()(partial(self._slice, file))
 
     def entries_at_once(self, axis: int) -> int:
         return entries_within(self.shape, self.dtype, 0)
 
-    def _stacked(self, file: OpenFile, start: int, stop: int) -> NDArray[Any]:
+    def _slice(self, file: OpenFile, start: int, stop: int) -> NDArray[Any]:
+        if self.joined:
+            return _alike(self._pieces(file, start, stop - start))
         values = islice(follow(file, self.route, self.starts, start), stop - start)
         if len(self.shape) == 1:
             return np.fromiter(map(_scalar, values), object, stop - start)
-        datasets = map(self._dataset, values)
-        return _alike(file.read(dataset, 0, dataset.shape[0])[None] for dataset in datasets)
-
-    def _joined(self, file: OpenFile, start: int, stop: int) -> NDArray[Any]:
-        return _alike(self._pieces(file, start, stop - start))
+        return _alike(file.datasets.whole(self._dataset(value))[None] for value in values)
 
     def _pieces(self, file: OpenFile, start: int, wanted: int) -> Iterator[NDArray[Any]]:
         vector, skip = _place(self.starts[self.route], start)
         for value in follow(file, self.route, self.starts, vector):
             if count := min(wanted, length_of(value) - skip):
-                yield file.read(self._dataset(value), skip, skip + count)
+                yield file.datasets.read(self._dataset(value), skip, skip + count)
             skip, wanted = 0, wanted - count
             if not wanted:
                 return
 
     def _dataset(self, value: Value) -> Dataset:
-        if not isinstance(value, Dataset) or len(value.shape) != len(self.shape) - (not self.joined):
+        axes = len(self.shape) if self.joined else len(self.shape) - 1
+        if not isinstance(value, Dataset) or len(value.shape) != axes:
             raise ReadError("the element is missing, or is not an array like the others")
         if 0 in value.shape:
             raise ReadError("the element is an empty array")

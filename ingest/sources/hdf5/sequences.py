@@ -5,14 +5,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
+from h5py import h5o
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
 from patchmill.ingest.base.names import composed, printable
 from patchmill.ingest.sources.arrays.tree import Array, Group, Node, ReadError, listed
-from patchmill.ingest.sources.hdf5.attributes import attributes
-from patchmill.ingest.sources.hdf5.objects import OpenFile, hdf5_errors, opened
+from patchmill.ingest.sources.hdf5.headers import ATTRIBUTE
+from patchmill.ingest.sources.hdf5.objects import OpenFile, hdf5_errors
+from patchmill.ingest.sources.hdf5.values import OpenGroup, Value
 from patchmill.ingest.sources.source import Labels, Part
 
 PATCH_TYPES = {"logpolar": "log-polar", "cartesian": "cartesian", "original": "original"}
@@ -44,22 +47,19 @@ class TrackSequence:
         return replace(part, is_reference=True) if self.is_anchor else _with_angles(part, self.tracks)
 
 
-def read_sequences(path: Path, groups: list[Group]) -> dict[str, TrackSequence]:
-    try:
-        with opened(path) as file, hdf5_errors():
-            return {group.name: _sequence(file, group) for group in groups}
-    except ReadError as error:
-        raise DamagedSourceError(f"{path} cannot be read: {error}; copy or save it again") from error
+def read_sequences(file: OpenFile, groups: list[Group]) -> dict[str, TrackSequence]:
+    with hdf5_errors():
+        stored = file.member(file.root, "sequences")
+        return {group.name: _sequence(file, file.member(stored, group.name), group) for group in groups}
 
 
-def _sequence(file: OpenFile, group: Group) -> TrackSequence:
+def _sequence(file: OpenFile, stored: Value, group: Group) -> TrackSequence:
     def refusal(name: str, expected: str) -> PatchmillError:
-        return PatchmillError(f"{file.path}, {group.key}: {name} is {said[name]!r:.60}; save it as {expected}")
+        return PatchmillError(f"{file.raw.path}, {group.key}: {name} is {said[name]!r:.60}; save it as {expected}")
 
-    stored = file.member(file.member(file.root, "sequences"), group.name)
-    said: dict[str, Any] = attributes(file, stored, ["is_anchor"])
-    if isinstance(tracks := group.members.get("tracks"), Group):
-        said |= attributes(file, file.member(stored, "tracks"), ["patch_type", "scale"])
+    said, tracks = _attributes(file, stored, ["is_anchor"]), group.members.get("tracks")
+    if isinstance(tracks, Group):
+        said |= _attributes(file, file.member(stored, "tracks"), ["patch_type", "scale"])
     is_anchor, patch_type, scale = map(said.get, ("is_anchor", "patch_type", "scale"))
     if is_anchor not in (None, 0, 1):
         raise refusal("is_anchor", "1 for references, or else 0")
@@ -76,6 +76,20 @@ def _sequence(file: OpenFile, group: Group) -> TrackSequence:
     )
 
 
+def _attributes(file: OpenFile, group: Value, names: list[str]) -> dict[str, Any]:
+    """Those of `names` that the group has. One number or string comes as Python's own, however it was stored."""
+    if not isinstance(group, OpenGroup):
+        return {}
+    stored, found = h5py.Group(group.id).attrs, {}
+    for name in [name for name in names if name in stored]:
+        if stored.get_id(name).dtype.hasobject:
+            file.heaps.check_header(h5o.get_info(group.id).addr, ATTRIBUTE)
+        values = np.asarray(stored[name])
+        value = values.item() if values.size == 1 else tuple(values.ravel().tolist())
+        found[name] = value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
+    return found
+
+
 def _with_angles(part: Part, tracks: Group) -> Part:
     """Each patch names its frame, and a table in any order gives each frame's angle."""
     if absent := [key for key in ANGLE_KEYS if key not in tracks.members]:
@@ -89,7 +103,8 @@ def _with_angles(part: Part, tracks: Group) -> Part:
             "each frame; save the file again"
         )
     angles = angles.astype(np.float32)
-    if len(wrong := angles[(angles < 0) | (angles > np.float32(np.pi / 2))]):
+    wrong = angles[(angles < 0) | (angles > np.float32(np.pi / 2))]
+    if len(wrong):
         raise PatchmillError(f"{part.file}: {nodes[2].key} holds {wrong[0]:g}; save angles in radians, from 0 to π/2")
     distinct, first, inverse = np.unique(known, return_index=True, return_inverse=True)
     if not np.array_equal(angles[first][inverse], angles, equal_nan=True):

@@ -14,6 +14,7 @@ from patchmill.ingest.base.names import some_of
 from patchmill.ingest.sources.arrays.container import Container, source_of
 from patchmill.ingest.sources.arrays.keys import Keys, Pick
 from patchmill.ingest.sources.arrays.tree import Group, Node, Unreadable
+from patchmill.ingest.sources.hdf5.objects import OpenFile
 from patchmill.ingest.sources.hdf5.sequences import TrackSequence, read_sequences
 from patchmill.ingest.sources.labels.values import NO_CONFUSERS
 from patchmill.ingest.sources.source import Part, ReadOptions, Source
@@ -23,12 +24,12 @@ def has_tracks(root: Group) -> bool:
     return any(isinstance(node, Group) and {"tracks", "untracked"} & node.members.keys() for node in _sequences(root))
 
 
-def tracks_source(container: Container, options: ReadOptions) -> Source:
+def tracks_source(file: OpenFile, container: Container, options: ReadOptions) -> Source:
     keys = Keys(container.path, container.root, replace(options, labels_key=options.labels_key or ("track_id",)))
     picks = _picks(container, keys) if options.patches_key is None else keys.picks()
     # A sequence that happens to be called `test` is not a split.
     source = source_of(container, [replace(pick, split=None) for pick in picks], options)
-    sequences = read_sequences(container.path, [node for node in _sequences(container.root) if isinstance(node, Group)])
+    sequences = read_sequences(file, [node for node in _sequences(container.root) if isinstance(node, Group)])
     declares_ids = any(sequence.is_anchor is not None for sequence in sequences.values())
     source = _described(source, sequences, with_boards=declares_ids)
     if options.track_ids == "per-sequence":
@@ -79,7 +80,9 @@ def _picks(container: Container, keys: Keys) -> list[Pick]:
 
 def _inside(node: Node | None, name: str) -> Node | None:
     """A group's member. An unreadable group stands for what it may hide."""
-    return node.members.get(name) if isinstance(node, Group) else node if isinstance(node, Unreadable) else None
+    if isinstance(node, Group):
+        return node.members.get(name)
+    return node if isinstance(node, Unreadable) else None
 
 
 def _described(source: Source, sequences: dict[str, TrackSequence], with_boards: bool) -> Source:
@@ -102,7 +105,8 @@ def _account(parts: list[Part]) -> Iterator[str]:
         yield "viewing angles: view_angles, joined to each patch by its frame_id"
     for patch_type, scale in dict.fromkeys((part.patch_type, part.scale) for part in parts):
         if patch_type or scale:
-            yield f"geometry: {patch_type or 'patches'}{f' out to {scale:g} sigmas' if scale else ''}, as declared"
+            extent = f" out to {scale:g} sigmas" if scale else ""
+            yield f"geometry: {patch_type or 'patches'}{extent}, as declared"
 
 
 def _global(source: Source) -> Source:

@@ -9,22 +9,22 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
-from patchmill.ingest.base.limits import MAX_NESTING, MAX_ROWS
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.limits import MAX_NESTING
 from patchmill.ingest.base.names import natural_order
 from patchmill.ingest.sources.arrays.axes import MAX_CHANNELS
 from patchmill.ingest.sources.arrays.tree import Array, Group, Held, Node, ReadError, Storage, Unreadable, split_fields
-from patchmill.ingest.sources.hdf5.deflated import deflated
+from patchmill.ingest.sources.hdf5.deflated import sliced
 from patchmill.ingest.sources.hdf5.julia import refusal
-from patchmill.ingest.sources.hdf5.objects import OpenFile, hdf5_errors, holds_references, opened
-from patchmill.ingest.sources.hdf5.routes import EACH, Gathered, Nullable, Route, Sliced, Starts, follow, length_of
-from patchmill.ingest.sources.hdf5.types import julia_name
+from patchmill.ingest.sources.hdf5.objects import OpenFile, hdf5_errors
+from patchmill.ingest.sources.hdf5.routes import EACH, Gathered, Nullable, Route, Starts, follow, length_of
+from patchmill.ingest.sources.hdf5.types import holds, julia_name
 from patchmill.ingest.sources.hdf5.values import Dataset, OpenGroup, Scalar, Value, fields_of, is_nothing
 
 # A Dict with more text keys than this is taken for a map from labels, and not for named parts.
@@ -36,12 +36,9 @@ _INTERNAL = ("_types", "#refs#", "#subsystem#")
 _MAX_REVISITS = 2_000
 
 
-def read_tree(path: Path) -> Group:
-    try:
-        with opened(path) as file, hdf5_errors():
-            return _Unfolding(file).group(file.root, _Place())
-    except ReadError as error:
-        raise DamagedSourceError(f"{path} cannot be read: {error}; copy or save it again") from error
+def read_tree(file: OpenFile) -> Group:
+    with hdf5_errors():
+        return _Unfolding(file).group(file.root, _Place())
 
 
 @dataclass(frozen=True)
@@ -55,12 +52,12 @@ class _Place:
         return EACH in self.route
 
     def down(self, name: str | None, *steps: str | int | None) -> "_Place":
-        return replace(self, names=self.names if name is None else (*self.names, name), route=(*self.route, *steps))
+        return _Place(self.names if name is None else (*self.names, name), (*self.route, *steps), self.ancestors)
 
 
 class _Unfolding:
     def __init__(self, file: OpenFile) -> None:
-        self.file = file
+        self.file, self.path = file, file.raw.path
         self.starts: Starts = {}
         self.seen: set[Hashable] = set()
         self.revisits = 0
@@ -77,7 +74,8 @@ class _Unfolding:
     def _node(self, place: _Place, find: Callable[[], Value] | None = None) -> Node:
         try:
             with hdf5_errors():
-                return self._unfold(self._example(place.route) if place.in_vector or not find else find(), place)
+                value = find() if find and not place.in_vector else self._example(place.route)
+                return self._unfold(value, place)
         except ReadError as error:
             return Unreadable(names=place.names, reason=str(error))
 
@@ -90,12 +88,11 @@ class _Unfolding:
         if isinstance(value, OpenGroup):
             return self.group(value, place)
         if isinstance(value, Dataset):
-            if value.shape[0] > MAX_ROWS:
-                raise ReadError(f"it declares {value.shape[0]:,} rows, past the limit of {MAX_ROWS:,}")
-            if holds_references(value.dtype):
+            if holds(value.dtype, lambda field: h5py.check_ref_dtype(field) is h5py.Reference):
                 return self._vector(value, self._enter(place, hash(value.id)))
             return split_fields(self._elements(value, place) if place.in_vector else self._dataset(value, place))
-        if not (fields := fields_of(value)):
+        fields = fields_of(value)
+        if not fields:
             return self._scalar(value, place)
         place = self._enter(place, (hash(value.holder), value.position, value.fields))
         if fields == ("kvvec",):
@@ -110,11 +107,12 @@ class _Unfolding:
             raise ReadError("it contains itself (a cycle of references or links)")
         if len(place.ancestors) > MAX_NESTING:
             raise ReadError(f"it is nested more than {MAX_NESTING} levels deep, past the limit")
-        self.revisits += container in self.seen
+        if container in self.seen:
+            self.revisits += 1
         self.seen.add(container)
         if self.revisits > _MAX_REVISITS:
             raise PatchmillError(
-                f"{self.file.path}: its groups or structs refer to each other over and over, at "
+                f"{self.path}: its groups or structs refer to each other over and over, at "
                 f"{'/'.join(place.names)}; save the patches and labels as plain arrays"
             )
         return replace(place, ancestors=(*place.ancestors, container))
@@ -122,7 +120,7 @@ class _Unfolding:
     def _vector(self, vector: Dataset, place: _Place) -> Node:
         if len(vector.shape) > 1:
             raise ReadError("it is a matrix of references; save it as a vector")
-        self.file.storage(vector)
+        self.file.datasets.storage(vector)  # refuses a vector that was never written
         if not place.in_vector and vector.shape[0] <= _SAMPLE and self._is_mixed(vector):
             members = {str(i + 1): self._node(place.down(str(i + 1), i)) for i in range(vector.shape[0])}
             return Group(names=place.names, kind="vector", members=members)
@@ -157,68 +155,49 @@ class _Unfolding:
 
     def _dataset(self, dataset: Dataset, place: _Place) -> Array:
         shape, dtype = dataset.shape, dataset.dtype
-        storage: Storage = (
-            self.file.storage(dataset)
-            or deflated(self.file, place.route, dataset)
-            or Sliced(self.file.path, place.route, shape, dtype, _chunk_of(dataset))
-        )
+        storage: Storage = self.file.datasets.storage(dataset) or sliced(self.file.raw, place.route, dataset)
         if len(shape) == 1 and dtype.names in (("mask", "t1"), ("mask", "t2")):
             storage, dtype = Nullable(storage, dtype.names[1]), dtype[1]
-        array = Array(
-            names=place.names, file=self.file.path, shape=shape + dtype.shape, dtype=dtype.base, storage=storage
-        )
+        array = self._array(place, shape + dtype.shape, dtype.base, storage)
         return replace(array, gathered=True) if dataset.view and dataset.view.gathered else array
 
     def _scalar(self, scalar: Scalar, place: _Place) -> Array:
         if scalar.value is None:
-            return Array(
-                names=place.names, file=self.file.path, shape=(0,), dtype=np.dtype("f4"), storage=Held(np.empty(0))
-            )
+            return self._array(place, (0,), np.dtype("f4"), Held(np.empty(0)))
         value = np.asarray(scalar.value)
-        if place.in_vector and not value.shape:
-            return self._gathered(place, (), value.dtype)
-        if place.in_vector:
+        if not place.in_vector:
+            return self._array(place, value.shape, value.dtype, Held(np.atleast_1d(value)))
+        if value.shape:
             raise ReadError("it is a field of a fixed-size array type, inside a vector of references")
-        held = Held(np.atleast_1d(value))
-        return Array(names=place.names, file=self.file.path, shape=value.shape, dtype=value.dtype, storage=held)
+        return self._stacked(place, (), value.dtype)
 
     def _elements(self, example: Dataset, place: _Place) -> Array:
         """The arrays in a vector's elements. Each is one patch or label, or else a run of them of any length."""
-        if len(example.shape) != 2:
-            lengths = {length_of(value) for value in islice(follow(self.file, place.route, self.starts), 16 * _SAMPLE)}
-            if len(lengths) > 1 or (len(example.shape) > 2 and min(example.shape[0], example.shape[-1]) > MAX_CHANNELS):
-                starts = self._measure(place.route)
-                shape = (int(starts[-1]), *example.shape[1:])
-                storage = Gathered(self.file.path, place.route, self.starts, shape, example.dtype, joined=True)
-                array = self._gathered(place, example.shape[1:], example.dtype)
-                return replace(array, shape=shape, storage=storage, runs=np.diff(starts))
-        return self._gathered(place, example.shape, example.dtype)
+        if not self._are_runs(example.shape, place.route):
+            return self._stacked(place, example.shape, example.dtype)
+        starts = self._measure(place.route)
+        shape = (int(starts[-1]), *example.shape[1:])
+        storage = Gathered(self.path, place.route, self.starts, shape, example.dtype, joined=True)
+        return replace(self._array(place, shape, example.dtype, storage), gathered=True, runs=np.diff(starts))
 
-    def _gathered(self, place: _Place, element: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    def _are_runs(self, shape: tuple[int, ...], route: Route) -> bool:
+        if len(shape) == 2:
+            return False
+        lengths = {length_of(value) for value in islice(follow(self.file, route, self.starts), 16 * _SAMPLE)}
+        return len(lengths) > 1 or (len(shape) > 2 and min(shape[0], shape[-1]) > MAX_CHANNELS)
+
+    def _stacked(self, place: _Place, element: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         vectors = place.route[: max(index for index, step in enumerate(place.route) if step is EACH)]
         starts = self.starts[vectors]
         shape = (int(starts[-1]), *element)
-        return Array(
-            names=place.names,
-            file=self.file.path,
-            shape=shape,
-            dtype=dtype,
-            storage=Gathered(self.file.path, place.route, self.starts, shape, dtype),
-            gathered=True,
-            runs=np.diff(starts) if EACH in vectors else None,
-        )
+        array = self._array(place, shape, dtype, Gathered(self.path, place.route, self.starts, shape, dtype))
+        return replace(array, gathered=True, runs=np.diff(starts) if EACH in vectors else None)
+
+    def _array(self, place: _Place, shape: tuple[int, ...], dtype: np.dtype[Any], storage: Storage) -> Array:
+        return Array(names=place.names, file=self.path, shape=shape, dtype=dtype, storage=storage)
 
     def _measure(self, route: Route) -> NDArray[np.int64]:
         """Notes the lengths of the vectors on a route, so that reading can begin at any of their elements."""
         lengths = [length_of(vector) for vector in follow(self.file, route, self.starts)]
-        if sum(lengths) > MAX_ROWS:
-            raise ReadError(f"it declares {sum(lengths):,} rows, past the limit of {MAX_ROWS:,}")
         self.starts[route] = np.cumsum([0, *lengths], dtype=np.int64)
         return self.starts[route]
-
-
-def _chunk_of(dataset: Dataset) -> tuple[int, ...] | None:
-    if dataset.view is not None:
-        return None
-    settings = dataset.id.get_create_plist()
-    return tuple(settings.get_chunk()) if settings.get_nfilters() else None

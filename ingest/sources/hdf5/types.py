@@ -1,7 +1,7 @@
 """HDF5's types as NumPy's, with what h5py leaves out: 128-bit integers, and the names that JLD2 gives to structs."""
 
 import ctypes
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -10,9 +10,8 @@ import numpy as np
 from h5py import h5a, h5o, h5t
 
 from patchmill.ingest.sources.arrays.tree import is_wide, metadata, wide_integer
+from patchmill.ingest.sources.hdf5.headers import ATTRIBUTE
 from patchmill.ingest.sources.hdf5.heaps import Heaps
-
-_HEADER_BYTES = 2**10
 
 
 def dtype_of(kind: Any, fields: dict[str, np.dtype[Any]] | None = None) -> np.dtype[Any]:
@@ -61,6 +60,11 @@ def _is_padding(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "V" and not dtype.shape and not is_wide(dtype)
 
 
+def holds(dtype: np.dtype[Any], test: Callable[[np.dtype[Any]], object]) -> bool:
+    """Whether a type, or any field inside it, passes the test."""
+    return any(holds(dtype[name], test) for name in dtype.names) if dtype.names else bool(test(dtype))
+
+
 def julia_name(dtype: np.dtype[Any]) -> str:
     """Such as `Base.SubArray`, or empty where the file does not say."""
     return str(metadata(dtype).get("julia", ""))
@@ -78,8 +82,7 @@ class Types:
             return dtype_of(kind)
         address = h5o.get_info(kind).addr
         if address not in self._known:
-            self.heaps.file.seek(self.heaps.base + address)
-            self.heaps.check_struct(self.heaps.file.read(_HEADER_BYTES))
+            self.heaps.check_header(address, ATTRIBUTE)
             name = _attribute(kind, b"julia_type", np.dtype([("name", h5py.string_dtype())]))["name"].item()
             inline = {field: self.dtype(self._at(at)) for field, at in _field_types(kind) if at in self._links}
             self._known[address] = np.dtype(dtype_of(kind, inline), metadata={"julia": name.decode(), "at": address})
