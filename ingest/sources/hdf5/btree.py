@@ -1,6 +1,7 @@
 """Where an array's chunks lie, by the B-tree in which HDF5 lists them by default.
 
 h5py gives this through a call into Python for every chunk, which holds the GIL and so stalls the threads that inflate.
+Even to count the chunks, HDF5 takes several times as long.
 """
 
 import math
@@ -18,34 +19,49 @@ Places = NDArray[np.void]
 
 _CHUNKS_IN_A_BTREE = b"\x03\x02"
 """The version and class with which such a layout message begins."""
+_NO_CHUNKS = 2**64 - 1
 _NODE = struct.Struct("<5sBH16x")
 
 
+def count_chunks(raw: RawFile, header: int) -> int | None:
+    """None for the other kinds of index, which `libver="latest"` writes."""
+    layout = raw.message(header, LAYOUT)
+    return sum(map(len, _leaves(raw, layout))) if layout.startswith(_CHUNKS_IN_A_BTREE) else None
+
+
 def chunk_places(raw: RawFile, header: int, shape: tuple[int, ...], chunk: tuple[int, ...]) -> Places | None:
-    """A grid of the chunks. None if one is missing or skipped a filter, or for the indexes of `libver="latest"`."""
+    """A grid of the chunks. None for another kind of index, or if a chunk is missing or skipped a filter."""
     layout = raw.message(header, LAYOUT)
     if not layout.startswith(_CHUNKS_IN_A_BTREE):
         return None
     places = np.zeros([math.ceil(side / length) for side, length in zip(shape, chunk, strict=True)], PLACE)
-    corner = ("corner", "<i8", (len(shape) + 1,))  # the last axis runs over a value's bytes
-    entry = np.dtype([("size", "<u4"), ("skipped_filters", "<u4"), corner, ("address", "<i8")])
     try:
-        for leaf in _leaves(raw, number(layout[3:11]), entry):
-            cells = tuple((leaf["corner"][:, :-1] // chunk).T)
+        for leaf in _leaves(raw, layout):
+            cells = tuple((leaf["corner"][:, :-1] // chunk).T)  # the last axis runs over a value's bytes
             places["offset"][cells] = raw.base + leaf["address"]
             places["size"][cells] = np.where(leaf["skipped_filters"], 0, leaf["size"])
-    except (IndexError, ValueError, OverflowError, struct.error) as error:
-        raise ReadError(f"its index of chunks is damaged ({error})") from error
+    except IndexError:  # a chunk lies outside the array
+        return None
     return places if places["size"].all() else None
 
 
-def _leaves(raw: RawFile, address: int, entry: np.dtype[np.void], above: int = 256) -> Iterator[NDArray[np.void]]:
-    signature, level, count = _NODE.unpack(raw.read(address, _NODE.size))
-    if signature != b"TREE\x01" or level >= above:
-        raise ValueError(f"there is no node at {address}")
-    entries = np.frombuffer(raw.read(address + _NODE.size, count * entry.itemsize), entry, count)
-    if level == 0:
-        yield entries
-    else:
-        for child in entries["address"].tolist():
-            yield from _leaves(raw, child, entry, level)
+def _leaves(raw: RawFile, layout: bytes) -> Iterator[NDArray[np.void]]:
+    entry = np.dtype([("size", "<u4"), ("skipped_filters", "<u4"), ("corner", "<i8", (layout[2],)), ("address", "<i8")])
+
+    def below(address: int, parent_level: int) -> Iterator[NDArray[np.void]]:
+        signature, level, count = _NODE.unpack(raw.read(address, _NODE.size))
+        if signature != b"TREE\x01" or level >= parent_level:
+            raise ValueError(f"there is no node at {address}")
+        entries = np.frombuffer(raw.read(address + _NODE.size, count * entry.itemsize), entry, count)
+        if level == 0:
+            yield entries
+        else:
+            for child in entries["address"].tolist():
+                yield from below(child, level)
+
+    root = number(layout[3:11])
+    try:
+        if root != _NO_CHUNKS:
+            yield from below(root, 256)
+    except (ValueError, OverflowError, struct.error) as error:
+        raise ReadError(f"its index of chunks is damaged ({error})") from error

@@ -6,14 +6,15 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5d, h5o, h5s, h5t, h5z
+from h5py import h5d, h5s, h5t, h5z
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES
 from patchmill.ingest.sources.arrays.flat import FileBytes, Flat
 from patchmill.ingest.sources.arrays.tree import ReadError, Slicer, Storage
 from patchmill.ingest.sources.hdf5 import chunks
-from patchmill.ingest.sources.hdf5.headers import LAYOUT, RawFile
+from patchmill.ingest.sources.hdf5.btree import count_chunks
+from patchmill.ingest.sources.hdf5.headers import LAYOUT, RawFile, header_of
 from patchmill.ingest.sources.hdf5.heaps import Heaps
 from patchmill.ingest.sources.hdf5.types import holds, memory_type
 from patchmill.ingest.sources.hdf5.values import Dataset, View
@@ -85,7 +86,7 @@ class Datasets:
             return
         address, size = (dataset.get_offset() or 0) - self.raw.base, dataset.get_storage_size()
         if address <= 0:
-            self.heaps.check_header(h5o.get_info(dataset).addr, LAYOUT)
+            self.heaps.check_header(header_of(dataset), LAYOUT)
         elif not dtype.names:
             self.heaps.check_strings(address, size)
         elif size <= _SMALL_STRUCT_BYTES:
@@ -108,7 +109,8 @@ class Datasets:
     def _single_chunk(self, dataset: Dataset, settings: Any) -> Flat | None:
         chunk = settings.get_chunk()
         expected = math.prod(-(-side // part) for side, part in zip(dataset.shape, chunk, strict=True))
-        if (written := dataset.id.get_num_chunks()) < expected:
+        written = count_chunks(self.raw, header_of(dataset.id)) or dataset.id.get_num_chunks()
+        if written < expected:
             raise ReadError(f"only {written:,} of its {expected:,} chunks were ever written to the file")
         filters = chunks.filters_of(settings)
         if chunk == dataset.shape and chunks.can_stream(filters) and not dataset.dtype.hasobject:

@@ -12,14 +12,13 @@ from functools import lru_cache, partial
 from typing import Any, BinaryIO
 
 import numpy as np
-from h5py import h5o
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.page_cache import done_reading
 from patchmill.ingest.sources.arrays.tree import ReadError, Slicer, Storage, along, entries_within
 from patchmill.ingest.sources.hdf5.btree import Places, chunk_places
 from patchmill.ingest.sources.hdf5.chunks import DEFLATE, SHUFFLE, filters_of
-from patchmill.ingest.sources.hdf5.headers import RawFile, raw_file
+from patchmill.ingest.sources.hdf5.headers import RawFile, header_of, raw_file
 from patchmill.ingest.sources.hdf5.routes import Route, Sliced
 from patchmill.ingest.sources.hdf5.types import memory_type
 from patchmill.ingest.sources.hdf5.values import Dataset
@@ -56,7 +55,7 @@ def sliced(raw: RawFile, route: Route, dataset: Dataset) -> Sliced:
     chunk = settings.get_chunk() if filters else None
     as_in_memory = not dtype.hasobject and not dtype.shape and dataset.id.get_type() == memory_type(dtype)
     if chunk and as_in_memory and filters in ([DEFLATE], [SHUFFLE, DEFLATE]):
-        return Deflated(path, route, shape, dtype, chunk, SHUFFLE in filters, raw.base, h5o.get_info(dataset.id).addr)
+        return Deflated(path, route, shape, dtype, chunk, SHUFFLE in filters, raw.base, header_of(dataset.id))
     return Sliced(path, route, shape, dtype, chunk)
 
 

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from h5py import h5g
 
 DATASPACE, DATATYPE, LAYOUT, FILTERS, ATTRIBUTE, _CONTINUATION = 1, 3, 8, 11, 12, 16
 
@@ -69,6 +71,11 @@ class RawFile:
 def raw_file(path: Path, base: int) -> Iterator[RawFile]:
     with path.open("rb", buffering=0) as file:
         yield RawFile(path, file.fileno(), file.seek(0, os.SEEK_END), base)
+
+
+def header_of(found: Any) -> int:
+    """The address of an open object's header. `h5o.get_info` has it too, but walks the object's whole index."""
+    return int(h5g.get_objinfo(found, b".").objno[0])
 
 
 def number(field: bytes) -> int:

@@ -61,7 +61,7 @@ def _surveyed(path: Path) -> Iterator[OpenFile]:
     try:
         with opened(path) as file, ExitStack() as restoring:
             if format_of(path) == "HDF5":
-                # Left to grow, HDF5's cache takes 250 MB for the chunk indexes of a large file.
+                # Left to grow, HDF5's cache keeps the headers and indexes of all the arrays in a large file.
                 restoring.callback(file.id.set_mdc_config, file.id.get_mdc_config())  # the caller may share the cache
                 config = file.id.get_mdc_config()
                 config.max_size = config.initial_size

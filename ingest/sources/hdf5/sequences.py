@@ -7,13 +7,12 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5o
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
 from patchmill.ingest.base.names import composed, printable
 from patchmill.ingest.sources.arrays.tree import Array, Group, Node, ReadError, listed
-from patchmill.ingest.sources.hdf5.headers import ATTRIBUTE
+from patchmill.ingest.sources.hdf5.headers import ATTRIBUTE, header_of
 from patchmill.ingest.sources.hdf5.objects import OpenFile, hdf5_errors
 from patchmill.ingest.sources.hdf5.values import OpenGroup, Value
 from patchmill.ingest.sources.source import Labels, Part
@@ -83,7 +82,7 @@ def _attributes(file: OpenFile, group: Value, names: list[str]) -> dict[str, Any
     stored, found = h5py.Group(group.id).attrs, {}
     for name in [name for name in names if name in stored]:
         if stored.get_id(name).dtype.hasobject:
-            file.heaps.check_header(h5o.get_info(group.id).addr, ATTRIBUTE)
+            file.heaps.check_header(header_of(group.id), ATTRIBUTE)
         values = np.asarray(stored[name])
         value = values.item() if values.size == 1 else tuple(values.ravel().tolist())
         found[name] = value.decode(errors="backslashreplace") if isinstance(value, bytes) else value

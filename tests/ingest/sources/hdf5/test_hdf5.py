@@ -121,6 +121,10 @@ def bomb(file):
     dataset.id.write_direct_chunk((0, 0, 0), zlib.compress(b""))
 
 
+def half_written(file):
+    file.create_dataset("patches", (300, 8, 12), "f4", chunks=(1, 8, 12), compression="gzip")[:150] = 1
+
+
 def external_behind_soft_link(file):
     file["elsewhere"] = h5py.ExternalLink("other.h5", "/")
     file["patches"] = h5py.SoftLink("/elsewhere/patches")
@@ -146,6 +150,7 @@ def shared_members(file):
         (unknown_filter, "compressed with Blosc2"),
         (bomb, "more than the file holds"),
         (external_behind_soft_link, "patches cannot be read"),
+        (half_written, "only 150 of its 300 chunks"),
         (virtual, "other files"),
         (shared_members, "over and over"),
         (lambda file: file.update(patches=h5py.ExternalLink("other.h5", "patches")), "link to another file"),

@@ -98,7 +98,9 @@ def test_angles_that_cannot_be_joined_are_unknown(path, out, logged, changes, ta
     assert warning in logged()
 
 
-def test_a_damaged_heap_of_attributes_is_refused_and_does_not_hang(path, out):
+@pytest.mark.parametrize("header_version_2", [False, True])
+def test_a_damaged_heap_of_attributes_is_refused_and_does_not_hang(path, out, header_version_2, monkeypatch):
+    monkeypatch.setattr(h5py.get_config(), "track_order", header_version_2)
     data = bytearray(save_tracks(path, REFERENCES).read_bytes())
     heap = data.index(b"GCOL")
     data[heap + 16 : heap + 48] = bytes(32)
