@@ -1,6 +1,5 @@
 """What this process has been given, which under SLURM or in a container is far less than the node has."""
 
-import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,7 +16,8 @@ def core_limits(membership: Path = MEMBERSHIP, root: Path = CGROUPS) -> dict[str
         names = ["cpu.max"] if unified else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
         with suppress(OSError, ValueError):  # no such level here, or "max"
             quota, period = (int(word) for name in names for word in (folder / name).read_text().split())
-            quotas += [max(1, math.floor(quota / period))] * (quota > 0)
+            if quota > 0:
+                quotas.append(max(1, quota // period))
     if quotas:
         limits["cgroup quota"] = min(quotas)
     if (granted := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdecimal():

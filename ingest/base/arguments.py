@@ -1,4 +1,4 @@
-"""The values that a caller of `ingest` may give, as the plain ones that a request and a manifest hold."""
+"""Converting the value of a flag, or of the same keyword in Python, to a plain value."""
 
 import argparse
 import os
@@ -38,7 +38,7 @@ def patch_size(given: Any) -> tuple[int, int]:
     if isinstance(given, str):
         if (match := re.fullmatch(r"(\d+)(?:[x×](\d+))?", given.strip().lower())) is None:
             raise argparse.ArgumentTypeError(
-                f"{given!r} is no patch size; write it like 64, or 64x32 for height and width"
+                f"{given!r} is not a patch size; write it like 64, or 64x32 for height and width"
             )
         return int(match[1]), int(match[2] or match[1])
     if np.shape(given) not in ((), (2,)):
@@ -51,12 +51,12 @@ def radii(given: Any) -> tuple[float, float]:
     try:
         inner, outer = map(float, given.split(",") if isinstance(given, str) else given)
     except (TypeError, ValueError):
-        raise argparse.ArgumentTypeError(f"{given!r} is no pair of radii; write --radii like 2,96") from None
+        raise argparse.ArgumentTypeError(f"{given!r} is not a pair of radii; write --radii like 2,96") from None
     return inner, outer
 
 
 def names(given: Any) -> tuple[str, ...]:
-    """Several, or one text with commas between them."""
+    """From a list of names, or from one text with commas between them."""
     if isinstance(given, str):
         return tuple(name.strip() for name in given.split(","))
     return tuple(map(str, given if isinstance(given, Iterable) else [given]))

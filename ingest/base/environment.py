@@ -13,8 +13,10 @@ from patchmill.ingest.base.errors import PatchmillError
 def byte_size(text: str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
     if match is None:
-        raise argparse.ArgumentTypeError(f"{text!r} is no size; write it like 256MB or 1GiB")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size; write it like 256MB or 1GiB")
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix) + 1 if prefix else 0
+    return int(float(number) * (1024 if binary else 1000) ** power)
 
 
 def cache_folder() -> Path:

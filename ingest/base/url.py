@@ -37,12 +37,15 @@ class Url:
         return Url(self.scheme, self.login, f"{self.address}/{quote(name) if self.scheme in WEB else name}", self.query)
 
     def __fspath__(self) -> str:
-        return f"{self.scheme}://{self.login}{self.login and '@'}{self.address}{self.query and '?'}{self.query}"
+        login = f"{self.login}@" if self.login else ""
+        query = f"?{self.query}" if self.query else ""
+        return f"{self.scheme}://{login}{self.address}{query}"
 
     def __repr__(self) -> str:
         # Off the web, a lone name before the @ is part of the address, such as an Azure container.
-        name = self.login if self.scheme not in WEB and ":" not in self.login else ""
-        return f"{self.scheme}://{name}{name and '@'}{self.address}"
+        if self.login and self.scheme not in WEB and ":" not in self.login:
+            return f"{self.scheme}://{self.login}@{self.address}"
+        return f"{self.scheme}://{self.address}"
 
 
 Place = Path | Url

@@ -81,7 +81,8 @@ def compare(corpus: Corpus, path: str | os.PathLike[str]) -> Comparison:
                 result.note(f"{part.locate(row)}: the corpus does not hold it")
     if (extra := stored.count - result.compared) > 0:
         result.note(f"{source.path} lacks {extra:,} patches that the corpus took from it", extra)
-    result.identities = [label for sample in sorted(affected) if (label := labels[sample]) is not None]
+    affected_labels = (labels[sample] for sample in sorted(affected))
+    result.identities = [label for label in affected_labels if label is not None]
     return result
 
 
@@ -107,7 +108,7 @@ def _other_annotations(corpus: Corpus, rows: SourceRows, start: int, found: Indi
         yield int(held[n]), f"its viewing angle is {_degrees(angles[n])}, but the corpus's is {_degrees(kept[n])}"
     is_reference = rows.is_reference[start + held]
     for n in np.flatnonzero(is_reference != corpus.is_reference(samples, views)):
-        yield int(held[n]), f"it is {'a' if is_reference[n] else 'no'} reference, unlike the corpus's patch"
+        yield int(held[n]), f"it is {'a' if is_reference[n] else 'not a'} reference, unlike the corpus's patch"
 
 
 def _degrees(angle: float) -> str:
@@ -148,7 +149,7 @@ def _differences(
     samples, views = corpus.locate(found[rows])
     kept, values = corpus.gather(samples, views), patches.values[rows]
     error = np.abs(dequantise(kept.pixels, kept.range) - values).max((1, 2))
-    allowed = _allowed_error(kept, values, quantised=kept.pixels.dtype == np.uint8 != patches.pixels.dtype)
+    allowed = _allowed_error(kept, values, quantised=kept.pixels.dtype == np.uint8 and patches.pixels.dtype != np.uint8)
     masks = np.not_equal(
         VALID if kept.mask is None else kept.mask, VALID if patches.mask is None else patches.mask[rows]
     )
@@ -187,7 +188,10 @@ class _StoredRows:
 
     def find(self, file: str, key: str, rows: list[int]) -> Indices:
         """Rows of `patch_index`; -1 for what the corpus lacks."""
-        held, patches = self._places.get((_within_source(printable(file)), printable(key)), (np.array([-1]),) * 2)
+        place = _within_source(printable(file)), printable(key)
+        if place not in self._places:
+            return np.full(len(rows), -1)
+        held, patches = self._places[place]
         at = np.searchsorted(held, rows).clip(max=len(held) - 1)
         return np.where(held[at] == rows, patches[at], -1)
 
@@ -213,7 +217,7 @@ def _within_source(file: str) -> str:
 
 
 def _reopen(corpus: Corpus, path: str | os.PathLike[str]) -> tuple[int, Source]:
-    """Which of the corpus's sources `path` is, and `path` read with the flags that that one was read with."""
+    """Which of the corpus's sources `path` is, and `path` opened with the flags that ingest was given for it."""
     entries, failure = corpus.manifest.sources, None
     if all(entry.format == "photos" for entry in entries):
         raise PatchmillError(

@@ -58,7 +58,9 @@ def radii_of(surveys: Sequence[Survey], flag: Radii | None, base: Manifest | Non
         raise PatchmillError(f"{claim}, but the inner radius of {_name(log_polar)} patches is {rule}")
 
     silent = [str(found.source.path) for found in surveys if not all(part.scale for part in found.source.parts)]
-    if flag is None and (silent := silent + ["the corpus"] * (base is not None and held is None)):
+    if base is not None and held is None:
+        silent.append("the corpus")
+    if flag is None and silent:
         log.warning(f"{claim}; the same are assumed for {some_of(silent)} (--radii confirms them)")
     return radii
 

@@ -1,24 +1,19 @@
 """Sources to a corpus: survey, plan, spill, write the shards, and swap the manifest in last."""
 
 import errno
-import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
-import pyarrow as pa
 
 from patchmill.ingest.base import arguments
 from patchmill.ingest.base.allocation import usable_cores
 from patchmill.ingest.base.arguments import converted
-from patchmill.ingest.base.checksums import FileEntry, map_file
-from patchmill.ingest.base.durable import atomic_write, sole_writer, write_atomically
+from patchmill.ingest.base.durable import sole_writer
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.heap import return_freed_memory
 from patchmill.ingest.base.progress import Progress, log
@@ -26,15 +21,16 @@ from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.base.url import folder_to_change
 from patchmill.ingest.build.boards import held_boards
 from patchmill.ingest.build.plan import Plan
+from patchmill.ingest.build.publishing import publish
 from patchmill.ingest.build.repeats import RepeatedSourceError, find_repeats
 from patchmill.ingest.build.request import Request
 from patchmill.ingest.build.shard_writer import Receipt, write_shard, writers_that_fit
 from patchmill.ingest.build.spill import Spill
 from patchmill.ingest.build.warnings import announce, last_look
-from patchmill.ingest.build.workspace import Workspace, remove_unlisted
-from patchmill.ingest.corpus.index import index_shard, printable, write_file, write_table
-from patchmill.ingest.corpus.manifest import MANIFEST, Manifest, ShardEntry, SourceEntry
+from patchmill.ingest.build.workspace import Workspace
+from patchmill.ingest.corpus.manifest import Manifest
 from patchmill.ingest.corpus.reading import Corpus
+from patchmill.ingest.corpus.runs import remove_unlisted
 from patchmill.ingest.sources import open_source
 from patchmill.ingest.sources.source import ReadOptions, Source
 from patchmill.ingest.sources.survey import Survey, survey
@@ -42,7 +38,7 @@ from patchmill.ingest.sources.survey import Survey, survey
 AnyPath = str | os.PathLike[str]
 
 MOST_WORKERS = 8
-"""By default. More would only wait for the GIL."""
+"""The default never exceeds this, since more threads would only wait for the GIL."""
 WRITERS = 3
 """Shards written at once. Encoding holds the GIL, so the others only fill one's waits for the disk."""
 
@@ -103,7 +99,8 @@ def ingest(
         append=bool(append),
         overwrite=bool(overwrite),
     )
-    folder, opened = folder_to_change(out, "ingest into a folder, and upload that"), []
+    folder = folder_to_change(out, "ingest into a folder, and upload that")
+    opened = []
     for path in [sources] if isinstance(sources, str | os.PathLike) else sources:
         log.info(f"reading the labels of {path}")
         opened.append(open_source(path, options))
@@ -113,6 +110,7 @@ def ingest(
 
 
 def build(sources: Sequence[Source], out: Path, request: Request, workers: int | None = None) -> Corpus:
+    """Like `ingest`, for sources that are already open."""
     if workers is not None and workers < 1:
         raise PatchmillError("--workers must be at least 1")
     request.check(sources, out)
@@ -123,7 +121,7 @@ def build(sources: Sequence[Source], out: Path, request: Request, workers: int |
         for line in found.warnings():
             log.warning(line)
     if request.append:
-        Manifest.of_corpus(out)
+        Manifest.of_corpus(out)  # refuses a wrong path before the lock would create it
 
     existed = out.exists()
     try:
@@ -154,13 +152,12 @@ def _write_generation(surveys: Sequence[Survey], workspace: Workspace, request: 
     out, sources = workspace.out, [found.source for found in surveys]
     base = Corpus(out) if request.append else None
     old = base.manifest if base else None
-    held = held_boards(request.held_boards, sources, base)
     planned = partial(
         Plan,
         sources,
         request.encoding(surveys, old),
         split=request.split,
-        held_boards=held,
+        held_boards=held_boards(request.held_boards, sources, base),
         distinct_labels=request.equal_labels == "distinct",
         shard_size=request.shard_size,
         generation=workspace.generation,
@@ -181,21 +178,23 @@ def _write_generation(surveys: Sequence[Survey], workspace: Workspace, request: 
         return spill
 
     spill = None
-    if workspace.repeats() is None and (old or len({(n, part.file) for n, _, part in plan.rows.parts}) > 1):
+    files = {(number, part.file) for number, _, part in plan.rows.parts}
+    if workspace.repeats() is None and (old or len(files) > 1):
         # Repeats show only once all is read. Unless some are expected, that reading is also the spill's.
         expected = old is not None and _look_familiar(surveys, old)
-        spill = _settle_repeats(spilled(plan, range(0 if expected else len(plan.shards)), noting=True), workspace)
-    if (repeats := workspace.repeats()) is not None and repeats.any():
+        shards = range(0 if expected else len(plan.shards))
+        spill = _settle_repeats(spilled(plan, shards, noting=True), workspace)
+    repeats = workspace.repeats()
+    if repeats is not None and repeats.any():
         plan = planned(repeats=repeats)
     if old and request.equal_labels == "same":
         log.info(f"{plan.known:,} known identities gain views, so {len(plan.replaced):,} shards are written anew")
 
-    receipts = [Receipt.load(workspace.folder, number, out) for number in range(len(plan.shards))]
-    missing = [number for number, receipt in enumerate(receipts) if receipt is None]
+    receipts = {number: Receipt.load(workspace.folder, number, out) for number in range(len(plan.shards))}
+    missing = [number for number, receipt in receipts.items() if receipt is None]
     spill = spill or spilled(plan, missing)
     return_freed_memory()
-    reasons = spill.reasons
-    write = partial(write_shard, out, spill, np.fromiter(reasons, np.int64))
+    write = partial(write_shard, out, spill, np.fromiter(spill.reasons, np.int64))
     with (
         Progress("writing", len(receipts), "shards", len(receipts) - len(missing)) as progress,
         closing(ordered_map(write, missing, min(WRITERS, writers_that_fit(plan)))) as written,
@@ -203,56 +202,18 @@ def _write_generation(surveys: Sequence[Survey], workspace: Workspace, request: 
         for number, receipt in zip(missing, written, strict=True):
             receipts[number] = receipt
             progress.advance()
-
-    shards = [receipt.shard for receipt in receipts if receipt and receipt.shard]
-    if not shards:
-        raise PatchmillError(f"every patch was bad, the first because {next(iter(reasons.values()))}")
-    files = {name: entry for receipt in receipts if receipt for name, entry in receipt.files.items()}
-    if skipped := len(reasons) + sum(len(source.bad_files) for source in sources):
-        listing = out / f"skipped-g{workspace.generation:03}.jsonl"
-        files |= _list_skipped(listing, _skipped(plan, reasons, sources), skipped)
-    if any(source.pairs for source in sources):
-        pairs = _pairs_table(sources, len(old.sources) if old else 0)
-        files |= write_table(out / f"pairs-g{workspace.generation:03}.arrow", pairs)
-    entries = [_source_entry(found, request) for found in surveys]
-    if base is not None:
-        kept = [shard for shard in base.manifest.shards if shard.name not in plan.replaced]
-        shards = kept + shards
-        old_files = base.manifest.files.items()
-        files = {name: entry for name, entry in old_files if name.split(".")[0] not in plan.replaced} | files
-        for shard in kept:
-            if shard.dali_index not in files:
-                files |= _add_dali_index(out, base, shard)
-    manifest = Manifest(
-        encoding=plan.encoding,
-        generation=workspace.generation,
-        ancestors=[*old.ancestors, old.fingerprint] if old else [],
-        next_key=plan.first_key + len(plan.samples),
-        skipped=skipped + (old.skipped if old else 0),
-        sources=old.sources + entries if old else entries,
-        shards=shards,
-        files=files,
-        held_boards=held,
-    )
-    write_atomically(out / MANIFEST, manifest.to_bytes())
-
-
-def _add_dali_index(out: Path, base: Corpus, shard: ShardEntry) -> dict[str, FileEntry]:
-    """Brings a shard of format version 1 up to date. Its own files stay as they are, for the runs that use them."""
-    tar = map_file(out / shard.tar)
-    if FileEntry.of(tar) != base.manifest.files[shard.tar]:
-        raise base.damage(f"{out / shard.tar} fails its checksum")
-    return write_file(out / shard.dali_index, index_shard(tar, shard.name, base.manifest.encoding).dali)
+    publish(out, plan, surveys, request, list(filter(None, receipts.values())), spill.reasons)
 
 
 def _settle_repeats(spill: Spill, workspace: Workspace) -> Spill | None:
-    """Returns the spill, if the shards can still be written from it."""
+    """Find and record the rows to leave out. Returns the spill if the shards can still be written from it."""
     try:
         repeats = find_repeats(spill.plan, spill.contents)
     except RepeatedSourceError:
         workspace.end()
         raise
-    if not (usable := bool(spill.rows) and not repeats.any()):
+    usable = bool(spill.rows) and not repeats.any()
+    if not usable:
         spill.clear()
     workspace.keep_repeats(repeats)
     return spill if usable else None
@@ -269,46 +230,3 @@ def _look_familiar(surveys: Sequence[Survey], base: Manifest) -> bool:
     names, signatures = {entry.name for entry in base.sources}, {entry.signature for entry in base.sources}
     folders = {found.source.name_of(found.source.path) for found in surveys if found.source.path.is_dir()}
     return bool(folders & names or signatures & {found.signature for found in surveys})
-
-
-def _source_entry(found: Survey, request: Request) -> SourceEntry:
-    parts = found.source.parts
-    return SourceEntry(
-        name=found.source.name_of(found.source.path),
-        format=found.source.format,
-        rows=sum(part.rows for part in parts),
-        signature=found.signature,
-        options=asdict(request.options),
-        resized=request.size is not None,
-        patch_type=next((part.patch_type for part in parts if part.patch_type), None),
-        annotated=any(
-            part.is_reference or part.angles is not None or (part.global_ids and part.boards) for part in parts
-        ),
-    )
-
-
-def _pairs_table(sources: Sequence[Source], first_source: int) -> pa.Table:
-    tables = []
-    for number, source in enumerate(sources, first_source):
-        for name, rows in source.pairs.items():
-            numbers, names = pa.repeat(number, len(rows)), pa.repeat(printable(name), len(rows))
-            tables.append(pa.table({"source": numbers, "name": names, "a": rows[:, 0], "b": rows[:, 1]}))
-    return pa.concat_tables(tables)
-
-
-def _skipped(plan: Plan, reasons: dict[int, str], sources: Sequence[Source]) -> Iterator[Mapping[str, object]]:
-    for source in sources:
-        yield from ({"file": source.name_of(file), "reason": reason} for file, reason in source.bad_files)
-    for position in sorted(reasons):
-        ((number, file, key, (row,)),) = plan.rows.origins(np.array([position]))
-        yield {"source": number, "file": file, "key": key, "row": row, "reason": reasons[position]}
-
-
-def _list_skipped(path: Path, entries: Iterator[Mapping[str, object]], count: int) -> dict[str, FileEntry]:
-    first = next(entries)
-    with atomic_write(path) as file:
-        file.writelines(json.dumps(entry).encode() + b"\n" for entry in chain([first], entries))
-    place = ", ".join(filter(None, [str(first["file"]), str(first.get("key", ""))]))
-    row = f", row {first['row']}" if "row" in first else ""
-    log.warning(f"skipped {count:,} bad patches or files, such as {place}{row} ({first['reason']}); {path} lists them")
-    return {path.name: FileEntry.of(map_file(path))}

@@ -105,8 +105,9 @@ class Plan:
         repeats: NDArray[np.bool_] | None = None,
     ) -> None:
         """The rows of `repeats` are left out: they go to a sample and a shard past the last."""
-        self.encoding, self.base = encoding, base
-        self.rows = SourceRows(sources, len(base.manifest.sources) if base else 0)
+        self.encoding, self.base, self.generation, self.held_boards = encoding, base, generation, held_boards
+        self.first_source = len(base.manifest.sources) if base else 0
+        self.rows = SourceRows(sources, self.first_source)
         self.first_key = base.manifest.next_key if base else 0
 
         tracks = {} if distinct_labels else track_spellings(sources, base)
@@ -122,7 +123,7 @@ class Plan:
         met, self.respelled, self.repeats = numbering.samples, numbering.respelled, repeats
         del numbering
         self.labels = met.labels
-        """The base corpus's too."""
+        """Every label, those of the base corpus included."""
 
         old = base.identities() if base else np.empty(0, np.intp)
         shard_of_old = base.shard_of[old] if base else old
@@ -132,15 +133,17 @@ class Plan:
         replaced = np.unique(shard_of_old[grows])
         self.replaced = {base.manifest.shards[shard].name for shard in replaced} if base else set()
 
+        is_written = np.ones(len(met), bool)
+        is_written[: len(old)] = np.isin(shard_of_old, replaced)
         numbers = met.order()
-        numbers = numbers[np.r_[np.isin(shard_of_old, replaced), np.ones(len(met) - len(old), bool)][numbers]]
+        numbers = numbers[is_written[numbers]]
         self.samples = met.take(numbers)
         self.carried: Indices = np.r_[old, -1][numbers.clip(max=len(old))]
         """For each sample, the one of the base corpus that moves into it, or -1."""
         rank = np.full(len(met) + 1, len(numbers), np.int32)
         rank[numbers] = np.arange(len(numbers))
         self.sample_of_row = rank[number_of_row]
-        self.shards = self._deal(shard_size, generation)
+        self.shards = self._deal(shard_size)
         lengths = [*(len(shard.samples) for shard in self.shards), 1]
         self.shard_of_sample = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
 
@@ -150,7 +153,7 @@ class Plan:
         stops = np.cumsum(np.bincount(shard_of_row, minlength=len(self.shards)))
         return np.split(np.argsort(shard_of_row, kind="stable"), stops[:-1])
 
-    def _deal(self, shard_size: int, generation: int) -> list[ShardPlan]:
+    def _deal(self, shard_size: int) -> list[ShardPlan]:
         encoding = self.encoding
         patch_bytes = (
             encoding.shape[0] * encoding.shape[1] * (np.dtype(encoding.pixels).itemsize + encoding.channels - 1)
@@ -168,8 +171,9 @@ class Plan:
                     f"{format_bytes(MAX_DECODED_BYTES)} an identity; check --labels-key, or mark them as confusers"
                 )
             size = count * (patch_bytes + 16) + ALIGNMENT * encoding.channels
-            stem = f"{split}{'-confusers' if label is None else ''}-g{generation:03}-"
-            if shards and (last := shards[-1]).name.startswith(stem) and last.size + size <= shard_size:
+            stem = f"{split}{'-confusers' if label is None else ''}-g{self.generation:03}-"
+            if shards and shards[-1].name.startswith(stem) and shards[-1].size + size <= shard_size:
+                last = shards[-1]
                 last.samples = range(last.samples.start, sample + 1)
                 last.largest_sample = max(last.largest_sample, size)
                 last.size += size

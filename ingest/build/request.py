@@ -25,7 +25,7 @@ CHOICES = {
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """Everything that decides a corpus's bytes, but for the sources. `ingest` describes the fields."""
+    """Everything that decides a corpus's bytes, apart from the sources. The fields are the flags of `ingest`."""
 
     options: ReadOptions = ReadOptions()  # noqa: RUF009 (frozen)
     split: str | Mapping[str, str] | None = None
@@ -65,7 +65,8 @@ class Request:
         """A digest that changes with the request, and with any file of any source."""
         parts = (part for survey in surveys for part in survey.source.parts)
         files = (file for part in parts for file in (part.file, *part.other_files()))
-        stamps = [(s.st_size, s.st_mtime_ns) for file in files if file.is_file() and (s := file.stat())]
+        statuses = (file.stat() for file in files if file.is_file())
+        stamps = [(status.st_size, status.st_mtime_ns) for status in statuses]
         sources = [(survey.source.name_of(survey.source.path), survey.signature) for survey in surveys]
         return digest_of([asdict(self), sources, stamps])
 
@@ -102,7 +103,8 @@ class Request:
                 )
             pixels, codec = self.pixels or "uint8", self.compress
         else:
-            self.check_append(old := base.encoding)
+            old = base.encoding
+            self.check_append(old)
             shape, channels, pixels, codec = old.shape, max(channels, old.channels), old.pixels, old.codec
         log_polar = is_log_polar(surveys, self.geometry, base)
         radii = radii_of(surveys, self.radii, base, log_polar)

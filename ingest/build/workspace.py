@@ -1,21 +1,17 @@
-"""The state of a corpus's folder: whether an ingest may write there, what it takes over, and what it clears away."""
+"""The state of a corpus's folder: whether an ingest may write there, and what it takes over and clears away."""
 
 import json
-import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from patchmill.ingest.base.durable import sole_writer, write_atomically
+from patchmill.ingest.base.durable import write_atomically
 from patchmill.ingest.base.errors import DamagedCorpusError, PatchmillError
 from patchmill.ingest.base.progress import format_bytes, log
-from patchmill.ingest.base.url import folder_to_change
 from patchmill.ingest.corpus.manifest import MANIFEST, WORK_FOLDER, Manifest, corpus_files
-from patchmill.ingest.corpus.runs import run_notes
 
 
 class Workspace:
@@ -24,20 +20,20 @@ class Workspace:
     def __init__(self, out: Path, job: str, *, append: bool, overwrite: bool) -> None:
         self.out, self.folder, self.job = out, out / WORK_FOLDER, job
         self._note = self.folder / "job.json"
-        note = _read_note(self._note)
-        current = Manifest.of_corpus(out) if append else None
-        if current is None and (out / MANIFEST).exists():
-            with suppress(DamagedCorpusError):
-                current = Manifest.read(out / MANIFEST)
+        noted_job, noted_generation = _read_note(self._note)
+        current = None
+        with suppress(FileNotFoundError, DamagedCorpusError):  # --overwrite may replace a damaged corpus
+            current = Manifest.read(out / MANIFEST)
 
-        if note is None and self._note.exists():  # damaged: what no manifest can have listed is unfinished
+        if noted_generation is None and self._note.exists():
+            # The note is damaged. Files that no manifest can have listed must be the unfinished ones.
             newest = max(corpus_files(out).values(), default=-1)
-            if newest > current.generation if current else not (out / MANIFEST).exists():
-                note = {"job": None, "generation": newest}
+            if not (out / MANIFEST).exists() or (current is not None and newest > current.generation):
+                noted_generation = newest
 
-        swapped = note is not None and current is not None and note["generation"] == current.generation
-        self._unfinished: int | None = note["generation"] if note is not None and not swapped else None
-        self._same_job = note is not None and note["job"] == job
+        swapped = current is not None and noted_generation == current.generation
+        self._unfinished = None if swapped else noted_generation
+        self._same_job = noted_job == job
         self.finished = swapped and self._same_job
         """This very ingest was cut off after its manifest was in place."""
 
@@ -92,50 +88,9 @@ def already_a_corpus(out: Path) -> PatchmillError:
     )
 
 
-def _read_note(path: Path) -> dict[str, Any] | None:
+def _read_note(path: Path) -> tuple[str | None, int | None]:
+    """The job and the generation of the ingest that was last at work here, if it left a note."""
     with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
         note = json.loads(path.read_bytes())
-        return {"job": note["job"], "generation": int(note["generation"])}
-    return None
-
-
-def unlisted(folder: Path, manifest: Manifest) -> dict[Path, int]:
-    """The files of earlier generations that `manifest` no longer lists, with their sizes."""
-    old = (path for path, generation in corpus_files(folder).items() if generation <= manifest.generation)
-    # Where ingest wrote no .idx, the user may have.
-    kept = manifest.files.keys() | {shard.dali_index for shard in manifest.shards}
-    return {path: path.stat().st_size for path in old if path.name not in kept}
-
-
-def prunable(folder: Path, manifest: Manifest) -> dict[Path, int]:
-    """The unlisted files that no unfinished run needs."""
-    needed = {name for note in run_notes(folder) for name in note.files}
-    return {path: size for path, size in unlisted(folder, manifest).items() if path.name not in needed}
-
-
-def remove_unlisted(folder: Path, manifest: Manifest) -> int:
-    """Returns the bytes freed."""
-    sizes = prunable(folder, manifest)
-    for path in sizes:
-        path.unlink()
-    left = unlisted(folder, manifest)
-    for note in run_notes(folder):
-        if spared := sum(size for path, size in left.items() if path.name in note.files):
-            log.warning(
-                f"spared {format_bytes(spared)} of replaced shards for the unfinished run {note.run}. Prune once it "
-                f"has finished; or give it up by deleting {note.path}, or all runs with `patchmill prune --force`"
-            )
-    return sum(sizes.values())
-
-
-def prune(corpus: str | os.PathLike[str], *, force: bool = False) -> int:
-    """Delete the shards that have been replaced. With `force`, also those that unfinished runs need."""
-    folder = folder_to_change(corpus, "prune the folder that was uploaded, and sync it again")
-    Manifest.of_corpus(folder)
-    with sole_writer(folder, "ingest"):
-        manifest = Manifest.of_corpus(folder)
-        for note in run_notes(folder) if force else ():
-            if not note.files <= manifest.files.keys():
-                log.warning(f"the unfinished run {note.run} can no longer resume")
-                note.path.unlink(missing_ok=True)
-        return remove_unlisted(folder, manifest)
+        return note["job"], int(note["generation"])
+    return None, None

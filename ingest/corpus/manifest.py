@@ -185,7 +185,7 @@ class Manifest:
             return cls._from_json(fields)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedCorpusError(
-                f"{path} is damaged, or is no corpus's manifest ({error}); restore it from a copy, or ingest again"
+                f"{path} is damaged, or is not a corpus's manifest ({error}); restore it from a copy, or ingest again"
             ) from error
 
     @classmethod

@@ -1,12 +1,14 @@
-"""The unfinished runs on a corpus. Each leaves a note there, so that `prune` and `--overwrite` spare its shards."""
+"""The unfinished runs on a corpus, and pruning. Each run leaves a note there, so that its shards are spared."""
 
 import json
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from patchmill.ingest.base.durable import write_atomically
-from patchmill.ingest.base.url import Place
+from patchmill.ingest.base.durable import sole_writer, write_atomically
+from patchmill.ingest.base.progress import format_bytes, log
+from patchmill.ingest.base.url import Place, folder_to_change
 from patchmill.ingest.corpus.manifest import Manifest, corpus_files, digest_of
 
 
@@ -33,7 +35,7 @@ def forget_run(corpus: Place, run: Path) -> None:
             _note_of(corpus, run).unlink()
 
 
-def run_notes(corpus: Path) -> list[RunNote]:
+def _run_notes(corpus: Path) -> list[RunNote]:
     """A run whose folder is not to be seen still counts: it may have been moved, or lie on another node."""
     notes = []
     for path in sorted(corpus.glob(".run-*.json")):
@@ -49,3 +51,45 @@ def run_notes(corpus: Path) -> list[RunNote]:
 
 def _note_of(corpus: Path, run: Path) -> Path:
     return corpus / f".run-{digest_of(run.resolve())}.json"
+
+
+def _unlisted(folder: Path, manifest: Manifest) -> dict[Path, int]:
+    """The files of earlier generations that `manifest` no longer lists, with their sizes."""
+    old = (path for path, generation in corpus_files(folder).items() if generation <= manifest.generation)
+    # Where format version 1 has no .idx, the user may have made one.
+    kept = manifest.files.keys() | {shard.dali_index for shard in manifest.shards}
+    return {path: path.stat().st_size for path in old if path.name not in kept}
+
+
+def prunable(folder: Path, manifest: Manifest) -> dict[Path, int]:
+    """The unlisted files that no unfinished run needs."""
+    needed = {name for note in _run_notes(folder) for name in note.files}
+    return {path: size for path, size in _unlisted(folder, manifest).items() if path.name not in needed}
+
+
+def remove_unlisted(folder: Path, manifest: Manifest) -> int:
+    """Delete the prunable files, and return the bytes freed."""
+    sizes = prunable(folder, manifest)
+    for path in sizes:
+        path.unlink()
+    left = _unlisted(folder, manifest)
+    for note in _run_notes(folder):
+        if spared := sum(size for path, size in left.items() if path.name in note.files):
+            log.warning(
+                f"spared {format_bytes(spared)} of replaced shards for the unfinished run {note.run}. Prune once it "
+                f"has finished; or give it up by deleting {note.path}, or all runs with `patchmill prune --force`"
+            )
+    return sum(sizes.values())
+
+
+def prune(corpus: str | os.PathLike[str], *, force: bool = False) -> int:
+    """Delete the shards that have been replaced. With `force`, also those that unfinished runs need."""
+    folder = folder_to_change(corpus, "prune the folder that was uploaded, and sync it again")
+    Manifest.of_corpus(folder)  # refuses a wrong path before the lock would create it
+    with sole_writer(folder, "ingest"):
+        manifest = Manifest.of_corpus(folder)
+        for note in _run_notes(folder) if force else ():
+            if not note.files <= manifest.files.keys():
+                log.warning(f"the unfinished run {note.run} can no longer resume")
+                note.path.unlink(missing_ok=True)
+        return remove_unlisted(folder, manifest)

@@ -57,7 +57,7 @@ def verify(corpus: str | os.PathLike[str]) -> list[Damage]:
 def rebuild_indexes(corpus: str | os.PathLike[str]) -> list[str]:
     """Index anew each whole shard whose indexes are missing, damaged or wrong. Returns those shards' names."""
     folder = folder_to_change(corpus, "rebuild the indexes in a local copy, and upload them")
-    Manifest.of_corpus(folder)
+    Manifest.of_corpus(folder)  # refuses a wrong path before the lock would create it
     with sole_writer(folder, "ingest"):
         manifest = Manifest.of_corpus(folder)
         files, rebuilt = dict(manifest.files), []
@@ -90,7 +90,10 @@ def _fault(data: Bytes | None, entry: FileEntry) -> str | None:
 def _verify_shard(folder: Place, manifest: Manifest, shard: ShardEntry) -> list[Damage]:
     entries = _files_of(shard, manifest)
     found = {name: folder_at(folder, entries).read_unchecked(name) for name in entries}
-    faults = {name: fault for name, data in found.items() if (fault := _fault(data, entries[name]))}
+    faults = {}
+    for name, data in found.items():
+        if fault := _fault(data, entries[name]):
+            faults[name] = fault
     whole = {name: data for name, data in found.items() if data is not None and name not in faults}
     if fault := faults.pop(shard.tar, None):
         index = whole.get(shard.sample_index)
@@ -102,11 +105,14 @@ def _verify_shard(folder: Place, manifest: Manifest, shard: ShardEntry) -> list[
     for name, true in (shard.sample_index, samples), (shard.patch_index, patches):
         if name in faults:
             damage.append(_damage(name, f"{faults[name]}; {REBUILD}", samples.to_pylist()))
-        elif not (stored := table_from(whole[name])).equals(true):
+            continue
+        stored = table_from(whole[name])
+        if not stored.equals(true):
             listed = {row.get("offset"): row for row in stored.to_pylist()} if true is samples else {}
             wrong = [row for row in samples.to_pylist() if listed.get(row["offset"]) != row]
             damage.append(_damage(name, disagrees, wrong))
-    if (name := shard.dali_index) in faults:
+    name = shard.dali_index
+    if name in faults:
         damage.append(Damage(name, f"{faults[name]}; {REBUILD}"))
     elif name in whole and whole[name].tobytes() != dali:
         damage.append(Damage(name, disagrees))

@@ -1,6 +1,7 @@
 """Read every byte of a corpus, and name what is damaged.
 
-Exits with 1 if a file is damaged or missing, or if the corpus differs from a source.
+The exit status is 1 if a file is damaged or missing, or if the corpus differs from a source. An index can be made
+again with --rebuild-index. A damaged shard or manifest must be restored from a copy, or ingested again.
 """
 
 import argparse
@@ -25,7 +26,11 @@ NAMED_IDENTITIES = 10
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("corpus", type=place_of, metavar="CORPUS", help="the corpus's folder or URL")
-    add("--against", action="append", metavar="SOURCE", help="also compare every label, pixel and angle (repeatable)")
+    about = (
+        "also compare every label, pixel, mask, reference and angle with this source, which is read with the flags "
+        "that ingest used; may be given several times"
+    )
+    add("--against", action="append", metavar="SOURCE", help=about)
     add("--rebuild-index", action="store_true", help="first make lost or damaged indexes again from their shards")
     add("--json", action="store_true", help="print JSON, with every identity affected")
     parser.set_defaults(command=command)
@@ -104,9 +109,12 @@ def _comparison_lines(comparison: Report) -> Iterator[str]:
         yield f"{source} differs from the corpus: {counted(differences, 'difference')} ({compared} compared){some}:"
         yield from (f"  {example}" for example in examples)
     else:
-        skipped = f"; {counted(comparison['skipped'], 'bad row')} skipped" if comparison["skipped"] else ""
-        skipped += f"; {counted(comparison['repeats'], 'row')} held from another file" if comparison["repeats"] else ""
-        yield (
+        line = (
             f"{source} agrees with the corpus in every label and pixel of {compared}, "
-            f"with a rounding error of {comparison['largest_error']:.3g} at most{skipped}"
+            f"with a rounding error of {comparison['largest_error']:.3g} at most"
         )
+        if comparison["skipped"]:
+            line += f"; {counted(comparison['skipped'], 'bad row')} skipped"
+        if comparison["repeats"]:
+            line += f"; {counted(comparison['repeats'], 'row')} held from another file"
+        yield line

@@ -14,9 +14,9 @@ import numpy as np
 
 from patchmill.ingest.base.progress import format_bytes
 from patchmill.ingest.base.wording import Report, bounded, counted, holdings, section, split_table, table, written
-from patchmill.ingest.build.workspace import prunable
 from patchmill.ingest.corpus.pairs import pairs_of
 from patchmill.ingest.corpus.reading import Corpus
+from patchmill.ingest.corpus.runs import prunable
 from patchmill.tools.inspect.annotations import angle_lines, annotations_report, board_lines, reference_lines
 from patchmill.tools.inspect.hazards import EXAMPLES, find_hazards
 from patchmill.tools.inspect.unwarp import octaves_between

@@ -4,7 +4,7 @@ from corpora import assert_faithful, files_of, flip_bit, floats, save_npz, views
 from numpy.testing import assert_array_equal
 
 from patchmill.ingest import Corpus, DamagedCorpusError, PatchmillError, ingest
-from patchmill.ingest.build.workspace import prune
+from patchmill.ingest.corpus.runs import prune
 
 
 @pytest.fixture

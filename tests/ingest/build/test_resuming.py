@@ -12,7 +12,7 @@ from corpora import files_of, flip_bit, floats, save_blobs, save_npz
 from interrupted_ingest import KILLED, OUT_OF_SPACE, killed_at, paused, processes, start, status_of, with_files_up_to
 
 from patchmill.ingest import Corpus, PatchmillError, ingest
-from patchmill.ingest.build.workspace import prune
+from patchmill.ingest.corpus.runs import prune
 from patchmill.ingest.corpus.verify import rebuild_indexes, verify
 
 FLAGS = {"shard_size": 30_000, "skip_bad": True}

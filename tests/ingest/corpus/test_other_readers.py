@@ -13,8 +13,8 @@ import webdataset
 from corpora import files_of, floats, save_npz
 
 from patchmill.ingest import Corpus, ingest
-from patchmill.ingest.build.workspace import prune
 from patchmill.ingest.corpus.index import write_file
+from patchmill.ingest.corpus.runs import prune
 from patchmill.ingest.corpus.verify import rebuild_indexes, verify
 
 MEMBERS = ["json", "range.npy", "pixels.npy", "sizes.npy", "pixels.lz4", "mask.npy"]

@@ -105,7 +105,7 @@ def test_streaming_with_room_for_everything_changes_no_batch(sampler, free):
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        ({"memory": "lots"}, "'lots' is no size"),
+        ({"memory": "lots"}, "'lots' is not a size"),
         ({"memory": 0}, "budget cannot be 0"),
         ({"window": 0}, "window cannot be 0"),
         ({"window": "wide"}, "window cannot be 'wide'"),

@@ -20,7 +20,7 @@ from training import (
 )
 
 from patchmill.ingest import Corpus, PatchmillError, ingest
-from patchmill.ingest.build.workspace import prune
+from patchmill.ingest.corpus.runs import prune
 from patchmill.train import load_model
 from patchmill.train.run.checkpoint import Checkpoint
 from patchmill.train.step import Trainer
