@@ -8,7 +8,7 @@ import pytest
 from corpora import assert_faithful, files_of, floats, save_npz
 
 from patchmill.ingest import PatchmillError, ingest
-from patchmill.ingest.build import passes
+from patchmill.ingest.build import publishing
 from patchmill.ingest.corpus.source_order import source_order, write_labels
 
 
@@ -49,7 +49,7 @@ def test_damaged_notes_of_an_unfinished_ingest_do_no_harm(tmp_path, source, monk
         ingest(save_npz(tmp_path / "old.npz", floats(4, 8, 8, seed=1)), tmp_path / name)
     for notes in "job.json", "*.done":
         with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
-            patched.setattr(passes, "write_atomically", lambda *_: 1 / 0)
+            patched.setattr(publishing, "write_atomically", lambda *_: 1 / 0)
             ingest(source, tmp_path / "cut", append=append)
         next((tmp_path / "cut/.ingest").glob(notes)).write_bytes(damage)
     cut, whole = (ingest(source, tmp_path / name, append=append) for name in ("cut", "whole"))
