@@ -2,6 +2,8 @@
 
 import http.client
 import re
+import select
+import socket
 import ssl
 import threading
 from contextlib import contextmanager, suppress
@@ -112,6 +114,19 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(body[half:])
 
     do_HEAD = do_GET
+
+    def do_CONNECT(self):
+        """As a proxy, which leads only to `upstream`."""
+        self.server.asked.append(Asked("tunnel", None, "", None, None))
+        with socket.create_connection(("127.0.0.1", self.server.upstream)) as far:
+            self.send_response_only(200)
+            self.end_headers()
+            other = {far: self.connection, self.connection: far}
+            while ready := select.select(list(other), [], [], PATIENCE)[0]:
+                data = ready[0].recv(2**16)
+                if not data:
+                    return
+                other[ready[0]].sendall(data)
 
     def from_folder(self, path):
         if not (file := self.server.folder / path.lstrip("/")).is_file():

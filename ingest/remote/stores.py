@@ -2,8 +2,7 @@
 
 import os
 import ssl
-from collections.abc import Generator, Iterator
-from contextlib import closing
+from collections.abc import Generator
 from typing import Any
 
 from patchmill.ingest.base.environment import stall_seconds
@@ -23,30 +22,21 @@ RANGE_BYTES, RANGES_AT_ONCE = 8 * 2**20, 4
 def pieces(url: Url, start: int, stop: int, gently: bool) -> Generator[bytes, None, None]:
     """The file's bytes from `start` up to `stop` or its end. `gently` asks for little at a time, for a poor line."""
     store, path = _open(url)
-    try:
-        if store.async_impl:
-            yield from _ranges(store, path, start, stop, gently)
-        else:
-            with store.open(path) as file:
-                file.seek(start)
-                while piece := file.read(min(PIECE_BYTES, stop - file.tell())):
-                    yield piece
-    except Exception as error:  # each store has its own, with no common base
-        raise _failure(url, error) from None
-
-
-def _ranges(store: Any, path: str, start: int, stop: int, gently: bool) -> Iterator[bytes]:
-    timeout, (size, workers) = stall_seconds(), (PIECE_BYTES, 1) if gently else (RANGE_BYTES, RANGES_AT_ONCE)
-    stop = min(stop, store.info(path, timeout=timeout)["size"])
+    limits = {"timeout": stall_seconds()} if store.async_impl else {}  # the others keep their own
+    size = PIECE_BYTES if gently else RANGE_BYTES
+    workers = RANGES_AT_ONCE if store.async_impl and not gently else 1
 
     def fetch(at: int) -> bytes:
-        piece: bytes = store.cat_file(path, start=at, end=min(at + size, stop), timeout=timeout)
+        piece: bytes = store.cat_file(path, start=at, end=min(at + size, stop), **limits)
         if len(piece) != min(size, stop - at):
-            raise ConnectionError("the connection was cut")
+            raise ConnectionError(failures.CUT)
         return piece
 
-    with closing(ordered_map(fetch, range(start, stop, size), workers)) as fetched:
-        yield from fetched
+    try:
+        stop = min(stop, store.info(path, **limits)["size"])
+        yield from ordered_map(fetch, range(start, stop, size), workers)
+    except Exception as error:  # each store has its own, with no common base
+        raise _failure(url, error) from None
 
 
 def _open(url: Url) -> tuple[Any, str]:
@@ -65,7 +55,7 @@ def _open(url: Url) -> tuple[Any, str]:
 
 
 def _failure(url: Url, error: Exception) -> Exception:
-    for cause in _causes(error):
+    for cause in failures.causes(error):
         # aiohttp's wrapper is of the same type, but lacks the code.
         if isinstance(cause, ssl.SSLCertVerificationError) and hasattr(cause, "verify_code"):
             return failures.bad_certificate(url, cause, "AWS_CA_BUNDLE" if url.scheme in S3 else "SSL_CERT_FILE")
@@ -88,14 +78,8 @@ def _s3_failure(url: Url, error: Exception) -> Exception | None:
         if code == "RequestTimeout":  # the one 400 that passes. An answer to HEAD has no body, and so no code
             return TransferError(reason)
         status = reply["HTTPStatusCode"]
-        return failures.of_status(url, status, f"HTTP {status} {reason}", reply["HTTPHeaders"].get("retry-after", ""))
+        return failures.of_status(url, status, reason, reply["HTTPHeaders"].get("retry-after", ""))
     in_transit = boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError, boto.FlexibleChecksumError
     if isinstance(error, boto.BotoCoreError) and not isinstance(error, in_transit):  # credentials, or other settings
         return failures.refused(url, reason)
     return None
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__ or error.__context__

@@ -1,14 +1,16 @@
-"""One attempt at reading a file over HTTP, with the standard library."""
+"""One attempt at reading a file over HTTP. Proxies, redirects and logins are left to `requests`."""
 
-import base64
 import re
 import ssl
 from collections.abc import Generator
 from functools import cache
-from http.client import HTTPException, HTTPResponse, InvalidURL
-from urllib.error import HTTPError, URLError
-from urllib.parse import quote, unquote, urlsplit
-from urllib.request import BaseHandler, HTTPSHandler, Request, build_opener
+from http.client import HTTPException
+from typing import Any
+from urllib.parse import unquote_to_bytes
+
+import requests
+import urllib3
+from requests.adapters import HTTPAdapter
 
 from patchmill.ingest.base.environment import stall_seconds
 from patchmill.ingest.base.errors import PatchmillError
@@ -18,68 +20,73 @@ from patchmill.ingest.remote.failures import NoLengthError, NoRangesError, Trans
 
 PIECE_BYTES = 2**20
 
-HEADERS = {"User-Agent": "patchmill", "Cache-Control": "no-cache", "Pragma": "no-cache"}
+HEADERS = {"User-Agent": "patchmill", "Accept-Encoding": "identity", "Cache-Control": "no-cache", "Pragma": "no-cache"}
 """A proxy must ask the server: an append replaces the manifest, and a damaged file is uploaded again."""
-
-PORTS = {"http": 80, "https": 443}
 
 
 def pieces(url: Url, start: int, stop: int, needs_ranges: bool) -> Generator[bytes, None, None]:
     """The file's bytes from `start` up to `stop` or its end."""
-    request = Request(_address(url), headers=HEADERS)
-    if start or needs_ranges:
-        request.add_header("Range", f"bytes={start}-{stop - 1}")
-    opener = build_opener(HTTPSHandler(context=_tls()), _Login(url.login, request.full_url))
+    headers = HEADERS | {"Range": f"bytes={start}-{stop - 1}"} if start or needs_ranges else HEADERS
+    user, _, password = url.login.partition(":")
+    login: Any = (unquote_to_bytes(user), unquote_to_bytes(password)) if url.login else None
+    address = f"{url.scheme}://{url.address}?{url.query}"
     try:
-        with opener.open(request, timeout=stall_seconds()) as response:
-            if needs_ranges and response.status != 206:
-                raise NoRangesError
-            yield from _body(url, response, start, stop)
-    except HTTPError as error:
-        error.close()
-        if error.code != 416:  # the file ends before `start`
-            answer = f"HTTP {error.code} {error.reason}"
-            raise failures.of_status(url, error.code, answer, error.headers.get("Retry-After", "")) from None
-    except (OSError, HTTPException, ValueError) as error:  # the last for a redirect to no valid URL
-        cause = error.reason if isinstance(error, URLError) else error
+        with requests.Session() as session:
+            session.mount("https://", _SystemAuthorities())
+            with session.get(address, headers=headers, auth=login, timeout=stall_seconds(), stream=True) as response:
+                yield from _body(url, response.raw, start, stop, needs_ranges)
+    except requests.TooManyRedirects:
+        raise failures.refused(url, "it redirects without end") from None
+    except ValueError:  # not shown, since a password may have been taken for the port
+        raise PatchmillError(
+            "the URL, a redirect or the proxy has no valid host and port; in a password, write / ? # as %2F %3F %23"
+        ) from None
+    except (OSError, urllib3.exceptions.HTTPError) as error:
+        # The libraries' own messages hold the query, so the error that they wrap is reported.
+        wrapped = (cause for cause in failures.causes(error) if not isinstance(cause, requests.RequestException))
+        cause = next((cause for cause in wrapped if isinstance(cause, OSError | HTTPException)), type(error).__name__)
         if isinstance(cause, ssl.SSLCertVerificationError):
             raise failures.bad_certificate(url, cause, "SSL_CERT_FILE") from None
         raise TransferError(failures.reason(url, cause)) from None
 
 
-def _address(url: Url) -> str:
-    host, _, path = url.address.partition("/")
-    try:
-        parts = urlsplit(f"//{host}")
-        if not parts.hostname or parts.port == 0 or re.search(r"\s", host) or not host.encode("idna"):
-            raise InvalidURL
-    except (ValueError, InvalidURL):  # not shown: a password may have been taken for the port
-        raise PatchmillError("the URL has no valid host and port; in a password, write / ? # as %2F %3F %23") from None
-    target = quote(f"{path}{url.query and '?'}{url.query}", safe="%/?&=:;,+@!$'()*[]")
-    return f"{url.scheme}://{host}/{target}"
+def _body(url: Url, reply: Any, start: int, stop: int, needs_ranges: bool) -> Generator[bytes, None, None]:
+    if reply.status == 416:  # the file ends before `start`
+        return
+    if reply.status >= 300:
+        raise failures.of_status(url, reply.status, reply.reason, reply.headers.get("Retry-After", ""))
+    at, size = 0, reply.length_remaining  # a server may ignore the range
+    if reply.status == 206:  # or send less of it
+        sent = re.fullmatch(r"bytes (\d+)-\d+/(?:(\d+)|\*)", reply.headers.get("Content-Range", "").strip())
+        at = int(sent[1]) if sent else start
+        size = int(sent[2]) if sent and sent[2] else None
+        if at > start:
+            raise TransferError("the server sent another range than was asked for")
+    elif needs_ranges:
+        raise NoRangesError
+    while at < stop and (piece := reply.read1(min(PIECE_BYTES, stop - at))):
+        yield piece[max(0, start - at) :]
+        at += len(piece)
+    if size is not None and at < min(size, stop):
+        raise TransferError(failures.CUT)
+    if reply.headers.get("Content-Type", "").lower().startswith(("text/html", "application/xhtml+xml")):
+        raise WebPageError(
+            f"{url} is answered with a web page, such as a login's, and not with the file; "
+            "check the URL and your credentials"
+        )
+    if size is None and at < stop and not reply.chunked:  # there, a cut raises
+        raise NoLengthError("the reply gives no length, and seems to be cut")
 
 
-class _Login(BaseHandler):
-    """Follows redirects within one origin, and up to HTTPS. urllib's own would also follow one down to HTTP."""
+class _SystemAuthorities(HTTPAdapter):
+    """Trusts the system's authorities and SSL_CERT_FILE, where requests would trust a list of its own."""
 
-    def __init__(self, login: str, address: str) -> None:
-        self.login, self.origins = login, {origin := _origin(address)}
-        if origin == ("http", origin[1], 80):
-            self.origins.add(("https", origin[1], 443))
+    def build_connection_pool_key_attributes(self, *arguments: Any, **keywords: Any) -> Any:
+        host, _ = super().build_connection_pool_key_attributes(*arguments, **keywords)
+        return host, {"ssl_context": _tls()}
 
-    def http_request(self, request: Request) -> Request:
-        if self.login and _origin(request.full_url) in self.origins:
-            user, _, password = map(unquote, self.login.partition(":"))
-            secret = base64.b64encode(f"{user}:{password}".encode()).decode()
-            request.add_unredirected_header("Authorization", f"Basic {secret}")
-        return request
-
-    https_request = http_request
-
-
-def _origin(address: str) -> tuple[str, str | None, int]:
-    parts = urlsplit(address)
-    return parts.scheme, parts.hostname, parts.port or PORTS[parts.scheme]
+    def cert_verify(self, *arguments: Any, **keywords: Any) -> None:
+        """The context verifies. This method would only load requests' list into it, for every connection."""
 
 
 @cache
@@ -89,24 +96,3 @@ def _tls() -> ssl.SSLContext:
     # From 3.13 on, Python demands extensions that a lab's own authority seldom has, and that curl does without.
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     return context
-
-
-def _body(url: Url, response: HTTPResponse, start: int, stop: int) -> Generator[bytes, None, None]:
-    at, size = 0, response.length  # a server may ignore the range
-    if response.status == 206:  # or send less of it
-        sent = re.fullmatch(r"bytes (\d+)-\d+/(?:(\d+)|\*)", response.headers.get("Content-Range", "").strip())
-        at, size = int(sent[1]) if sent else start, int(sent[2]) if sent and sent[2] else None
-        if at > start:
-            raise TransferError("the server sent another range than was asked for")
-    while at < stop and (piece := response.read1(min(PIECE_BYTES, stop - at))):
-        yield piece[max(0, start - at) :]
-        at += len(piece)
-    if size is not None and at < min(size, stop):
-        raise TransferError("the connection was cut")
-    if response.headers.get_content_type() in ("text/html", "application/xhtml+xml"):
-        raise WebPageError(
-            f"{url} is answered with a web page, such as a login's, and not with the file; "
-            "check the URL and your credentials"
-        )
-    if size is None and at < stop and not response.chunked:  # there, a cut raises
-        raise NoLengthError("the reply gives no length, and seems to be cut")

@@ -97,8 +97,8 @@ def test_a_server_that_is_down_is_tried_ever_less_often(monkeypatch):
     monkeypatch.setattr(transfer.time, "sleep", (waits := []).append)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        with pytest.raises(PatchmillError, match=r"could not be fetched \(Connection refused"):
-            Corpus(f"http://127.0.0.1:{deaf.getsockname()[1]}/corpus")
+        with pytest.raises(PatchmillError, match=r"could not be fetched \(Connection refused\)"):
+            Corpus(f"http://127.0.0.1:{deaf.getsockname()[1]}/corpus?token=secret")
     assert len(waits) == 6
     assert waits == sorted(waits)
     assert waits[-1] > 16 * waits[0]
@@ -106,7 +106,7 @@ def test_a_server_that_is_down_is_tried_ever_less_often(monkeypatch):
 
 def test_secrets_go_to_the_server_and_into_no_message(server, url, tar, logged):
     corpus = Corpus(url.replace("//", "//ada:s3%2Fcret@") + "?token=s3cret")
-    server.faults[tar] = [503, 403]
+    server.faults[tar] = ["drop", "cut", 503, 403]
     with pytest.raises(PatchmillError) as refusal:
         corpus[0]
     login = "Basic " + base64.b64encode(b"ada:s3/cret").decode()

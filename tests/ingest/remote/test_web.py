@@ -13,6 +13,7 @@ from patchmill.ingest import Corpus, DamagedCorpusError, PatchmillError
 from patchmill.ingest.corpus.verify import verify
 from patchmill.ingest.remote import transfer, web
 
+LOGIN = "Basic YWRhOnNlY3JldA=="
 LOGIN_PAGE = Reply(200, {"Content-Type": "text/html; charset=utf-8"}, b"<!DOCTYPE html><form>Sign in</form>" * 200)
 
 
@@ -37,23 +38,42 @@ def test_a_login_follows_a_redirect_only_within_its_origin(server, url, served, 
         server.faults["manifest.json"] = [moved_to(""), moved_to(other.url)]
         other.faults["manifest.json"] = [moved_to(server.url)]
         assert Corpus(url.replace("//", "//ada:secret@")).manifest == original.manifest
-    assert server.count("manifest.json") == 3
-    assert {asked.authorization for asked in server.asked} == {"Basic YWRhOnNlY3JldA=="}
+    logins = [asked.authorization for asked in server.asked if asked.name == "manifest.json"]
+    assert logins == [LOGIN, LOGIN, None]
     assert [asked.authorization for asked in other.asked] == [None]
 
 
+def test_a_login_never_goes_down_from_https(served, original, tmp_path, monkeypatch, fresh_authorities):
+    monkeypatch.setenv("SSL_CERT_FILE", (secure := Server(served)).secure(tmp_path))
+    with running(secure), running(Server(served)) as plain:
+        secure.faults["manifest.json"] = [Reply(302, {"Location": f"{plain.url}/manifest.json"})]
+        assert Corpus(secure.url.replace("//", "//ada:secret@") + "?token=secret").manifest == original.manifest
+    assert {asked.authorization for asked in secure.asked} == {LOGIN}
+    assert [(asked.authorization, asked.query) for asked in plain.asked] == [(None, "")]
+
+
 @pytest.mark.parametrize(
-    ("given", "redirected", "follows"),
-    [
-        ("http://lab/", "https://LAB/", True),
-        ("https://lab/", "https://lab:443/", True),
-        ("https://lab/", "http://lab/", False),
-        ("https://lab:8443/", "http://lab:8443/", False),
-    ],
+    ("location", "message"), [("manifest.json", "redirects without end"), ("http://127.0.0.1:port/", "no valid host")]
 )
-def test_a_login_goes_up_to_https_and_never_down(given, redirected, follows):
-    request = web._Login("ada:secret", given).http_request(web.Request(redirected))  # nothing is sent
-    assert request.has_header("Authorization") == follows
+def test_a_redirect_that_leads_nowhere_is_not_tried_again(server, url, location, message, logged):
+    server.faults["manifest.json"] = [Reply(302, {"Location": location})] * 100
+    with pytest.raises(PatchmillError, match=message):
+        Corpus(url)
+    assert not logged()
+
+
+def test_a_proxy_carries_https_and_excuses_no_certificate(served, original, tmp_path, monkeypatch, fresh_authorities):
+    authority = (server := Server(served)).secure(tmp_path)
+    with running(server), running(Server(upstream=server.server_port)) as proxy:
+        monkeypatch.setenv("no_proxy", "")
+        monkeypatch.delenv("NO_PROXY", raising=False)
+        monkeypatch.setenv("https_proxy", proxy.url)
+        with pytest.raises(PatchmillError, match=r"bad certificate.*SSL_CERT_FILE"):
+            Corpus(server.url)
+        monkeypatch.setenv("SSL_CERT_FILE", authority)
+        web._tls.cache_clear()
+        assert Corpus(server.url).manifest == original.manifest
+    assert proxy.count("tunnel") == 1 + len(server.asked)
 
 
 def test_a_login_page_is_not_damage(server, url, original, tar):
