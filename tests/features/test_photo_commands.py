@@ -319,14 +319,3 @@ def test_eval_counts_correct_matches_beside_root_sift(capsys):
     assert "hardly a match is correct" in said.err
     assert heads.split() == ["wall", "total", "gain"] and len(rows) == 3 and all(int(r.split()[-2]) < 5 for r in rows)
     assert "no homographies or COLMAP model" in refusal(capsys, "eval", "run", "plain")
-
-
-@pytest.mark.slow
-def test_the_benchmark_times_describing_and_cutting(capsys):
-    assert (
-        patchmill("bench", "photos", "plain", "--photo", "photos/a/two.png", "--rounds", 1, "--copies", 2, "--json")
-        == 0
-    )
-    found = json.loads(capsys.readouterr().out)
-    assert found["describe"]["times_sift"] == pytest.approx(found["describe"]["ms"] / found["describe"]["sift_ms"])
-    assert (found["cut"]["photos"], found["cut"]["images"], found["cut_of_copies"]["photos"]) == (4, 24, 8)

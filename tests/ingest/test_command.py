@@ -1,10 +1,8 @@
-"""`python -m patchmill.ingest` as a person runs it, and the benchmark that runs it so."""
+"""`python -m patchmill.ingest` as a person runs it."""
 
 import argparse
-import json
 import os
 import re
-import sys
 
 import numpy as np
 import pytest
@@ -13,7 +11,6 @@ from corpora import floats, run_ingest, save_blobs, save_npz
 from patchmill.ingest import Corpus
 from patchmill.ingest.base.arguments import patch_size
 from patchmill.ingest.base.environment import byte_size
-from patchmill.tools.bench.ingest import add_arguments, measure
 
 
 def test_it_says_how_it_read_the_source_and_never_imports_torch(tmp_path):
@@ -45,23 +42,3 @@ def test_sizes():
     for parse in byte_size, patch_size:
         with pytest.raises(argparse.ArgumentTypeError):
             parse("large")
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs posix_fadvise and /proc")
-def test_the_benchmark_reports_plain_values_and_leaves_nothing_behind(tmp_path):
-    parser = argparse.ArgumentParser()
-    add_arguments(parser)
-    result = measure(parser.parse_args(["--gigabytes", "0.02", "--folder", str(tmp_path)]))
-    assert json.loads(json.dumps(result)) == result
-    assert 0.25 < result["output_over_source"] < 0.3
-    assert 0 < result["peak_private_bytes"] < 2e9
-    assert not list(tmp_path.iterdir())
-
-
-def test_the_benchmark_ingests_tracks_at_two_sizes(tmp_path):
-    parser = argparse.ArgumentParser()
-    add_arguments(parser)
-    result = measure(parser.parse_args(["--tracks", "70", "--folder", str(tmp_path)]))
-    assert (result["small"]["patches"], result["large"]["patches"]) == (256, 736)
-    assert result["large"]["source_bytes"] > 2 * result["small"]["source_bytes"]
-    assert not list(tmp_path.iterdir())

@@ -13,7 +13,7 @@ def test_it_reports_the_machine_and_leaves_nothing(tmp_path, monkeypatch, capsys
     found = json.loads(capsys.readouterr().out)
     assert torch.__version__.startswith(found["versions"]["torch"])
     assert found["threads"]["SLURM_CPUS_PER_TASK"] == found["threads"]["torch"] == 1
-    assert "CANNOT BE WRITTEN" in found["caches"]["folder"] and "a second" in found["storage"]["reading"]
+    assert "CANNOT BE WRITTEN" in found["caches"]["folder"]
     assert "use the batch of 224" in found["run"]["batch"]
     assert not list(tmp_path.iterdir())
 
@@ -22,7 +22,9 @@ def test_it_reports_the_machine_and_leaves_nothing(tmp_path, monkeypatch, capsys
 def test_it_foretells_what_a_run_chooses(tmp_path, capsys, store):
     corpus = make_corpus(tmp_path).path
     assert patchmill("doctor", corpus, *TINY, "--store", store, "--json") == 0
-    plan = json.loads(capsys.readouterr().out)["run"]
+    found = json.loads(capsys.readouterr().out)
+    plan, largest = found["run"], max(tar.stat().st_size for tar in corpus.glob("*.tar"))
+    assert found["storage"]["reading"].endswith(f"a second, over {largest / 1e3:.1f} kB")
     assert (
         patchmill("train", corpus, "--out", tmp_path / "run", *TINY, "--store", store, "--steps", 1, "--verbose") == 0
     )

@@ -89,21 +89,6 @@ def test_synth_writes_the_same_log_polar_patches_to_a_file_and_to_a_corpus(tmp_p
         assert np.mean(np.diff(file["blob_id"]) == 0) < 0.1  # an identity's rows lie scattered
 
 
-@pytest.mark.parametrize("benchmark", ["step", "loader"])
-@pytest.mark.slow
-def test_the_benchmarks_run(folder, capsys, benchmark):
-    assert patchmill("bench", benchmark, folder / "corpus", "--json", "--rounds", 1, *TINY[:-2]) == 0
-    result = json.loads(capsys.readouterr().out)
-    assert result["batch"] == "6 identities × 3 views + 4 confusers"
-    if benchmark == "step":
-        for baseline in result["stock"], result["tuned"]:
-            assert baseline["patchmill_is_faster_by"] == pytest.approx(baseline["step_ms"] / result["step_ms"])
-        assert result["floor"]["step_tflop"] > 0 and any("conv" in name for name in result["ms_by_kernel"])
-        assert result["first_step_s"] > 0
-    else:
-        assert all(0 < result[store]["waiting_percent_of_step"] < 100 for store in ("mapped", "resident"))
-
-
 def test_hard_views_are_harder_and_the_usual_ones_stay_as_released(tmp_path, capsys):
     scores = []
     for name, flags in ("usual", []), ("hard", ["--hard"]):
@@ -114,13 +99,3 @@ def test_hard_views_are_harder_and_the_usual_ones_stay_as_released(tmp_path, cap
         )
     assert scores[1]["map"] < 0.7 * scores[0]["map"]
     assert Corpus(tmp_path / "usual")[0].patches[:, 7, 40].tolist() == pytest.approx([0.199, 0.675, 0.363], abs=0.005)
-
-
-def test_bench_inference_and_learning_compare_what_they_time(folder, capsys):
-    flags = "--json", "--device", "cpu"
-    assert patchmill("bench", "inference", "--presets", "cpu", "compact", "--batch", 2, "--rounds", 1, *flags) == 0
-    first, second = json.loads(capsys.readouterr().out)["models"].values()
-    assert second["times_as_fast_as_cpu"] == pytest.approx(first["batch_ms"] / second["batch_ms"])
-    assert patchmill("bench", "learning", folder / "corpus", "--steps", 2, "--top1", 0, *flags) == 0
-    found = json.loads(capsys.readouterr().out)
-    assert found["compact_is_sooner_by"] == pytest.approx(found["best_cpu"]["seconds"] / found["compact"]["seconds"])

@@ -85,13 +85,15 @@ def test_a_deterministic_run_resumes_to_the_bit(folder, tmp_path, kernels):
     assert_same_run(tmp_path / "resumed", tmp_path / "whole")
 
 
-def test_eval_agrees_with_the_cpus(folder, run, capsys):
+def test_eval_in_float32_agrees_with_the_cpus(folder, run, capsys):
+    """In bf16 a near tie may go either way, so there the descriptors themselves are compared, by the next test."""
     results = []
     for device in "cuda", "cpu":
-        assert patchmill("eval", run, folder / "val", "--json", "--device", device, "--patches", 48) == 0
+        flags = "--json", "--device", device, "--precision", "fp32", "--patches", 48
+        assert patchmill("eval", run, folder / "val", *flags) == 0
         results.append(json.loads(capsys.readouterr().out))
     for name in "threshold", "top1", "map":
-        assert results[0][name] == pytest.approx(results[1][name], abs=0.1), name
+        assert results[0][name] == pytest.approx(results[1][name], abs=1e-3), name
 
 
 @pytest.mark.parametrize("source", ["train.h5", "corpus"])
@@ -123,4 +125,4 @@ def test_doctor_foretells_a_small_gpu(folder, capsys, monkeypatch):
     assert patchmill("doctor", "--json") == 0
     found = json.loads(capsys.readouterr().out)
     assert found["run"]["batch"] == "5,888 patches fit, by recomputing activations" and "cuda:0" in found["cards"]
-    assert found["run"]["kernels"].startswith("the fast path") and found["run"]["decoder"].startswith("torch")
+    assert found["run"]["kernels"].startswith("the fast path")

@@ -9,9 +9,9 @@ from patchmill.train.settings import DESIGN, add_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    about = "the corpus to plan a run on, and whose storage to time (default: time the current folder's)"
+    about = "with a corpus, its storage is timed too, and the store and decoder are chosen for it"
     parser.add_argument("corpus", nargs="?", type=place_of, metavar="CORPUS", help=about)
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
     add_flags(parser, ["identities", "views", "confusers", "window", "masks", "network", *DESIGN])
     add_flags(parser, ["device", "precision", "kernels", "store", "memory", "decoder", "threads"])
     parser.set_defaults(command=command)

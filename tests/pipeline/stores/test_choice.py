@@ -132,3 +132,10 @@ def test_a_remote_corpus_too_large_for_the_cache_is_streamed(sampler, tmp_path, 
                     assert torch.equal(ours.patches, theirs.patches)
         finally:
             server.shutdown()
+
+
+def test_an_epoch_in_a_tenth_of_the_memory_reads_each_shard_about_once(sampler):
+    size = shard_bytes(sampler)
+    with Batches(sampler.corpus, **SHAPE, steps=sampler.steps_per_epoch, device="cpu", memory=size // 10) as batches:
+        assert sum(1 for _ in batches) == 100
+        assert 0.9 < batches._store.window.bytes_read / size < 1.2

@@ -1,1 +1,0 @@
-"""`bench loader`: the stores and decoders, beside stock readers."""

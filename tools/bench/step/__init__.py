@@ -1,1 +1,0 @@
-"""`bench step`: a training step, beside PyTorch's own."""
