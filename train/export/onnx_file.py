@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -10,18 +10,31 @@ import onnx
 import onnxruntime
 import torch
 from numpy.typing import NDArray
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from onnxruntime.transformers.float16 import convert_float_to_float16
+from onnxruntime.transformers.onnx_model import OnnxModel
+from onnxscript.optimizer import optimize
 from torch import Tensor, nn
 
 from patchmill.features.onnx_model import open_session
 from patchmill.ingest.base.durable import write_atomically
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.train.export.facts import Facts, as_metadata, write_beside
-from patchmill.train.export.half import halve
-from patchmill.train.export.onnx_graph import INPUT, OUTPUT, UnknownOperatorError, traced
 from patchmill.train.network.base import Network
 from patchmill.train.network.descriptor_net import DescriptorNet
 from patchmill.train.network.folding import fold
 from patchmill.train.network.operations import with_channels
+
+INPUT, OUTPUT = "patches", "descriptors"
+
+OPSET, IR_VERSION = 18, 8
+"""The lowest opset that torch writes, and the lowest IR version that has it. ONNX Runtime reads both since 1.14."""
+
+PRODUCTS = {"Conv", "MatMul", "Gemm"}
+CANNOT_OVERFLOW = {
+    *("Relu", "MaxPool", "AveragePool", "ReduceMax"),
+    *("Slice", "Split", "Concat", "Transpose", "Reshape", "Unsqueeze"),
+}
 
 BATCHES = (1, 3, 64)
 
@@ -30,19 +43,16 @@ FLAT_VALUES = (0.0, 0.1, 1 / 3, 0.7, 1.0, 77.0, 200.3, 255.0)
 TOLERANCES = {"fp32": 1e-4, "fp16": 5e-3}
 """For each element of a descriptor. Rounding costs about 1e-6 and 5e-4, and a misplaced tap 1e-2 or more."""
 
-TORCHS_OPSET = 18
-"""The lowest that its exporter writes."""
-
 
 def export(net: Network, out: Path, facts: Facts, precision: str = "fp32") -> float:
-    """Write the file, if it passes its check. Returns its largest difference from `net`, which is on the CPU."""
+    """Write the file if it passes its check, and return its largest difference from `net`, which is on the CPU."""
     if out.is_dir() or (out.exists() and out.suffix != ".onnx"):
-        raise PatchmillError(f"{out} exists, and is no .onnx file; name a new one")
+        raise PatchmillError(f"{out} exists and is not an .onnx file; choose another name")
     if precision not in TOLERANCES:
         raise PatchmillError(f"the precision cannot be {precision!r}; choose {' or '.join(TOLERANCES)}")
     model, facts = to_onnx(net, facts["channels"]), facts | {"precision": precision}
     if precision == "fp16":
-        halve(model.graph)
+        model = _to_float16(model)
     onnx.helper.set_model_props(model, as_metadata(facts))
     onnx.checker.check_model(model, full_check=True)
     data = model.SerializeToString()
@@ -65,36 +75,51 @@ class _Shipped(nn.Module):
         return descriptors
 
 
+@torch.no_grad()
 def to_onnx(net: Network, channels: int) -> onnx.ModelProto:
-    """By our own writer where it knows every operator, and otherwise by torch's exporter."""
-    shipped, shape = _Shipped(net).eval(), (channels, *net.size)
-    if isinstance(net, DescriptorNet):
-        with suppress(UnknownOperatorError):
-            return traced(shipped, shape)
+    """The float32 graph of `net`, for any number of patches that have this many channels."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):  # they are about torch's own insides
             program = torch.onnx.export(
-                shipped,
-                (torch.rand(3, *shape),),
+                _Shipped(net).eval(),
+                (torch.zeros(3, channels, *net.size),),
                 input_names=[INPUT],
                 output_names=[OUTPUT],
                 dynamic_shapes=({0: "batch"},),
-                opset_version=TORCHS_OPSET,
+                opset_version=OPSET,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise PatchmillError(f"torch cannot export this network to ONNX: {cause}") from error
     assert program is not None
-    return program.model_proto
+    ClearMetadataAndDocStringPass()(program.model)  # each node has a stack trace, with this machine's paths
+    model = program.model_proto
+    model.ir_version, model.producer_name, model.producer_version = IR_VERSION, "patchmill", version("patchmill")
+    return model
+
+
+def _to_float16(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Halve the products, and what only passes their results on. Raw pixels, squares and sums stay float32."""
+    halved, float32_nodes = {weight.name for weight in model.graph.initializer}, []
+    for node in model.graph.node:
+        if node.op_type in PRODUCTS or (node.op_type in CANNOT_OVERFLOW and halved.issuperset(node.input)):
+            halved.update(node.output)
+        else:
+            float32_nodes.append(node.name)
+    model.graph.ClearField("value_info")  # torch declares the weights' types there, and the converter trips on them
+    converted = OnnxModel(convert_float_to_float16(model, keep_io_types=True, node_block_list=float32_nodes))
+    converted.remove_cascaded_cast_nodes()  # or a value would be rounded to float16 between two float32 nodes
+    converted.topological_sort()
+    return optimize(converted.model)  # which drops the casts that now do nothing
 
 
 def check(model: bytes, net: Network, channels: int, precision: str = "fp32") -> float:
     """Run every probe through ONNX Runtime at each batch size, and compare with the network as it was trained."""
     # Most networks magnify the rounding in a flat patch, which no two programs share. Ours does not.
     patches = _probes(net.size, channels, flat=isinstance(net, DescriptorNet))
-    wanted = _reference(net, torch.from_numpy(patches)).numpy()
+    wanted = _in_pytorch(net, torch.from_numpy(patches)).numpy()
     if not np.isfinite(wanted).all():
         raise PatchmillError("the model's descriptors are not finite: its training diverged. Export another checkpoint")
 
@@ -116,7 +141,7 @@ def check(model: bytes, net: Network, channels: int, precision: str = "fp32") ->
 
 
 @torch.no_grad()
-def _reference(net: Network, patches: Tensor) -> Tensor:
+def _in_pytorch(net: Network, patches: Tensor) -> Tensor:
     return torch.cat([net(with_channels(some, net.channels)) for some in torch.split(patches, 8)])
 
 

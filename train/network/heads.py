@@ -14,7 +14,7 @@ BINS = 5
 
 
 class Maximum(nn.Module):
-    """A turn of the blob shifts the rows, which their maximum ignores."""
+    """A rotation of the patch shifts the rows, which their maximum ignores."""
 
     def forward(self, x: Tensor) -> Tensor:
         return x.amax(2, keepdim=True)
@@ -48,7 +48,7 @@ def magnitude(real: Tensor, imaginary: Tensor) -> Tensor:
 
 
 class Fourier(nn.Module):
-    """The spectrum's magnitudes. Like the maximum, they forget how one radius is turned against another."""
+    """The spectrum's magnitudes. Like the maximum, they forget how one radius is rotated against another."""
 
     def __init__(self, channels: int, angles: int, _radii: int) -> None:
         super().__init__()
@@ -61,7 +61,7 @@ class Fourier(nn.Module):
 class Harmonic(nn.Module):
     """For each bin, one complex matrix mixes all radii and channels, and only then are magnitudes taken.
 
-    A turn multiplies all of a bin by one phase, which the magnitudes ignore. The phases between radii still count.
+    A rotation multiplies all of a bin by one phase, which the magnitudes ignore. The phases between radii still count.
     """
 
     def __init__(self, channels: int, angles: int, radii: int, mixtures: int = 64) -> None:
@@ -76,11 +76,12 @@ class Harmonic(nn.Module):
         of_real, of_imaginary = (self.spectrum(x).transpose(0, 1) @ matrices).chunk(2)
         (ac, ad), (bc, bd) = of_real.chunk(2, 2), of_imaginary.chunk(2, 2)  # of (a + bi)(c + di)
         mixed = magnitude(ac - bd, ad + bc)
-        return mixed.transpose(0, 1).unsqueeze(2).permute(0, 3, 1, 2)
+        # With `unsqueeze` here, ONNX Runtime would merge the two cheap transpositions into a slow one.
+        return torch.unflatten(mixed.transpose(0, 1), 2, (1, -1)).permute(0, 3, 1, 2)
 
 
 class Upright(nn.Module):
-    """The spectrum itself, phases and all, for photos that are never turned."""
+    """The spectrum itself, phases and all, for photos that are never rotated."""
 
     def __init__(self, channels: int, angles: int, _radii: int) -> None:
         super().__init__()

@@ -24,7 +24,7 @@ def averaged_down(patches: Tensor, shape: tuple[int, int]) -> Tensor:
     cell = patches.shape[2] // shape[0], patches.shape[3] // shape[1]
     if patches.shape[1] == 1:
         return F.avg_pool2d(patches, cell)
-    pixels, weight = patches[:, :1], patches[:, 1:] + 1e-12
+    pixels, weight = patches[:, :1], _weights(patches[:, 1:])
     origin = pixels[:, :, :1, :1]  # measured from one of its own pixels, a flat patch stays exactly flat
     mask = F.avg_pool2d(weight, cell)
     return torch.cat([origin + F.avg_pool2d((pixels - origin) * weight, cell) / mask, mask], 1)
@@ -32,18 +32,27 @@ def averaged_down(patches: Tensor, shape: tuple[int, int]) -> Tensor:
 
 def standardise(patches: Tensor) -> Tensor:
     """Give each patch zero mean and unit variance. A second channel is a mask: it weights both, and is passed on."""
+    if patches.shape[1] > 1:
+        pixels, mask = patches[:, :1], patches[:, 1:]
+        weight = _weights(mask)
+        weight = weight / weight.sum((2, 3), keepdim=True)
+        return torch.cat([_standardised(pixels, lambda x: (weight * x).sum((2, 3), keepdim=True)), mask], 1)
     # ONNX Runtime's LayerNormalization, in 1.23 and before, gives NaN for a flat patch.
-    if patches.shape[1] == 1 and not (torch.compiler.is_exporting() or is_tracing()):
-        with torch.autocast("cuda", enabled=False):  # which would widen bf16 patches, for the convolution to narrow
-            return F.layer_norm(patches, patches.shape[1:], eps=1e-7)
-    pixels, mask = patches[:, :1], patches[:, 1:]
-    weight = with_channels(patches, 2)[:, 1:] + 1e-12  # a patch with no valid pixel gets plain statistics
-    weight = weight / weight.sum((2, 3), keepdim=True)
-    centred = pixels - (weight * pixels).sum((2, 3), keepdim=True)
-    centred = centred - (weight * centred).sum((2, 3), keepdim=True)  # or a flat patch would keep the mean's rounding
-    variance = (weight * centred.square()).sum((2, 3), keepdim=True)
-    pixels = centred * torch.rsqrt(variance + 1e-7)
-    return torch.cat([pixels, mask], 1) if mask.shape[1] else pixels
+    if torch.compiler.is_exporting() or is_tracing():
+        return _standardised(patches, lambda x: x.mean((2, 3), keepdim=True))
+    with torch.autocast("cuda", enabled=False):  # which would widen bf16 patches, for the convolution to narrow
+        return F.layer_norm(patches, patches.shape[1:], eps=1e-7)
+
+
+def _standardised(pixels: Tensor, mean: Callable[[Tensor], Tensor]) -> Tensor:
+    centred = pixels - mean(pixels)
+    centred = centred - mean(centred)  # or a flat patch would keep the mean's rounding
+    return centred * torch.rsqrt(mean(centred * centred) + 1e-7)
+
+
+def _weights(mask: Tensor) -> Tensor:
+    """Never zero, so that where no pixel is valid, all count alike. The ONNX exporter would drop `+ 1e-12`."""
+    return mask.clamp(min=1e-12)
 
 
 def with_channels(patches: Tensor, channels: int) -> Tensor:

@@ -9,11 +9,13 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from onnx.reference import ReferenceEvaluator
 from torch import nn
 from training import TINY, make_corpus, patchmill
 
+from patchmill.ingest import PatchmillError
 from patchmill.train import DescriptorNet, export_onnx, load_model
-from patchmill.train.export import onnx_graph
+from patchmill.train.export import onnx_file
 from patchmill.train.export.onnx_file import check, to_onnx
 from patchmill.train.network.folding import fold
 from patchmill.train.run.checkpoint import Checkpoint
@@ -30,10 +32,22 @@ DESIGNS = [
 ]
 
 PLAIN_OPERATORS = {
-    *("Add", "Sub", "Mul", "Div", "Sqrt", "Max", "ReduceMean", "ReduceMax", "ReduceL2"),
-    *("Slice", "Concat", "Conv", "Relu", "AveragePool"),
-    *("ReduceSum", "Greater", "Cast", "MatMul", "Reshape", "Transpose"),
+    *("Add", "Sub", "Mul", "Div", "Reciprocal", "Sqrt", "Clip", "Greater", "Cast"),
+    *("ReduceSum", "ReduceMean", "ReduceMax", "ReduceL2", "Conv", "MatMul", "Relu", "AveragePool"),
+    *("Slice", "Split", "Concat", "Reshape", "Unsqueeze", "Transpose"),
 }
+"""ONNX Runtime runs all of these on a GPU."""
+
+CHANNELS = [(1, 1), (2, 1), (2, 2)]
+"""Those that a network was trained with, and those that its file takes."""
+
+
+def design_cases():
+    """An export takes seconds, so the quick tests try each design with one pair of channels."""
+    for number, design in enumerate(DESIGNS):
+        for channels in CHANNELS:
+            marks = [] if channels == CHANNELS[number % len(CHANNELS)] else [pytest.mark.slow]
+            yield pytest.param(design, (21, 38), *channels, marks=marks)
 
 
 def seasoned(**design):
@@ -95,7 +109,7 @@ def test_a_folded_copy_describes_alike_without_batch_norm(design, device):
 @pytest.mark.parametrize(
     ("design", "size", "trained_with", "channels"),
     [
-        *((design, (21, 38), *channels) for design in DESIGNS for channels in [(1, 1), (2, 1), (2, 2)]),
+        *design_cases(),
         (DESIGNS[1], 32, 1, 1),
         (DESIGNS[0], 64, 1, 1),
         (DESIGNS[7], 65, 2, 2),
@@ -107,7 +121,8 @@ def test_the_graph_is_plain_and_equals_the_network(design, size, trained_with, c
     net = seasoned(size=size, channels=trained_with, **design)
     model = to_onnx(net, channels)
     onnx.checker.check_model(model, full_check=True)
-    assert {node.op_type for node in model.graph.node} <= PLAIN_OPERATORS
+    making_a_mask = {"Shape", "Expand"} if channels < trained_with else set()
+    assert {node.op_type for node in model.graph.node} <= PLAIN_OPERATORS | making_a_mask
     patches = torch.rand(3, trained_with, *net.size)
     patches[:, 0] *= 255
     patches[:, channels:] = 1
@@ -131,9 +146,15 @@ def test_export_writes_one_file_that_describes_itself(run, tmp_path, channels):
     assert export(run, out, "--checkpoint", "last", "--threshold", 0.625, *["--channels", 2] * (channels == 2)) == 0
     assert sorted(out.parent.iterdir()) == [out.with_suffix(".json"), out]
     model, facts = onnx.load(out), metadata(out)
-    assert (model.ir_version, [(o.domain, o.version) for o in model.opset_import]) == (7, [("", 13)])
+    assert (model.ir_version, [(o.domain, o.version) for o in model.opset_import]) == (8, [("", 18)])
     (given,) = model.graph.input
     assert [d.dim_param or d.dim_value for d in given.type.tensor_type.shape.dim] == ["batch", channels, 16, 16]
+    (made,) = model.graph.output
+    assert (made.name, [d.dim_param or d.dim_value for d in made.type.tensor_type.shape.dim]) == (
+        "descriptors",
+        ["batch", 128],
+    )
+    assert b".py" not in out.read_bytes()  # torch notes each node's stack trace, with this machine's paths
 
     patches = torch.rand(5, 2, 16, 16)
     patches[:, channels:] = 1
@@ -183,7 +204,9 @@ def test_the_facts_lie_beside_the_model_and_replace_no_strangers_file(run, tmp_p
 
 
 @pytest.mark.parametrize("preset", [name for name in PRESETS if name != "small"])
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-5), ("fp16", 5e-3)])
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [pytest.param("fp32", 2e-5, marks=pytest.mark.slow), ("fp16", 5e-3)]
+)
 def test_every_preset_exports_with_plain_operators_and_float32_ends(tmp_path, preset, precision, tolerance):
     design = {name: value for name, value in PRESETS[preset].items() if name in DESIGN and name != "width"}
     net, patches = seasoned(size=32, **design), 255 * torch.rand(3, 1, 32, 32)
@@ -195,6 +218,33 @@ def test_every_preset_exports_with_plain_operators_and_float32_ends(tmp_path, pr
     np.testing.assert_allclose(found, net(patches).detach(), atol=tolerance)
 
 
+@pytest.mark.parametrize("channels", [1, 2])
+def test_float16_arithmetic_is_accurate_on_raw_pixels_and_empty_masks(tmp_path, channels):
+    """On a CPU, ONNX Runtime computes a float16 graph in float32. ONNX's own evaluator rounds as a GPU does."""
+    net = seasoned(size=64, channels=channels, body="tiny", head="harmonic", wrap=True)
+    patches = torch.rand(4, channels, 64, 64)
+    patches[0, 0], patches[1, 0], patches[2, 0] = 255 * patches[0, 0], 250 + patches[1, 0] / 4, 200.3
+    patches[3, 1:] = 0
+    export_onnx(net, tmp_path / "model.onnx", channels=channels, precision="fp16")
+    (found,) = ReferenceEvaluator(onnx.load(tmp_path / "model.onnx")).run(None, {"patches": patches.numpy()})
+    np.testing.assert_allclose(found, net(patches).detach(), atol=5e-3)
+
+
+def test_each_weight_is_stored_once():
+    net = DescriptorNet(body="light", width=16, head="harmonic", wrap=True)
+    assert to_onnx(net, 1).ByteSize() < 1.02 * 4 * sum(weight.numel() for weight in net.parameters())
+
+
+def test_a_network_that_torch_cannot_export_is_refused_with_the_cause(tmp_path):
+    class ByNumPy(nn.Module):
+        def forward(self, patches):
+            return torch.from_numpy(np.sort(patches.numpy())).flatten(1)
+
+    with pytest.raises(PatchmillError, match=r"torch cannot export this network to ONNX: \S"):
+        export_onnx(ByNumPy(), tmp_path / "model.onnx", size=4)
+    assert not list(tmp_path.iterdir())
+
+
 def test_weights_beyond_float16_fail_its_check(run, tmp_path, capsys):
     assert export(run, tmp_path / "half.onnx", "--precision", "fp16", "--threshold", 0.5) == 0
     weights = Checkpoint.load(run / "best.pt").model
@@ -204,7 +254,13 @@ def test_weights_beyond_float16_fail_its_check(run, tmp_path, capsys):
 
 
 def test_a_wrong_graph_fails_the_check_and_replaces_nothing(run, tmp_path, monkeypatch, capsys):
-    monkeypatch.setitem(onnx_graph._RULES, "cat", lambda g, _, parts, axis: g("Concat", *parts[::-1], axis=axis))
+    def wrongly_wrapped(net, channels):
+        model = to_onnx(net, channels)
+        wrap = [node for node in model.graph.node if node.op_type == "Concat"][-1]
+        wrap.input[:] = wrap.input[::-1]
+        return model
+
+    monkeypatch.setattr(onnx_file, "to_onnx", wrongly_wrapped)
     (tmp_path / "model.onnx").write_text("an older model")
     assert export(run, tmp_path / "model.onnx", "--threshold", 0.5) == 2
     assert "failed its check" in capsys.readouterr().err
@@ -213,7 +269,7 @@ def test_a_wrong_graph_fails_the_check_and_replaces_nothing(run, tmp_path, monke
 
 def test_export_refuses_a_diverged_model_and_to_overwrite_a_checkpoint(run, tmp_path, capsys):
     assert export(run, run / "best.pt") == 2
-    assert "no .onnx file" in capsys.readouterr().err
+    assert "not an .onnx file" in capsys.readouterr().err
     weights = Checkpoint.load(run / "best.pt").model
     rewrite(run / "best.pt", model=weights | {"project.weight": weights["project.weight"] * torch.nan})
     assert export(run, tmp_path / "model.onnx", "--threshold", 0.5) == 2
