@@ -11,8 +11,6 @@ import onnxruntime
 import torch
 from numpy.typing import NDArray
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
-from onnxruntime.transformers.float16 import convert_float_to_float16
-from onnxruntime.transformers.onnx_model import OnnxModel
 from onnxscript.optimizer import optimize
 from torch import Tensor, nn
 
@@ -102,6 +100,10 @@ def to_onnx(net: Network, channels: int) -> onnx.ModelProto:
 
 def _to_float16(model: onnx.ModelProto) -> onnx.ModelProto:
     """Halve the products, and what only passes their results on. Raw pixels, squares and sums stay float32."""
+    # Importing these adds their folder to `sys.path`, where it would hide a `models` or `constants` beside --network.
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+    from onnxruntime.transformers.onnx_model import OnnxModel
+
     halved, float32_nodes = {weight.name for weight in model.graph.initializer}, []
     for node in model.graph.node:
         if node.op_type in PRODUCTS or (node.op_type in CANNOT_OVERFLOW and halved.issuperset(node.input)):

@@ -1,6 +1,7 @@
 import itertools
 import json
 import shutil
+import subprocess
 import sys
 from dataclasses import replace
 
@@ -274,6 +275,11 @@ def test_export_refuses_a_diverged_model_and_to_overwrite_a_checkpoint(run, tmp_
     rewrite(run / "best.pt", model=weights | {"project.weight": weights["project.weight"] * torch.nan})
     assert export(run, tmp_path / "model.onnx", "--threshold", 0.5) == 2
     assert "diverged" in capsys.readouterr().err and not (tmp_path / "model.onnx").exists()
+
+
+def test_importing_the_exporter_hides_none_of_the_modules_beside_a_users_network():
+    program = "import importlib.util, patchmill.train.export.onnx_file; assert not importlib.util.find_spec('models')"
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_export_names_its_extra(run, tmp_path, monkeypatch, capsys):
