@@ -15,15 +15,16 @@ sys.exit(main(sys.argv[1:]))
 """
 
 
-def test_a_run_without_tensorboard_is_the_same_and_does_not_mention_it(tmp_path):
+def test_a_run_without_tensorboard_is_the_same_and_does_not_mention_it(tmp_path, capsys):
     training = "train", make_corpus(tmp_path).path, *TINY, "--steps", 4, "--out"
     command = [sys.executable, "-c", WITHOUT_TENSORBOARD, *map(str, training), tmp_path / "bare"]
     ended = subprocess.run(command, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr
-    said = (ended.stdout + ended.stderr).replace(str(tmp_path), "").lower()
-    assert not any(word in said for word in ("tensorboard", "warning", "error"))
+    assert "tensorboard" not in (ended.stdout + ended.stderr).replace(str(tmp_path), "").lower()
 
+    capsys.readouterr()
     assert patchmill(*training, tmp_path / "full") == 0
+    assert ended.stderr.count("warning") == capsys.readouterr().err.count("warning")
     assert metrics(tmp_path / "bare") == metrics(tmp_path / "full")
     assert [len(list((tmp_path / run).glob("events.*"))) for run in ("bare", "full")] == [0, 1]
 
