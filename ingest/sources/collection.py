@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from patchmill.ingest.base.errors import DamagedSourceError, NoPatchesError, PatchmillError
+from patchmill.ingest.base.errors import AmbiguousSourceError, DamagedSourceError, NoPatchesError, PatchmillError
 from patchmill.ingest.base.labels import Label
 from patchmill.ingest.base.names import natural_order, printable, some_of
 from patchmill.ingest.sources.folders import walk
 from patchmill.ingest.sources.formats import find_reader, remedy_for
 from patchmill.ingest.sources.inventory import BOOKKEEPING, believed
-from patchmill.ingest.sources.source import Part, ReadOptions, Source
+from patchmill.ingest.sources.source import Part, Reader, ReadOptions, Source
 from patchmill.ingest.sources.tables import listing
 
 # A file with one of these suffixes that no reader recognises is a damaged source, and not a bystander.
@@ -43,22 +43,21 @@ def recognises(path: Path) -> bool:
     contents = _contents(path)
     files = (path / name for name in contents.files)
     if not contents.images:
-        return any(_has_data_suffix(file) or remedy_for(file) or _is_source(file) for file in files)
+        return any(_has_data_suffix(file) or remedy_for(file) or _reader_of(file) for file in files)
     # Images in several folders are patches filed by identity, unless a list labels them, or they are the photos
     # that the other files' patches were cut from. Then the patches outnumber them.
     enough = contents.images if contents.image_folders > 1 else 0
     for file in files:
-        if _is_list(file) and _labelled_rows(file) != 0:
-            return True
-        enough -= _labelled_rows(file) or 0
-        if enough < 0:
+        rows = _labelled_rows(file)
+        enough -= rows or 0
+        if enough < 0 or (rows != 0 and _reader_of(file) is listing):
             return True
     return False
 
 
 def outline(path: Path) -> list[str]:
     _refuse_corpus(path)
-    names = [name for name in _contents(path).files if _has_data_suffix(path / name) or _is_source(path / name)]
+    names = [name for name in _contents(path).files if _has_data_suffix(path / name) or _reader_of(path / name)]
     lines = []
     for index, name in enumerate(names[:_LISTED_FILES]):
         lines.append(printable(name))
@@ -85,6 +84,8 @@ def open_source(path: Path, options: ReadOptions) -> Source:
                 without_patches.append(name)
         except NoPatchesError:
             without_patches.append(name)
+        except AmbiguousSourceError:
+            raise  # a flag settles it, so it is no bad file for --skip-bad to leave out
         except (PatchmillError, OSError) as error:
             errors[path / name] = error
     left_out = [f"{some_of(names)}: {why}" for why, names in unread.items()]
@@ -117,13 +118,16 @@ def _joined(
     left_out += [f"{printable(name)}: unfinished or a backup, by its name" for name in contents.unfinished]
     if contents.unlisted:
         left_out.append(f"{some_of(contents.unlisted)}: not in the folder's own list of its files")
-    if contents.images and not any(_is_list(path / name) for name in sources):
+    if contents.images and not any(source.format == listing.FORMAT for source in sources.values()):
         left_out.append(f"{contents.images:,} image files")
     log_polar = {source.log_polar for source in sources.values()}
+    parts: list[Part] = []
+    for name, source in sources.items():
+        parts += [_apart(part, name) for part in source.parts] if source.local_labels else source.parts
     return Source(
         path=path,
         format=f"folder of {', '.join(sorted({source.format for source in sources.values()}))}",
-        parts=[_apart(p, name) if s.local_labels else p for name, s in sources.items() for p in s.parts],
+        parts=parts,
         reading=reading,
         left_out=left_out,
         bad_files=[*bad_files, *(bad for source in sources.values() for bad in source.bad_files)],
@@ -149,7 +153,10 @@ def _summarised(sources: dict[str, Source]) -> Iterator[str]:
 def _apart(part: Part, file: str) -> Part:
     if part.labels is None:
         return part
-    values: list[Label] = [(printable(file), *(x if isinstance(x, tuple) else (x,))) for x in part.labels.values]
+    values: list[Label] = []
+    for label in part.labels.values:
+        fields = label if isinstance(label, tuple) else (label,)
+        values.append((printable(file), *fields))
     return replace(part, labels=replace(part.labels, values=values))
 
 
@@ -163,13 +170,17 @@ def _contents(root: Path) -> _Contents:
             corpora.append(folder.steps)
         if any(folder.steps[: len(corpus)] == corpus for corpus in corpora) or BOOKKEEPING & {*folder.steps}:
             continue
-        folders += ["/".join(folder.steps)] * (not folder.images)
-        contents.images += len(folder.images)
-        contents.image_folders += bool(folder.images)
+        if folder.images:
+            contents.images += len(folder.images)
+            contents.image_folders += 1
+        else:
+            folders.append("/".join(folder.steps))
         for name in folder.others:
             suffix = Path(name).suffix.lower()
-            if suffix not in _NOTE_SUFFIXES and name not in BOOKKEEPING:
-                (contents.unfinished if suffix in _UNFINISHED_SUFFIXES else contents.files).append(folder.path_of(name))
+            if suffix in _UNFINISHED_SUFFIXES:
+                contents.unfinished.append(folder.path_of(name))
+            elif suffix not in _NOTE_SUFFIXES and name not in BOOKKEEPING:
+                contents.files.append(folder.path_of(name))
     found, listed = contents.files, believed(root, folders, contents.files)
     contents.files, contents.unlisted = _in_order(listed), _in_order(set(found) - set(listed))
     return contents
@@ -190,17 +201,16 @@ def _has_data_suffix(file: Path) -> bool:
     return file.suffix.lower() in _DATA_SUFFIXES
 
 
-def _is_source(file: Path) -> bool:
+def _reader_of(file: Path) -> Reader | None:
     try:
-        return file.is_file() and file.stat().st_size > 0 and find_reader(file) is not None
+        return find_reader(file) if file.is_file() else None
     except OSError:
-        return False
+        return None
 
 
 def _open(file: Path, options: ReadOptions) -> Source | None:
     """None for a file that is no source and does not look like one."""
-    reader = find_reader(file) if file.is_file() and file.stat().st_size else None
-    if reader is not None:
+    if file.is_file() and (reader := find_reader(file)):
         return reader.open_source(file, options)
     if not _has_data_suffix(file):
         return None
@@ -210,14 +220,10 @@ def _open(file: Path, options: ReadOptions) -> Source | None:
     raise DamagedSourceError(f"{file} {state}; copy or save it again")
 
 
-def _is_list(file: Path) -> bool:
-    return _is_source(file) and find_reader(file) is listing
-
-
 def _labelled_rows(file: Path) -> int | None:
     """None for a file that cannot be read without flags."""
     try:
-        source = _open(file, ReadOptions())
+        source = _open(file, ReadOptions(negative_labels="identities"))
     except (PatchmillError, OSError):
         return None
     return sum(part.rows for part in source.parts if part.labels is not None) if source else 0
@@ -225,7 +231,7 @@ def _labelled_rows(file: Path) -> int | None:
 
 def _outline_of(file: Path) -> list[str]:
     try:
-        reader = find_reader(file) if _is_source(file) else None
+        reader = _reader_of(file)
         return reader.outline(file) if reader else ["empty or damaged"]
     except (PatchmillError, OSError) as error:
         return [str(error)]

@@ -17,7 +17,7 @@ _REMEDIES = {
     (
         ".csv",
         ".tsv",
-    ): "it lists no images; a list needs a row for each, with a path that ends in .png, .jpg or the like",
+    ): "it lists no images, or is not plain text; write a row for each, with a path such as a.png",
 }
 
 

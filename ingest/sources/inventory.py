@@ -6,9 +6,9 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from patchmill.ingest.base.errors import DamagedSourceError
-from patchmill.ingest.sources.tables.arrow_files import parquet_file
 
 BOOKKEEPING = {"_metadata", "_common_metadata", "_delta_log", "_temporary", "_SUCCESS"}
 """Beside Parquet files, and sometimes in that format itself."""
@@ -44,8 +44,7 @@ def _believed(folder: Path, prefix: str, files: list[str]) -> list[str]:
         splits = tuple(f"{prefix}{name}/" for name in json.loads((folder / "dataset_dict.json").read_bytes())["splits"])
         return only([file.removeprefix(prefix) for file in files if file.startswith(splits)], ".arrow")
     if (folder / "_metadata").is_file():
-        with parquet_file(folder / "_metadata") as stored:
-            summary = stored.metadata
+        summary = pq.read_metadata(pa.BufferReader((folder / "_metadata").read_bytes()))
         listed = [summary.row_group(n).column(0).file_path for n in range(summary.num_row_groups)]
         return only(listed, ".parquet") if listed and all(listed) else files
     if (folder / "_delta_log").is_dir():  # Delta Lake keeps the files of earlier versions

@@ -30,7 +30,7 @@ class ReadOptions:
     """The stored array's axes as `inspect` lists them, in the letters n, c, h (angle) and w (radius): `nwh`."""
     track_ids: Literal["global", "per-sequence"] | None = None
     negative_labels: Literal["confusers", "identities"] | None = None
-    """What labels below -1 are."""
+    """What labels below -1 are. A source that has any is refused until this is given."""
 
     def __post_init__(self) -> None:
         if self.negative_labels not in (None, *NEGATIVE_LABELS):
@@ -107,7 +107,7 @@ class Part:
     """The source's path, or a file or folder inside it."""
     key: str = ""
     rows: int
-    labels: Labels | None
+    labels: Labels | None = None
     """None where the source has no labels: it can be embedded, but not ingested."""
     shape: tuple[int, int]
     """Height and width of the typical patch. Blocks of other sizes are for ingest to resize or refuse."""
@@ -123,7 +123,7 @@ class Part:
     other_files: Callable[[], Iterable[Path]] = tuple
     """The files besides `file` that pixels or masks are read from."""
     warnings: Sequence[str] = ()
-    """Choices about its labels that a user may have meant otherwise, each with its flag."""
+    """Choices that a user may have meant otherwise, each with its remedy."""
     held_back: str | None = None
     """An unused column, or a value in one, which suggests that some rows are not for training."""
     remedy_unlabelled: str = NAME_THE_LABELS

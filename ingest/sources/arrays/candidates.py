@@ -33,7 +33,11 @@ def is_stack(node: Node) -> bool:
     if not isinstance(node, Array) or not is_pixel_type(node.dtype) or not 3 <= len(node.shape) <= 5:
         return False
     shape = node.shape
-    sides = [shape[-2:], *([shape[-3:-1]] if len(shape) > 3 else []), *([shape[:2]] if shape[0] == shape[1] else [])]
+    sides = [shape[-2:]]
+    if len(shape) > 3:  # with the channels last
+        sides.append(shape[-3:-1])
+    if shape[0] == shape[1]:  # with the patches last
+        sides.append(shape[:2])
     return any(min(pair) > MAX_CHANNELS for pair in sides)
 
 
@@ -79,9 +83,6 @@ def may_be_column(node: Node) -> bool:
 
 def may_label(node: Node, pixels: Array) -> bool:
     """Whether an array with an untelling name has one whole number or text for each patch."""
-    if isinstance(node, Group):
-        record = node.kind != "group" and not node.refusal and bool(node.members)
-        return record and all(may_label(leaf, pixels) for leaf in leaves(node))
     if not isinstance(node, Array) or len(node.shape) != 1 or node.dtype.kind not in "uiOSU" or array_role(node.name):
         return False
     return pixels.runs is None and bool(label_counts([node]) & set(pixels.shape))
@@ -106,12 +107,12 @@ def may_be_flags(node: Node) -> bool:
 def may_be_splits(node: Node, pixels: Array) -> bool:
     if not isinstance(node, Array):
         return isinstance(node, Unreadable)
-    counts = {*pixels.shape, math.prod(pixels.shape[:2]), *([] if pixels.runs is None else [len(pixels.runs)])}
-    return (
-        node.dtype.kind in "OSU"
-        if not node.shape
-        else node.dtype.kind != "f" and node.size == max(node.shape) in counts
-    )
+    if not node.shape:
+        return node.dtype.kind in "OSU"
+    counts = {*pixels.shape, math.prod(pixels.shape[:2])}
+    if pixels.runs is not None:
+        counts.add(len(pixels.runs))
+    return node.dtype.kind != "f" and node.size == max(node.shape) and node.size in counts
 
 
 def confusers_in(node: Node) -> list[Node]:

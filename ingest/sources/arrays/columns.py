@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES
 from patchmill.ingest.sources.arrays.tree import Array, ReadError, is_wide, metadata, summary
-from patchmill.ingest.sources.labels.values import Column
+from patchmill.ingest.sources.labels.columns import Column
 
 MAX_FIELDS = 8
 """Columns of a label matrix."""
@@ -33,7 +33,8 @@ def label_counts(arrays: Sequence[Array]) -> set[int]:
     shape = next((array.shape for array in arrays if array.shape), ())
     if len(shape) != 2:
         return set(shape[:1])
-    return {shape[0] * shape[1], *(length for length, fields in (shape, shape[::-1]) if fields <= MAX_FIELDS)}
+    of_several_fields = [length for length, fields in (shape, shape[::-1]) if fields <= MAX_FIELDS]
+    return {shape[0] * shape[1], *of_several_fields}
 
 
 def columns_of(array: Array, rows: RowCount) -> Iterator[Column]:
@@ -55,9 +56,10 @@ def cells_of(array: Array) -> Iterator[Hashable]:
     """The entries of an array that is not needed, as far as they can be read."""
     with suppress(ReadError, OSError):
         for values in array.slices():
-            cells = values.tolist()
-            numbers = values.ndim == 1 and values.dtype.kind in "buif"
-            yield from cells if numbers else (cell if isinstance(cell, Hashable) else None for cell in cells)
+            if values.ndim == 1 and values.dtype.kind in "buif":
+                yield from values.tolist()
+            else:
+                yield from (cell if isinstance(cell, Hashable) else None for cell in values.tolist())
 
 
 def _as_fields(array: Array, rows: RowCount) -> Callable[[NDArray[np.int32]], NDArray[np.int32]]:
@@ -87,10 +89,8 @@ def _factorised(array: Array) -> Column:
     if not (wide or array.dtype.kind in "buifOSU") or array.dtype.itemsize > MAX_DECODED_BYTES:
         raise ReadError(f"labels are whole numbers or text, and these are {array.dtype}")
     if array.gathered and len(array.shape) == 1:
-        seen: dict[Any, int] = {}
-        entries = (entry for values in array.slices() for entry in values)
-        codes = np.fromiter((seen.setdefault(entry, len(seen)) for entry in entries), np.int32)
-        distinct = list(seen)
+        column = Column.of(array.key, (entry for values in array.slices() for entry in values))
+        distinct, codes = list(column.values), column.codes
     else:
         distinct, codes = _encoded([_arrow(values.ravel()) for values in array.slices()])
     if wide:

@@ -1,7 +1,7 @@
 """From the arrays chosen in a container to a source, with an account of every decision."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -16,18 +16,12 @@ from patchmill.ingest.sources.arrays.blocks import Stack, read_blocks, read_piec
 from patchmill.ingest.sources.arrays.candidates import is_stack
 from patchmill.ingest.sources.arrays.columns import RowCount, cells_of, columns_of, label_counts
 from patchmill.ingest.sources.arrays.keys import Pick
-from patchmill.ingest.sources.arrays.tree import (
-    Array,
-    Group,
-    Unreadable,
-    leaves,
-    listed,
-    type_name,
-)
-from patchmill.ingest.sources.labels.unused import check_not_row_numbers, chooses_rows, held_back
-from patchmill.ingest.sources.labels.values import NO_CONFUSERS, Column, RowLabels, label_rows
+from patchmill.ingest.sources.arrays.tree import Array, Group, Unreadable, leaves, listed, type_name
+from patchmill.ingest.sources.labels.columns import Column
+from patchmill.ingest.sources.labels.unused import chooses_rows
+from patchmill.ingest.sources.labels.values import NO_CONFUSERS, RowLabels, label_rows
 from patchmill.ingest.sources.pixels import CHANNELS
-from patchmill.ingest.sources.source import NAME_THE_LABELS, Labels, Part, Piece, ReadOptions, Source
+from patchmill.ingest.sources.source import NAME_THE_LABELS, Labels, Part, ReadOptions, Source
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,32 +94,25 @@ def _part(container: Container, pick: Pick, axes: Axes, options: ReadOptions) ->
     pixels = Stack(pick.pixels, axes)
     mask = None if pick.mask is None else _mask(pick.mask, pick.pixels, axes)
     companions = [array.file for array in (pick.pixels, pick.mask) if array and array.file != container.path]
-    # A .npy file's own array has no key, and one from a file beside it goes by that file's name.
-    key = pick.pixels.file.name if pick.pixels.file in companions else "" if pick.pixels.alias else pick.pixels.key
-    passed_over = f"{some_of(pick.rivals)} could also label {pick.pixels.key}; --labels-key chooses"
+    key = "" if pick.pixels.alias else pick.pixels.key  # a .npy file's own array has none
+    if pick.pixels.file in companions:
+        key = pick.pixels.file.name
     guessed = axes["c"] > 1 and "v" not in axes.order and not (options.axes or container.known_layout)
     views = _views_as_channels(axes, rows.labels) if guessed else None
-
-    def pieces(start: int) -> Iterator[Piece]:
-        for span, blocks in read_pieces(pixels, mask, start):
-            yield Piece(span, rows.checked(blocks, span.start))
-
-    return Part(
+    part = Part(
         file=container.path,
         key=key,
         rows=axes.rows,
-        labels=rows.labels,
         shape=axes.size,
         masked=mask is not None or axes["c"] == 2,
-        read=lambda start: rows.checked(read_blocks(pixels, mask, start, axes.rows), start),
-        pieces=pieces,
-        split=rows.split or pick.split,
+        read=lambda start: read_blocks(pixels, mask, start, axes.rows),
+        pieces=partial(read_pieces, pixels, mask),
+        split=pick.split,
         other_files=lambda: companions,
-        warnings=[*rows.warnings, *[passed_over] * bool(pick.rivals), *([views] if views and rows.labels else [])],
-        held_back=rows.held_back,
-        boards=rows.boards,
+        warnings=[views] if views and rows.labels else [],
         remedy_unlabelled=views or NAME_THE_LABELS,
     )
+    return rows.applied_to(part)
 
 
 def _labels(container: Container, pick: Pick, axes: Axes, options: ReadOptions) -> RowLabels:
@@ -154,10 +141,7 @@ def _labels(container: Container, pick: Pick, axes: Axes, options: ReadOptions) 
     lengths, used = (rows.count, axes["n"]), {array.key for array in (*pick.labels, *pick.flags)}
     others = [array for array in pick.others if array.shape[0] in lengths or chooses_rows(array.key)]
     unused = {array.key: partial(cells_of, array) for array in others if array.key not in used}
-    if pick.labels and not options.labels_key:
-        check_not_row_numbers(container.path, labels[-1], unused)
-    found = label_rows(rows.count, labels, flags, split, options=options, locate=locate, from_arrays=True)
-    return found if split or pick.split else replace(found, held_back=held_back(unused))
+    return label_rows(rows.count, labels, flags, split, options=options, locate=locate, unused=unused)
 
 
 def _views_as_channels(axes: Axes, labels: Labels | None) -> str | None:
@@ -195,7 +179,7 @@ def _account(container: Container, picks: list[Pick], axes: list[Axes], parts: l
         yield f"splits: from {some_of(columns)} (--split)"
     origin = "Julia's order, so each patch is transposed; " if container.julia and "wh" in axes[0].order else ""
     yield f"axes as stored: {_distinct(order.order for order in axes)} ({origin}{LEGEND}) (--axes)"
-    colour = ", turned to gray by luma 601" * any(order["c"] > 2 for order in axes)
+    colour = ", turned to gray by luma 601" if any(order["c"] > 2 for order in axes) else ""
     yield f"channels: {_distinct(CHANNELS[order['c']] for order in axes)}{colour}"
     if masks := [pick.mask.key for pick in picks if pick.mask is not None]:
         yield f"validity masks: {some_of(masks)}"
@@ -209,7 +193,7 @@ def _account(container: Container, picks: list[Pick], axes: list[Axes], parts: l
 def _labels_account(picks: list[Pick], axes: list[Axes], parts: list[Part]) -> Iterator[str]:
     keys = [",".join(array.key for array in pick.labels) for pick in picks if pick.labels]
     if keys:
-        composite = "; an identity is the whole combination" * any(len(pick.labels) > 1 for pick in picks)
+        composite = "; an identity is the whole combination" if any(len(pick.labels) > 1 for pick in picks) else ""
         yield f"labels: {some_of(keys)}{composite} (--labels-key)"
     if any(pick.identity is not None for pick in picks):
         yield "labels: each array is one identity, named by its key"

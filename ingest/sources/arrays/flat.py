@@ -6,12 +6,12 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from io import BufferedIOBase, RawIOBase
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -29,10 +29,6 @@ Fill = Callable[[int, NDArray[np.uint8]], None]
 """Fills a buffer with the bytes from an offset on."""
 
 Stream = RawIOBase | BufferedIOBase
-
-
-class ByteSource(Protocol):
-    def open(self) -> AbstractContextManager[Fill]: ...
 
 
 @dataclass(frozen=True)
@@ -95,6 +91,9 @@ class MemberBytes:
                 raise CutOffError(f"the archive is damaged ({error})") from error
             member = _Forwards(cast(Stream, stream), self.member.file_size)
             yield lambda offset, buffer: member.fill(self.offset + offset, buffer)
+
+
+ByteSource = FileBytes | ChunkBytes | MemberBytes
 
 
 @dataclass(frozen=True)

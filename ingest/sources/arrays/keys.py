@@ -35,7 +35,7 @@ from patchmill.ingest.sources.arrays.tree import (
     listed,
     walk,
 )
-from patchmill.ingest.sources.labels.names import Choice, Role, choose_labels, folded, unclear_labels
+from patchmill.ingest.sources.labels.names import Role, choose_labels, folded, unclear_labels
 from patchmill.ingest.sources.labels.values import NO_CONFUSERS
 from patchmill.ingest.sources.source import ReadOptions
 
@@ -56,8 +56,6 @@ class Pick:
     """A split for each patch, which outranks the one that names give to the whole array."""
     mask: Array | None = None
     split: str | None = None
-    rivals: tuple[str, ...] = ()
-    """The keys of arrays that were passed over as labels."""
     others: tuple[Array, ...] = ()
     """Every vector of integers, flags or text beside the patches."""
 
@@ -86,24 +84,22 @@ class Keys:
 
     def pick(self, node: Node, alone: bool = True) -> Pick:
         pixels = self._stack(node)
-        choice = Choice() if self.options.labels_key else self._found_labels(pixels, alone)
-        found = self._columns([self.by_key[key] for key in choice.keys])
+        labels = self._keyed_labels(pixels) if self.options.labels_key else self._found_labels(pixels, alone)
         return Pick(
             pixels,
-            labels=self._keyed_labels(pixels) or found,
-            mask=self._only(self._beside(pixels, Pixels.MASKS), "masks"),
+            labels=tuple(self._array(leaf) for node in labels for leaf in leaves(node) or [node]),
+            mask=self._mask(pixels, Pixels.MASKS),
             flags=self._flags(pixels),
             splits=self._splits(pixels),
             split=split_of(pixels.names),
-            rivals=choice.rivals,
             others=tuple(filter(is_plain_vector, self._parent(pixels).members.values())),
         )
 
     def pick_of_confusers(self, node: Node) -> Pick:
         pixels = self._stack(node)
         in_own_group = array_role(pixels.name) is Pixels.PATCHES
-        masks = self._beside(pixels, Pixels.MASKS if in_own_group else Pixels.CONFUSER_MASKS)
-        return Pick(pixels, confusers=True, mask=self._only(masks, "masks"), split=split_of(pixels.names))
+        role = Pixels.MASKS if in_own_group else Pixels.CONFUSER_MASKS
+        return Pick(pixels, confusers=True, mask=self._mask(pixels, role), split=split_of(pixels.names))
 
     def _patches(self, scope: Node, confusers: list[Node]) -> list[Node]:
         if not isinstance(scope, Group):
@@ -118,11 +114,13 @@ class Keys:
 
     def confusers(self, scope: Node) -> list[Node]:
         key = self.options.confusers_key
-        if key == NO_CONFUSERS and key not in self.by_key:
+        if key == NO_CONFUSERS:
             return []
         if key is not None:
-            found = [node for node in self.by_key.values() if is_key_of(node, key)]
-            found = [self.by_key[key]] if key in self.by_key else found or [self._keyed(key, "--confusers-key", scope)]
+            if key in self.by_key:
+                return confusers_in(self.by_key[key])
+            in_each_group = [node for node in self.by_key.values() if is_key_of(node, key)]
+            found = in_each_group or [self._keyed(key, "--confusers-key", scope)]
             return [leaf for node in found for leaf in confusers_in(node)]
         named = [node for node in walk(self.root) if array_role(node.name) is Role.CONFUSER and node is not scope]
         named = [node for node in named if belongs_with(node, scope)]
@@ -143,7 +141,7 @@ class Keys:
             "them (/ for the whole file)"
         )
 
-    def _keyed_labels(self, pixels: Array) -> tuple[Array, ...]:
+    def _keyed_labels(self, pixels: Array) -> list[Node]:
         nodes = [self._keyed(key, "--labels-key", self._parent(pixels)) for key in self.options.labels_key]
         for node in nodes:
             if split_of(node.names) not in (None, split_of(pixels.names) or split_of(node.names)):
@@ -151,23 +149,23 @@ class Keys:
                     f"{self.path}: {node.key} cannot label {pixels.key}, which is another split; choose the patches "
                     "with --patches-key, or give --labels-key relative to each split's group"
                 )
-        return self._columns(nodes)
+        return nodes
 
-    def _found_labels(self, pixels: Array, alone: bool) -> Choice:
+    def _found_labels(self, pixels: Array, alone: bool) -> list[Node]:
         for group in self._homes(pixels, alone):
             if group.kind == "Dict" and list(group.members) == ["keys", "values"]:
-                return Choice((group.members["keys"].key,))
+                return [group.members["keys"]]
             names = {node.key: parsed(node.name)[0] for node in siblings(group, pixels) if may_be_column(node)}
-            if (choice := choose_labels(self.path, pixels.key, names)).keys:
-                return choice
+            if keys := choose_labels(self.path, pixels.key, names):
+                return [self.by_key[key] for key in keys]
         unnamed = [node for node in siblings(self._parent(pixels), pixels) if may_label(node, pixels)]
         if len(unnamed) > 1:
             raise unclear_labels(self.path, pixels.key, [listed([node]) for node in unnamed])
-        return Choice(tuple(node.key for node in unnamed))
+        return unnamed
 
     def _flags(self, pixels: Array) -> tuple[Array, ...]:
         key = self.options.confusers_key
-        if key == NO_CONFUSERS and key not in self.by_key:
+        if key == NO_CONFUSERS:
             return ()
         found = self._beside(pixels, Role.CONFUSER) if key is None else [self._near(key, self._parent(pixels))]
         return tuple(self._array(node) for node in found if node is not None and may_be_flags(node))
@@ -192,24 +190,23 @@ class Keys:
     def _beside(self, pixels: Array, role: Pixels | Role) -> list[Node]:
         return [node for node in siblings(self._parent(pixels), pixels) if array_role(node.name) is role]
 
-    def _only(self, nodes: list[Node], what: str) -> Array | None:
-        nodes = [node for node in nodes if not isinstance(node, Array) or len(node.shape) > 2]
+    def _mask(self, pixels: Array, role: Pixels) -> Array | None:
+        nodes = [node for node in self._beside(pixels, role) if not isinstance(node, Array) or len(node.shape) > 2]
         if len(nodes) > 1:
-            raise PatchmillError(f"{self.path}: several arrays could be the {what}: {listed(nodes)}; keep one")
+            raise PatchmillError(f"{self.path}: several arrays could be the masks: {listed(nodes)}; keep one")
         return self._stack(nodes[0]) if nodes else None
 
     def _near(self, key: str, start: Node) -> Node | None:
         """What a key names, in the given group or in the nearest one around it."""
-        prefixes = ("/".join(start.names[:depth]) for depth in range(len(start.names), -1, -1))
-        keys = [key.strip("/")] if key.startswith("/") else (f"{prefix}/{key}".strip("/") for prefix in prefixes)
-        return next((self.by_key[key] for key in (*keys, key) if key in self.by_key), None)
+        depths = [0] if key.startswith("/") else range(len(start.names), -1, -1)
+        for depth in depths:
+            if node := self.by_key.get("/".join((*start.names[:depth], key)).strip("/")):
+                return node
+        return self.by_key.get(key)  # the path of a .npy file
 
     def _keyed(self, key: str, flag: str, start: Node) -> Node:
         if node := self._near(key, start):
             return node
-        for node in self.by_names.values():
-            if isinstance(node, Unreadable) and key.strip("/").startswith(f"{node.key}/"):
-                self._array(node)
         held = leaves(self.root)
         error = PatchmillError if any(is_stack(n) or isinstance(n, Unreadable) for n in held) else NoPatchesError
         raise error(f"{self.path} has no key {key!r} for {flag}. It holds {listed(held, 30)}")
@@ -218,9 +215,6 @@ class Keys:
         parent = self.by_names[node.names[:-1]]
         assert isinstance(parent, Group)
         return parent
-
-    def _columns(self, nodes: list[Node]) -> tuple[Array, ...]:
-        return tuple(self._array(leaf) for node in nodes for leaf in leaves(node) or [node])
 
     def _array(self, node: Node) -> Array:
         if isinstance(node, Array):

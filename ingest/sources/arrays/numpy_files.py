@@ -3,14 +3,14 @@
 import io
 import math
 import re
-import tokenize
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import IO
+from tokenize import TokenError
+from typing import IO, cast
 
 from numpy.lib import format as npy
 
@@ -20,22 +20,24 @@ from patchmill.ingest.sources.arrays.candidates import is_stack
 from patchmill.ingest.sources.arrays.container import Container, source_of
 from patchmill.ingest.sources.arrays.flat import ByteSource, FileBytes, Flat, MemberBytes
 from patchmill.ingest.sources.arrays.keys import Keys
-from patchmill.ingest.sources.arrays.tree import (
-    Array,
-    Group,
-    Node,
-    Unreadable,
-    outline_of,
-    split_fields,
-)
+from patchmill.ingest.sources.arrays.tree import Array, Group, Node, Unreadable, outline_of, split_fields
 from patchmill.ingest.sources.folders import is_litter
 from patchmill.ingest.sources.labels.values import NO_CONFUSERS
 from patchmill.ingest.sources.source import ReadOptions, Source
 
 _DEFLATE_RATIO = 1_100
 _MAX_HEADER_BYTES = 2**16
-_DAMAGE = (ValueError, TypeError, SyntaxError, EOFError, OSError, RuntimeError, NotImplementedError, RecursionError)
-_ZIP_DAMAGE = (*_DAMAGE, zipfile.BadZipFile, zlib.error, tokenize.TokenError)
+_DAMAGE = (
+    ValueError,
+    TypeError,
+    SyntaxError,
+    EOFError,
+    OSError,
+    RuntimeError,
+    zipfile.BadZipFile,
+    zlib.error,
+    TokenError,
+)
 
 # What stands for "patches" in the name of a file, and what stands for each companion in the names beside it.
 _PATCH_WORD = re.compile(r"(?<![a-z])(patches|patch|images|imgs|data|x)(?![a-z])", re.IGNORECASE)
@@ -81,7 +83,7 @@ def _archive(path: Path) -> Group:
                 names = tuple(member.filename.removesuffix(".npy").split("/"))
                 if member.filename.endswith(".npy") and not any(map(is_litter, names)):
                     _insert(root, _member(path, archive, member, names))
-    except _ZIP_DAMAGE as error:
+    except _DAMAGE as error:
         raise DamagedSourceError(f"{path} is truncated or damaged ({error}); copy or save it again") from error
     return root
 
@@ -106,8 +108,8 @@ def _member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo, names
     return _array(path, names, partial(archive.open, member), held, partial(MemberBytes, path, member))
 
 
-def _file(path: Path, name: str, alias: str) -> Node:
-    node = _array(path, (name,), lambda: path.open("rb"), path.stat().st_size, partial(FileBytes, path))
+def _file(path: Path, names: tuple[str, ...], alias: str) -> Node:
+    node = _array(path, names, lambda: path.open("rb"), path.stat().st_size, partial(FileBytes, path))
     return replace(node, alias=alias)
 
 
@@ -120,7 +122,7 @@ def _array(
             header = io.BytesIO(stream.read(_MAX_HEADER_BYTES))
         read_header = npy.read_array_header_1_0 if npy.read_magic(header) == (1, 0) else npy.read_array_header_2_0
         shape, fortran, dtype = read_header(header)
-    except _ZIP_DAMAGE as error:
+    except _DAMAGE as error:
         return Unreadable(names=names, reason=f"it is damaged, or is not a NumPy array ({error})")
     size = math.prod(shape) * dtype.itemsize
     if dtype.hasobject:
@@ -138,34 +140,21 @@ def _array(
 def _with_companions(path: Path, options: ReadOptions) -> Group:
     """A .npy file and those that go with it, each under the name of its role."""
     role = _role_of_file(path)
-    own = _file(path, role, path.name)
+    own = _file(path, (role,), path.name)
     if isinstance(own, Unreadable):
         raise DamagedSourceError(f"{path} cannot be read: {own.reason}. Save it again")
-    if isinstance(own, Group):
-        return _records(own)
+    if isinstance(own, Group):  # an array of records, whose fields are the root's members
+        return cast(Group, _file(path, (), ""))
     if isinstance(own, Array) and len(own.shape) < 3:
         return Group(names=(), members={"array": replace(own, names=("array",))})
     members: dict[str, Node] = {role: own}
     keyed = {"labels": options.labels_key, "confusers": [options.confusers_key] if options.confusers_key else []}
     for companion in _COMPANIONS if role == "patches" else ():
         if not keyed.get(companion) and (file := _companion(path, companion)):
-            members[companion] = _file(file, companion, file.name)
+            members[companion] = _file(file, (companion,), file.name)
     for index, key in enumerate(key for keys in keyed.values() for key in keys if key != NO_CONFUSERS):
-        members[f"file {index}"] = _file(_keyed_file(path, key), f"file {index}", key)
+        members[f"file {index}"] = _file(_keyed_file(path, key), (f"file {index}",), key)
     return Group(names=(), members=members)
-
-
-def _records(records: Group) -> Group:
-    """The fields of an array of records, as the members of the root."""
-
-    def lifted(node: Node) -> Node:
-        if isinstance(node, Group):
-            node = replace(node, members={name: lifted(member) for name, member in node.members.items()})
-        return replace(node, names=node.names[1:], alias="")
-
-    root = lifted(records)
-    assert isinstance(root, Group)
-    return root
 
 
 def _role_of_file(path: Path) -> str:
@@ -176,18 +165,18 @@ def _role_of_file(path: Path) -> str:
 
 
 def _companion(path: Path, role: str) -> Path | None:
-    named = [
-        file for name in _companion_names(path.stem, role) if (file := path.with_name(name + path.suffix)).is_file()
-    ]
+    files = [path.with_name(name + path.suffix) for name in _companion_names(path.stem, role)]
     # One file under two spellings, where the file system ignores case, is one candidate.
-    named = list({file.stat().st_ino: file for file in reversed(named)}.values())
+    named = list({file.stat().st_ino: file for file in reversed(files) if file.is_file()}.values())
     if len(named) > 1:
         flag = f"choose with --{role}-key FILE" if "masks" not in role else "keep one"
         raise AmbiguousSourceError(
             f"{path}: several files could be its {role}: {', '.join(f.name for f in named)}; {flag}"
         )
+    if named:
+        return named[0]
     plain = path.with_name(role + path.suffix)
-    return named[0] if named else plain if plain.is_file() and _is_only_stack(path) else None
+    return plain if plain.is_file() and _is_only_stack(path) else None
 
 
 def _companion_names(stem: str, role: str) -> Iterator[str]:
@@ -201,7 +190,7 @@ def _companion_names(stem: str, role: str) -> Iterator[str]:
 def _is_only_stack(path: Path) -> bool:
     """Whether a plain `labels.npy` in the folder can belong to no other file."""
     others = (file for file in path.parent.glob(f"*{path.suffix}") if file != path and not is_litter(file.name))
-    return not any(_role_of_file(f) == "patches" and f.is_file() and is_stack(_file(f, "", "")) for f in others)
+    return not any(_role_of_file(f) == "patches" and f.is_file() and is_stack(_file(f, (), "")) for f in others)
 
 
 def _keyed_file(path: Path, key: str) -> Path:

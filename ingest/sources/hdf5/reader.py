@@ -84,7 +84,9 @@ def _with_boards_of_confusers(source: Source, root: Group) -> Source:
         if part.key != "confusers" or not isinstance(boards, Array) or boards.shape != (part.rows,):
             return part
         columns = list(columns_of(boards, RowCount(part.key, part.rows)))
-        found = label_rows(part.rows, columns, [], None, options=ReadOptions(), locate=part.locate)
+        found = label_rows(
+            part.rows, columns, [], None, options=ReadOptions(negative_labels="identities"), locate=part.locate
+        )
         return replace(part, boards=found.labels)
 
     return replace(source, parts=[with_boards(part) for part in source.parts])

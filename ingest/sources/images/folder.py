@@ -14,7 +14,7 @@ from patchmill.ingest.base.names import composed, natural_order, printable, some
 from patchmill.ingest.sources.folders import Folder, walk
 from patchmill.ingest.sources.images.cells import Layout, Preview
 from patchmill.ingest.sources.images.decoding import CUT_PHOTOS
-from patchmill.ingest.sources.images.files import ImageFiles, spread
+from patchmill.ingest.sources.images.files import ImageFiles
 from patchmill.ingest.sources.labels.values import CONFUSER_NAMES
 from patchmill.ingest.sources.source import Labels, Part, ReadOptions, Source
 from patchmill.ingest.sources.splits import hints_held_back, split_named
@@ -56,35 +56,38 @@ def outline(path: Path) -> list[str]:
         inside = f" in {len(folders):,} folders" if folders[-1].steps != top else ""
         count = sum(len(folder.images) for folder in folders)
         lines.append(f"{printable(''.join(top)) or '.'}/  {count:,} images{inside}: {preview}")
-    return lines + [f"and {len(tops) - _OUTLINED:,} more folders"] * (len(tops) > _OUTLINED)
+    if len(tops) > _OUTLINED:
+        lines.append(f"and {len(tops) - _OUTLINED:,} more folders")
+    return lines
 
 
 def open_source(path: Path, options: ReadOptions) -> Source:
     layout = Layout.given(path, options.axes)
     folders = _sorted_folders(path)
     places = list(_placed(path, [folder for folder in folders if folder.images], options))
-    if not places:
-        raise PatchmillError(f"{path} holds no images; give the folder that has a folder of images for each identity")
-    strays: list[str] = []
+    left_out = []
     if any(place.fields and not place.confusers for place in places):
         strays = [place.folder.path_of(name) for place in places if not place.labelled for name in place.folder.images]
         places = [place for place in places if place.labelled]
+        if strays:
+            left_out.append(f"{some_of(strays)} (in no identity's folder)")
+    if others := [folder.path_of(name) for folder in folders for name in folder.others]:
+        left_out.append(f"{some_of(others)} (not PNG, JPEG, TIFF, BMP or PGM)")
     levels = _label_levels(path, places, options.labels_key)
 
     runs: dict[tuple[Steps, bool], list[_Placed]] = defaultdict(list)
     for place in places:
         runs[place.part, place.labelled].append(place)
     files = [_files(path, run, layout) for run in runs.values()]
-    preview = _preview(files, layout)
-    preview.require_patches(str(files[0].find(files[0].names[0])))
-    others = [folder.path_of(name) for folder in folders for name in folder.others]
+    every = [place.folder.path_of(name) for run in runs.values() for place in run for name in place.folder.images]
+    preview = ImageFiles(every, path.joinpath, layout).preview()
+    preview.require_patches(str(path / every[0]))
     return Source(
         path=path,
         format="image folder",
         parts=[_part(path, run, images, levels, preview) for run, images in zip(runs.values(), files, strict=True)],
         reading=[*_reading(places, levels), *preview.reading()],
-        left_out=[f"{some_of(strays)} (in no identity's folder)"] * bool(strays)
-        + [f"{some_of(others)} (not PNG, JPEG, TIFF, BMP or PGM)"] * bool(others),
+        left_out=left_out,
     )
 
 
@@ -169,19 +172,12 @@ def _files(path: Path, run: Sequence[_Placed], layout: Layout) -> ImageFiles:
     return ImageFiles(names, path.joinpath(*run[0].part).joinpath, layout)
 
 
-def _preview(files: Sequence[ImageFiles], layout: Layout) -> Preview:
-    ends = np.cumsum([len(images.names) for images in files])
-    rows = spread(int(ends[-1]))
-    owners = np.searchsorted(ends, rows, side="right")
-    sample = (files[n].find(files[n].names[row - ends[n]]) for row, n in zip(rows, owners, strict=True))
-    return Preview.of(sample, layout)
-
-
 def _part(path: Path, run: Sequence[_Placed], images: ImageFiles, levels: Sequence[int], overall: Preview) -> Part:
     labels = None
     if run[0].labelled:
         of_folder = Labels.of(_label(place, levels) for place in run)
         labels = Labels(of_folder.values, np.repeat(of_folder.codes, [len(place.folder.images) for place in run]))
+    large = max(overall.shape) > _LARGEST_USUAL_PATCH
     return Part(
         file=path.joinpath(*run[0].part),
         rows=len(images.names),
@@ -190,7 +186,7 @@ def _part(path: Path, run: Sequence[_Placed], images: ImageFiles, levels: Sequen
         read=images.read,
         names=[printable(name) for name in images.names],
         other_files=images.files,
-        warnings=[f"the images are large for patches. {CUT_PHOTOS}"] * (max(overall.shape) > _LARGEST_USUAL_PATCH),
+        warnings=[f"the images are large for patches. {CUT_PHOTOS}"] if large else [],
         remedy_unlabelled=f"put each identity's images into a folder of its own. {CUT_PHOTOS}",
     )
 

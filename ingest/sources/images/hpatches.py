@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
-from patchmill.ingest.base.limits import MAX_DECODED_BYTES
 from patchmill.ingest.base.names import composed, printable, some_of
 from patchmill.ingest.sources.folders import entries, is_folder
 from patchmill.ingest.sources.image_files import has_image_suffix
@@ -32,26 +31,25 @@ def outline(path: Path) -> list[str]:
     for folder, strips in list(sequences.items())[:_OUTLINED]:
         shapes = ", ".join(dict.fromkeys(f"{height}×{width}" for height, width in _shapes(strips).values()))
         lines.append(f"{_name(folder)}/  {' '.join(strips)}: {shapes or 'unreadable'}")
-    return lines + [f"and {len(sequences) - _OUTLINED:,} more sequences"] * (len(sequences) > _OUTLINED)
+    if len(sequences) > _OUTLINED:
+        lines.append(f"and {len(sequences) - _OUTLINED:,} more sequences")
+    return lines
 
 
 def open_source(path: Path, options: ReadOptions) -> Source:
     layout = Layout.given(path, options.axes)
     sequences = _sequences(path)
-    if not sequences:
-        raise PatchmillError(f"{path} holds no HPatches strips, such as ref.png; give a sequence or their folder")
     sheets = {folder: _sheets(strips, layout) for folder, strips in sequences.items()}
     partial = [f"{_name(f)} ({' '.join(strips)})" for f, strips in sequences.items() if len(strips) < len(STRIPS)]
+    reading = [f"patches: the strips ref, e1–e5, h1–h5 and t1–t5 in that order; sequences: {len(sequences):,}"]
+    if partial:
+        reading.append(f"sequences that have only some strips: {some_of(partial)}")
+    reading.append("labels: the sequence's name, and the position in the strip, from 0")
     return Source(
         path=path,
         format="HPatches",
         parts=[_part(folder, strips) for folder, strips in sheets.items()],
-        reading=[
-            f"patches: the strips ref, e1–e5, h1–h5 and t1–t5 in that order; sequences: {len(sequences):,}",
-            *[f"sequences that have only some strips: {some_of(partial)}"] * bool(partial),
-            "labels: the sequence's name, and the position in the strip, from 0",
-            next(iter(sheets.values())).reading(),
-        ],
+        reading=[*reading, next(iter(sheets.values())).reading()],
         left_out=_left_out(path, sequences),
         log_polar=False,
     )
@@ -88,7 +86,8 @@ def _is_sequence(folder: Path) -> bool:
 
 def _sequences(path: Path) -> dict[Path, dict[str, Path]]:
     folders = [path] if _is_sequence(path) else _folders(path)
-    return {folder: strips for folder in folders if (strips := _strips(folder))}
+    found = {folder: _strips(folder) for folder in folders}
+    return {folder: strips for folder, strips in found.items() if strips}
 
 
 def _sheets(strips: dict[str, Path], layout: Layout) -> Sheets:
@@ -101,8 +100,6 @@ def _sheets(strips: dict[str, Path], layout: Layout) -> Sheets:
     for file, (height, width) in shapes.items():
         if width != SIDE or height % SIDE:
             raise PatchmillError(f"{file} is {height}×{width}, not a column of {SIDE}×{SIDE} patches; copy it again")
-        if height * width > MAX_DECODED_BYTES:
-            raise PatchmillError(f"{file}: its {height}×{width} pixels exceed {MAX_DECODED_BYTES >> 20} MB; cut it up")
         if height != length:
             raise PatchmillError(
                 f"{file} holds {height // SIDE} patches and {first.name} holds {length // SIDE}, but a sequence's "
@@ -112,7 +109,7 @@ def _sheets(strips: dict[str, Path], layout: Layout) -> Sheets:
 
 
 def _part(folder: Path, strips: Sheets) -> Part:
-    name, positions = _name(folder), np.arange(strips.tiles_a_sheet, dtype=np.int32)
+    name, positions = _name(folder), np.arange(strips.tiles_per_sheet, dtype=np.int32)
     labels = Labels([(name, position) for position in positions.tolist()], np.tile(positions, len(strips.files)))
     return Part(
         file=folder,
@@ -133,4 +130,4 @@ def _left_out(path: Path, sequences: dict[Path, dict[str, Path]]) -> list[str]:
         for entry in entries(folder)
         if (is_folder(entry) or has_image_suffix(entry.name)) and folder / entry.name not in taken
     ]
-    return [f"{some_of(names)} (neither a sequence nor a strip)"] * bool(names)
+    return [f"{some_of(names)} (neither a sequence nor a strip)"] if names else []

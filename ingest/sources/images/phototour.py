@@ -54,11 +54,11 @@ def open_source(path: Path, options: ReadOptions) -> Source:
     sheets = Sheets(_sheets_for(path, len(points)), SHEET, SIDE, len(points), Layout.given(path, options.axes))
     pairs = {file.stem: _pairs(file, points) for name, file in files.items() if _PAIRS_NAME.fullmatch(name)}
     images = [file.name for name, file in files.items() if has_image_suffix(name) and not _SHEET_NAME.fullmatch(name)]
-    labels = Labels.of(points.tolist())
+    left_out = [f"{some_of(images)} (not named like a sheet)"] if images else []
     part = Part(
         file=path,
         rows=len(points),
-        labels=labels,
+        labels=Labels.of(points.tolist()),
         shape=(SIDE, SIDE),
         read=sheets.read,
         names=sheets.names(),
@@ -75,7 +75,7 @@ def open_source(path: Path, options: ReadOptions) -> Source:
             f"pairs kept for evaluation: {some_of(list(pairs), 10) or 'none, as there is no m50_*.txt'}",
             sheets.reading(),
         ],
-        left_out=[f"{some_of(images)} (not named like a sheet)"] * bool(images) + _pictures_in_padding(sheets),
+        left_out=[*left_out, *_pictures_in_padding(sheets)],
         log_polar=False,
         local_labels=True,
         pairs=pairs,

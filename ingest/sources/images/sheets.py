@@ -24,12 +24,12 @@ class Sheets:
     layout: Layout
 
     @property
-    def tiles_a_sheet(self) -> int:
+    def tiles_per_sheet(self) -> int:
         return (self.shape[0] // self.side) * (self.shape[1] // self.side)
 
     def names(self) -> list[str]:
         names = [printable(file.name) for file in self.files]
-        return [name for name in names for _ in range(self.tiles_a_sheet)][: self.rows]
+        return [name for name in names for _ in range(self.tiles_per_sheet)][: self.rows]
 
     def tiles(self, file: Path) -> NDArray[Any]:
         sheet = read_image(file, sheet=True)
@@ -42,8 +42,8 @@ class Sheets:
     def read(self, start: int) -> Iterator[Block | BadRows]:
         step = BLOCK_BYTES // self.side**2
         while start < self.rows:
-            sheet, first = divmod(start, self.tiles_a_sheet)
-            count = min(self.tiles_a_sheet - first, self.rows - start)
+            sheet, first = divmod(start, self.tiles_per_sheet)
+            count = min(self.tiles_per_sheet - first, self.rows - start)
             start += count
             try:
                 tiles = self.tiles(self.files[sheet])[first : first + count]
@@ -53,5 +53,5 @@ class Sheets:
                 yield from (Block(tiles[row : row + step]) for row in range(0, count, step))
 
     def reading(self) -> str:
-        turn = "transposed, as --axes says" if self.layout.transposed else "as stored (--axes nwh transposes)"
-        return f"pixels: gray, at the images' own depth, not log-polar, {turn}"
+        order = "transposed, as --axes says" if self.layout.transposed else "as stored (--axes nwh transposes)"
+        return f"pixels: gray, at the images' own depth, not log-polar, {order}"

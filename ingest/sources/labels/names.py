@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import Enum
 from functools import lru_cache
 from pathlib import Path
@@ -35,41 +34,32 @@ def role_of(name: str) -> Role | None:
     return next((role for role in Role if re.fullmatch(role.value, folded(name))), None)
 
 
-@dataclass(frozen=True)
-class Choice:
-    keys: tuple[str, ...] = ()
-    """The label's columns, the board first."""
-    rivals: tuple[str, ...] = ()
-    """Other columns that are named like labels, though less plainly."""
+def name_in(key: str) -> str:
+    """`json/blob_id` and `blob_id.txt` are both named `blob_id`."""
+    return key.rpartition("/")[2].partition(".")[0]
 
 
-def choose_labels(path: Path, what: str, names: dict[str, str]) -> Choice:
-    """Among the keys of `names`, those most plainly named as the labels of `what`."""
+def choose_labels(path: Path, what: str, names: dict[str, str]) -> tuple[str, ...]:
+    """The keys of `names` that label `what`, the board first. Where two could, the user has to choose."""
     if "x" in map(folded, names.values()):  # then y is a coordinate
         names = {key: name for key, name in names.items() if folded(name) != "y"}
 
     def named(*roles: Role) -> list[str]:
         return [key for key, name in names.items() if role_of(name) in roles]
 
-    def alone(*roles: Role) -> list[tuple[str, ...]]:
-        return [(key,) for key in named(*roles)]
-
-    def on(boards: list[str], role: Role) -> list[tuple[str, ...]]:
-        return [(board, key) for board in boards for key in named(role)]
-
-    # A blob's or a point's number is its own only within its board.
-    boards = named(Role.BOARD_UID) or named(Role.BOARD)
-    ranks = [
-        on(named(Role.BOARD_UID), Role.BLOB),
-        alone(Role.LABEL) + on(boards or named(Role.UID), Role.BLOB),
-        alone(Role.CLASS, Role.BLOB) + (on(boards, Role.POINT) or alone(Role.POINT)),
-        on(boards, Role.VAGUE) or alone(Role.VAGUE),
-    ]
-    best = next(filter(None, ranks), [()])
-    if len(best) > 1:
-        raise unclear_labels(path, what, [",".join(keys) for keys in best])
-    plain = named(Role.LABEL, Role.CLASS, Role.BLOB, Role.POINT)
-    return Choice(best[0], tuple(key for key in plain if key not in best[0]))
+    candidates: list[tuple[str, ...]] = []
+    for key in named(Role.LABEL, Role.CLASS, Role.BLOB, Role.POINT) or named(Role.VAGUE):
+        role = role_of(names[key])
+        boards = named(Role.BOARD_UID) or named(Role.BOARD)
+        if role is Role.BLOB:
+            boards = boards or named(Role.UID)
+        if boards and role not in (Role.LABEL, Role.CLASS):  # such numbers may start again on each board
+            candidates += [(board, key) for board in boards]
+        else:
+            candidates.append((key,))
+    if len(candidates) > 1:
+        raise unclear_labels(path, what, [",".join(keys) for keys in candidates])
+    return candidates[0] if candidates else ()
 
 
 def unclear_labels(path: Path, what: str, candidates: Sequence[str]) -> AmbiguousSourceError:

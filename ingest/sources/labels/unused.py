@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from pathlib import Path
 
 from patchmill.ingest.base.errors import AmbiguousSourceError
 from patchmill.ingest.base.names import some_of
-from patchmill.ingest.sources.labels.names import folded
-from patchmill.ingest.sources.labels.values import NO, Column, text_of
+from patchmill.ingest.sources.labels.columns import NO, Column, text_of
+from patchmill.ingest.sources.labels.names import folded, name_in
 from patchmill.ingest.sources.splits import hints_held_back
 
 Unused = Mapping[str, Callable[[], Iterable[Hashable]]]
@@ -21,13 +20,9 @@ _CHOICE_OF_ROWS = re.compile(
 )
 
 
-def _name(key: str) -> str:
-    return folded(key.rpartition("/")[2].partition(".")[0])
-
-
 def chooses_rows(key: str) -> bool:
     """Whether a column is named like `is_test` or `train_idx`."""
-    return bool(_CHOICE_OF_ROWS.fullmatch(_name(key)))
+    return bool(_CHOICE_OF_ROWS.fullmatch(folded(name_in(key))))
 
 
 def looks_held_back(cell: object) -> bool:
@@ -39,7 +34,7 @@ def held_back(unused: Unused) -> str | None:
     """What suggests that some rows are not for training, if anything does."""
     for key, cells in unused.items():
         values = _few_values(cells())
-        if choice := _CHOICE_OF_ROWS.fullmatch(_name(key)):
+        if choice := _CHOICE_OF_ROWS.fullmatch(folded(name_in(key))):
             trained = (choice["split"] or "").startswith("train")
             if not values or any((text_of(value).lower() in NO) == trained for value in values):
                 return key
@@ -58,10 +53,10 @@ def _few_values(cells: Iterable[Hashable]) -> list[Hashable]:
     return list(values)
 
 
-def check_not_row_numbers(path: Path, label: Column, unused: Unused) -> None:
+def check_not_row_numbers(label: Column, unused: Unused, locate: Callable[[int], str]) -> None:
     """A column that is merely called `id` may number the rows."""
     rows = len(label.codes)
-    if _name(label.key) not in ("id", "ids") or len(label.values) < rows:
+    if folded(name_in(label.key)) not in ("id", "ids") or len(label.values) < rows:
         return
 
     def repeats(cells: Iterable[Hashable]) -> bool:
@@ -69,6 +64,6 @@ def check_not_row_numbers(path: Path, label: Column, unused: Unused) -> None:
 
     if rivals := [key for key, cells in unused.items() if repeats(cells())]:
         raise AmbiguousSourceError(
-            f"{path}: {label.key} differs in every row, so it may only number them. "
+            f"{locate(0)}: {label.key} differs in every row, so it may only number them. "
             f"Choose the labels with --labels-key, among {some_of([*rivals, label.key], 20)}"
         )

@@ -7,7 +7,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from patchmill.ingest.base.limits import MAX_DECODED_BYTES
 from patchmill.ingest.sources.images.cells import Cell
 from patchmill.ingest.sources.images.decoding import UnreadableError
 from patchmill.ingest.sources.source import BadRows
@@ -76,9 +75,7 @@ def cells_of(array: Any) -> Iterator[Cell | None]:
         if not present:
             yield None
         elif encoded:
-            data = array[row].as_py()
-            too_large = len(data) > MAX_DECODED_BYTES
-            yield BadRows(f"it exceeds {MAX_DECODED_BYTES >> 20} MB; store a patch a row") if too_large else data
+            yield array[row].as_py()
         else:
             try:
                 yield stacked(array.slice(row, 1))[0]

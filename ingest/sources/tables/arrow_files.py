@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
-from patchmill.ingest.base.limits import MAX_DECODED_BYTES, MAX_NESTING, MAX_ROWS
+from patchmill.ingest.base.limits import MAX_DECODED_BYTES
 from patchmill.ingest.sources.source import BadRows
 
 Key = tuple[str, ...]
@@ -45,7 +45,7 @@ def refusing_damage(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def parquet_file(path: Path, **settings: Any) -> Iterator[Any]:
+def _parquet_file(path: Path, **settings: Any) -> Iterator[Any]:
     """pyarrow takes a name that is not UTF-8 only as bytes."""
     with pa.OSFile(os.fsencode(path)) as file:
         yield pq.ParquetFile(file, **settings)
@@ -62,16 +62,12 @@ class ArrowFile:
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        kind = format_of(path)
-        if kind is None:
-            raise PatchmillError(f"{path} is neither Parquet nor Arrow; check the path")
+        kind = str(format_of(path))
         if kind == ARROW_STREAM:
             _check_stream_ends(path)
         with refusing_damage(path):
             table = cls(path, kind, *(_parquet_layout(path) if kind == PARQUET else _ipc_layout(path, kind)))
             table.leaves()  # a damaged name shows only when it is read
-        if table.rows > MAX_ROWS:
-            raise PatchmillError(f"{path} has {table.rows:,} rows, and a corpus holds {MAX_ROWS:,}; split it")
         return table
 
     @property
@@ -83,8 +79,6 @@ class ArrowFile:
         return dict(self._leaves(self.schema, ()))
 
     def _leaves(self, fields: Any, above: Key) -> Iterator[tuple[Key, Any]]:
-        if len(above) > MAX_NESTING:
-            raise PatchmillError(f"{self.path}: {above[0]} nests more than {MAX_NESTING} structs deep; flatten it")
         if len({field.name for field in fields}) < len(fields):
             raise PatchmillError(f"{self.path} has two columns or fields of one name; rename one")
         for field in fields:
@@ -126,7 +120,7 @@ class ArrowFile:
             return
         names = [".".join(key) for key in keys]
         # With a buffer and no prefetching, a row group is read page by page, however large it is.
-        with parquet_file(self.path, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True) as file:
+        with _parquet_file(self.path, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True) as file:
             for index in range(group, len(self.group_rows)):
                 yield from file.iter_batches(step, row_groups=[index], columns=names, use_threads=False)
 
@@ -143,7 +137,7 @@ def _leaf(batch: Any, key: Key) -> Any:
 
 
 def _parquet_layout(path: Path) -> tuple[Any, list[int]]:
-    with parquet_file(path) as file:
+    with _parquet_file(path) as file:
         schema, groups = file.schema_arrow, [file.metadata.row_group(index) for index in range(file.num_row_groups)]
     # By whole rows: asked for a damaged column's own sizes, pyarrow aborts the process.
     if any(group.num_rows and group.total_byte_size > MAX_DECODED_BYTES * group.num_rows for group in groups):

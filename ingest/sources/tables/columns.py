@@ -9,28 +9,23 @@ from pathlib import Path
 
 from patchmill.ingest.base.errors import AmbiguousSourceError, PatchmillError
 from patchmill.ingest.base.names import composed, some_of
-from patchmill.ingest.sources.labels.names import Role, choose_labels, folded, role_of, unclear_labels
+from patchmill.ingest.sources.labels.columns import Column
+from patchmill.ingest.sources.labels.names import Role, choose_labels, folded, name_in, role_of
 from patchmill.ingest.sources.labels.partitions import partition_of
-from patchmill.ingest.sources.labels.unused import check_not_row_numbers, held_back
-from patchmill.ingest.sources.labels.values import NO_CONFUSERS, Column, RowLabels, label_rows
+from patchmill.ingest.sources.labels.values import NO_CONFUSERS, RowLabels, label_rows
 from patchmill.ingest.sources.source import ReadOptions
 
 PATCHES = re.compile(r"(patch(es)?|images?|img|pixels)?(file)?(path|name)?(?<=.)|png|jpe?g|tiff?|bmp|pgm|npy")
 MASK = re.compile(r"(valid(ity)?)?masks?(file|path)?|valid(ity)?")
 
 
-def _name(key: str) -> str:
-    """`json/blob_id` and `blob_id.txt` are both named `blob_id`."""
-    return key.rpartition("/")[2].partition(".")[0]
-
-
 def is_named(key: str, names: re.Pattern[str]) -> bool:
-    return bool(names.fullmatch(folded(_name(key))))
+    return bool(names.fullmatch(folded(name_in(key))))
 
 
 def has_telling_name(key: str) -> bool:
     """Whether the key, or a struct that holds it, is named like a label, a confuser flag or a split."""
-    return any(role_of(_name(step)) for step in key.split("/"))
+    return any(role_of(name_in(step)) for step in key.split("/"))
 
 
 def _comparable(key: str) -> str:
@@ -57,12 +52,12 @@ def _at_most_one(path: Path, found: Sequence[str], what: str, remedy: str) -> st
 
 
 def choose_patches(path: Path, keys: Collection[str], shaped: Sequence[str], options: ReadOptions) -> str | None:
-    """One of `keys`. Unless the flag names it, it is the only patch-shaped one, or the only one so named."""
+    """One of `keys`: the one that the flag names, or else the only one that is named or shaped like patches."""
     if options.patches_key is not None:
         found = find_keys(path, keys, "--patches-key", options.patches_key)
     else:
-        found = [key for key in shaped if not is_named(key, MASK)]
-        found = [key for key in found if is_named(key, PATCHES)] or found
+        named = [key for key in keys if is_named(key, PATCHES)]
+        found = named or [key for key in shaped if not is_named(key, MASK)]
     return _at_most_one(path, found, "patches", "choose one with --patches-key")
 
 
@@ -75,7 +70,6 @@ def choose_mask(path: Path, shaped: Sequence[str], patches: str) -> str | None:
 class Roles:
     """The keys that say what a row is."""
 
-    path: Path
     labels: tuple[str, ...]
     flags: tuple[str, ...]
     split: str | None
@@ -99,12 +93,10 @@ class Roles:
         labels, flags = list(map(column, self.labels)), list(map(column, self.flags))
         split = None if self.split is None else column(self.split)
         others = {key: partial(cells, key) for key in self.unused}
-        if labels and not options.labels_key:
-            check_not_row_numbers(self.path, labels[-1], others)
-        found = label_rows(rows, labels, flags, split, options=options, locate=locate)
+        found = label_rows(rows, labels, flags, split, options=options, locate=locate, unused=others)
         unused = f"; not used: {some_of(self.unused, 8)}" if self.unused else ""
         line = f"labels: {', '.join(self.labels) or 'none'} (--labels-key K[,K] chooses others){unused}"
-        return replace(found, reading=[line, *found.reading], held_back=None if split else held_back(others))
+        return replace(found, reading=[line, *found.reading])
 
 
 def choose_roles(path: Path, keys: Sequence[str], options: ReadOptions) -> Roles:
@@ -113,30 +105,28 @@ def choose_roles(path: Path, keys: Sequence[str], options: ReadOptions) -> Roles
     keys = [*partition, *keys]
     given = [key for wanted in options.labels_key for key in find_keys(path, keys, "--labels-key", wanted)]
     labels = tuple(given or _labels_by_name(path, keys))
-    rest = {key: role_of(_name(key)) for key in keys if key not in labels}
+    rest = {key: role_of(name_in(key)) for key in keys if key not in labels}
     if options.confusers_key is None:
         flags = [key for key, role in rest.items() if role is Role.CONFUSER]
-    elif options.confusers_key == NO_CONFUSERS and NO_CONFUSERS not in keys:
+    elif options.confusers_key == NO_CONFUSERS:
         flags = []
     else:
         flags = find_keys(path, keys, "--confusers-key", options.confusers_key)
     split = _at_most_one(path, [key for key, role in rest.items() if role is Role.SPLIT], "split", "rename all but one")
     unused = tuple(key for key in rest if key not in (*flags, split))
-    return Roles(path, labels, tuple(flags), split, unused, partition)
+    return Roles(labels, tuple(flags), split, unused, partition)
 
 
 def _labels_by_name(path: Path, keys: Sequence[str]) -> list[str]:
     """A struct that is named as the label gives all its fields, the board first."""
     fields: dict[str, list[str]] = {}
-    for key in sorted(keys, key=lambda key: role_of(_name(key)) not in (Role.BOARD, Role.BOARD_UID)):
+    for key in sorted(keys, key=lambda key: role_of(name_in(key)) not in (Role.BOARD, Role.BOARD_UID)):
         fields.setdefault(_label_struct(key) or key, []).append(key)
-    choice = choose_labels(path, "the patches", {key: _name(key) for key in fields})
-    if choice.rivals:
-        raise unclear_labels(path, "the patches", [",".join(choice.keys), *choice.rivals])
-    return [field for key in choice.keys for field in fields[key]]
+    chosen = choose_labels(path, "the patches", {key: name_in(key) for key in fields})
+    return [field for key in chosen for field in fields[key]]
 
 
 def _label_struct(key: str) -> str | None:
     steps = key.split("/")
-    named = (n for n, step in enumerate(steps, 1) if role_of(_name(step)) in (Role.LABEL, Role.CLASS))
+    named = (n for n, step in enumerate(steps, 1) if role_of(name_in(step)) in (Role.LABEL, Role.CLASS))
     return next(("/".join(steps[:n]) for n in named), None)

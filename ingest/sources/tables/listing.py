@@ -1,59 +1,58 @@
 """Images listed in a CSV or TSV."""
 
+import json
 import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.names import some_of
-from patchmill.ingest.base.text import decode
 from patchmill.ingest.sources.image_files import has_image_suffix
 from patchmill.ingest.sources.images.cells import Layout
-from patchmill.ingest.sources.images.files import ImageFiles, spread
+from patchmill.ingest.sources.images.files import ImageFiles
 from patchmill.ingest.sources.labels.names import unclear_labels
-from patchmill.ingest.sources.labels.values import CONFUSER_NAMES, RowLabels
+from patchmill.ingest.sources.labels.values import CONFUSER_NAMES
 from patchmill.ingest.sources.source import BadRows, Block, Part, ReadOptions, Source
 from patchmill.ingest.sources.splits import split_named
-from patchmill.ingest.sources.tables.columns import (
-    PATCHES,
-    Roles,
-    choose_patches,
-    choose_roles,
-    is_named,
-)
+from patchmill.ingest.sources.tables.columns import Roles, choose_patches, choose_roles
 from patchmill.ingest.sources.tables.delimited import (
     HEAD_CHARACTERS,
     Listing,
-    find_header,
-    first_rows,
+    delimiter_of,
+    image_lines,
     names_image,
     read_listing,
+    rows_of,
 )
 from patchmill.ingest.sources.tables.listed_paths import Finder, localised, portable
 
+FORMAT = "image list"
+
 _INTEGER = re.compile(r"(0|-?[1-9][0-9]{0,19})(\.0)?")
-_ROUNDED = re.compile(r"[0-9]([.,][0-9]+)?E\+[0-9]{2}")
 _EMPTY = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None"}
-_FORMULA_ERROR = re.compile(r"#(REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!|SPILL!|CALC!)|Err:5\d\d")
+_DAMAGED_LABELS = {
+    re.compile(r"#(REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!|SPILL!|CALC!)|Err:5\d\d"): (
+        "a spreadsheet's error; mend its formula"
+    ),
+    re.compile(r"[0-9]([.,][0-9]+)?E\+[0-9]{2}"): (
+        "which was rounded by a spreadsheet and may join other identities; export that column as text"
+    ),
+}
 
 
 def recognises(path: Path) -> bool:
     with path.open("rb") as file:
-        text, _ = decode(file.read(HEAD_CHARACTERS))
+        head = file.read(HEAD_CHARACTERS)
+    text = head.decode(json.detect_encoding(head), errors="replace")
     if "\0" in text or re.match(r'\s*(\{\s*"|\[\s*["{\[]|<[?!\w])', text):  # binary, JSON or markup
         return False
-    _, rows = first_rows(text, path.parent)
-    top, names = find_header(rows) or (0, [])
-    body = [cells for line, cells in rows if line > top]
-    listed = sum(map(names_image, body))
-    if path.suffix.lower() not in (".csv", ".tsv"):
-        return 2 * listed > len(body)  # a log or a note may mention an image; a list names one in most rows
-    if listed or not any(is_named(name, PATCHES) for name in names):
-        return listed > 0
-    # Either there is only a header, or the files have no suffixes, or this table is about something else.
-    return not body or bool(ImageFiles(body[0], Finder(path.parent), Layout()).preview().shapes)
+    if path.suffix.lower() in (".csv", ".tsv"):
+        return bool(image_lines(text))
+    # A log or a note may mention an image; a list names one in most rows below its header.
+    listed = [names_image(cells) for _, cells in rows_of(path, text, delimiter_of(text, path.parent))]
+    below_the_header = listed[1:] or listed
+    return 2 * sum(below_the_header) > len(below_the_header)
 
 
 def outline(path: Path) -> list[str]:
@@ -69,10 +68,10 @@ def open_source(path: Path, options: ReadOptions) -> Source:
     def locate(row: int) -> str:
         return f"{path}, line {listing.lines[row]}"
 
-    shaped = [key for key, cells in columns.items() if any(has_image_suffix(cells[row]) for row in spread(len(cells)))]
-    key = choose_patches(path, columns, shaped or [key for key in columns if is_named(key, PATCHES)], options)
+    shaped = [key for key, cells in columns.items() if any(map(has_image_suffix, cells))]
+    key = choose_patches(path, shaped, shaped, options)
     if key is None:
-        raise PatchmillError(f"{path}: none of {some_of(list(columns), 20)} holds paths; choose with --patches-key")
+        raise PatchmillError(f"{path}: {some_of(shaped)} can only be masks; choose the patches with --patches-key")
     finder = Finder(path.parent)
     names, roots = localised(path, columns[key], finder)
     images = ImageFiles(names, finder, Layout.given(path, options.axes))
@@ -85,25 +84,26 @@ def open_source(path: Path, options: ReadOptions) -> Source:
         return _labels(path, listing, key) if key in roles.labels else columns[key]
 
     rows = roles.read(len(names), cells, options, locate)
-    read = partial(_read, images, rows, listing.lines)
+    part = rows.applied_to(
+        Part(
+            file=path,
+            rows=len(names),
+            shape=preview.shape,
+            read=images.read,
+            names=portable(names, path.parent),
+            other_files=images.files,
+        )
+    )
+
+    def read(start: int) -> Iterator[Block | BadRows]:
+        for block in part.read(start):
+            yield BadRows(f"line {listing.lines[start]}: {block.reason}") if isinstance(block, BadRows) else block
+            start += len(block)
+
     return Source(
         path=path,
-        format="image list",
-        parts=[
-            Part(
-                file=path,
-                rows=len(names),
-                labels=rows.labels,
-                shape=preview.shape,
-                read=read,
-                split=rows.split,
-                names=portable(names, path.parent),
-                other_files=images.files,
-                warnings=rows.warnings,
-                held_back=rows.held_back,
-                boards=rows.boards,
-            )
-        ],
+        format=FORMAT,
+        parts=[replace(part, read=read)],
         reading=[
             listing.form,
             f"patches: the files in column {key}, relative to the list's folder (--patches-key chooses another)",
@@ -136,24 +136,13 @@ def _labels(path: Path, listing: Listing, key: str) -> list[Hashable]:
     """Integers where every cell is one and no two spellings would merge; otherwise the text."""
     cells = listing.columns[key]
     texts = set(cells) - _EMPTY
-    if failed := set(filter(_FORMULA_ERROR.fullmatch, texts)):
-        line, cell = next((line, cell) for line, cell in zip(listing.lines, cells, strict=True) if cell in failed)
-        raise PatchmillError(f"{path}, line {line}: {key} is {cell}, a spreadsheet's error; mend its formula")
-    if rounded := set(filter(_ROUNDED.fullmatch, texts)):
-        line, cell = next((line, cell) for line, cell in zip(listing.lines, cells, strict=True) if cell in rounded)
-        raise PatchmillError(
-            f"{path}, line {line}: the label {cell} was rounded by a spreadsheet, which can merge identities; "
-            "export the list again with that column as text"
-        )
+    for damage, cause in _DAMAGED_LABELS.items():
+        if damaged := set(filter(damage.fullmatch, texts)):
+            row = next(row for row, cell in enumerate(cells) if cell in damaged)
+            raise PatchmillError(f"{path}, line {listing.lines[row]}: {key} is {cells[row]}, {cause}")
     confusers = {text for text in texts if text.lower().removesuffix(".0") in CONFUSER_NAMES}
     texts -= confusers
-    numbers = {text: int(match[1]) for text in texts if (match := _INTEGER.fullmatch(text))}
+    numbers = {text: int(text.removesuffix(".0")) for text in texts if _INTEGER.fullmatch(text)}
     labels: dict[str, Hashable] = {text: -1 if text.startswith("-") else text for text in confusers}
     labels.update(numbers if len(set(numbers.values())) == len(texts) else {text: text for text in texts})
     return [labels.get(cell) for cell in cells]
-
-
-def _read(images: ImageFiles, rows: RowLabels, lines: Sequence[int], start: int) -> Iterator[Block | BadRows]:
-    for block in rows.checked(images.read(start), start):
-        yield BadRows(f"line {lines[start]}: {block.reason}") if isinstance(block, BadRows) else block
-        start += len(block)

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +13,11 @@ from patchmill.ingest.base.limits import MAX_SIDE
 from patchmill.ingest.base.names import some_of
 from patchmill.ingest.sources.images.cells import Cell, Layout, Preview, merged
 from patchmill.ingest.sources.images.decoding import UnreadableError
-from patchmill.ingest.sources.labels.values import RowLabels, hashable
+from patchmill.ingest.sources.labels.columns import hashable
 from patchmill.ingest.sources.source import BLOCK_BYTES, BadRows, Block, Part, ReadOptions, Source
 from patchmill.ingest.sources.tables.arrow_cells import cells_of, declared_values, holds_arrays, holds_bytes, stacked
 from patchmill.ingest.sources.tables.arrow_files import ArrowFile, Key, format_of, is_text, refusing_damage
-from patchmill.ingest.sources.tables.columns import (
-    PATCHES,
-    choose_mask,
-    choose_patches,
-    choose_roles,
-    is_named,
-)
+from patchmill.ingest.sources.tables.columns import choose_mask, choose_patches, choose_roles
 
 _NULL = BadRows("it is null; store the patch itself in the table, or delete the row")
 _PREVIEW_STEP = 8
@@ -42,7 +36,9 @@ def outline(path: Path) -> list[str]:
     for key, kind in list(leaves.items())[:_OUTLINED]:
         preview = _preview(table, key, Layout()) if _may_hold_pixels(kind) and table.rows else None
         lines.append(f"{'/'.join(key)}  {kind}" + (f": {preview}" if preview and preview.patch_shaped else ""))
-    return lines + [f"and {len(leaves) - _OUTLINED:,} more columns"] * (len(leaves) > _OUTLINED)
+    if len(leaves) > _OUTLINED:
+        lines.append(f"and {len(leaves) - _OUTLINED:,} more columns")
+    return lines
 
 
 def open_source(path: Path, options: ReadOptions) -> Source:
@@ -54,9 +50,7 @@ def open_source(path: Path, options: ReadOptions) -> Source:
     # Judged without --axes, which speaks of the patches only.
     previews = {name: _preview(table, key, Layout()) for name, key in keys.items() if _may_hold_pixels(leaves[key])}
     shaped = [name for name, preview in previews.items() if preview.patch_shaped]
-    name = choose_patches(
-        path, previews, [name for name in previews if name in shaped or is_named(name, PATCHES)], options
-    )
+    name = choose_patches(path, previews, shaped, options)
     if name is None:
         faults = "".join(f" In {name}, {preview.fault}." for name, preview in previews.items() if not preview.shapes)
         raise (PatchmillError if faults else NoPatchesError)(
@@ -77,30 +71,22 @@ def open_source(path: Path, options: ReadOptions) -> Source:
     with refusing_damage(path):
         rows = roles.read(table.rows, cells, options, lambda row: f"{path}, row {row}")
     step = max(1, min(1024, BLOCK_BYTES // (4 * max(height * width for height, width in preview.shapes))))
-    patches = _Patches(table, [keys[name], keys[mask]] if mask else [keys[name]], layout, step, rows)
     part = Part(
         file=path,
         key=name,
         rows=table.rows,
-        labels=rows.labels,
         shape=preview.shape,
         masked=preview.masked or mask is not None,
-        read=patches.read,
-        split=rows.split,
-        warnings=rows.warnings,
-        held_back=rows.held_back,
-        boards=rows.boards,
+        read=partial(_read, table, [keys[name], keys[mask]] if mask else [keys[name]], layout, step),
     )
+    reading = [f"patches: column {name} (--patches-key chooses another)"]
+    if mask:
+        reading.append(f"validity mask: column {mask}; where it is null, every pixel is valid")
     return Source(
         path=path,
         format=table.format,
-        parts=[part],
-        reading=[
-            f"patches: column {name} (--patches-key chooses another)",
-            *[f"validity mask: column {mask}; where it is null, every pixel is valid"] * (mask is not None),
-            *rows.reading,
-            *preview.reading(),
-        ],
+        parts=[rows.applied_to(part)],
+        reading=[*reading, *rows.reading, *preview.reading()],
         left_out=[f"column {other} ({previews[other]})" for other in shaped if other not in (name, mask)],
     )
 
@@ -139,24 +125,15 @@ def _plain(array: Any) -> list[Hashable]:
     return list(map(hashable, values)) if pa.types.is_nested(array.type) else values
 
 
-@dataclass(frozen=True)
-class _Patches:
-    table: ArrowFile
-    keys: Sequence[Key]
-    """The patches' column, then the mask's if there is one."""
-    layout: Layout
-    step: int
-    rows: RowLabels
+def _read(table: ArrowFile, keys: Sequence[Key], layout: Layout, step: int, start: int) -> Iterator[Block | BadRows]:
+    """`keys` are the patches' column, and then the mask's if there is one."""
+    for arrays in table.columns(keys, start, step):
+        yield from [arrays] if isinstance(arrays, BadRows) else _blocks(arrays, layout)
 
-    def read(self, start: int) -> Iterator[Block | BadRows]:
-        batches = self.table.columns(self.keys, start, self.step)
-        return self.rows.checked((block for arrays in batches for block in self._blocks(arrays)), start)
 
-    def _blocks(self, arrays: Sequence[Any] | BadRows) -> Iterable[Block | BadRows]:
-        if isinstance(arrays, BadRows):
-            return [arrays]
-        if all(holds_arrays(array.type) for array in arrays):
-            with suppress(UnreadableError):  # row by row, then, to find the ones at fault
-                return [self.layout.block(*map(stacked, arrays))]
-        rows = zip(*map(cells_of, arrays), strict=True)
-        return merged(self.layout.row(_NULL if patch is None else patch, *mask) for patch, *mask in rows)
+def _blocks(arrays: Sequence[Any], layout: Layout) -> Iterable[Block | BadRows]:
+    if all(holds_arrays(array.type) for array in arrays):
+        with suppress(UnreadableError):  # row by row, then, to find the ones at fault
+            return [layout.block(*map(stacked, arrays))]
+    rows = zip(*map(cells_of, arrays), strict=True)
+    return merged(layout.row(_NULL if patch is None else patch, *mask) for patch, *mask in rows)

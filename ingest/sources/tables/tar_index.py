@@ -14,13 +14,13 @@ from io import BufferedIOBase
 from pathlib import Path
 
 from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
-from patchmill.ingest.base.limits import MAX_DECODED_BYTES, MAX_NESTING
+from patchmill.ingest.base.limits import MAX_DECODED_BYTES
 from patchmill.ingest.base.names import printable
 from patchmill.ingest.sources.folders import is_litter
 from patchmill.ingest.sources.image_files import SIGNATURE_BYTES, has_image_suffix, image_format
 from patchmill.ingest.sources.images.cells import NPY_SIGNATURE, load_npy
+from patchmill.ingest.sources.labels.columns import hashable
 from patchmill.ingest.sources.labels.unused import looks_held_back
-from patchmill.ingest.sources.labels.values import hashable
 
 PICKLES = ("pyd", "pkl", "pickle", "pth", "pt")
 DAMAGE = (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile)
@@ -137,8 +137,6 @@ def _parsed(suffix: str, data: bytes) -> object:
 
 
 def _flattened(key: str, value: object) -> Iterator[tuple[str, object]]:
-    if key.count("/") > MAX_NESTING:
-        raise ValueError(f"it nests more than {MAX_NESTING} levels deep")
     if isinstance(value, dict):
         for name, inner in value.items():
             yield from _flattened(f"{key}/{name}", inner)

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from io import BufferedIOBase
 from pathlib import Path
 
@@ -13,7 +13,6 @@ from patchmill.ingest.base.errors import AmbiguousSourceError, PatchmillError
 from patchmill.ingest.base.names import some_of
 from patchmill.ingest.sources.images.cells import Cell, Layout, Preview, merged
 from patchmill.ingest.sources.labels.unused import chooses_rows
-from patchmill.ingest.sources.labels.values import RowLabels
 from patchmill.ingest.sources.source import NAME_THE_LABELS, BadRows, Block, Part, ReadOptions, Source
 from patchmill.ingest.sources.tables.columns import (
     MASK,
@@ -84,14 +83,12 @@ def open_source(path: Path, options: ReadOptions) -> Source:
     plain = any(is_named(kind, PATCHES) and column.present.all() for kind, column in columns.items())
     if dots and not plain and options.patches_key is None and sum(not is_named(kind, MASK) for kind in shaped) > 1:
         raise AmbiguousSourceError(f"{path}: {dots}, or if that is meant, choose one with --patches-key")
-    kind = choose_patches(
-        path, columns, [kind for kind in columns if kind in shaped or is_named(kind, PATCHES)], options
-    )
+    kind = choose_patches(path, columns, shaped, options)
     if kind is None:
+        never = ", and pickles are never loaded" if pickles else ""
         raise PatchmillError(
             f"{path}: none of its members ({some_of(list(index.kinds) or index.unnamed, 20)}) holds one patch as an "
-            f"image or a .npy{', and pickles are never loaded' * bool(pickles)}; "
-            "write each patch as KEY.png or KEY.npy, or name the member with --patches-key"
+            f"image or a .npy{never}; write each patch as KEY.png or KEY.npy, or name the member with --patches-key"
         )
     patches, mask = columns[kind], choose_mask(path, shaped, kind)
     roles = choose_roles(path, list(index.fields), options)
@@ -110,31 +107,25 @@ def open_source(path: Path, options: ReadOptions) -> Source:
     part = Part(
         file=path,
         rows=len(names),
-        labels=rows.labels,
         shape=preview.shape,
         masked=preview.masked or mask is not None,
-        read=_Patches(path, spans, columns[mask].spans[taken] if mask else None, layout, rows).read,
-        split=rows.split,
+        read=partial(_read, path, spans, columns[mask].spans[taken] if mask else None, layout),
         names=names,
-        warnings=rows.warnings,
-        held_back=rows.held_back,
-        boards=rows.boards,
         remedy_unlabelled=dots or (NAME_THE_LABELS if index.fields else _ONLY_PATCHES),
     )
-    strays = index.unnamed + [index.keys[sample] for sample in np.flatnonzero(~taken)]
+    reading = [f"patches: each sample's {' or '.join(patches.kinds)} member (--patches-key chooses another)"]
+    if mask:
+        reading.append(f"validity mask: the {mask} member; without one, every pixel is valid")
+    left_out = [f"the {other} members ({previews[other]})" for other in shaped if other not in (kind, mask)]
+    left_out += [f"the {pickle} members (pickles are never loaded)" for pickle in pickles]
+    if strays := index.unnamed + [index.keys[sample] for sample in np.flatnonzero(~taken)]:
+        left_out.append(f"{some_of(strays)} (neither a patch nor a label)")
     return Source(
         path=path,
         format="WebDataset tar",
-        parts=[part],
-        reading=[
-            f"patches: each sample's {' or '.join(patches.kinds)} member (--patches-key chooses another)",
-            *[f"validity mask: the {mask} member; without one, every pixel is valid"] * (mask is not None),
-            *rows.reading,
-            *preview.reading(),
-        ],
-        left_out=[f"the {other} members ({previews[other]})" for other in shaped if other not in (kind, mask)]
-        + [f"the {pickle} members (pickles are never loaded)" for pickle in pickles]
-        + [f"{some_of(strays)} (neither a patch nor a label)"] * bool(strays),
+        parts=[rows.applied_to(part)],
+        reading=[*reading, *rows.reading, *preview.reading()],
+        left_out=left_out,
     )
 
 
@@ -214,24 +205,16 @@ def _preview(path: Path, column: _Members, layout: Layout) -> Preview:
         return Preview.of((_cell(stream, span.tolist()) for span in column.spans[column.present]), layout)
 
 
-@dataclass(frozen=True)
-class _Patches:
-    path: Path
-    spans: NDArray[np.int64]
-    mask_spans: NDArray[np.int64] | None
-    layout: Layout
-    rows: RowLabels
-
-    def read(self, start: int) -> Iterator[Block | BadRows]:
-        with unpacked(self.path) as stream:
-            rows = (self._row(stream, row) for row in range(start, len(self.spans)))
-            yield from self.rows.checked(merged(rows), start)
-
-    def _row(self, stream: BufferedIOBase, row: int) -> Block | BadRows:
-        patch = self.spans[row].tolist()
-        if self.mask_spans is None or self.mask_spans[row, 0] == _ABSENT:
-            return self.layout.row(_cell(stream, patch))
-        mask = self.mask_spans[row].tolist()
+def _read(
+    path: Path, patches: NDArray[np.int64], masks: NDArray[np.int64] | None, layout: Layout, start: int
+) -> Iterator[Block | BadRows]:
+    def row_at(row: int) -> Block | BadRows:
+        spans = [patches[row].tolist()]
+        if masks is not None and masks[row, 0] != _ABSENT:
+            spans.append(masks[row].tolist())
         # In the tar's order: seeking back in a compressed one would start it over.
-        cells = {span[0]: _cell(stream, span) for span in sorted((patch, mask))}
-        return self.layout.row(cells[patch[0]], cells[mask[0]])
+        cells = {span[0]: _cell(stream, span) for span in sorted(spans)}
+        return layout.row(*(cells[span[0]] for span in spans))
+
+    with unpacked(path) as stream:
+        yield from merged(map(row_at, range(start, len(patches))))

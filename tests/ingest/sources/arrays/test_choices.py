@@ -124,7 +124,7 @@ def test_identities_by_views(saved):
         (np.array([range(6), IDS]).T, list(enumerate(IDS))),
         (np.array([range(6), IDS]), list(enumerate(IDS))),
         (np.array(list(enumerate(IDS)), "i4,i8"), list(enumerate(IDS))),
-        ([0, -1, 0, 3, -2, 3], [0, None, 0, 3, None, 3]),
+        ([0, -1, 0, 3, -1, 3], [0, None, 0, 3, None, 3]),
     ],
 )
 def test_kinds_of_label(saved, stored, labels):

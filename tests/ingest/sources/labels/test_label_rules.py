@@ -1,7 +1,6 @@
 """The same rows give the same corpus, whichever format holds them."""
 
 import csv
-import json
 import random
 import unicodedata
 from collections import defaultdict
@@ -122,16 +121,30 @@ def test_the_same_rows_give_the_same_corpus_in_every_format(tmp_path, seed):
 
 
 @pytest.mark.parametrize("write", ARRAYS + TABLES)
-def test_labels_below_minus_one_keep_each_formats_default_with_a_warning(tmp_path, write):
-    source = write(tmp_path, {"label": [1] * 6 + [-1] * 2 + [-2] * 4})
-    readings = {"confusers": [6, 1, 6], "identities": [10, 2, 2]}
-    default, other = readings if write in ARRAYS else reversed(readings)
-    for flags, reading in ([], default), (["--negative-labels", other], other):
-        status, _, err = patchmill("ingest", source, "--out", tmp_path / reading, *flags)
-        assert (status, list(Corpus(tmp_path / reading).splits["train"].values())) == (0, readings[reading])
-        assert (f"--negative-labels {other}" in err) == (not flags)
+@pytest.mark.parametrize("kind", [int, str])
+def test_labels_below_minus_one_are_a_question_in_every_format(tmp_path, write, kind):
+    source = write(tmp_path, {"label": list(map(kind, [1] * 6 + [-1] * 2 + [-2] * 4))})
+    status, _, err = patchmill("ingest", source, "--out", tmp_path / "corpus", "--skip-bad")
+    assert status == 2
+    assert "label holds -2" in err and "--negative-labels" in err
+    for reading, counts in {"confusers": [6, 1, 6], "identities": [10, 2, 2]}.items():
+        assert patchmill("ingest", source, "--out", tmp_path / reading, "--negative-labels", reading)[0] == 0
+        assert list(Corpus(tmp_path / reading).splits["train"].values()) == counts
         assert patchmill("verify", tmp_path / reading, "--against", source)[0] == 0
-    assert "negative" not in str(json.loads((tmp_path / default / "manifest.json").read_text())["sources"])
+
+
+@pytest.mark.parametrize("write", ARRAYS + TABLES)
+def test_a_flag_settles_a_label_below_minus_one(tmp_path, write):
+    held = ingested(tmp_path, write, {"label": [1] * 10 + [-2] * 2, "is_confuser": [0] * 10 + [1] * 2})
+    assert held == {("train", 1): list(range(10)), ("train", None): [10, 11]}
+
+
+def test_a_file_that_needs_a_flag_is_not_skipped_in_a_folder(tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    as_npz(folder, {"label": [1] * ROWS})
+    as_hdf5(folder, {"label": [-2] * ROWS})
+    with pytest.raises(PatchmillError, match=r"a\.h5.*--negative-labels"):
+        ingest(folder, tmp_path / "corpus", skip_bad=True)
 
 
 @pytest.mark.parametrize("write", ARRAYS + TABLES)
@@ -150,15 +163,14 @@ def test_confusers_key_may_name_the_labels_or_nothing(tmp_path, write, key, mean
 
 
 @pytest.mark.parametrize("write", ARRAYS + TABLES)
-def test_labels_named_equally_plainly_are_a_question(tmp_path, write):
+@pytest.mark.parametrize("rival", ["identity", "class", "track_id"])
+def test_two_columns_named_like_labels_are_a_question(tmp_path, write, rival):
     with pytest.raises(PatchmillError, match=r"could each label.*--labels-key"):
-        ingested(tmp_path, write, {"label": [1] * ROWS, "identity": [2] * ROWS})
+        ingested(tmp_path, write, {"label": [1] * ROWS, rival: [2] * ROWS})
 
 
-def test_arrays_take_the_plainer_name_with_a_warning(tmp_path, logged):
-    columns = {"labels": [1] * ROWS, "class": [2] * ROWS, "split": [10, 2]}
-    assert list(ingested(tmp_path, as_npz, columns)) == [("train", 1)]
-    assert "class could also label patches; --labels-key" in logged()
+def test_an_array_of_the_splits_sizes_is_no_column(tmp_path):
+    assert list(ingested(tmp_path, as_npz, {"labels": [1] * ROWS, "split": [10, 2]})) == [("train", 1)]
 
 
 FOURS = [row // 4 for row in range(ROWS)]

@@ -77,11 +77,17 @@ def test_absolute_paths_spaces_and_bare_lists(listed, tmp_path):
         assert_pixels(part, PIXELS)
 
 
-def test_images_without_suffixes_are_known_by_content(listed, tmp_path):
-    save(tmp_path / "img/bare", PIXELS[0])
-    assert_pixels(listed("file,label\nimg/bare,1\n").parts[0], PIXELS[:1])
+def test_a_table_about_something_else_is_no_list(tmp_path):
     (tmp_path / "boards.csv").write_text("name,size\nimg,2\n")
     assert not listing.recognises(tmp_path / "boards.csv")
+
+
+def test_delimiters_inside_cells_and_rows_of_several_lengths(listed):
+    assert labels_of(listed(table("label,tags", "7,a;b", "8,a;c")).parts[0]) == [7, 8]
+    assert labels_of(listed('path;label;note\nimg/a/0.png;7;"a ""b"" c"\nimg/b/0.png;8;\n').parts[0]) == [7, 8]
+    assert labels_of(listed("angle;label;path\n0,5;7;img/a/0.png\n1,5;8;img/b/0.png\n").parts[0]) == [7, 8]
+    assert labels_of(listed("path,label,note\nimg/a/0.png,7,a;b\nimg/b/0.png,8\n").parts[0]) == [7, 8]
+    assert labels_of(listed("img/a/0.png     7\nimg/b/0.png  1234\n").parts[0]) == [7, 1234]
 
 
 def test_a_foreign_path_that_fits_two_files_is_refused(listed, tmp_path):
@@ -152,6 +158,7 @@ def test_missing_files_are_bad_rows(listed):
     ("text", "options", "message"),
     [
         ("path,label\n", {}, "lists no images"),
+        ("img/a/0.png:1\nimg/b/0.png:2\n", {}, "cannot be told from the other cells"),
         ("path,label\ngone.png,1\n", {}, r"line 2 \(gone.png\): there is no file"),
         (table("label", "1", "a,b"), {}, "line 3: 3 cells where 2"),
         (table("label", "1", '"a', "2"), {}, "line 3: a quote"),
