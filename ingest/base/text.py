@@ -4,28 +4,19 @@ import json
 import re
 from pathlib import Path
 
-from bs4.dammit import UnicodeDammit
-
 from patchmill.ingest.base.progress import log
-
-# A few labels are too little text for statistics, so the first encoding that fits is taken. Latin-1 fits any bytes.
-CODE_PAGES = ("cp1252", "latin-1")
-
-
-def decode(data: bytes) -> tuple[str, str | None]:
-    """The text and its encoding."""
-    # Without a BOM, UTF-16 shows by the zero half of a Latin character, so the sample begins at the first of those.
-    unicode = json.detect_encoding(data[data.find(0) & ~1 :])
-    found = UnicodeDammit(data, user_encodings=[unicode, *CODE_PAGES])
-    return found.unicode_markup or "", found.original_encoding
 
 
 def read_text(path: Path) -> str:
-    """A file in a code page does not say which, so a warning shows how it came out."""
-    text, encoding = decode(data) if (data := path.read_bytes()) else ("", None)
-    if encoding in CODE_PAGES and (word := re.search(r"[^\x00-\x7f]\w{0,20}", text)):
-        log.warning(
-            f"{path} is not Unicode, and was read as {encoding}, as in {word[0]!r}; "
-            "if it is in another encoding, save it as UTF-8"
-        )
+    data = path.read_bytes()
+    try:
+        return data.decode(json.detect_encoding(data))  # UTF-8, UTF-16 or UTF-32, with or without a BOM
+    except UnicodeDecodeError:
+        # Excel's plain CSV and PowerShell's Set-Content are Windows-1252. Libraries that detect it also mistake valid
+        # UTF-8 for it: charset-normalizer 3.4 does so for a list whose labels are "€5", even given no other code page.
+        text = data.decode("cp1252", errors="backslashreplace")
+    word = "".join(re.findall(r"[^\x00-\x7f]\w{0,20}", text)[:1])
+    log.warning(
+        f"{path} is not Unicode, and was read as Windows-1252, as in {word!r}; if that is wrong, save it as UTF-8"
+    )
     return text

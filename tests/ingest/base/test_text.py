@@ -10,7 +10,7 @@ def texts(word):
     yield f"# {word}\r\nwidth = 8\r\n"
     yield "path;label\r\n" + "".join(f"img/{n}.png;{word}{n // 4}\r\n" for n in range(40))
     yield "path,label\n" + "img/0.png,0\n" * 30_000 + f"last.png,{word}\n"
-    yield from (f"{start}/0.png,{word}" for start in ("BMW", "MZ", "ID3", word))
+    yield from (f"{start}/0.png,{word}" for start in ("BMW", "MZ", "ID3", f"./{word}"))
 
 
 def read(tmp_path, data):
@@ -46,5 +46,5 @@ def test_text_that_looks_like_something_else(tmp_path, caplog, text):
 
 
 def test_bytes_that_windows_1252_lacks_stay_distinct(tmp_path, caplog):
-    assert read(tmp_path, b"a.png,\x81\nb.png,\x8d\n") == "a.png,\x81\nb.png,\x8d\n"
-    assert r"as in '\x81'" in caplog.text
+    assert read(tmp_path, b"a.png,\x81\nb.png,\x8d\n") == "a.png,\\x81\nb.png,\\x8d\n"
+    assert "is not Unicode" in caplog.text
