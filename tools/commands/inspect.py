@@ -1,7 +1,7 @@
 """Look inside a corpus, or inside a source before ingesting it.
 
-For a corpus: its splits, sizes and precision, and what will harm training.
-For a source: its tree, what ingest would take, and the flags that change that.
+For a corpus, it prints the splits, sizes and precision, and lists what will harm training, such as duplicate patches.
+For a source, it prints the arrays in it and how `ingest` would read them. It writes nothing.
 """
 
 import argparse
@@ -19,9 +19,9 @@ from patchmill.tools.inspect.source import source_lines, source_report
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "path", type=place_of, metavar="CORPUS|SOURCE", help="a corpus's folder or URL, or a file or folder"
+        "path", type=place_of, metavar="CORPUS|SOURCE", help="a corpus's folder or URL, or a source's path"
     )
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
     add_read_arguments(parser)
     parser.set_defaults(command=command)
 
@@ -30,7 +30,7 @@ def command(arguments: argparse.Namespace) -> None:
     path, options = arguments.path, read_options(arguments)
     if is_corpus(path):
         if options != ReadOptions():
-            raise PatchmillError(f"{path} is a corpus, and keys and axes say how a source is read; leave them out")
+            raise PatchmillError(f"{path} is a corpus, so leave out the flags that say how to read a source")
         print_report(corpus_report(Corpus(path)), corpus_lines, as_json=arguments.json)
         return
     report = source_report(path, options)

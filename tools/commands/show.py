@@ -34,21 +34,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("corpus", type=place_of, metavar="CORPUS", help="the corpus's folder or URL")
     add("--out", type=Path, required=True, metavar="SHEET.png", help="the picture to write")
-    add("--identity", action="append", metavar="LABEL", help="this identity, such as 12 or 07c/1 (repeatable)")
-    add("--identities", type=at_least(1), metavar="N", help=f"random identities (default: {IDENTITIES})")
-    add("--views", type=at_least(1), metavar="N", help=f"views of each (default: {VIEWS}; {NAMED_VIEWS} if named)")
-    add("--confusers", type=at_least(0), nargs="?", const=CONFUSERS, metavar="N", help=f"confusers (N: {CONFUSERS})")
-    add("--split", help="draw from this split alone (default: from all)")
-    add("--seed", type=at_least(0), metavar="N", help="(default: 0)")
-    add = parser.add_argument_group(
-        "a training batch",
-        "With --step, --identities, --views, --confusers and --seed are `train`'s, as are their defaults.",
-    ).add_argument
-    add("--step", type=at_least(1), metavar="N", help="the batch of this step, counted from 1 as in metrics.jsonl")
+    about = "draw this identity, such as 12, or 07c/1 for a label of two parts; it may be given several times"
+    add("--identity", action="append", metavar="LABEL", help=about)
+    add("--identities", type=at_least(1), metavar="N", help=f"draw N random identities (default: {IDENTITIES})")
+    about = f"draw at most N views of each identity (default: {VIEWS}, or {NAMED_VIEWS} with --identity)"
+    add("--views", type=at_least(1), metavar="N", help=about)
+    about = f"draw N random confusers, or {CONFUSERS} if N is left out (default: none)"
+    add("--confusers", type=at_least(0), nargs="?", const=CONFUSERS, metavar="N", help=about)
+    add("--split", metavar="NAME", help="draw from this split alone (default: from all)")
+    add("--seed", type=at_least(0), metavar="N", help="another seed draws other patches (default: 0)")
+
+    about = "With --step, the flags --identities, --views, --confusers and --seed are `train`'s, and have its defaults."
+    add = parser.add_argument_group("a training batch", about).add_argument
+    about = "draw the batch of this step, before augmentation; steps count from 1, as in metrics.jsonl"
+    add("--step", type=at_least(1), metavar="N", help=about)
     add("--run", type=Path, metavar="RUN", help="take the batch's settings from this run")
+
     add = parser.add_argument_group("log-polar patches").add_argument
     add("--unwarp", action="store_true", help="draw each patch as the disc of the image that it was cut from")
-    about = f"log2 of the outer over the inner radius (default: the corpus's, or else {OCTAVES:g})"
+    about = f"log2 of the outer radius over the inner one (default: as the corpus records, or else {OCTAVES:g})"
     add("--octaves", type=float, metavar="X", help=about)
     parser.set_defaults(command=command)
 
@@ -76,12 +80,13 @@ def _check(arguments: argparse.Namespace) -> None:
         raise PatchmillError("--step shows a whole training batch; leave --identity and --split out")
     if arguments.run and not arguments.step:
         raise PatchmillError("--run shows one of that run's batches; say which with --step N")
-    if arguments.run and (given := _sampler_choices(arguments)):
+    given = _sampler_choices(arguments)
+    if arguments.run and given:
         raise PatchmillError(f"--run takes the batch's settings from the run; leave --{', --'.join(given)} out")
 
 
 def _sampler_choices(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name in SAMPLER_FLAGS if (value := getattr(arguments, name)) is not None}
+    return {name: value for name, value in vars(arguments).items() if name in SAMPLER_FLAGS and value is not None}
 
 
 def _octaves(corpus: Corpus, arguments: argparse.Namespace) -> float | None:
@@ -108,7 +113,9 @@ def _chosen(corpus: Corpus, arguments: argparse.Namespace) -> list[Strip]:
     elif arguments.identities or not arguments.confusers:
         identities = random_identities(corpus, split, arguments.identities or IDENTITIES, rng)
     strips = [identity_strip(corpus, sample, views, rng) for sample in identities]
-    return strips + confuser_strips(corpus, split, arguments.confusers, rng) if arguments.confusers else strips
+    if arguments.confusers:
+        strips += confuser_strips(corpus, split, arguments.confusers, rng)
+    return strips
 
 
 def _batch(corpus: Corpus, arguments: argparse.Namespace) -> tuple[Corpus, list[Strip]]:
@@ -120,7 +127,8 @@ def _batch(corpus: Corpus, arguments: argparse.Namespace) -> tuple[Corpus, list[
     if arguments.run:
         run = RunFolder(arguments.run)
         settings, corpus = run.settings(), run.open_corpus(corpus.path)
-        if (known := run.started_with()) is not None and known.fingerprint != corpus.fingerprint:
+        known = run.started_with()
+        if known is not None and known.fingerprint != corpus.fingerprint:
             raise PatchmillError(f"{run.path} was trained on another corpus than {corpus.path}; give that one")
         if settings.steps is not None and arguments.step > settings.steps:
             raise PatchmillError(f"{run.path} has only {settings.steps:,} steps; give one of those with --step")
@@ -134,12 +142,17 @@ def _contents(corpus: Corpus, strips: list[Strip], arguments: argparse.Namespace
     identities = [strip for strip in strips if corpus.label(strip.samples[0]) is not None]
     views = sum(map(len, identities))
     confusers = sum(map(len, strips)) - views
-    phrases = {
-        f"step {arguments.step}": arguments.step,
-        f"{counted(views, 'view')} of {counted(len(identities), 'identity', 'identities')}": views,
-        counted(confusers, "confuser"): confusers,
-        "radii of {:g} to {:g} sigmas".format(*corpus.radii or (0, 0)): corpus.radii,
-        "unwarped": arguments.unwarp,
-        "invalid pixels in red": corpus.channels == 2,
-    }
-    return ", ".join(phrase for phrase, applies in phrases.items() if applies)
+    phrases = []
+    if arguments.step:
+        phrases.append(f"step {arguments.step}")
+    if views:
+        phrases.append(f"{counted(views, 'view')} of {counted(len(identities), 'identity', 'identities')}")
+    if confusers:
+        phrases.append(counted(confusers, "confuser"))
+    if corpus.radii:
+        phrases.append("radii of {:g} to {:g} sigmas".format(*corpus.radii))
+    if arguments.unwarp:
+        phrases.append("unwarped")
+    if corpus.channels == 2:
+        phrases.append("invalid pixels in red")
+    return ", ".join(phrases)

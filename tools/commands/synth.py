@@ -1,4 +1,4 @@
-"""Render synthetic blob patterns into a corpus, or into a .h5 source in the users' layout."""
+"""Render synthetic blob patterns as log-polar patches, into a corpus or into an HDF5 file to ingest."""
 
 import argparse
 import shutil
@@ -14,19 +14,21 @@ from patchmill.ingest.command import summary
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--out", type=Path, required=True, metavar="CORPUS|FILE.h5")
-    add("--identities", type=at_least(1), default=1000, metavar="N", help="(default: 1000)")
-    add("--views", type=at_least(1), default=10, metavar="N", help="of each identity (default: 10)")
-    add("--confusers", type=at_least(0), default=2048, metavar="N", help="(default: 2048)")
+    add("--out", type=Path, required=True, metavar="CORPUS|FILE.h5", help="a folder for a corpus, or a .h5 file")
+    add("--identities", type=at_least(1), default=1000, metavar="N", help="blobs to render (default: 1000)")
+    add("--views", type=at_least(1), default=10, metavar="N", help="views of each identity (default: 10)")
+    about = "single views of blobs that are never seen again (default: 2048)"
+    add("--confusers", type=at_least(0), default=2048, metavar="N", help=about)
     add("--seed", type=at_least(0), default=0, metavar="N", help="different seeds share no identity (default: 0)")
-    add("--hard", action="store_true", help="views bad enough to rank good models: steep, noisy and partly hidden")
-    add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
-    add("--overwrite", action="store_true", help="replace what is there")
+    add("--hard", action="store_true", help="render steep, noisy and partly hidden views, which tell good models apart")
+    add("--device", default="auto", help="where to render: auto, cpu, cuda or cuda:N (default: auto)")
+    add("--overwrite", action="store_true", help="replace an existing corpus or file")
     parser.set_defaults(command=command)
 
 
 def command(arguments: argparse.Namespace) -> None:
     from patchmill.pipeline.devices import resolve_device
+    from patchmill.tools.synth.blobs import SIDE
     from patchmill.tools.synth.source import synthetic_source, write_hdf5
 
     out, counts = arguments.out, (arguments.identities, arguments.views, arguments.confusers)
@@ -36,8 +38,9 @@ def command(arguments: argparse.Namespace) -> None:
     if as_file and out.exists() and not arguments.overwrite:
         raise PatchmillError(f"{out} exists; replace it with --overwrite, or choose another name")
     out.parent.mkdir(parents=True, exist_ok=True)
-    size = (patches + arguments.confusers) * 64 * 64 * (4 if as_file else 1)
-    if size > (free := shutil.disk_usage(out.parent).free) and (as_file or not out.exists()):
+    size = (patches + arguments.confusers) * SIDE * SIDE * (4 if as_file else 1)
+    free = shutil.disk_usage(out.parent).free
+    if size > free and (as_file or not out.exists()):  # an unfinished corpus already has some of its space
         raise PatchmillError(f"{out} needs {format_bytes(size)}, but its disk has {format_bytes(free)} free")
 
     source = synthetic_source(*counts, arguments.seed, resolve_device(arguments.device), arguments.hard)

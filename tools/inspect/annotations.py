@@ -59,5 +59,6 @@ def reference_lines(by_split: dict[str, dict[str, int]]) -> list[str]:
 def angle_lines(report: Report) -> list[str]:
     if not (bands := report["angles"]):
         return []
-    unknown = report["patches"] - report["references"] - sum(bands.values())
-    return table([("degrees", "patches"), *bands.items(), *[("unknown", unknown)] * bool(unknown)])
+    if unknown := report["patches"] - report["references"] - sum(bands.values()):
+        bands = bands | {"unknown": unknown}
+    return table([("degrees", "patches"), *bands.items()])

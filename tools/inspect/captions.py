@@ -8,8 +8,7 @@ from PIL import ImageFont
 
 from patchmill.ingest.base.wording import written
 
-# Labels are often names. Of the 310 accented Latin, Greek and Cyrillic letters tried, Pillow 13's own font has none and
-# DejaVu Sans has all. So Pillow is first asked for the common system fonts, which it finds by name.
+# Labels are often names, and Pillow's own font has no accented, Greek or Cyrillic letters. So these are tried first.
 FONTS = ("DejaVuSans.ttf", "NotoSans-Regular.ttf", "LiberationSans-Regular.ttf", "Arial Unicode.ttf", "Arial.ttf")
 SIZE = 13
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from operator import add
 from pathlib import Path
 
 import numpy as np
@@ -72,17 +71,13 @@ class SheetLayout:
         return layout
 
 
-def _check_fits(patches: int) -> None:
-    if patches > MAX_PATCHES:
+def write_sheet(out: Path, corpus: Corpus, strips: Sequence[Strip], title: str, octaves: float | None) -> None:
+    """Draw `strips` into a PNG, unwarped over `octaves` if that is given. The file's description has the captions."""
+    if (patches := sum(map(len, strips))) > MAX_PATCHES:
         raise PatchmillError(
             f"{patches:,} patches are more than the {MAX_PATCHES:,} that fit on a sheet; "
             "lower --identities, --views or --confusers"
         )
-
-
-def write_sheet(out: Path, corpus: Corpus, strips: Sequence[Strip], title: str, octaves: float | None) -> SheetLayout:
-    """Draw `strips` into a PNG, unwarped over `octaves` if that is given. The file's description has the captions."""
-    _check_fits(sum(map(len, strips)))
     lines = list(_lines(strips))
     captions = [written(f"{line.name}  {line.note}") for line in lines]
     tags = [tags_of(corpus, line) for line in lines]
@@ -103,18 +98,18 @@ def write_sheet(out: Path, corpus: Corpus, strips: Sequence[Strip], title: str, 
         for place, tile in enumerate(tiles_of(corpus.gather(line.samples, line.views), layout.tile, octaves)):
             sheet.paste(tile, layout.corner(number, place))
             _draw_tag(draw, tags[number][place], layout.corner(number, place), layout.tile)
+        if any(tags[number]):
+            captions[number] += f"  ({', '.join(tag or '-' for tag in tags[number])})"
 
     info = PngInfo()
-    listed = (f"  ({', '.join(tag or '-' for tag in line)})" if any(line) else "" for line in tags)
-    info.add_itxt("Description", "\n".join(map(add, captions, listed)), zip=True)
+    info.add_itxt("Description", "\n".join(captions), zip=True)
     out.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(out) as file:
         sheet.save(file, "PNG", pnginfo=info, compress_level=1)
-    return layout
 
 
 def _lines(strips: Sequence[Strip]) -> Iterator[Strip]:
-    """Long strips wrap: where most are short, as in a batch, at the length of those."""
+    """A long strip continues on further lines. A line is long enough for nine strips in ten, within limits."""
     lengths = sorted(map(len, strips))
     length = min(max(lengths[len(lengths) * 9 // 10], FEWEST_TILES_A_LINE), MOST_TILES_A_LINE)
     for strip in strips:

@@ -55,7 +55,7 @@ HAZARDS = {
     ),
     "single_view_identities": (
         "identities with a single view",
-        "They have no positive, so training never draws them. Add views, or make them confusers.",
+        "They have no matching view, so training never draws them. Add views, or make them confusers.",
     ),
     "transposed_sources": (
         "sources whose log-polar patches look transposed",
@@ -85,10 +85,7 @@ def corpus_report(corpus: Corpus) -> Report:
             "examples": list(islice(_skipped_rows(corpus), EXAMPLES)),
         },
         "pairs": {name: len(pairs) for name, pairs in pairs_of(corpus).items()},
-        "hazards": {
-            hazard.kind: {"count": hazard.count, "examples": asdict(hazard)["examples"]}
-            for hazard in find_hazards(corpus)
-        },
+        "hazards": find_hazards(corpus),
     }
 
 
@@ -122,7 +119,7 @@ def corpus_lines(report: Report) -> list[str]:
         *section("Splits", split_table(report["splits"])),
         *section("Boards", board_lines(report["boards"])),
         *section("References", reference_lines(report["references_by_split"])),
-        *section("Views an identity", _histogram(report["views"])),
+        *section("Views per identity", _histogram(report["views"])),
         *section("Viewing angles", angle_lines(report)),
         *section("Storage", list(_storage_lines(report))),
         *section("Sources", bounded(sources, "sources")),
@@ -134,13 +131,13 @@ def corpus_lines(report: Report) -> list[str]:
 
 def _histogram(identities_by_views: dict[int, int]) -> list[str]:
     """A bar for each number of views, or for each doubling where those are many."""
+    if not identities_by_views:
+        return []
     exact = len(identities_by_views) <= HISTOGRAM_BARS
     bars: Counter[str] = Counter()
     for views, identities in identities_by_views.items():
         low = 2 ** (views.bit_length() - 1)
         bars[str(views) if exact or views == 1 else f"{low}–{2 * low - 1}"] += identities
-    if not bars:
-        return []
     lines, tallest = table([("views", "identities"), *bars.items()]), max(bars.values())
     drawn = ("#" * math.ceil(BAR_LENGTH * identities / tallest) for identities in bars.values())
     return [lines[0], *map("  ".join, zip(lines[1:], drawn, strict=True))]
@@ -149,11 +146,9 @@ def _histogram(identities_by_views: dict[int, int]) -> list[str]:
 def _storage_lines(report: Report) -> Iterator[str]:
     (height, width), precision = report["shape"], report["precision"]
     size = {name: format_bytes(count) for name, count in report["bytes"].items()}
-    yield (
-        f"{height}×{width}, {'log-polar' if report['log_polar'] else 'Cartesian'}, "
-        f"{'two channels (with a validity mask)' if report['channels'] == 2 else 'one channel'}, "
-        f"{report['pixels']}, {report['codec'] or 'uncompressed'}"
-    )
+    geometry = "log-polar" if report["log_polar"] else "Cartesian"
+    channels = "two channels (with a validity mask)" if report["channels"] == 2 else "one channel"
+    yield f"{height}×{width}, {geometry}, {channels}, {report['pixels']}, {report['codec'] or 'uncompressed'}"
     if radii := report["radii"]:
         octaves = f", {octaves_between(radii):.2f} octaves" if report["log_polar"] else ""
         yield f"radii of {radii[0]:g} to {radii[1]:g} sigmas{octaves}"

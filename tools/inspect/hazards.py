@@ -1,14 +1,13 @@
 """What in a corpus will harm training. All but the last check read the indexes alone."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from patchmill.ingest.base.labels import CONFUSER, Label
+from patchmill.ingest.base.labels import CONFUSER
+from patchmill.ingest.base.wording import Report
 from patchmill.ingest.corpus.reading import Corpus, Indices, groups
 from patchmill.ingest.corpus.sample import dequantise
 from patchmill.ingest.sources.geometry import look_of
@@ -19,48 +18,29 @@ PROBED_VIEWS = 4
 """Patches are probed in runs of this many, since touching a sample means checksumming all of it."""
 
 
-@dataclass(frozen=True)
-class PatchLocation:
-    """A patch's place in the corpus, and where it came from."""
-
-    identity: Label | None
-    split: str
-    file: str
-    key: str
-    row: int
-
-
-@dataclass(frozen=True)
-class Hazard:
-    kind: str
-    count: int
-    examples: list[list[PatchLocation]]
-    """Each example is one patch, or the patches that clash."""
-
-
-def find_hazards(corpus: Corpus) -> list[Hazard]:
-    """Every kind of hazard, with a count of 0 where there is none."""
+def find_hazards(corpus: Corpus) -> dict[str, Report]:
+    """For every kind of hazard, its `count` and some `examples`. An example is one patch, or the patches that clash."""
     labels, splits = _label_codes(corpus), _codes(corpus.index["split"])
     flat = corpus.patch_index["flat"].to_numpy()
-    flat_patches = np.flatnonzero(flat)
-    single_views = np.flatnonzero((corpus.views == 1) & (labels != CONFUSER) & (corpus.reference_view < 0))
-    return [
-        _leaks(corpus, labels),
-        *_copies(corpus, labels, splits, flat),
-        _hazard(corpus, "flat_patches", len(flat_patches), flat_patches[:, None]),
-        _hazard(corpus, "single_view_identities", len(single_views), corpus.first_patch[single_views, None]),
-        _transposed(corpus, splits),
-    ]
+    single_views = (corpus.views == 1) & (labels != CONFUSER) & (corpus.reference_view < 0)
+    transposed = _transposed_sources(corpus, splits) if corpus.log_polar else []
+    return {
+        "leaked_identities": _leaks(corpus, labels),
+        **_copies(corpus, labels, splits, flat),
+        "flat_patches": _hazard(corpus, np.flatnonzero(flat)[:, None]),
+        "single_view_identities": _hazard(corpus, corpus.first_patch[single_views, None]),
+        "transposed_sources": _hazard(corpus, transposed),
+    }
 
 
-def _location(corpus: Corpus, patch: int) -> PatchLocation:
+def _hazard(corpus: Corpus, cases: Indices | list[Indices]) -> Report:
+    return {"count": len(cases), "examples": [[_origin(corpus, patch) for patch in case] for case in cases[:EXAMPLES]]}
+
+
+def _origin(corpus: Corpus, patch: int) -> Report:
     sample = int(corpus.locate(np.array([patch]))[0][0])
-    file, key, row = (corpus.patch_index[column][int(patch)].as_py() for column in ("file", "key", "row"))
-    return PatchLocation(corpus.label(sample), corpus.index["split"][sample].as_py(), file, key, row)
-
-
-def _hazard(corpus: Corpus, kind: str, count: int, examples: Indices | list[Indices]) -> Hazard:
-    return Hazard(kind, count, [[_location(corpus, patch) for patch in patches] for patches in examples[:EXAMPLES]])
+    in_source = {column: corpus.patch_index[column][int(patch)].as_py() for column in ("file", "key", "row")}
+    return {"identity": corpus.label(sample), "split": corpus.index["split"][sample].as_py(), **in_source}
 
 
 def _codes(column: pa.ChunkedArray) -> Indices:
@@ -76,33 +56,35 @@ def _label_codes(corpus: Corpus) -> Indices:
     return labels
 
 
-def _leaks(corpus: Corpus, labels: Indices) -> Hazard:
+def _leaks(corpus: Corpus, labels: Indices) -> Report:
     identities = corpus.identities()
     trained = corpus.identities("train") if "train" in corpus.splits else identities[:0]
     leaked = np.intersect1d(labels[trained], labels[np.setdiff1d(identities, trained)])
     examples = [corpus.first_patch[labels == label] for label in leaked[:EXAMPLES]]
-    return _hazard(corpus, "leaked_identities", len(leaked), examples)
+    return _hazard(corpus, examples) | {"count": len(leaked)}
 
 
-def _copies(corpus: Corpus, labels: Indices, splits: Indices, flat: NDArray[np.bool_]) -> Iterator[Hazard]:
+def _copies(corpus: Corpus, labels: Indices, splits: Indices, flat: NDArray[np.bool_]) -> dict[str, Report]:
     digests = corpus.patch_index["digest"].to_numpy()
     patches = _duplicate_candidates(digests)
     patches = patches[~flat[patches]]
     digests = digests[patches]
     samples = np.repeat(np.arange(len(corpus), dtype=np.int32), corpus.views)[patches]
-    labels, everywhere = labels[samples], slice(None)
-    confuser = labels == CONFUSER
+    confuser = labels[samples] == CONFUSER
     # Equal digests keep the corpus's order, so an identity's own copies lie side by side.
     twins = (digests[1:] == digests[:-1]) & (samples[1:] == samples[:-1]) & ~confuser[1:]
     has_twin = (np.r_[twins, False] | np.r_[False, twins])[: len(patches)]
-    for kind, among, owners in (
-        ("copies_under_different_identities", ~confuser, labels),
-        ("copies_within_an_identity", has_twin, patches),
-        ("copies_of_views_among_confusers", everywhere, confuser),
-        ("copies_among_confusers", confuser, patches),
-        ("copies_across_splits", everywhere, splits[samples]),
-    ):
-        yield _hazard(corpus, kind, *_clashes(patches[among], digests[among], owners[among]))
+
+    def clashes(owners: NDArray[Any], among: NDArray[np.bool_] | slice = slice(None)) -> Report:
+        return _hazard(corpus, _clashes(patches[among], digests[among], owners[among]))
+
+    return {
+        "copies_under_different_identities": clashes(labels[samples], among=~confuser),
+        "copies_within_an_identity": clashes(patches, among=has_twin),
+        "copies_of_views_among_confusers": clashes(confuser),
+        "copies_among_confusers": clashes(patches, among=confuser),
+        "copies_across_splits": clashes(splits[samples]),
+    }
 
 
 def _duplicate_candidates(digests: NDArray[np.uint64]) -> Indices:
@@ -117,27 +99,24 @@ def _duplicate_candidates(digests: NDArray[np.uint64]) -> Indices:
     return patches[np.argsort(digests[patches], kind="stable")]
 
 
-def _clashes(patches: Indices, digests: NDArray[np.uint64], owners: NDArray[Any]) -> tuple[int, Indices]:
-    """How many of the sorted digests have several owners, and for each a pair of patches that shows it."""
+def _clashes(patches: Indices, digests: NDArray[np.uint64], owners: NDArray[Any]) -> Indices:
+    """For each of the sorted digests that has several owners, a pair of patches that shows it."""
     boundaries = np.flatnonzero((digests[1:] == digests[:-1]) & (owners[1:] != owners[:-1]))
-    first = np.ones(len(boundaries), bool)
-    first[1:] = digests[boundaries[1:]] != digests[boundaries[:-1]]
-    shown = boundaries[first][:EXAMPLES]
-    return int(first.sum()), np.column_stack([patches[shown], patches[shown + 1]])
+    _, first = np.unique(digests[boundaries], return_index=True)
+    return np.column_stack([patches[boundaries[first]], patches[boundaries[first] + 1]])
 
 
-def _transposed(corpus: Corpus, splits: Indices) -> Hazard:
-    """Each split of a source is judged alone: a folder's `val` file may have been saved otherwise than its `train`."""
+def _transposed_sources(corpus: Corpus, splits: Indices) -> list[Indices]:
+    """A patch of each. A source's splits are judged apart, since its `val` file may have been saved another way."""
+    sources = corpus.patch_index["source"].to_numpy()
+    kinds = len(corpus.manifest.sources) * len(corpus.splits)
+    keys = sources * len(corpus.splits) + np.repeat(splits.astype(np.int32), corpus.views)
+    runs = int(np.clip(1024 // kinds, 8, 32))
     found: dict[int, Indices] = {}
-    if corpus.log_polar:
-        sources = corpus.patch_index["source"].to_numpy()
-        kinds = len(corpus.manifest.sources) * len(corpus.splits)
-        keys = sources * len(corpus.splits) + np.repeat(splits.astype(np.int32), corpus.views)
-        runs = int(np.clip(1024 // kinds, 8, 32))
-        for _, patches in groups(keys.astype(np.min_scalar_type(kinds))):  # NumPy sorts short integers by radix
-            if _look_transposed(corpus, patches, runs):
-                found.setdefault(int(sources[patches[0]]), patches[:1])
-    return _hazard(corpus, "transposed_sources", len(found), list(found.values()))
+    for _, patches in groups(keys.astype(np.min_scalar_type(kinds))):  # NumPy sorts short integers by radix
+        if _look_transposed(corpus, patches, runs):
+            found.setdefault(int(sources[patches[0]]), patches[:1])
+    return list(found.values())
 
 
 def _look_transposed(corpus: Corpus, patches: Indices, runs: int) -> bool:

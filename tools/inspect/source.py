@@ -20,14 +20,10 @@ from patchmill.ingest.sources.splits import checked_split, split_of_part
 from patchmill.ingest.sources.survey import survey
 from patchmill.tools.inspect.annotations import angle_bands, angle_lines
 
-FLAGS = {
-    "--patches-key K": "where the patches are: names of the tree, joined by /",
-    "--labels-key K[,K…]": "where the labels are; several keys make one composite label",
-    "--confusers-key K": "where the confusers are, or what marks them",
-    "--axes ORDER": "the array's axes as listed, from n, c, h (angle) and w (radius), such as nwh",
-    "--split NAME": "the split, for `patchmill ingest`",
-    "--val-boards A,B": "the boards to hold out, for `patchmill ingest`",
-}
+ADVICE = (
+    "To read it another way, add --patches-key, --labels-key, --confusers-key or --axes, which --help explains. "
+    "Then give `patchmill ingest` the same flags."
+)
 
 
 @dataclass
@@ -50,7 +46,7 @@ class _Tally:
 
 
 def source_report(path: Path, options: ReadOptions) -> Report:
-    """Raises only if not even the tree can be shown; any later refusal is part of the report."""
+    """It raises only if the source's contents cannot be listed. Any later refusal is part of the report."""
     report = {"path": str(path), "kind": "source", **_Tally().counts(), "splits": {}, "tree": outline(path)}
     try:
         return report | _intake(open_source(path, options)) | {"refusal": None, "ok": True}
@@ -59,10 +55,10 @@ def source_report(path: Path, options: ReadOptions) -> Report:
 
 
 def _is_a_question(refusal: PatchmillError, options: ReadOptions) -> bool:
-    """Whether the reader merely needs telling, as opposed to having met damage or a wrong flag."""
-    if isinstance(refusal, AmbiguousSourceError | DamagedSourceError):
-        return isinstance(refusal, AmbiguousSourceError)
-    return options == ReadOptions()
+    """Whether the reader only needs a flag, and has met neither damage nor a wrong flag."""
+    if isinstance(refusal, AmbiguousSourceError):
+        return True
+    return not isinstance(refusal, DamagedSourceError) and options == ReadOptions()
 
 
 def _intake(source: Source) -> Report:
@@ -122,10 +118,9 @@ def _leaks(tallies: dict[str | None, _Tally]) -> Iterator[str]:
 
 def source_lines(report: Report) -> list[str]:
     tree = section("Contents", report["tree"])
-    flags = section("Flags that change how it is read", [f"{flag:21}{what}" for flag, what in FLAGS.items()])
     if report["refusal"]:
         reason = section("Ingest cannot take it as it is", [report["refusal"]]) if report["ok"] else []
-        return [report["path"], *tree, *reason, *flags]
+        return [report["path"], *tree, *reason, "", ADVICE]
     unlabelled = f"; {counted(report['unlabelled'], 'patch', 'patches')} with no label" if report["unlabelled"] else ""
     references = f"; {counted(report['references'], 'reference')} among the patches" if report["references"] else ""
     bad_files = [
@@ -141,7 +136,8 @@ def source_lines(report: Report) -> list[str]:
         *section("Viewing angles", angle_lines(report)),
         *section("Warnings", bounded(report["warnings"], "warnings")),
         *section("Bad files, which stop an ingest unless --skip-bad is given", bounded(bad_files, "files")),
-        *flags,
+        "",
+        ADVICE,
     ]
 
 

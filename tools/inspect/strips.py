@@ -56,7 +56,8 @@ def identity_strip(corpus: Corpus, sample: int, most: int, rng: np.random.Genera
         corpus.index["split"][sample].as_py(),
         f"{most} of {held:,} views" if most < held else counted(held, "view"),
     ]
-    if (scope := corpus.index["scope"][sample].as_py()) is not None and len(corpus.manifest.sources) > 1:
+    scope = corpus.index["scope"][sample].as_py()
+    if scope is not None and len(corpus.manifest.sources) > 1:
         notes.append(corpus.manifest.sources[scope].name)
     return Strip(_name(corpus, sample), ", ".join(notes), np.full(len(views), sample), views)
 
@@ -86,10 +87,10 @@ def batch_strips(corpus: Corpus, samples: Indices, views: Indices, labels: Indic
 def tags_of(corpus: Corpus, strip: Strip) -> list[str]:
     """For each patch: that it is a reference, or its viewing angle, or nothing."""
     degrees = np.degrees(corpus.angles_of(strip.samples, strip.views))
-    return [
-        "ref" if is_reference else "" if np.isnan(angle) else f"{angle:.0f}°"
-        for is_reference, angle in zip(corpus.is_reference(strip.samples, strip.views), degrees, strict=True)
-    ]
+    tags = ["" if np.isnan(angle) else f"{angle:.0f}°" for angle in degrees]
+    for place in np.flatnonzero(corpus.is_reference(strip.samples, strip.views)):
+        tags[place] = "ref"
+    return tags
 
 
 def _name(corpus: Corpus, sample: int) -> str:

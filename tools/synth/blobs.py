@@ -23,7 +23,7 @@ PATTERN = (BLOBS, 3)
 class Conditions:
     """The worst that a view may meet."""
 
-    tilt: float = math.radians(55)
+    viewing_angle: float = math.radians(55)
     octaves: float = 0.25
     """The error of the scale, either way."""
     shift: float = 0.3
@@ -34,7 +34,7 @@ class Conditions:
 
 
 EASY = Conditions()
-HARD = Conditions(tilt=math.radians(70), octaves=0.4, shift=0.5, blur=1.2, noise=0.12, hidden=0.15)
+HARD = Conditions(viewing_angle=math.radians(70), octaves=0.4, shift=0.5, blur=1.2, noise=0.12, hidden=0.15)
 
 
 class Camera:
@@ -57,9 +57,9 @@ class Camera:
         distance, bearing, size = 2.5 + 19 * distance**0.75, 2 * math.pi * bearing, 0.45 + 0.75 * size
         distance[:, 0], size[:, 0] = 0, 0.7
 
-        # The viewpoint turns the pattern, squeezes it along a second direction, and misjudges its scale and centre.
+        # The pattern is rotated, then distorted by an affine squeeze, and its scale and centre are misjudged.
         bearing, squeezed = bearing + between(0, 2 * math.pi), between(0, math.pi)
-        scale, squeeze = 2 ** between(-worst.octaves, worst.octaves), between(0, worst.tilt).cos().sqrt()
+        scale, squeeze = 2 ** between(-worst.octaves, worst.octaves), between(0, worst.viewing_angle).cos().sqrt()
         u = distance * bearing.cos() * scale * squeeze + between(-worst.shift, worst.shift)
         v = distance * bearing.sin() * scale / squeeze + between(-worst.shift, worst.shift)
         # Samples lie further apart outwards, and a real pipeline smooths to match.

@@ -1,4 +1,4 @@
-"""A synthetic source in the users' layout: boards of blobs, each seen many times, in shuffled rows."""
+"""A synthetic source: boards of blobs, each seen many times, in shuffled rows."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -61,7 +61,7 @@ def _render(
 
 
 def write_hdf5(source: Source, path: Path) -> None:
-    """As the users' Julia code writes it: read by h5py, the last axis is the angle."""
+    """In the layout that Julia writes, whose last axis is the angle when h5py reads it."""
     labels = source.parts[0].labels
     assert labels is not None
     boards, blobs = zip(*(label for label in labels.values if isinstance(label, tuple)), strict=True)

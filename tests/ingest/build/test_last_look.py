@@ -27,9 +27,9 @@ def test_odd_labels_get_a_notice_that_names_the_flag(tmp_path, caplog, labels, w
 def test_copies_get_a_notice_and_inspect_finds_them_within_identities(tmp_path, caplog):
     corpus = ingest(save_npz(tmp_path / "a.npz", floats(20, 8, 8).repeat(2, 0), ROWS // 4), tmp_path / "corpus")
     assert "20 of 40 patches are exact copies" in caplog.messages[-1]
-    (hazard,) = [hazard for hazard in find_hazards(corpus) if hazard.count]
-    assert (hazard.kind, hazard.count) == ("copies_within_an_identity", 20)
-    assert all(a.identity == b.identity and b.row == a.row + 1 for a, b in hazard.examples)
+    ((kind, hazard),) = [(kind, hazard) for kind, hazard in find_hazards(corpus).items() if hazard["count"]]
+    assert (kind, hazard["count"]) == ("copies_within_an_identity", 20)
+    assert all(a["identity"] == b["identity"] and b["row"] == a["row"] + 1 for a, b in hazard["examples"])
 
 
 def test_blank_patches_and_references_without_tracks_are_in_order(tmp_path, caplog):
