@@ -59,7 +59,7 @@ class Page(HTMLParser):
     def charts(self):
         return [attributes["aria-label"] for name, attributes in self.tags if name == "svg"]
 
-    def first_gpu(self, kind):
+    def first_card(self, kind):
         return unescape(re.search(f'class="cards {kind}"><li>(.*?)</li>', self.source, re.DOTALL)[1])
 
 
@@ -120,10 +120,10 @@ def test_the_histograms_and_the_roc_curve_are_of_all_pairs(folder):
 
 def test_label_errors_lead_to_their_source_rows(folder):
     page = Page(folder / "report.html")
-    assert sorted(map(int, re.findall(r"val\.npz, patches, <span[^>]*>row (\d+)", page.first_gpu("pairs")))) == list(
+    assert sorted(map(int, re.findall(r"val\.npz, patches, <span[^>]*>row (\d+)", page.first_card("pairs")))) == list(
         TWINS
     )
-    miss = page.first_gpu("triples")
+    miss = page.first_card("triples")
     assert re.search(r"row (\d+)", miss)[1] == str(STRAY) and f"{MARKUP} {STRAY // 3} " in miss
     picture = Image.open(io.BytesIO(base64.b64decode(re.search('base64,(.*?)"', miss)[1])))
     assert np.array_equal(picture, np.tile(np.arange(16) * 17, (16, 1)))
@@ -252,9 +252,9 @@ def test_a_model_of_masks_is_also_scored_as_its_exported_file(tmp_path):
 
 @pytest.mark.parametrize(("flags", "octaves"), [((), np.log2(96 / 2)), (("--octaves", 2), 2)])
 def test_patches_are_unwarped_by_the_corpus_radii_unless_told_otherwise(tracks, flags, octaves):
-    gpu = report(tracks, tracks / "random.npy", "--corpus", tracks / "corpus", *flags).first_gpu("pairs")
+    card = report(tracks, tracks / "random.npy", "--corpus", tracks / "corpus", *flags).first_card("pairs")
     patch, disc = (
-        np.float32(Image.open(io.BytesIO(base64.b64decode(png)))) for png in re.findall('base64,(.*?)"', gpu)[:2]
+        np.float32(Image.open(io.BytesIO(base64.b64decode(png)))) for png in re.findall('base64,(.*?)"', card)[:2]
     )
     np.testing.assert_allclose(disc[20:-20, 20:-20], unwarp(patch[None], len(disc), octaves)[0, 20:-20, 20:-20], atol=2)
 

@@ -1,4 +1,7 @@
-"""Line charts, worked out for `chart.html` to draw as inline SVG."""
+"""Line charts, worked out for `chart.html` to draw as inline SVG.
+
+Matplotlib would add 8 packages and 62 MB to the install, and its SVG would not follow the page's dark mode.
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +15,6 @@ from numpy.typing import NDArray
 from patchmill.tools.report.templates import render
 
 FRAME = {"width": 380, "height": 250, "left": 52, "right": 364, "top": 16, "bottom": 212}
-COLOURS = 8
 MOST_DOTS = 30
 """A line of no more points than this shows each as a dot."""
 
@@ -45,11 +47,13 @@ class Axis:
             high = math.ceil(values.max())
             return [10.0**n for n in range(min(math.floor(values.min()), high - 1), high + 1)]
         low, high = float(values.min()), float(values.max())
-        if high - low <= 1e-6 * abs(high):
-            low, high = low - (abs(low) / 10 or 0), high + (abs(high) / 10 or 1)
-        high = min(high, 1) if self.percent else high
-        least = max((high - low) / 5, self.integer)
-        step = next(s for n in (1, 2, 5, 10) if (s := n * 10.0 ** math.floor(math.log10(least))) >= least * 0.999)
+        if high - low <= 1e-6 * abs(high):  # a flat line still needs some room
+            low, high = low - abs(low) / 10, high + (abs(high) / 10 or 1)
+        if self.percent:
+            high = min(high, 1)
+        least_step = max((high - low) / 5, 1 if self.integer else 0)
+        decade = 10.0 ** math.floor(math.log10(least_step))
+        step = decade * next(n for n in (1, 2, 5, 10) if n * decade >= least_step * 0.999)
         return [n * step for n in range(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1)]
 
     def place(self, values: Any, ticks: list[float], start: float, stop: float) -> Any:
@@ -59,12 +63,9 @@ class Axis:
         return np.interp(values, [ticks[0], ticks[-1]], [start, stop])
 
     def label(self, tick: float) -> str:
-        return f"{100 * tick:g}%" if self.percent else f"{tick:,.0f}" if self.integer else f"{tick:.7g}"
-
-
-def line_style(colour: int) -> str:
-    """CSS classes. When the colours run out, they come again dashed."""
-    return f"c{colour % COLOURS}" + " dashed" * (colour // COLOURS % 2)
+        if self.percent:
+            return f"{100 * tick:g}%"
+        return f"{tick:,.0f}" if self.integer else f"{tick:.7g}"
 
 
 def chart(title: str, lines: Sequence[Line], x: Axis, y: Axis) -> Markup:
@@ -100,7 +101,7 @@ def _trace(line: Line, xs: NDArray[Any], ys: NDArray[Any]) -> dict[str, Any]:
     dots = known if known.sum() <= MOST_DOTS else begins & ends
     return {
         "name": line.name,
-        "style": line_style(line.colour),
+        "colour": line.colour,
         "path": path,
         "area": f"{path}V{FRAME['bottom']}H{xs[0]}Z" if line.filled else None,
         "dots": [] if line.filled else zip(xs[dots], ys[dots], strict=True),

@@ -6,11 +6,10 @@ import numpy as np
 from markupsafe import Markup
 from numpy.typing import NDArray
 
-from patchmill.ingest.base.wording import counted
-from patchmill.tools.report.charts import Axis, Line, chart, line_style
+from patchmill.tools.report.charts import Axis, Line, chart
 from patchmill.tools.report.results import Results
 from patchmill.tools.report.templates import render
-from patchmill.tools.scores.names import SCORE_NAMES, difference, figure, interval, verdict
+from patchmill.tools.scores.names import SCORE_NAMES
 from patchmill.train.evaluate.assessment import AT_THRESHOLD
 
 BY_ANGLE = {
@@ -31,9 +30,6 @@ def comparisons(results: Sequence[Results]) -> Iterator[Markup]:
             angle_charts=list(_angle_charts(models, names)),
             score_names=names,
             at_threshold=AT_THRESHOLD,
-            **{
-                function.__name__: function for function in (counted, difference, figure, interval, line_style, verdict)
-            },
         )
 
 

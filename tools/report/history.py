@@ -34,15 +34,17 @@ class History:
         run = RunFolder(path)
         settings, (values, unreadable) = run.settings(), _read_metrics(path / METRICS)
         losses, notes = values["loss"], []
-        if (reached := max(losses, default=0)) < (settings.steps or 0):
+        reached = max(losses, default=0)
+        if reached < (settings.steps or 0):
             notes.append(f"It has recorded {reached:,} of {settings.steps:,} steps: it is still running, or stopped.")
         if skipped := [step for step, loss in losses.items() if math.isnan(loss)]:
-            ending = " The last step is among them, so the run has probably diverged." * (reached in skipped)
-            notes.append(f"{counted(len(skipped), 'step')} had no finite loss, from step {min(skipped):,}.{ending}")
+            notes.append(f"{counted(len(skipped), 'step')} had no finite loss, from step {min(skipped):,}.")
+        if reached in skipped:
+            notes.append("Its last step had no finite loss, so it has probably diverged.")
         if not values["fpr95"]:
             notes.append("It has not been validated, so it has no validation curves.")
         if unreadable:
-            notes.append(f"{counted(unreadable, 'line')} of {METRICS} could not be read, as after a kill mid-write.")
+            notes.append(f"{counted(unreadable, 'line')} of {METRICS} could not be read. A killed run can leave one.")
         seconds = {phase: spent for phase, spent in run.timing().items() if 0 < spent < math.inf}
         return cls(run, settings, values, seconds, notes)
 

@@ -37,7 +37,7 @@ class Mistakes:
             if labels[patch] not in seen:
                 _, wrong = self._neighbours(patch)
                 seen |= {labels[patch], labels[wrong]}
-                yield _gpu(self._pictured(patch, "this patch"), self._pictured(wrong, "matches", nearest[patch]))
+                yield _card(self._pictured(patch, "this patch"), self._pictured(wrong, "matches", nearest[patch]))
 
     def misses(self) -> Iterator[Markup]:
         """Patches that reach none of their other views or prefer a wrong patch, the least like their own first."""
@@ -48,7 +48,7 @@ class Mistakes:
             if labels[patch] not in seen:
                 seen.add(labels[patch])
                 own, other = self._neighbours(patch)
-                yield _gpu(
+                yield _card(
                     self._pictured(patch, "this patch"),
                     self._pictured(own, "its nearest view", right[patch]),
                     self._pictured(other, "nearest other", wrong[patch]),
@@ -83,5 +83,5 @@ def _base64_png(rows: Rows, size: tuple[int, int], octaves: float | None) -> str
     return base64.b64encode(png.getvalue()).decode()
 
 
-def _gpu(*patches: dict[str, Any]) -> Markup:
+def _card(*patches: dict[str, Any]) -> Markup:
     return render("mistake.html", patches=patches)

@@ -1,5 +1,6 @@
 """What `page.html` shows: first what compares the models, then each one's own section."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
@@ -8,12 +9,12 @@ import numpy as np
 from markupsafe import Markup
 
 from patchmill.ingest.base.wording import LISTED, first_few
-from patchmill.tools.report.charts import COLOURS, Axis, Line, chart, line_style
+from patchmill.tools.report.charts import Axis, Line, chart
 from patchmill.tools.report.comparison import comparisons
 from patchmill.tools.report.entries import Entry
 from patchmill.tools.report.results import EDGES, Results
-from patchmill.tools.report.templates import render
-from patchmill.tools.scores.names import figure, interval, worst_first
+from patchmill.tools.report.templates import COLOURS, render
+from patchmill.tools.scores.names import figure
 from patchmill.train.evaluate.assessment import BOARD_SCORES
 from patchmill.train.evaluate.scores import RECALL
 
@@ -21,10 +22,11 @@ PAIR_COLOURS = {"matching": 2, "non-matching": 1, "with a confuser": COLOURS + 7
 
 
 def page(entries: Sequence[Entry], results: Sequence[Results]) -> str:
-    each = [asdict(entry.history.settings) for entry in entries if entry.history]
-    settings = {
-        name: ["unset" if one[name] is None else str(one[name]) for one in each] for name in next(iter(each), ())
-    }
+    settings = defaultdict(list)
+    for entry in entries:
+        if entry.history:
+            for name, value in asdict(entry.history.settings).items():
+                settings[name].append("unset" if value is None else str(value))
     return render(
         "page.html",
         title=first_few([entry.name for entry in entries[:4]], len(entries)),
@@ -38,13 +40,7 @@ def page(entries: Sequence[Entry], results: Sequence[Results]) -> str:
         shared_settings={name: values[0] for name, values in settings.items() if len(set(values)) == 1},
         board_scores=BOARD_SCORES[:3],
         listed=LISTED,
-        **{function.__name__: function for function in (duration, figure, interval, line_style, worst_first)},
     )
-
-
-def duration(seconds: float) -> str:
-    unit, length = ("h", 3600) if seconds >= 7200 else ("min", 60) if seconds >= 120 else ("s", 1)
-    return f"{seconds / length:.1f} {unit}"
 
 
 def _training_charts(entries: Sequence[Entry]) -> Iterator[Markup]:
