@@ -101,7 +101,7 @@ def test_a_runs_batch_is_of_its_settings_and_of_the_corpus_as_it_was(corpus, tmp
 
 
 def test_a_composite_label_from_a_julia_file(tmp_path):
-    julia = Path(__file__).parents[1] / "data/jld2/split_1ch/val.jld2"
+    julia = Path(__file__).parents[2] / "data/jld2/split_1ch/val.jld2"
     patchmill("ingest", julia, "--out", tmp_path / "corpus")
     assert show(tmp_path / "corpus", "--identity", "b42/2")[1] == ["b42/2  val, 3 views"]
 
