@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-import pycolmap
 from numpy.typing import NDArray
 
 from patchmill.features.hloc import FeatureFile, Size
 from patchmill.features.neighbours import Matches
 from patchmill.ingest.base.durable import atomic_path
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.photos.colmap_library import pycolmap
 from patchmill.ingest.photos.scenes.colmap import FIRST_PIXEL
 
 Points = NDArray[np.float32]

@@ -194,4 +194,4 @@ def _given_keypoints(given: FeatureFile, name: str, file: Path, photo: Photo, sc
             f"stored as {photo.size}; they must be at its full size, before any EXIF rotation"
         )
     keypoints = given.keypoints(own, scale)
-    return keypoints if given.has(own, "oris") else photo.unturned(keypoints)
+    return keypoints if given.has(own, "oris") else photo.with_upright_angles(keypoints)

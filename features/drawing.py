@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 from PIL import ExifTags, Image
 
@@ -16,10 +15,13 @@ from patchmill.features.model import Model
 from patchmill.features.neighbours import match
 from patchmill.features.outputs import check_output
 from patchmill.ingest.base.durable import atomic_write
-from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.errors import PatchmillError, needing_the_extra
 from patchmill.ingest.photos.detector import reduced, rescaling
 from patchmill.ingest.photos.keypoints import Gray, Keypoints, positions
 from patchmill.ingest.photos.reading import Photo
+
+with needing_the_extra("photos"):
+    import cv2
 
 SIDE, GAP, LINES = 900, 8, 60
 FRACTION_BITS = 4

@@ -15,7 +15,7 @@ from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.wording import Report, counted
 from patchmill.ingest.corpus.manifest import Radii
 from patchmill.ingest.photos.detector import detect, root_sift
-from patchmill.ingest.photos.keypoints import Keypoints, positions, spots_of
+from patchmill.ingest.photos.keypoints import Keypoints, locations_of, positions
 from patchmill.ingest.photos.reading import Photo
 from patchmill.ingest.photos.scenes import scenes_in
 from patchmill.ingest.photos.scenes.scene import Pair, Scene
@@ -41,7 +41,7 @@ def score_scenes(
         return root_sift(photo.pixels, photo.to_upright(keypoints), max_side)
 
     describers: dict[str, Describe] = {BASELINE: sift}
-    describers[f"upright {BASELINE}"] = lambda photo, keypoints: sift(photo, photo.unturned(keypoints))
+    describers[f"upright {BASELINE}"] = lambda photo, keypoints: sift(photo, photo.with_upright_angles(keypoints))
     for model in models:
         describers[model.name] = partial(describe_keypoints, model, geometry_of(model, radii))
 
@@ -84,9 +84,9 @@ def _correct_matches(
 
     for pair in pairs:
         (first, ours), (second, theirs) = features(pair.first), features(pair.second)
-        counts, spots = {}, spots_of(first)
+        counts, locations = {}, locations_of(first)
         for name in describers:
             i, j = match(ours[name], theirs[name], ratio=1).pairs.T
-            correct = pair.is_right(positions(first[i]), positions(second[j]))
-            counts[name] = len(np.unique(spots[i[correct]]))
+            correct = pair.is_correct(positions(first[i]), positions(second[j]))
+            counts[name] = len(np.unique(locations[i[correct]]))
         yield counts

@@ -4,9 +4,7 @@ import cv2
 import numpy as np
 from PIL import Image
 
-import patchmill.ingest.photos  # noqa: F401 (loads pycolmap safely)
-
-import pycolmap  # isort: skip
+from patchmill.ingest.photos.colmap_library import pycolmap
 
 SIZE = 240, 180
 LENSES = {

@@ -15,6 +15,7 @@ from patchmill.ingest.base.heap import return_freed_memory
 from patchmill.ingest.base.names import some_of
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.threads import ordered_map
+from patchmill.ingest.base.wording import counted
 from patchmill.ingest.build.boards import stored_boards
 from patchmill.ingest.build.passes import build
 from patchmill.ingest.build.request import Request
@@ -60,7 +61,7 @@ def cut_corpus(
     posed = {file.resolve() for entry in entries if len(entry.scene.photos) > 1 for file in entry.scene.photos}
     entries = [entry for entry in entries if entry.scene.path.resolve() not in posed]
     kinds = Counter(entry.scene.kind for entry in entries)
-    found = ", ".join(f"{count:,} {kind}{'s' * (count > 1)}" for kind, count in kinds.items())
+    found = ", ".join(counted(count, kind) for kind, count in kinds.items())
     log.info(f"cutting {cutting.geometry} from {found}")
     base = Corpus(out) if request.append else None
     fresh = _fresh(entries, base, request.skip_bad, workers)
@@ -75,9 +76,8 @@ def cut_corpus(
         staged = [(entry, cuts) for entry, cuts in staged if len(cuts.labels)]
         if not staged:
             shutil.rmtree(stage)
-            raise PatchmillError(
-                f"there are no {'new ' * request.append}patches to cut in {some_of(list(map(str, sources)))}"
-            )
+            what = "new patches" if request.append else "patches"
+            raise PatchmillError(f"there are no {what} to cut in {some_of(list(map(str, sources)))}")
         if not (request.append or request.split or request.val_boards or any(e.split == "val" for e, _ in staged)):
             _hold_out([(e, cuts) for e, cuts in staged if e.split == "train" and e.board not in request.test_boards])
         return_freed_memory()
@@ -87,13 +87,13 @@ def cut_corpus(
 
 
 def _split_of(source: Path, scene: Scene, request: Request) -> str:
-    """Folders name splits, and photos do not."""
+    """A folder's name may choose a split, but a photo's name does not."""
     folder = scene.path if scene.path.is_dir() else scene.path.parent
     return chosen_split(source, request.split) or split_by_path(source if source.is_dir() else folder, folder)
 
 
 def _fresh(entries: Sequence[_Entry], base: Corpus | None, skip_bad: bool, workers: int) -> list[_Entry]:
-    """Those whose photos neither the corpus nor an earlier one has. Cut twice, a spot would be two identities."""
+    """The entries that neither the corpus nor an earlier entry holds. A keypoint cut twice would be two identities."""
     known = set(base.patch_index["key"].unique().to_pylist()) if base else set()
     fresh: dict[str, _Entry] = {}
     stored, copies = 0, []
@@ -144,7 +144,8 @@ def _staged(
     with Progress("cutting", sum(len(entry.scene.photos) for entry in entries), "photos") as progress:
         for single in False, True:
             some = [entry for entry in entries if (len(entry.scene.photos) == 1) == single]
-            with closing(ordered_map(work, some, workers if single else 1, ahead=workers * single)) as results:
+            threads, ahead = (workers, workers) if single else (1, 0)
+            with closing(ordered_map(work, some, threads, ahead)) as results:
                 for entry, staged in zip(some, results, strict=True):
                     _check(entry.scene, skip_bad)
                     progress.advance(len(entry.scene.photos))
@@ -172,14 +173,14 @@ def _hold_out(staged: Sequence[tuple[_Entry, Staged]]) -> None:
 
 def _sources(entries: Sequence[_Entry], staged: Sequence[tuple[_Entry, Staged]], cutting: Cutting) -> Iterator[Source]:
     parts: dict[Path, list[Part]] = {}
-    counted: Counter[str] = Counter()
+    numbered: Counter[str] = Counter()
     for entry, cuts in staged:
         board, rows, identities = entry.board, len(cuts.labels), int(cuts.labels.max()) + 1
         part = Part(
             file=entry.scene.path,
             key=entry.content,
             rows=rows,
-            labels=Labels([(board, counted[board] + number) for number in range(identities)], cuts.labels),
+            labels=Labels([(board, numbered[board] + number) for number in range(identities)], cuts.labels),
             boards=Labels([board], np.broadcast_to(np.int32(0), rows)),
             shape=cuts.shape,
             read=cuts.read,
@@ -187,7 +188,7 @@ def _sources(entries: Sequence[_Entry], staged: Sequence[tuple[_Entry, Staged]],
             patch_type="log-polar" if cutting.geometry.log_polar else "cartesian",
         )
         parts.setdefault(entry.source, []).append(part)
-        counted[board] += identities  # two models of one project share a board
+        numbered[board] += identities  # two models of one project share a board
     errors: dict[Path, list[BadPhotoError]] = {}
     for entry in entries:
         errors.setdefault(entry.source, []).extend(entry.scene.bad.values())

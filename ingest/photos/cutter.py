@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.threads import ordered_map
-from patchmill.ingest.photos.keypoints import Gray, Keypoints, Points, one_per_spot, positions
+from patchmill.ingest.photos.keypoints import Gray, Keypoints, Points, one_per_location, positions
 
 COLUMNS_AT_ONCE = 2**13
 """Few enough to stay in the cache. OpenCV takes fewer than four times as many."""
@@ -22,7 +22,7 @@ class Geometry:
 
     A log-polar patch's columns are rings from the inner radius to the outer one. Its first row points along +x,
     whatever the keypoint's angle, and the rows advance towards +y. A Cartesian patch has the inner radius 0. It is a
-    square with the outer radius as half its side, and is turned so that the keypoint's angle points along its rows.
+    square with the outer radius as half its side, and is rotated so that the keypoint's angle points along its rows.
     """
 
     shape: tuple[int, int]
@@ -42,8 +42,8 @@ class Geometry:
         return self.radii[0] > 0
 
     def distinct(self, keypoints: Keypoints) -> Keypoints:
-        """Those whose patches differ."""
-        return one_per_spot(keypoints) if self.log_polar else keypoints
+        """The keypoints whose patches differ. A log-polar patch does not depend on its keypoint's angle."""
+        return one_per_location(keypoints) if self.log_polar else keypoints
 
     def columns(self, keypoints: Keypoints) -> tuple[Points, Points, Points, NDArray[Any]]:
         """A column samples the image at `origin + factor * curve`. Also its samples' spacing, in pixels."""
@@ -63,7 +63,7 @@ class Geometry:
 
 
 def cut(image: Gray, keypoints: Keypoints, geometry: Geometry, workers: int = 1) -> Gray:
-    """(patches, height, width). Beyond the image, its border goes on."""
+    """(patches, height, width). Beyond the image, its border pixels are repeated."""
     pyramid: list[Any] = [image]
     while max(pyramid[-1].shape) > 1:
         pyramid.append(cv2.pyrDown(pyramid[-1]))

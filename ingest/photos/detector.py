@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.limits import DETECTED_SIDE
-from patchmill.ingest.photos.keypoints import Gray, Keypoints, Warp, carried, spots_of
+from patchmill.ingest.photos.keypoints import Gray, Keypoints, Warp, carried, locations_of
 
 CONTRAST = 0.02
-"""Half of OpenCV's threshold, which leaves a dull photo with too few."""
+"""Half of OpenCV's threshold, which would leave a dull photo with too few keypoints."""
 LAYERS, BASE_SIGMA = 3, 1.6
 
 
@@ -27,15 +27,18 @@ def rescaling(source: Gray, target: Gray) -> Warp:
 
 
 def detect(image: Gray, most: int | None = None, side: int = DETECTED_SIDE) -> Keypoints:
-    """The `most` strongest spots of a copy no larger than `side`, strongest first, each once for each of its angles."""
+    """The `most` strongest locations in a copy no larger than `side`, strongest first.
+
+    A location with several angles has a keypoint for each.
+    """
     small = reduced(image, side)
     found, fields = new_sift().detect(small), map(attrgetter, ["size", "angle", "response"])
     size, angle, response = (np.fromiter(map(field, found), np.float32) for field in fields)
     places = np.asarray(cv2.KeyPoint.convert(found), np.float32).reshape(-1, 2)
     keypoints = np.column_stack([places, size / 2, angle])[np.argsort(-response, kind="stable")]
     if most is not None:
-        spots = spots_of(keypoints)
-        keypoints = keypoints[np.isin(spots, np.unique(spots)[:most])]
+        locations = locations_of(keypoints)
+        keypoints = keypoints[np.isin(locations, np.unique(locations)[:most])]
     return keypoints if small is image else carried(keypoints, rescaling(small, image))
 
 

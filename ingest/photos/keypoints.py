@@ -27,15 +27,15 @@ def keypoints_at(points: Points, sigmas: Any, degrees: Any) -> Keypoints:
     return np.stack(np.broadcast_arrays(points.real, points.imag, sigmas, degrees % 360), 1, dtype=np.float32)
 
 
-def spots_of(keypoints: Keypoints) -> NDArray[np.intp]:
-    """For each keypoint, the first that differs from it in its angle at most."""
-    spots = np.ascontiguousarray(keypoints[:, :3]).view(f"S{3 * keypoints.itemsize}")  # sorts faster than rows
-    _, firsts, kinds = np.unique(spots.ravel(), return_index=True, return_inverse=True)
+def locations_of(keypoints: Keypoints) -> NDArray[np.intp]:
+    """For each keypoint, the row of the first one that has the same position and scale."""
+    locations = np.ascontiguousarray(keypoints[:, :3]).view(f"S{3 * keypoints.itemsize}")  # sorts faster than rows
+    _, firsts, kinds = np.unique(locations.ravel(), return_index=True, return_inverse=True)
     return firsts[kinds]
 
 
-def one_per_spot(keypoints: Keypoints) -> Keypoints:
-    return keypoints[np.flatnonzero(spots_of(keypoints) == np.arange(len(keypoints)))]
+def one_per_location(keypoints: Keypoints) -> Keypoints:
+    return keypoints[np.flatnonzero(locations_of(keypoints) == np.arange(len(keypoints)))]
 
 
 def homography(matrix: NDArray[np.floating[Any]]) -> Warp:
@@ -48,7 +48,7 @@ def homography(matrix: NDArray[np.floating[Any]]) -> Warp:
 
 
 def carried(keypoints: Keypoints, warp: Warp) -> Keypoints:
-    """Where the same blobs lie in a warped image. An angle is a gradient's, so it stays square to its edge."""
+    """Where the same blobs lie in a warped image. An angle is a gradient's, so it stays normal to its edge."""
     points, gradient = positions(keypoints), np.exp(1j * np.deg2rad(keypoints[:, 3], dtype=float))
     moved = warp(points)
     across, along = warp(points + gradient) - moved, warp(points + 1j * gradient) - moved
@@ -59,9 +59,9 @@ def carried(keypoints: Keypoints, warp: Warp) -> Keypoints:
 def inside(points: Points, size: tuple[int, int], margin: float = 0.0) -> NDArray[np.bool_]:
     """Whether they lie on an image of this width and height."""
     (width, height), reach = size, 0.5 - margin
-    return (abs(points.real - (width - 1) / 2) <= (width - 1) / 2 + reach) & (
-        abs(points.imag - (height - 1) / 2) <= (height - 1) / 2 + reach
-    )
+    within_x = abs(points.real - (width - 1) / 2) <= (width - 1) / 2 + reach
+    within_y = abs(points.imag - (height - 1) / 2) <= (height - 1) / 2 + reach
+    return within_x & within_y
 
 
 def keypoints_from(given: Any) -> Keypoints:

@@ -1,4 +1,4 @@
-"""Which keypoints of several views show the same spot, and which spots become identities and confusers."""
+"""Which keypoints of several views show the same location, and which locations become identities and confusers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from patchmill.ingest.photos.keypoints import Keypoints, Points, positions
 Numbers = NDArray[np.intp]
 
 PIXELS, SIGMAS, OCTAVES, DEGREES = 2.0, 0.6, 1.0, 30.0
-"""How far two detections of one spot may lie apart: in the place by the larger of the first two."""
+"""How far apart two detections of one location may be. In position, the larger of PIXELS and SIGMAS counts."""
 UNUSED = -2
 CONFUSER_SHARE = 0.1
 
@@ -41,19 +41,19 @@ def degrees_apart(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
 
 
 def link(views: Sequence[Keypoints], pixels: Sequence[NDArray[Any]], oriented: bool) -> tuple[Numbers, Keypoints]:
-    """The spot of every keypoint, view after view; and the spots, each as it was first seen.
+    """The location of every keypoint, view after view; and the locations, each as it was first seen.
 
     The keypoints have been carried into one frame, in which a pixel around each has the side given by `pixels`.
     """
-    spots, numbers = np.empty((0, 4), np.float32), []
+    locations, numbers = np.empty((0, 4), np.float32), []
     for keypoints, pixel in zip(views, pixels, strict=True):
         reach = np.maximum(PIXELS * np.maximum(pixel, 1), SIGMAS * keypoints[:, 2])
-        i, j = near_pairs(positions(keypoints), positions(spots), reach)
+        i, j = near_pairs(positions(keypoints), positions(locations), reach)
         errors = np.stack(
             [
-                abs(positions(keypoints[i]) - positions(spots[j])) / reach[i],
-                abs(np.log2(keypoints[i, 2] / spots[j, 2])) / OCTAVES,
-                degrees_apart(keypoints[i, 3], spots[j, 3]) / DEGREES * oriented,
+                abs(positions(keypoints[i]) - positions(locations[j])) / reach[i],
+                abs(np.log2(keypoints[i, 2] / locations[j, 2])) / OCTAVES,
+                degrees_apart(keypoints[i, 3], locations[j, 3]) / DEGREES * oriented,
             ]
         )
         i, j, costs = (values[errors.max(0) <= 1] for values in (i, j, errors.sum(0)))
@@ -61,14 +61,14 @@ def link(views: Sequence[Keypoints], pixels: Sequence[NDArray[Any]], oriented: b
         number = np.full(len(keypoints), -1)
         number[i[mutual]] = j[mutual]
         new = np.flatnonzero(number < 0)
-        number[new] = len(spots) + np.arange(len(new))
-        spots = np.concatenate([spots, keypoints[new]])
+        number[new] = len(locations) + np.arange(len(new))
+        locations = np.concatenate([locations, keypoints[new]])
         numbers.append(number)
-    return np.concatenate(numbers), spots
+    return np.concatenate(numbers), locations
 
 
 def crowded(keypoints: Keypoints, rank: NDArray[Any]) -> NDArray[np.bool_]:
-    """Those that could be another detection of one with a higher rank. Set against it, they would teach a falsehood."""
+    """The keypoints that could be another detection of one with a higher rank. They would be false negatives."""
     points = positions(keypoints)
     i, j = near_pairs(points, points, 1.5 * np.maximum(PIXELS, SIGMAS * keypoints[:, 2]))
     found = np.zeros(len(keypoints), bool)
@@ -77,7 +77,7 @@ def crowded(keypoints: Keypoints, rank: NDArray[Any]) -> NDArray[np.bool_]:
 
 
 def choose(views: NDArray[Any], usable: NDArray[np.bool_], most: int, rng: np.random.Generator) -> Numbers:
-    """A label for each spot that is seen in so many `views`: an identity's number, CONFUSER or UNUSED."""
+    """A label for each location that is seen in so many `views`: an identity's number, CONFUSER or UNUSED."""
     labels = np.full(len(views), UNUSED)
     identities = rng.permutation(np.flatnonzero(usable & (views > 1)))
     identities = identities[np.argsort(-views[identities], kind="stable")[:most]]  # these have the hardest pairs

@@ -60,7 +60,7 @@ class Photo:
         if isinstance(image, str | os.PathLike):
             return cls.read(Path(image))
         if isinstance(image, Image.Image):
-            upright = ImageOps.exif_transpose(image)  # which loads it: a TIFF then has turned itself
+            upright = ImageOps.exif_transpose(image)  # which loads it: a TIFF has then rotated itself
             gray = upright if image.mode.startswith(("I", "F")) else upright.convert("L")
             return cls(cls.of(np.asarray(gray)).pixels, image.getexif().get(Tag.Orientation, 1))
         if hasattr(image, "detach"):
@@ -91,8 +91,8 @@ class Photo:
     def to_upright(self, keypoints: Keypoints) -> Keypoints:
         return keypoints if self.orientation == 1 else carried(keypoints, homography(np.linalg.inv(self._storing)))
 
-    def unturned(self, keypoints: Keypoints) -> Keypoints:
-        """With angles that point to the right in the upright photo."""
+    def with_upright_angles(self, keypoints: Keypoints) -> Keypoints:
+        """The same keypoints, with angles that point to the right in the upright photo."""
         angles = self.to_stored(np.array([[0, 0, 1, 0]], np.float32))[:, 3]
         return keypoints_at(positions(keypoints), keypoints[:, 2], angles)
 
@@ -115,7 +115,7 @@ def check_photo(file: Path) -> None:
 
 
 def folders_of(root: Path) -> list[Folder]:
-    """With photos alone as their images."""
+    """The folders under `root`, where only photos count as images."""
     if not root.exists():
         raise PatchmillError(f"{root} does not exist; check the path")
     folders = []
@@ -167,13 +167,13 @@ def _eight_bits(pixels: NDArray[Any]) -> Gray:
     low, high = float(pixels.min()), float(pixels.max())
     if not np.isfinite([low, high]).all():
         raise UnreadableError("some of its pixels are not finite; fill them in")
-    if (
-        low >= 0
-        and 0 < (bright := 4 * float(np.percentile(pixels[::3, ::3].astype(float), 99.9, method="lower"))) < high
-    ):
-        high = float(pixels.max(initial=0, where=pixels <= bright))  # a few hot pixels must not darken all the others
-    if low >= 0 and (white := next((white for white in (1, 255, 65535) if white / 4 < high <= white), None)):
-        low, high = 0, white
+    if low >= 0:
+        bright = 4 * float(np.percentile(pixels[::3, ::3].astype(float), 99.9, method="lower"))
+        if 0 < bright < high:  # a few hot pixels must not darken all the others
+            high = float(pixels.max(initial=0, where=pixels <= bright))
+        for white in 1, 255, 65535:
+            if white / 4 < high <= white:
+                low, high = 0, white
     values = np.subtract(pixels, low, dtype=np.float32)
     values *= 255 / (high - low or 1)
     return np.ascontiguousarray(np.rint(values.clip(0, 255, out=values), out=values), np.uint8)

@@ -8,25 +8,29 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.photos.keypoints import Gray
 
-TURN = math.radians(10)
-"""Slight, so that an upright head can learn from these views too. For the others, training turns the patches."""
-ZOOM, TILT = (-0.3, 0.6), 0.9
-"""Octaves: of the magnification, and at most between the two axes'."""
-PERSPECTIVE, SHIFT = 0.25, 0.15
-"""The change of depth from the centre to the edge; and how far the centre moves, in half sides."""
+ROTATION = math.radians(10)
+"""It is slight, so that an upright head can learn from these views too. For other heads, training rotates patches."""
+ZOOM = -0.3, 0.6
+"""The range of the magnification, in octaves."""
+DISTORTION = 0.9
+"""The largest affine distortion: the octaves between the magnifications of the two axes."""
+PERSPECTIVE = 0.25
+"""The largest change of depth from the centre to the edge."""
+SHIFT = 0.15
+"""How far the centre may move, in half sides."""
 BLUR, NOISE = 1.5, 8.0
 """The largest deviations, in pixels and in gray levels. Most views get much less."""
 GAMMA, SHADE = 0.6, 0.35
-"""Octaves: either way, and the deviation of the light across the view."""
+"""In octaves: the largest change of gamma, and the standard deviation of the light across the view."""
 
 
 def another_view(image: Gray, rng: np.random.Generator) -> tuple[Gray, NDArray[np.float64]]:
-    """Also the homography from it back to `image`. Where it looks past the image's border, it sees a reflection."""
+    """The view, and the homography from it back to `image`. Beyond the image's border, it shows a reflection."""
     size, half = image.shape[::-1], max(image.shape) / 2
-    turn, axis = rng.uniform(-TURN, TURN), rng.uniform(0, math.pi)
-    scales = 2 ** (rng.uniform(*ZOOM) + rng.uniform(0, TILT) * np.array([0.5, -0.5]))
+    angle, axis = rng.uniform(-ROTATION, ROTATION), rng.uniform(0, math.pi)
+    scales = 2 ** (rng.uniform(*ZOOM) + rng.uniform(0, DISTORTION) * np.array([0.5, -0.5]))
     centred = np.eye(3)
-    centred[:2, :2] = _rotation(turn - axis) / scales @ _rotation(axis)
+    centred[:2, :2] = _rotation(angle - axis) / scales @ _rotation(axis)
     centred[:2, 2], centred[2, :2] = rng.uniform(-SHIFT, SHIFT, 2), rng.uniform(-PERSPECTIVE, PERSPECTIVE, 2)
     to_pixels = np.array([[half, 0, size[0] / 2], [0, half, size[1] / 2], [0, 0, 1]])
     back = to_pixels @ centred @ np.linalg.inv(to_pixels)

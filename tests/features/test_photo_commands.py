@@ -152,6 +152,20 @@ assert not [name for name in sys.modules if name.partition(".")[0] == "torch"]
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
+@pytest.mark.parametrize(
+    ("missing", "extra", "command"),
+    [
+        ("onnxruntime", "export", "describe model.onnx photos --out new.h5"),
+        ("pycolmap", "photos", "match features.h5 --out matches.h5"),
+        ("cv2", "photos", "draw model.onnx photos/a/two.png photos/blank.png --out m.png"),
+    ],
+)
+def test_a_missing_library_names_its_extra(missing, extra, command):
+    program = f"import sys; sys.modules[{missing!r}] = None; from patchmill.tools.cli import main; sys.exit(main())"
+    result = subprocess.run([sys.executable, "-c", program, *command.split()], capture_output=True, text=True)
+    assert result.returncode == 2 and f"patchmill[{extra}]" in result.stderr
+
+
 def test_a_path_comes_before_a_models_name():
     assert open_model("pixels").checkpoint is None
     Path("run").rename("pixels")

@@ -9,6 +9,7 @@ import pytest
 import torch
 from training import AUGMENTED, ON_GPU, assert_same_run, make_corpus, metrics, patchmill, start_training, write_source
 
+from patchmill.features import open_model
 from patchmill.ingest import ingest
 from patchmill.train import load_model
 
@@ -86,7 +87,7 @@ def test_a_deterministic_run_resumes_to_the_bit(folder, tmp_path, kernels):
 
 
 def test_eval_in_float32_agrees_with_the_cpus(folder, run, capsys):
-    """In bf16 a near tie may go either way, so there the descriptors themselves are compared, by the next test."""
+    """In bf16 a near tie may go either way, so there the descriptors themselves are compared, below."""
     results = []
     for device in "cuda", "cpu":
         flags = "--json", "--device", device, "--precision", "fp32", "--patches", 48
@@ -94,6 +95,25 @@ def test_eval_in_float32_agrees_with_the_cpus(folder, run, capsys):
         results.append(json.loads(capsys.readouterr().out))
     for name in "threshold", "top1", "map":
         assert results[0][name] == pytest.approx(results[1][name], abs=1e-3), name
+
+
+def test_eval_gives_the_scores_that_a_cpu_finds_for_the_same_descriptors(folder, run, tmp_path, capsys):
+    """bf16 moves the descriptors, which the test of `embed` bounds. Given those, the scores are exact."""
+    assert patchmill("embed", run, folder / "val", "--out", tmp_path / "d.npy", "--device", "cuda") == 0
+    results = []
+    for model, device in (run, "cuda"), (tmp_path / "d.npy", "cpu"):
+        capsys.readouterr()
+        assert patchmill("eval", model, folder / "val", "--json", "--device", device) == 0
+        results.append(json.loads(capsys.readouterr().out))
+    on_gpu, on_cpu = results
+    assert 0 < on_cpu["map"] < 1
+    for name, interval in on_cpu["intervals"].items():
+        assert [on_gpu[name], *on_gpu["intervals"][name]] == pytest.approx([on_cpu[name], *interval], abs=1e-6), name
+
+
+def test_a_model_leaves_its_descriptors_on_the_gpu(run):
+    for model in run, "pixels":
+        assert open_model(model, device="cuda")(torch.rand(3, 1, 64, 64, device="cuda")).is_cuda
 
 
 @pytest.mark.parametrize("source", ["train.h5", "corpus"])

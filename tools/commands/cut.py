@@ -1,4 +1,4 @@
-"""Turn photos, sequences with homographies and COLMAP models into a corpus. If it is cut off, it carries on."""
+"""Turn photos, sequences with homographies and COLMAP models into a corpus. Run it again to resume."""
 
 import argparse
 from dataclasses import replace
@@ -21,15 +21,19 @@ RADII = {"log-polar": (0.5, 16.0), "cartesian": (0.0, 6.0)}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("sources", nargs="+", metavar="SOURCE", help="a folder with any mix of them, or one photo")
+    about = "a folder with any mix of photos, sequences with homographies and COLMAP models; or one photo"
+    add("sources", nargs="+", metavar="SOURCE", help=about)
     add_corpus_arguments(parser)
-    add("--geometry", choices=CHOICES["geometry"], help="(default: log-polar, unless --radii start at 0)")
-    usual = "; ".join(f"{name}, {inner:g},{outer:g}" for name, (inner, outer) in RADII.items())
-    add("--radii", type=radii, metavar="INNER,OUTER", help=f"in a keypoint's sigmas (default: {usual})")
-    add("--size", type=patch_size, metavar="N|HxW", help=f"of a patch (default: {SHAPE[0]})")
-    about = f"the most for each photo (default: {IDENTITIES})"
+    about = "the kind of patch to cut (default: log-polar, unless --radii start at 0)"
+    add("--geometry", choices=CHOICES["geometry"], help=about)
+    usual = " and ".join(f"{inner:g},{outer:g} for {name}" for name, (inner, outer) in RADII.items())
+    about = f"a patch's inner and outer radius, in a keypoint's sigmas (default: {usual})"
+    add("--radii", type=radii, metavar="INNER,OUTER", help=about)
+    add("--size", type=patch_size, metavar="N|HxW", help=f"a patch's size in pixels (default: {SHAPE[0]})")
+    about = f"take at most this many identities for each photo; raise it if you have few photos (default: {IDENTITIES})"
     add("--identities", type=at_least(1), default=IDENTITIES, metavar="N", help=about)
-    add("--seed", type=at_least(0), default=0, metavar="N", help="decides the warps and the choice of keypoints")
+    about = "decides the random warps and the choice of keypoints (default: 0)"
+    add("--seed", type=at_least(0), default=0, metavar="N", help=about)
     add_model_photos(parser)
     parser.set_defaults(command=command)
 

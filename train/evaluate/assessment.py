@@ -14,7 +14,8 @@ from patchmill.train.evaluate.references import ReferencePairs
 from patchmill.train.evaluate.scores import Estimates, estimate_scores, reference_scores
 
 SCORES = "fpr95", "top1", "map", "threshold", "confusers_accepted", "confuser_fpr95"
-BOARD_SCORES = SCORES[:4]
+BOARD_SCORES = "fpr95", "top1", "map", "threshold"
+BAND_SCORES = "fpr95", "top1", "threshold"
 REFERENCE_SCORES = tuple(name for name in SCORES if name != "map")
 AT_THRESHOLD = "recall_at_threshold", "false_accepts_at_threshold", "confusers_accepted_at_threshold"
 BAND_DEGREES = 10
@@ -31,7 +32,8 @@ class Assessment:
     @classmethod
     def of(cls, corpus: Corpus, draw: Draw, gallery: Gallery, threshold: float | None = None) -> Self:
         """`threshold` is a user's own, at which to count recall and false accepts too."""
-        boards, asked = _boards(corpus, gallery), AT_THRESHOLD * (threshold is not None)
+        boards = _boards(corpus, gallery)
+        asked = () if threshold is None else AT_THRESHOLD
         whole, by_board = estimate_scores(gallery, boards, threshold)
         scores = _flat(whole, SCORES + asked) | _counts(gallery.labels)
         scores["boards"] = {
@@ -46,12 +48,14 @@ class Assessment:
             counts = {"references": len(pairs.references), "patches": pairs.images.labelled}
             scores["reference"] = _flat(reference, REFERENCE_SCORES + asked) | counts
             if bands := _bands(corpus.angles_of(draw.samples, draw.views)[~is_reference]):
-                names = REFERENCE_SCORES[:3] + asked[:2]
+                names = BAND_SCORES + asked[:2]  # a band has no confusers
                 scores["angles"] = {
                     band: _flat(reference_scores(pairs.only(images), threshold), names) | {"patches": len(images)}
                     for band, images in bands.items()
                 }
-        return cls(scores | ({} if threshold is None else {"given_threshold": threshold}), whole, reference)
+        if threshold is not None:
+            scores["given_threshold"] = threshold
+        return cls(scores, whole, reference)
 
     def minus(self, other: Self) -> Json:
         """Each score's difference, with an interval from the same resamples of the same identities for both.

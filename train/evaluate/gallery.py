@@ -131,9 +131,8 @@ class Gallery:
         for large in np.flatnonzero(4 * self.views > columns).tolist():
             first, views = int(self.starts[large]), int(self.views[large])
             yield from pieces(start, first, rows)
-            yield from pieces(
-                first, start := first + views, min(rows, max(LOWEST_STRIP, rows * columns // (4 * views)))
-            )
+            start = first + views
+            yield from pieces(first, start, min(rows, max(LOWEST_STRIP, rows * columns // (4 * views))))
         yield from pieces(start, self.labelled, rows)
 
     def across(self, queries: Tensor, patches: slice) -> Tensor:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.wording import counted
 from patchmill.ingest.corpus.reading import Corpus, Indices, groups
 from patchmill.pipeline.sampling import chance
 from patchmill.pipeline.sampling.references import References
@@ -38,7 +39,8 @@ class EvalSet:
         confusers = np.sort(chance.permutation(chance.key("sample", "confusers"), available)[: patches // 5])
         shuffled, key = self.shuffled(), chance.key("sample", "views")
         if references:
-            shuffled = (known := References(corpus)).paired(shuffled)
+            known = References(corpus)
+            shuffled = known.paired(shuffled)
             sizes, views = 1 + known.image_patches[shuffled], known.choose(key, shuffled, SAMPLE_VIEWS)
         else:
             sizes, views = corpus.views[shuffled], chance.choose(key, corpus.views[shuffled], SAMPLE_VIEWS)
@@ -51,7 +53,7 @@ class EvalSet:
         return self.identities[chance.permutation(chance.key("sample", "identities"), len(self.identities))]
 
     def has_references(self, corpus: Corpus) -> bool:
-        """Enough of them to be scored by."""
+        """Whether enough of its identities have a reference to be scored by them."""
         return corpus.has_references and len(References(corpus).paired(self.identities)) >= 2
 
 
@@ -72,7 +74,7 @@ def validation_set(corpus: Corpus) -> EvalSet | None:
     wanted = min(MOST_HELD, max(2, math.ceil(HELD_SHARE * len(identities))))
     boards = _whole_boards(corpus, identities, wanted)
     if boards:
-        held, how = np.concatenate(boards), f"{len(boards):,} whole board{'s' * (len(boards) > 1)}"
+        held, how = np.concatenate(boards), counted(len(boards), "whole board")
     else:
         held = identities[chance.permutation(chance.key("holdout"), len(identities))[:wanted]]
         how = "chosen singly, for want of enough boards"
@@ -119,7 +121,7 @@ def leak(corpus: Corpus, eval_set: EvalSet) -> str | None:
     def names(samples: Indices) -> set[tuple[object, ...]]:
         return set(zip(*(corpus.index[name].take(samples).to_pylist() for name in ("label", "scope")), strict=True))
 
-    if "train" not in corpus.splits or eval_set.identities[0] in (trained := corpus.identities("train")):
+    if "train" not in corpus.splits or eval_set.split == "train":
         return None
-    shared = len(names(eval_set.identities) & names(trained))
+    shared = len(names(eval_set.identities) & names(corpus.identities("train")))
     return f"{shared:,} of its identities are in train too, which flatters a model trained there" if shared else None

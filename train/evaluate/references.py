@@ -40,18 +40,16 @@ class ReferencePairs:
 
     @cached_property
     def pairs_by_identity(self) -> Indices:
-        return (
-            np.bincount(self.identity[self.identity >= 0], minlength=len(self.references.views)) * self.references.views
-        )
+        images = np.bincount(self.identity[self.identity >= 0], minlength=len(self.references.views))
+        return images * self.references.views
 
     @cached_property
     def _matching(self) -> tuple[Indices, Indices]:
         """Each matching pair's image patch, and its similarity."""
         counts = np.where(self.identity >= 0, self.references.views[self.identity], 0)
         images = np.arange(len(counts)).repeat(counts)
-        own = (
-            self.references.starts[self.identity[images]] + np.arange(len(images)) - (counts.cumsum() - counts)[images]
-        )
+        views = np.arange(len(images)) - (counts.cumsum() - counts)[images]
+        own = self.references.starts[self.identity[images]] + views
         products = (
             (self.images.vectors(images[some]) * self.references.vectors(own[some])).sum(1)
             for some in self.images.tiles(0, len(images))
@@ -75,11 +73,11 @@ class ReferencePairs:
         ours, theirs = (torch.from_numpy(identity).to(device) for identity in (self.references.identity, self.identity))
         counts = torch.zeros(2, pools, len(levels), dtype=torch.int64, device=device)
         wrong = torch.full((len(self.images),), NO_PAIR, dtype=torch.int32, device=device)
-        for strip in pieces(0, len(self.references) * wrong_pairs, TILES[device.type][0]):
+        for strip in pieces(0, len(self.references), TILES[device.type][0]) if wrong_pairs else ():
             vectors = self.references.vectors(strip)
             for tile in (*self.images.tiles(0, known), *self.images.tiles(known, len(self.images))):
-                similarity = self.images.similarities(vectors, tile)
-                if not (confusers := tile.start >= known):
+                similarity, confusers = self.images.similarities(vectors, tile), tile.start >= known
+                if not confusers:
                     similarity.masked_fill_(ours[strip, None] == theirs[tile], NO_PAIR)
                 wrong[tile] = torch.maximum(wrong[tile], similarity.amax(0))
                 reached = reaching(sorted_rows(similarity), marks.repeat(len(similarity), 1))

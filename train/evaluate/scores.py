@@ -70,8 +70,7 @@ def reference_scores(
 
 def quick_scores(pairs: Pairs) -> Estimates:
     """The same scores, without their intervals."""
-    levels = pairs.thresholds([RECALL])
-    counts = tally(pairs, levels) if isinstance(pairs, Gallery) else pairs.tally(levels)
+    counts = _tally_at(pairs, pairs.thresholds([RECALL]))
     return _over_pairs(counts, resamples=0) | _retrieval(pairs, counts, np.arange(len(counts.nearest_right)), 0)
 
 
@@ -83,12 +82,17 @@ def estimate_threshold(pairs: Pairs) -> Estimate:
 def _tally(
     pairs: Pairs, threshold: float | None = None, progress: Progress | None = None, wrong_pairs: bool = True
 ) -> Tally:
-    """At the threshold of 95% recall and those that a resample may have: close near it, out to 4 standard errors."""
+    """Count at the threshold of 95% recall, and at those that a resample may have, out to 4 standard errors."""
     each = pairs.pairs_by_identity.astype(np.float64)
     error = math.sqrt(RECALL * (1 - RECALL) * (each**2).sum()) / each.sum()  # if each identity's pairs fail as one
     steps = np.linspace(-2, 2, 65)
     levels = pairs.thresholds(RECALL + error * steps * abs(steps))
-    levels = levels if threshold is None else np.append(levels, math.ceil(threshold * ONE))
+    if threshold is not None:
+        levels = np.append(levels, math.ceil(threshold * ONE))
+    return _tally_at(pairs, levels, progress, wrong_pairs)
+
+
+def _tally_at(pairs: Pairs, levels: Indices, progress: Progress | None = None, wrong_pairs: bool = True) -> Tally:
     if isinstance(pairs, Gallery):
         return tally(pairs, levels, progress, wrong_pairs)
     return pairs.tally(levels, progress, wrong_pairs)

@@ -50,14 +50,15 @@ def tally(gallery: Gallery, levels: Indices, progress: Progress | None = None, w
         wrong_before, width = torch.zeros_like(own, dtype=torch.int64), max(TILES[device.type][1], own.shape[1])
         skipped = span if span.stop - span.start == own.shape[1] else slice(0, 0)  # the one identity of the strip
         stretches = (0, skipped.start), (skipped.stop, known), (known, len(gallery))
-        for tile in (tile for start, stop in stretches for tile in pieces(start, stop, width)) if wrong_pairs else ():
-            similarity = gallery.across(queries, tile)
-            if confusers := tile.start >= known:
+        tiles = [tile for start, stop in stretches for tile in pieces(start, stop, width)]
+        for tile in tiles if wrong_pairs else ():
+            similarity, confusers = gallery.across(queries, tile), tile.start >= known
+            if confusers:
                 wrong[tile] = torch.maximum(wrong[tile], similarity.amax(0))
             elif tile.start < span.stop and span.start < tile.stop:
                 similarity.masked_fill_(identity[strip, None] == identity[tile], NO_PAIR)
             similarity = sorted_rows(similarity)
-            counts[1 + confusers].index_add_(0, pools, reaching(similarity, marks))
+            counts[2 if confusers else 1].index_add_(0, pools, reaching(similarity, marks))
             wrong_before += reaching(similarity, own)
             wrong[strip] = torch.maximum(wrong[strip], similarity[:, -1])
         if progress is not None:

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import pycolmap
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import DETECTED_SIDE
+from patchmill.ingest.photos.colmap_library import pycolmap
 from patchmill.ingest.photos.cutter import Geometry
 from patchmill.ingest.photos.keypoints import Keypoints, Points, keypoints_at, positions
 from patchmill.ingest.photos.linking import (
@@ -35,7 +35,7 @@ Floats = NDArray[np.float64]
 FIRST_PIXEL = 0.5
 """Where COLMAP has the centre that we have at 0."""
 USUAL_SIGMA = 2.0
-RIGHT_PIXELS = 1.5
+CORRECT_PIXELS = 1.5
 SHARED_POINTS = 15
 """Photos with fewer in common are not scored as a pair."""
 
@@ -65,22 +65,23 @@ class ColmapScene(Scene):
             return None
         if not (folder / "images.bin").exists() and not (folder / "images.txt").exists():
             return None
-        images = sorted(_posed(model := _open(folder)), key=lambda image: image.name)
+        model = _open(folder)
+        images = sorted(_posed(model), key=lambda image: image.name)
         if not images:
             raise PatchmillError(f"the COLMAP model {folder} has no photos with a pose")
         above = [Path(os.path.normpath(folder.joinpath(*[".."] * steps))) for steps in range(4)]
         places = [photos] if photos else [place for level in above for place in (level / "images", level)]
         root = next((place for place in places if any((place / image.name).is_file() for image in images)), None)
         if root is None:
+            where = f"in {photos}" if photos else "beside it"
             raise PatchmillError(
-                f"the photos of the COLMAP model {folder}, such as {images[0].name}, are not "
-                f"{f'in {photos}' if photos else 'beside it'}; give their folder with --photos"
+                f"the photos of the COLMAP model {folder}, such as {images[0].name}, are not {where}; give their "
+                "folder with --photos"
             )
-        sizes = {
-            root / image.name: (camera.width, camera.height)
-            for image in images
-            if (camera := model.camera(image.camera_id))
-        }
+        sizes = {}
+        for image in images:
+            camera = model.camera(image.camera_id)
+            sizes[root / image.name] = camera.width, camera.height
         project = next((level for level in above if root.resolve().is_relative_to(level.resolve())), folder)
         return cls(project if project.is_relative_to(source) else source, list(sizes), folder, root, sizes)
 
@@ -104,19 +105,19 @@ class ColmapScene(Scene):
         starts = np.cumsum([len(some.ids) for some in sightings])[:-1]
         tracked = list(zip(np.split(_scaled(every, tracks), starts), np.split(tracks, starts), strict=True))
 
-        # Each of a photo's other keypoints is a spot with one view, unless a track lies there.
-        spots, count = [], len(seen)
+        # Each of a photo's other keypoints is a location with one view, unless a track lies there.
+        locations, count = [], len(seen)
         for (keypoints, numbers), others in zip(tracked, map(geometry.distinct, found.values()), strict=True):
-            spots.append((np.concatenate([keypoints, others]), np.append(numbers, count + np.arange(len(others)))))
+            locations.append((np.concatenate([keypoints, others]), np.append(numbers, count + np.arange(len(others)))))
             count += len(others)
         seen = np.pad(seen, (0, count - len(seen)), constant_values=1)
         rank, usable = seen + rng.random(count), np.ones(count, bool)
-        for keypoints, numbers in spots:
+        for keypoints, numbers in locations:
             usable[numbers[crowded(keypoints, rank[numbers])]] = False
         labels = choose(seen, usable, identities, rng)
         return [
             View.of_used(file, keypoints, labels[numbers])
-            for file, (keypoints, numbers) in zip(found, spots, strict=True)
+            for file, (keypoints, numbers) in zip(found, locations, strict=True)
         ]
 
     def pairs(self) -> list[Pair]:
@@ -179,8 +180,8 @@ def _scaled(sightings: _Sightings, tracks: Numbers) -> Keypoints:
     x, y = (jacobians @ (np.linalg.pinv(jacobians[medians]) @ edges[..., None])[tracks])[..., 0].T
     their_sigmas, their_angles = sizes[medians][tracks] * magnifications, np.rad2deg(np.arctan2(y, x)) - 90
     agrees = known & (abs(np.log2(sigmas / their_sigmas)) <= OCTAVES)
-    turned_alike = agrees & (degrees_apart(angles, their_angles) <= DEGREES)
-    return keypoints_at(points, np.where(agrees, sigmas, their_sigmas), np.where(turned_alike, angles, their_angles))
+    same_angle = agrees & (degrees_apart(angles, their_angles) <= DEGREES)
+    return keypoints_at(points, np.where(agrees, sigmas, their_sigmas), np.where(same_angle, angles, their_angles))
 
 
 def _near_line(
@@ -191,7 +192,7 @@ def _near_line(
     in_b, in_a = ours @ essential.T, theirs @ essential
     gap = abs((theirs * in_b).sum(1))
     pixels = (camera.mean_focal_length() * gap / np.hypot(*lines.T[:2]) for camera, lines in ((a, in_a), (b, in_b)))
-    return np.asarray(np.maximum(*pixels) <= RIGHT_PIXELS)
+    return np.asarray(np.maximum(*pixels) <= CORRECT_PIXELS)
 
 
 def _rays(camera: pycolmap.Camera, points: Points) -> Floats:

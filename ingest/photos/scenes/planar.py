@@ -15,7 +15,15 @@ from patchmill.ingest.base.progress import log
 from patchmill.ingest.base.text import read_text
 from patchmill.ingest.photos.cutter import Geometry
 from patchmill.ingest.photos.detector import detect, reduced
-from patchmill.ingest.photos.keypoints import Keypoints, Points, carried, homography, inside, one_per_spot, positions
+from patchmill.ingest.photos.keypoints import (
+    Keypoints,
+    Points,
+    carried,
+    homography,
+    inside,
+    one_per_location,
+    positions,
+)
 from patchmill.ingest.photos.linking import PIXELS, choose, crowded, link, near_pairs
 from patchmill.ingest.photos.reading import BadPhotoError, Photo
 from patchmill.ingest.photos.scenes.scene import Pair, Scene, View
@@ -25,7 +33,7 @@ from patchmill.ingest.sources.folders import Folder
 Matrix = NDArray[np.floating[Any]]
 
 WARPS = 5
-RIGHT_PIXELS = 3.0
+CORRECT_PIXELS = 3.0
 LAYOUTS = {r"H1to(\d+)p(?:\.txt)?": "img{}", r"H_1_(\d+)(?:\.txt)?": "{}"}
 """Oxford's and HPatches': a homography's file, and the stem of the photo that it leads to."""
 
@@ -40,16 +48,12 @@ class SequenceScene(Scene):
     @classmethod
     def within(cls, path: Path, folder: Folder) -> Self | None:
         for pattern, stem in LAYOUTS.items():
-            named = {int(match[1]): name for name in folder.others if (match := re.fullmatch(pattern, name))}
-            if named:
-                matrices = {1: np.eye(3)} | {n: _read_homography(path / named[n]) for n in sorted(named)}
-                photos = [_photo_named(stem.format(n), path, folder) for n in matrices]
-                return cls(
-                    path,
-                    photos,
-                    dict(zip(photos, matrices.values(), strict=True)),
-                    [path / named[n] for n in sorted(named)],
-                )
+            matches = filter(None, (re.fullmatch(pattern, name) for name in folder.others))
+            files = dict(sorted((int(match[1]), path / match[0]) for match in matches))
+            if files:
+                matrices = {1: np.eye(3)} | {number: _read_homography(file) for number, file in files.items()}
+                homographies = {_photo_named(stem.format(n), path, folder): matrix for n, matrix in matrices.items()}
+                return cls(path, list(homographies), homographies, list(files.values()))
         return None
 
     def truth(self) -> list[Path]:
@@ -65,16 +69,16 @@ class SequenceScene(Scene):
         return _linked(list(found), list(found.values()), back, geometry, identities, rng)
 
     def _check_homography(self, file: Path, first: Keypoints, own: Keypoints) -> None:
-        """Keypoints lie so close that a wrong one links many too, so it is held against its inverse, and chance."""
+        """Even a wrong homography links many keypoints, so it is compared with its inverse and with chance."""
 
         def landing(matrix: Matrix, shift: float = 0) -> int:
             return len(near_pairs(homography(matrix)(positions(first)) + shift, positions(own), PIXELS / 2)[0])
 
-        first, own, matrix = one_per_spot(first), one_per_spot(own), self.homographies[file]
-        right, chance = landing(matrix), landing(matrix, 10 * PIXELS)
-        if landing(np.linalg.inv(matrix)) > 2 * right + 20 and right < 1.5 * chance + 10:
+        first, own, matrix = one_per_location(first), one_per_location(own), self.homographies[file]
+        hits, chance = landing(matrix), landing(matrix, 10 * PIXELS)
+        if landing(np.linalg.inv(matrix)) > 2 * hits + 20 and hits < 1.5 * chance + 10:
             raise PatchmillError(f"the homography of {file} is inverted; it must lead from the first photo to this one")
-        if chance > 20 and right < 1.1 * chance:
+        if chance > 20 and hits < 1.1 * chance:
             log.warning(f"the homography of {file} fits its keypoints no better than chance; were the photos resized?")
 
     def pairs(self) -> list[Pair]:
@@ -111,15 +115,15 @@ def _linked(
     found = [geometry.distinct(keypoints) for keypoints in found]
     in_scene = [carried(keypoints, homography(matrix)) for keypoints, matrix in zip(found, back, strict=True)]
     pixels = [there[:, 2] / here[:, 2] for there, here in zip(in_scene, found, strict=True)]
-    spot_of, spots = link(in_scene, pixels, oriented=not geometry.log_polar)
-    seen = np.bincount(spot_of)
-    labels = choose(seen, ~crowded(spots, seen + rng.random(len(seen))), identities, rng)[spot_of]
+    location_of, locations = link(in_scene, pixels, oriented=not geometry.log_polar)
+    seen = np.bincount(location_of)
+    labels = choose(seen, ~crowded(locations, seen + rng.random(len(seen))), identities, rng)[location_of]
     each = np.split(labels, np.cumsum([len(keypoints) for keypoints in found])[:-1])
     return [View.of_used(photo, keypoints, own) for photo, keypoints, own in zip(photos, found, each, strict=True)]
 
 
 def _lands_near(matrix: Matrix, first: Points, second: Points) -> NDArray[np.bool_]:
-    return abs(homography(matrix)(first) - second) <= RIGHT_PIXELS
+    return abs(homography(matrix)(first) - second) <= CORRECT_PIXELS
 
 
 def _read_homography(file: Path) -> Matrix:

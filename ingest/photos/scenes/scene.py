@@ -33,11 +33,11 @@ class View(NamedTuple):
 
 
 class Pair(NamedTuple):
-    """Two photos, and a judge of whether matched points, in their stored frames, are right."""
+    """Two photos, and a test of whether matches between them are correct. Points are in the stored frames."""
 
     first: Path
     second: Path
-    is_right: Callable[[Points, Points], NDArray[np.bool_]]
+    is_correct: Callable[[Points, Points], NDArray[np.bool_]]
 
 
 @dataclass

@@ -82,7 +82,7 @@ def test_folders_name_splits_and_photos_do_not(tmp_path):
         (lambda folder: Room().project(folder, "txt"), "log-polar"),
     ],
 )
-def test_an_identitys_views_show_the_same_spot(tmp_path, make, geometry, logged):
+def test_an_identitys_views_show_the_same_location(tmp_path, make, geometry, logged):
     corpus = cut(make(tmp_path / "scene"), "--out", tmp_path / "corpus", "--geometry", geometry)
     assert len(corpus.identities()) >= 30 and corpus.log_polar == (geometry == "log-polar")
     assert top1(corpus) > 0.7

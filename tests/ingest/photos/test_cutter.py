@@ -10,7 +10,7 @@ from photo_scenes import painting
 from patchmill.ingest import PatchmillError
 from patchmill.ingest.photos.cutter import Geometry, cut
 from patchmill.ingest.photos.detector import detect, root_sift
-from patchmill.ingest.photos.keypoints import carried, homography, keypoints_from, one_per_spot
+from patchmill.ingest.photos.keypoints import carried, homography, keypoints_from, one_per_location
 from patchmill.ingest.photos.linking import near_pairs
 from patchmill.tools.inspect.unwarp import unwarp
 
@@ -61,7 +61,7 @@ def test_a_blob_is_found_at_its_place_and_scale_in_a_reduced_copy():
 
 
 def test_the_most_counts_spots_and_keeps_the_strongest():
-    every, some = (one_per_spot(detect(painting(0), most)) for most in (None, 50))
+    every, some = (one_per_location(detect(painting(0), most)) for most in (None, 50))
     np.testing.assert_array_equal(some, every[:50])
 
 
