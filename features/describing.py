@@ -51,6 +51,8 @@ def describe(
     model's patches, and are needed only if it does not record them.
     """
     _check_limits(max_keypoints, max_side)
+    if isinstance(image, str | os.PathLike) and Path(image).is_dir():
+        raise PatchmillError(f"{image} is a folder; describe takes one photo, and describe_photos a whole folder")
     model = open_model(model)
     geometry, photo = geometry_of(model, radii, size), Photo.of(image)
     found = _detect(photo, geometry, max_keypoints, max_side) if keypoints is None else keypoints_from(keypoints)

@@ -130,6 +130,8 @@ def test_python_describes_and_matches_as_the_shell_does():
     pairs, _ = match(first, second)
     assert len(pairs) > 200 and pairs.tolist() == [[i, j] for i, j in enumerate(partners) if j >= 0]
     assert train.describe is describe
+    with pytest.raises(PatchmillError, match="describe_photos"):
+        describe(model, "photos")
 
 
 def test_an_exported_model_needs_no_torch():
