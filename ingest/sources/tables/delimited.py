@@ -23,8 +23,8 @@ HEAD_ROWS = 200
 
 # In order of preference: commas and spaces also occur inside numbers and names.
 _DELIMITERS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
-_SUFFIX = rf"({'|'.join(map(re.escape, SUFFIXES))})\b"
-_UP_TO_IMAGE = re.compile(rf'(?!# ).*?{_SUFFIX}"? *[\t;|,]?', re.IGNORECASE)
+_SUFFIX = rf"""({"|".join(map(re.escape, SUFFIXES))})(?=["\s;|,]|$)"""
+_UP_TO_IMAGE = re.compile(rf'(?!# ).*?{_SUFFIX}"?[ \xa0]*[\t;|,]?', re.IGNORECASE)
 _PADDING = " \t\r\n\xa0\u200b\ufeff\x1a"
 
 
@@ -40,7 +40,7 @@ class Listing:
 
 def image_lines(text: str) -> list[str]:
     """The first lines that name an image, each as far as the delimiter after that name."""
-    matches = (_UP_TO_IMAGE.match(line.strip()) for line in text[:HEAD_CHARACTERS].splitlines()[:HEAD_ROWS])
+    matches = (_UP_TO_IMAGE.match(line.strip(" ")) for line in text[:HEAD_CHARACTERS].splitlines()[:HEAD_ROWS])
     return [re.sub(" +", " ", match[0]) for match in matches if match]
 
 

@@ -90,6 +90,13 @@ def test_delimiters_inside_cells_and_rows_of_several_lengths(listed):
     assert labels_of(listed("img/a/0.png     7\nimg/b/0.png  1234\n").parts[0]) == [7, 1234]
 
 
+def test_a_suffix_inside_a_path_and_empty_cells_beside_tabs(listed, tmp_path):
+    save(tmp_path / "photo.jpg/0.png", PIXELS[0])
+    assert labels_of(listed("photo.jpg/0.png;7\n").parts[0]) == [7]
+    assert labels_of(listed("img/a/0.png\t7\nimg/b/0.png\t\n").parts[0]) == [7, None]
+    assert labels_of(listed("7\timg/a/0.png\n\timg/b/0.png\n").parts[0]) == [7, None]
+
+
 def test_a_foreign_path_that_fits_two_files_is_refused(listed, tmp_path):
     save(tmp_path / "0.png", PIXELS[0])
     with pytest.raises(PatchmillError, match=r"could be .*img/a/0.png or .*0.png"):
@@ -158,7 +165,7 @@ def test_missing_files_are_bad_rows(listed):
     ("text", "options", "message"),
     [
         ("path,label\n", {}, "lists no images"),
-        ("img/a/0.png:1\nimg/b/0.png:2\n", {}, "cannot be told from the other cells"),
+        ("img/a/0.png;1\nimg/b/0.png|2\n", {}, "cannot be told from the other cells"),
         ("path,label\ngone.png,1\n", {}, r"line 2 \(gone.png\): there is no file"),
         (table("label", "1", "a,b"), {}, "line 3: 3 cells where 2"),
         (table("label", "1", '"a', "2"), {}, "line 3: a quote"),
