@@ -37,7 +37,7 @@ def add_read_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--negative-labels",
         choices=NEGATIVE_LABELS,
-        help="what labels below -1 are (default: confusers in arrays, identities in tables)",
+        help="what labels below -1 are (no default: a source that has any is refused without it)",
     )
 
 

@@ -5,11 +5,12 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.errors import AmbiguousSourceError, PatchmillError
 from patchmill.ingest.base.labels import CONFUSER, Label, board_of, last_field, plain_label
 from patchmill.ingest.base.progress import Progress
 from patchmill.ingest.build.plan import SourceRows
@@ -226,19 +227,34 @@ def _reopen(corpus: Corpus, path: str | os.PathLike[str]) -> tuple[int, Source]:
     candidates: list[tuple[bool, bool, int, Source]] = []
     for options in {digest_of(entry.options): entry.options for entry in entries}.values():
         try:
-            source = open_source(path, replace(ReadOptions(**options), labels_key=tuple(options["labels_key"])))
+            sources = _opened(path, options)
         except PatchmillError as error:
             failure = error
             continue
-        signature, name = survey(source).signature, source.name_of(source.path)
-        candidates += [
-            (entry.signature == signature, entry.name == name, n, source)
-            for n, entry in enumerate(entries)
-            if entry.options == options and all(part.labels for part in source.parts)
-        ]
+        for source in sources:
+            signature, name = survey(source).signature, source.name_of(source.path)
+            candidates += [
+                (entry.signature == signature, entry.name == name, n, source)
+                for n, entry in enumerate(entries)
+                if entry.options == options and all(part.labels for part in source.parts)
+            ]
     if not candidates and failure is not None:
         raise failure
     best = max(candidates, key=lambda candidate: candidate[:2], default=None)
     if best is None or not (best[0] or best[1] or len(entries) == 1):
         raise PatchmillError(f"{path} is none of the corpus's sources: {', '.join(entry.name for entry in entries)}")
     return best[2:]
+
+
+def _opened(path: str | os.PathLike[str], stored: dict[str, Any]) -> list[Source]:
+    """Earlier releases chose for themselves what labels below -1 are. Of both readings, the signature tells which."""
+    options = replace(ReadOptions(**stored), labels_key=tuple(stored["labels_key"]))
+    try:
+        return [open_source(path, options)]
+    except AmbiguousSourceError:
+        if "negative_labels" in stored:
+            raise
+    return [
+        open_source(path, replace(options, negative_labels="confusers")),
+        open_source(path, replace(options, negative_labels="identities")),
+    ]

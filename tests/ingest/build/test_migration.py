@@ -6,7 +6,7 @@ from itertools import count
 from pathlib import Path
 
 import pytest
-from corpora import everything_in, files_of, flip_bit, floats, save_npz
+from corpora import assert_faithful, everything_in, files_of, flip_bit, floats, save_npz
 from interrupted_ingest import KILLED, killed_at, status_of
 from training import metrics, patchmill
 
@@ -75,3 +75,11 @@ def test_a_damaged_shard_is_not_indexed(stored, source):
     with pytest.raises(DamagedCorpusError, match=r"confusers-g000-00000\.tar fails its checksum"):
         append(source, stored / "corpus")
     assert version_of(stored / "corpus") == 1
+
+
+@pytest.mark.parametrize("reading", ["confusers", "identities"])
+def test_a_corpus_that_recorded_no_reading_of_negative_labels_is_compared_with_its_source(tmp_path, reading):
+    source = save_npz(tmp_path / "a.npz", floats(6, 8, 8), [0, 0, 1, 1, -2, -2])
+    corpus = ingest(source, tmp_path / "corpus", negative_labels=reading)
+    del corpus.manifest.sources[0].options["negative_labels"]
+    assert_faithful(corpus, source)
