@@ -25,15 +25,18 @@ GIB = 2**30
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
-    flags = vars(arguments)
-    device = device_of(flags)
+    device = device_of(vars(arguments))
+    flags = vars(arguments) | {"device": str(device)}
     if device.type == "cpu" and not arguments.preset:
-        flags = flags | {"preset": ["tiny", "small"]}
+        flags["preset"] = ["tiny", "small"]
     baselines = arguments.baselines
     if baselines is None:
         baselines = ["reference", "compiled"] if device.type == "cuda" else ["reference"]
     with scratch_folder() as scratch:
-        corpus = Corpus(arguments.corpus) if arguments.corpus else synthetic_corpus(scratch / "c", flags, 2, device)
+        if arguments.corpus:
+            corpus = Corpus(arguments.corpus)
+        else:
+            corpus = synthetic_corpus(scratch / "corpus", flags, 2, device)
         results: dict[str, Any] = {}
         for figures in compare_steps(corpus, flags, baselines, arguments.rounds):
             results |= figures
