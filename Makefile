@@ -34,7 +34,7 @@ test-lowest:
 	$(PYTHON) -m venv $(LOWEST)
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct --no-deps pyproject.toml \
-		$(addprefix --extra ,cuda13 export photos remote tiff) > $(LOWEST)/bounds.txt
+		$(addprefix --extra ,cuda13 export photos remote tensorboard tiff) > $(LOWEST)/bounds.txt
 	$(BIN)/uv pip install --quiet --python $(LOWEST) --constraint $(LOWEST)/bounds.txt --editable ".[cuda13,test]"
 	$(PYTEST) -m "$(TESTS)"
 

@@ -20,7 +20,7 @@ unset "${!SLURM_MEM_@}" "${!SLURM_CPU_BIND@}" SLURM_GPUS SLURM_GPUS_PER_NODE SLU
 # --gpu-bind          NCCL needs to see the node's other GPUs; each rank picks its own
 # --kill-on-bad-exit  the first rank to exit with 75 must not get the rest killed,
 # --wait              but nor may they wait long for one that failed to start
-# --device cuda       a card that torch cannot use must end the job, not leave it to the CPU; a later --device wins
+# --device cuda       a GPU that torch cannot use must end the job, not leave it to the CPU; a later --device wins
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --gpu-bind=none --kill-on-bad-exit=0 --wait=120 \
   patchmill train --device cuda "$@" &
 step=$!

@@ -3,35 +3,22 @@
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 
 
-@dataclass(frozen=True)
-class Clock:
-    device: torch.device
-    rounds: int
-    brief: bool = False
-    """One step a round, to try a benchmark rather than to measure with it."""
+def median_seconds(work: Callable[[], object], device: torch.device, rounds: int = 1, calls: int = 1) -> float:
+    """Of one call. It is the median over so many `rounds` of so many `calls`, after a round for warming up."""
 
-    @property
-    def round_steps(self) -> int:
-        return 1 if self.brief else 20 if self.device.type == "cuda" else 3
+    def now() -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter()
 
-    def round_ms(self, work: Callable[[], object], times: int | None = None) -> float:
-        times = times or self.round_steps
-        self._wait()
-        began = time.perf_counter()
-        for _ in range(times):
+    seconds = []
+    for _ in range(1 + rounds):
+        began = now()
+        for _ in range(calls):
             work()
-        self._wait()
-        return (time.perf_counter() - began) / times * 1e3
-
-    def median_ms(self, work: Callable[[], object], times: int | None = None) -> float:
-        """The median over the rounds, after one for warming up."""
-        return statistics.median([self.round_ms(work, times) for _ in range(self.rounds + 1)][1:])
-
-    def _wait(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+        seconds.append((now() - began) / calls)
+    return statistics.median(seconds[1:])

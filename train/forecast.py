@@ -10,7 +10,7 @@ import torch
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus
-from patchmill.train.clock import Clock
+from patchmill.train.clock import median_seconds
 from patchmill.train.plan import Plan
 from patchmill.train.settings import flags_for_a_cpu
 
@@ -39,12 +39,12 @@ def refuse_if_too_slow(plan: Plan, corpus: Corpus, out: Path) -> None:
 def step_seconds(plan: Plan) -> float:
     """From the network's forward and backward pass on a few patches."""
     net = copy.deepcopy(plan.engine.net).train()
-    engine, clock = replace(plan.engine, net=net), Clock(plan.engine.device, rounds=1)
+    engine = replace(plan.engine, net=net)
     rows, count = max(2, plan.settings.batch_size // plan.ranks.size), 2
 
     def one_pass() -> None:
         torch.autograd.backward(engine(torch.rand(count, net.channels, *net.size)).sum())
 
-    while (seconds := clock.median_ms(one_pass, 1) / 1e3) < TRIAL_SECONDS and count < rows:
+    while (seconds := median_seconds(one_pass, engine.device)) < TRIAL_SECONDS and count < rows:
         count = min(4 * count, rows)
     return seconds * rows / count

@@ -17,7 +17,7 @@ from patchmill.ingest.base.durable import write_atomically
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
 from patchmill.pipeline import Batch
-from patchmill.train.clock import Clock
+from patchmill.train.clock import median_seconds
 from patchmill.train.engine import COMPILING_SECONDS, WAYS, choose_precision, obstacle_to_fast_path
 from patchmill.train.job.ranks import ALONE, Ranks
 from patchmill.train.job.watchdog import phase, waiting_for
@@ -160,7 +160,7 @@ class Race:
             return None
         if wanted:
             _check(_loss_and_gradient(trainer, batch), wanted, TOLERANCES[self.precision])
-        return Clock(self.device, rounds=3).median_ms(lambda: trainer.step(batch), 3) / 1e3
+        return median_seconds(lambda: trainer.step(batch), self.device, rounds=3, calls=3)
 
     def _plan(self, way: str) -> Plan:
         return make_plan(copy.deepcopy(self.net), self.settings, _asking_for(way, self.placement), self.device)

@@ -214,10 +214,6 @@ def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def from_values(values: Mapping[str, Any]) -> tuple[Settings, Placement]:
-    return Settings.among(values), Placement.among(values)
-
-
 def seconds_in(time: str | None) -> float | None:
     if time is None:
         return None
