@@ -33,17 +33,16 @@ def holdings(counts: Report) -> str:
     )
 
 
+def origin(place: Report) -> str:
+    """Where in its source a patch came from."""
+    return ", ".join(filter(None, [place["file"], place["key"], f"row {place['row']}"]))
+
+
 def table(rows: Sequence[Sequence[str | int]]) -> list[str]:
     """Aligned lines. The first column goes to the left, and the others to the right."""
     cells = [[cell if isinstance(cell, str) else f"{cell:,}" for cell in row] for row in rows]
     first, *others = (max(map(len, column)) for column in zip(*cells, strict=True))
     return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in cells]
-
-
-def split_table(splits: dict[str, dict[str, int]]) -> list[str]:
-    columns = ("patches", "identities", "confusers")
-    rows: list[list[str | int]] = [[split, *(counts[c] for c in columns)] for split, counts in splits.items()]
-    return table([["split", *columns], *rows]) if rows else []
 
 
 def bounded(lines: Sequence[str], what: str) -> list[str]:

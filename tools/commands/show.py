@@ -1,9 +1,7 @@
 """Draw a labelled contact sheet of identities, of confusers, or of a training step's batch."""
 
 import argparse
-import math
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -12,22 +10,13 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.url import place_of
 from patchmill.ingest.base.wording import counted
 from patchmill.ingest.corpus.reading import Corpus
+from patchmill.tools.inspect import strips
 from patchmill.tools.inspect.contact_sheet import write_sheet
-from patchmill.tools.inspect.strips import (
-    Strip,
-    batch_strips,
-    confuser_strips,
-    identity_strip,
-    named_identities,
-    random_identities,
-)
-from patchmill.tools.inspect.unwarp import OCTAVES, octaves_between
+from patchmill.tools.inspect.unwarp import add_octaves_argument, octaves_between
 
 IDENTITIES, VIEWS, CONFUSERS = 24, 10, 128
 NAMED_VIEWS = 256
 """Whoever names an identity wants to see all of it, within reason."""
-
-SAMPLER_FLAGS = ("identities", "views", "confusers", "seed")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,6 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--confusers", type=at_least(0), nargs="?", const=CONFUSERS, metavar="N", help=about)
     add("--split", metavar="NAME", help="draw from this split alone (default: from all)")
     add("--seed", type=at_least(0), metavar="N", help="another seed draws other patches (default: 0)")
+    add("--unwarp", action="store_true", help="draw each log-polar patch as the disc of the image that it was cut from")
+    add_octaves_argument(parser)
 
     about = "With --step, the flags --identities, --views, --confusers and --seed are `train`'s, and have its defaults."
     add = parser.add_argument_group("a training batch", about).add_argument
@@ -50,75 +41,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--step", type=at_least(1), metavar="N", help=about)
     add("--run", type=Path, metavar="RUN", help="take the batch's settings from this run")
 
-    add = parser.add_argument_group("log-polar patches").add_argument
-    add("--unwarp", action="store_true", help="draw each patch as the disc of the image that it was cut from")
-    about = f"log2 of the outer radius over the inner one (default: as the corpus records, or else {OCTAVES:g})"
-    add("--octaves", type=float, metavar="X", help=about)
     parser.set_defaults(command=command)
 
 
 def command(arguments: argparse.Namespace) -> None:
-    _check(arguments)
-    corpus = Corpus(arguments.corpus)
-    octaves = _octaves(corpus, arguments)
-    if arguments.step is None:
-        strips = _chosen(corpus, arguments)
-    else:
-        corpus, strips = _batch(corpus, arguments)
-    contents = _contents(corpus, strips, arguments)
-    corpus = corpus.excerpt(np.concatenate([strip.samples for strip in strips]))
-    write_sheet(arguments.out, corpus, strips, f"{corpus.path.absolute().name}: {contents}", octaves)
-    print(f"{arguments.out}: {contents}")
-
-
-def _check(arguments: argparse.Namespace) -> None:
+    given = {name: getattr(arguments, name) for name in ("identities", "views", "confusers", "seed")}
+    given = {name: value for name, value in given.items() if value is not None}
     if arguments.out.suffix.lower() != ".png":
         raise PatchmillError(f"the sheet is a PNG, so --out must end in .png, unlike {arguments.out}")
     if arguments.identity and arguments.identities:
         raise PatchmillError("--identity names identities and --identities draws random ones; give one of the two")
     if arguments.step and (arguments.identity or arguments.split):
         raise PatchmillError("--step shows a whole training batch; leave --identity and --split out")
-    if arguments.run and not arguments.step:
-        raise PatchmillError("--run shows one of that run's batches; say which with --step N")
-    given = _sampler_choices(arguments)
-    if arguments.run and given:
-        raise PatchmillError(f"--run takes the batch's settings from the run; leave --{', --'.join(given)} out")
+    if arguments.run and (given or not arguments.step):
+        raise PatchmillError("--run needs --step N, and sets --identities, --views, --confusers and --seed itself")
+    if arguments.octaves and not arguments.unwarp:
+        raise PatchmillError("--octaves says how to unwarp; add --unwarp")
+    corpus = Corpus(arguments.corpus)
+    if arguments.unwarp and not corpus.log_polar:
+        raise PatchmillError(f"{corpus.path} holds Cartesian patches by its --geometry; leave --unwarp out")
+
+    corpus, shown = _batch(corpus, arguments, given) if arguments.step else (corpus, _chosen(corpus, arguments))
+    samples = np.concatenate([strip.samples for strip in shown])
+    octaves = arguments.octaves or octaves_between(corpus.radii)
+    write_sheet(arguments.out, corpus.excerpt(samples), shown, octaves if arguments.unwarp else None)
+    print(f"{arguments.out}: {counted(len(samples), 'patch', 'patches')}")
 
 
-def _sampler_choices(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name, value in vars(arguments).items() if name in SAMPLER_FLAGS and value is not None}
-
-
-def _octaves(corpus: Corpus, arguments: argparse.Namespace) -> float | None:
-    if not arguments.unwarp:
-        if arguments.octaves is not None:
-            raise PatchmillError("--octaves says how to unwarp; add --unwarp")
-        return None
-    if not corpus.log_polar:
-        raise PatchmillError(
-            f"{corpus.path} holds Cartesian patches, which need no unwarping; leave --unwarp out, "
-            "or ingest with --geometry log-polar if that is what they are"
-        )
-    octaves: float = octaves_between(corpus.radii) if arguments.octaves is None else arguments.octaves
-    if not 0 < octaves < math.inf:
-        raise PatchmillError("--octaves must be a number above 0")
-    return octaves
-
-
-def _chosen(corpus: Corpus, arguments: argparse.Namespace) -> list[Strip]:
-    rng, split = np.random.default_rng(arguments.seed or 0), arguments.split
-    identities, views = [], arguments.views or VIEWS
+def _chosen(corpus: Corpus, arguments: argparse.Namespace) -> list[strips.Strip]:
+    rng, split, identities = np.random.default_rng(arguments.seed or 0), arguments.split, []
     if arguments.identity:
-        identities, views = named_identities(corpus, split, arguments.identity), arguments.views or NAMED_VIEWS
+        identities = strips.named_identities(corpus, split, arguments.identity)
     elif arguments.identities or not arguments.confusers:
-        identities = random_identities(corpus, split, arguments.identities or IDENTITIES, rng)
-    strips = [identity_strip(corpus, sample, views, rng) for sample in identities]
+        identities = sorted(rng.permutation(corpus.identities(split))[: arguments.identities or IDENTITIES])
+        if not identities:
+            raise PatchmillError("there are only confusers to show; add --confusers")
+    views = arguments.views or (NAMED_VIEWS if arguments.identity else VIEWS)
+    shown = [strips.of_identity(corpus, int(sample), views, rng) for sample in identities]
     if arguments.confusers:
-        strips += confuser_strips(corpus, split, arguments.confusers, rng)
-    return strips
+        shown.append(strips.of_confusers(corpus, split, arguments.confusers, rng))
+    return shown
 
 
-def _batch(corpus: Corpus, arguments: argparse.Namespace) -> tuple[Corpus, list[Strip]]:
+def _batch(corpus: Corpus, arguments: argparse.Namespace, given: dict[str, int]) -> tuple[Corpus, list[strips.Strip]]:
     """The step's batch, and the corpus as the run knew it, which is as it was before any later append."""
     from patchmill.train.evaluate.holdout import training_sampler
     from patchmill.train.run.folder import RunFolder
@@ -133,26 +98,6 @@ def _batch(corpus: Corpus, arguments: argparse.Namespace) -> tuple[Corpus, list[
         if settings.steps is not None and arguments.step > settings.steps:
             raise PatchmillError(f"{run.path} has only {settings.steps:,} steps; give one of those with --step")
     else:
-        settings = Settings(**_sampler_choices(arguments))
+        settings = Settings.among(given)
     batch = training_sampler(corpus, settings).with_window(settings.window).draw(arguments.step - 1)
-    return corpus, batch_strips(corpus, batch.samples, batch.views, batch.labels)
-
-
-def _contents(corpus: Corpus, strips: list[Strip], arguments: argparse.Namespace) -> str:
-    identities = [strip for strip in strips if corpus.label(strip.samples[0]) is not None]
-    views = sum(map(len, identities))
-    confusers = sum(map(len, strips)) - views
-    phrases = []
-    if arguments.step:
-        phrases.append(f"step {arguments.step}")
-    if views:
-        phrases.append(f"{counted(views, 'view')} of {counted(len(identities), 'identity', 'identities')}")
-    if confusers:
-        phrases.append(counted(confusers, "confuser"))
-    if corpus.radii:
-        phrases.append("radii of {:g} to {:g} sigmas".format(*corpus.radii))
-    if arguments.unwarp:
-        phrases.append("unwarped")
-    if corpus.channels == 2:
-        phrases.append("invalid pixels in red")
-    return ", ".join(phrases)
+    return corpus, strips.of_batch(corpus, batch.samples, batch.views, batch.labels)

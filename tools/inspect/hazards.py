@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.labels import CONFUSER
@@ -20,8 +21,10 @@ PROBED_VIEWS = 4
 
 def find_hazards(corpus: Corpus) -> dict[str, Report]:
     """For every kind of hazard, its `count` and some `examples`. An example is one patch, or the patches that clash."""
-    labels, splits = _label_codes(corpus), _codes(corpus.index["split"])
-    flat = corpus.patch_index["flat"].to_numpy()
+    # A number for each sample that is equal for equal label and scope, whatever the split.
+    labels = _codes(corpus.index["scope"]) * len(corpus) + _codes(corpus.index["label"])
+    labels[corpus.confuser_blocks()] = CONFUSER
+    splits, flat = _codes(corpus.index["split"]), corpus.patch_index["flat"].to_numpy()
     single_views = (corpus.views == 1) & (labels != CONFUSER) & (corpus.reference_view < 0)
     transposed = _transposed_sources(corpus, splits) if corpus.log_polar else []
     return {
@@ -49,13 +52,6 @@ def _codes(column: pa.ChunkedArray) -> Indices:
     return codes
 
 
-def _label_codes(corpus: Corpus) -> Indices:
-    """A number for each sample that is equal for equal label and scope, whatever the split."""
-    labels = _codes(corpus.index["scope"]) * len(corpus) + _codes(corpus.index["label"])
-    labels[corpus.confuser_blocks()] = CONFUSER
-    return labels
-
-
 def _leaks(corpus: Corpus, labels: Indices) -> Report:
     identities = corpus.identities()
     trained = corpus.identities("train") if "train" in corpus.splits else identities[:0]
@@ -66,8 +62,10 @@ def _leaks(corpus: Corpus, labels: Indices) -> Report:
 
 def _copies(corpus: Corpus, labels: Indices, splits: Indices, flat: NDArray[np.bool_]) -> dict[str, Report]:
     digests = corpus.patch_index["digest"].to_numpy()
-    patches = _duplicate_candidates(digests)
-    patches = patches[~flat[patches]]
+    ordered = np.sort(digests)  # several times faster than an `argsort` of them all
+    recurs = pc.is_in(digests, pa.array(ordered[1:][ordered[1:] == ordered[:-1]]))
+    patches = np.flatnonzero(np.asarray(recurs) & ~flat)
+    patches = patches[np.argsort(digests[patches], kind="stable")]
     digests = digests[patches]
     samples = np.repeat(np.arange(len(corpus), dtype=np.int32), corpus.views)[patches]
     confuser = labels[samples] == CONFUSER
@@ -76,7 +74,11 @@ def _copies(corpus: Corpus, labels: Indices, splits: Indices, flat: NDArray[np.b
     has_twin = (np.r_[twins, False] | np.r_[False, twins])[: len(patches)]
 
     def clashes(owners: NDArray[Any], among: NDArray[np.bool_] | slice = slice(None)) -> Report:
-        return _hazard(corpus, _clashes(patches[among], digests[among], owners[among]))
+        """For each digest that has several owners, a pair of patches that shows it."""
+        some, keys, owners = patches[among], digests[among], owners[among]
+        boundaries = np.flatnonzero((keys[1:] == keys[:-1]) & (owners[1:] != owners[:-1]))
+        firsts = boundaries[np.unique(keys[boundaries], return_index=True)[1]]
+        return _hazard(corpus, np.column_stack([some[firsts], some[firsts + 1]]))
 
     return {
         "copies_under_different_identities": clashes(labels[samples], among=~confuser),
@@ -87,25 +89,6 @@ def _copies(corpus: Corpus, labels: Indices, splits: Indices, flat: NDArray[np.b
     }
 
 
-def _duplicate_candidates(digests: NDArray[np.uint64]) -> Indices:
-    """The patches whose digest may recur, in the order of their digests.
-
-    Sorting values is several times faster than `argsort`, so each patch's number rides in its digest's low bits.
-    """
-    low = np.uint64(2 ** len(digests).bit_length() - 1)
-    packed = np.sort(digests & ~low | np.arange(len(digests), dtype=np.uint64))
-    alike = (packed[1:] ^ packed[:-1]) <= low
-    patches: Indices = (packed[np.r_[alike, False] | np.r_[False, alike]] & low).astype(np.int64)
-    return patches[np.argsort(digests[patches], kind="stable")]
-
-
-def _clashes(patches: Indices, digests: NDArray[np.uint64], owners: NDArray[Any]) -> Indices:
-    """For each of the sorted digests that has several owners, a pair of patches that shows it."""
-    boundaries = np.flatnonzero((digests[1:] == digests[:-1]) & (owners[1:] != owners[:-1]))
-    _, first = np.unique(digests[boundaries], return_index=True)
-    return np.column_stack([patches[boundaries[first]], patches[boundaries[first] + 1]])
-
-
 def _transposed_sources(corpus: Corpus, splits: Indices) -> list[Indices]:
     """A patch of each. A source's splits are judged apart, since its `val` file may have been saved another way."""
     sources = corpus.patch_index["source"].to_numpy()
@@ -114,14 +97,9 @@ def _transposed_sources(corpus: Corpus, splits: Indices) -> list[Indices]:
     runs = int(np.clip(1024 // kinds, 8, 32))
     found: dict[int, Indices] = {}
     for _, patches in groups(keys.astype(np.min_scalar_type(kinds))):  # NumPy sorts short integers by radix
-        if _look_transposed(corpus, patches, runs):
+        starts = np.arange(runs) * len(patches) // runs
+        samples, views = corpus.locate(patches[np.unique((starts[:, None] + np.arange(PROBED_VIEWS)) % len(patches))])
+        rows = corpus.excerpt(samples).gather(samples, views)
+        if look_of(dequantise(rows.pixels, rows.range)) == "transposed":
             found.setdefault(int(sources[patches[0]]), patches[:1])
     return list(found.values())
-
-
-def _look_transposed(corpus: Corpus, patches: Indices, runs: int) -> bool:
-    starts = np.arange(runs) * len(patches) // runs
-    probed = np.unique((starts[:, None] + np.arange(PROBED_VIEWS)) % len(patches))
-    samples, views = corpus.locate(patches[probed])
-    rows = corpus.excerpt(samples).gather(samples, views)
-    return look_of(dequantise(rows.pixels, rows.range)) == "transposed"

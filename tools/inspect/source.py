@@ -1,7 +1,6 @@
 """What `inspect` says of a source: what is in it, what ingest would take, and how to change that."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,14 +10,14 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import AmbiguousSourceError, DamagedSourceError, PatchmillError
 from patchmill.ingest.base.labels import CONFUSER, plain_label
-from patchmill.ingest.base.wording import Report, bounded, counted, first_few, holdings, section, split_table, written
+from patchmill.ingest.base.wording import Report, bounded, counted, first_few, holdings, section, written
 from patchmill.ingest.build.boards import boards_in
 from patchmill.ingest.build.plan import SourceRows
 from patchmill.ingest.sources import open_source, outline
 from patchmill.ingest.sources.source import Labels, Part, ReadOptions, Source
 from patchmill.ingest.sources.splits import checked_split, split_of_part
 from patchmill.ingest.sources.survey import survey
-from patchmill.tools.inspect.annotations import angle_bands, angle_lines
+from patchmill.tools.inspect.tables import angle_bands, angle_table, split_table
 
 ADVICE = (
     "To read it another way, add --patches-key, --labels-key, --confusers-key or --axes, which --help explains. "
@@ -51,14 +50,9 @@ def source_report(path: Path, options: ReadOptions) -> Report:
     try:
         return report | _intake(open_source(path, options)) | {"refusal": None, "ok": True}
     except PatchmillError as refusal:
-        return report | {"refusal": str(refusal), "ok": _is_a_question(refusal, options)}
-
-
-def _is_a_question(refusal: PatchmillError, options: ReadOptions) -> bool:
-    """Whether the reader only needs a flag, and has met neither damage nor a wrong flag."""
-    if isinstance(refusal, AmbiguousSourceError):
-        return True
-    return not isinstance(refusal, DamagedSourceError) and options == ReadOptions()
+        # All is well if the reader only needs a flag, and has met neither damage nor a wrong flag.
+        wrong = isinstance(refusal, DamagedSourceError) or options != ReadOptions()
+        return report | {"refusal": str(refusal), "ok": isinstance(refusal, AmbiguousSourceError) or not wrong}
 
 
 def _intake(source: Source) -> Report:
@@ -67,7 +61,7 @@ def _intake(source: Source) -> Report:
     parts, warnings = [], found.warnings()
     for part in source.parts:
         try:
-            splits: dict[str | None, Any] = dict(_splits_of(source, part))
+            splits = _rows_by_split(source, part)
         except PatchmillError as doubt:
             splits = {None: slice(None)}
             warnings.append(str(doubt))
@@ -78,13 +72,15 @@ def _intake(source: Source) -> Report:
                 tallies[split].add(part.labels, rows)
         parts.append({"file": str(part.file), "key": part.key, "rows": part.rows, "splits": list(filter(None, splits))})
 
+    counts = {split: tally.counts() for split, tally in tallies.items()}
+    trained = tallies.get("train", _Tally()).labels
+    for split, tally in tallies.items():
+        if split not in (None, "train") and (shared := sorted(map(written, tally.labels & trained))):
+            warnings.append(f"identities in both train and {split}: {first_few(shared[:5], len(shared))}")
     rows_of_source = SourceRows([source], 0)
-    totals = Counter(_Tally().counts())
-    for tally in tallies.values():
-        totals.update(tally.counts())
     return {
-        **totals,
-        "splits": {split: tally.counts() for split, tally in tallies.items() if split is not None},
+        **{name: sum(some[name] for some in counts.values()) for name in ("patches", "identities", "confusers")},
+        "splits": {split: some for split, some in counts.items() if split is not None},
         "unlabelled": found.unlabelled + sum(part.rows for part in source.parts if part.labels is None),
         "boards": sorted(filter(None, set().union(*map(boards_in, source.parts)))),
         "references": int(np.count_nonzero(rows_of_source.is_reference)),
@@ -94,26 +90,18 @@ def _intake(source: Source) -> Report:
         "format": source.format,
         "reading": [line.strip() for line in found.report()[1:]],
         "parts": parts,
-        "warnings": [*dict.fromkeys(warnings), *_leaks(tallies)],
+        "warnings": list(dict.fromkeys(warnings)),
         "bad_files": [{"file": str(file), "reason": reason} for file, reason in source.bad_files],
     }
 
 
-def _splits_of(source: Source, part: Part) -> Iterator[tuple[str, NDArray[np.bool_] | slice]]:
+def _rows_by_split(source: Source, part: Part) -> dict[str | None, NDArray[np.bool_] | slice]:
     declared = split_of_part(source.path, part, None)
     if isinstance(declared, str):
-        yield checked_split(declared), slice(None)
-    else:
-        split_of = {name: checked_split(name) for name in dict.fromkeys(declared)}
-        splits = np.array([split_of[name] for name in declared])
-        yield from ((split, splits == split) for split in dict.fromkeys(split_of.values()))
-
-
-def _leaks(tallies: dict[str | None, _Tally]) -> Iterator[str]:
-    trained = tallies["train"].labels if "train" in tallies else set()
-    for split, tally in tallies.items():
-        if split not in (None, "train") and (shared := sorted(map(written, tally.labels & trained))):
-            yield f"identities in both train and {split}: {first_few(shared[:5], len(shared))}"
+        return {checked_split(declared): slice(None)}
+    split_of = {name: checked_split(name) for name in dict.fromkeys(declared)}
+    splits = np.array([split_of[name] for name in declared])
+    return {split: splits == split for split in split_of.values()}
 
 
 def source_lines(report: Report) -> list[str]:
@@ -121,19 +109,15 @@ def source_lines(report: Report) -> list[str]:
     if report["refusal"]:
         reason = section("Ingest cannot take it as it is", [report["refusal"]]) if report["ok"] else []
         return [report["path"], *tree, *reason, "", ADVICE]
-    unlabelled = f"; {counted(report['unlabelled'], 'patch', 'patches')} with no label" if report["unlabelled"] else ""
-    references = f"; {counted(report['references'], 'reference')} among the patches" if report["references"] else ""
-    bad_files = [
-        bad["reason"] if bad["file"] in bad["reason"] else f"{bad['file']}: {bad['reason']}"
-        for bad in report["bad_files"]
-    ]
+    extras = [f"{report[name]:,} {name}" for name in ("references", "unlabelled") if report[name]]
+    bad_files = [f"{bad['file']}: {bad['reason']}" for bad in report["bad_files"]]
     return [
-        f"{report['path']}: {report['format']}, {holdings(report)}{references}{unlabelled}",
+        "; ".join([f"{report['path']}: {report['format']}, {holdings(report)}", *extras]),
         *tree,
         *section("How ingest would read it", report["reading"]),
         *section("Where each part would go", bounded([_part_line(part) for part in report["parts"]], "parts")),
         *section("Splits", split_table(report["splits"])),
-        *section("Viewing angles", angle_lines(report)),
+        *section("Viewing angles", angle_table(report)),
         *section("Warnings", bounded(report["warnings"], "warnings")),
         *section("Bad files, which stop an ingest unless --skip-bad is given", bounded(bad_files, "files")),
         "",

@@ -4,6 +4,7 @@ Row 0 points along +x, and rows advance towards +y (down). Column 0 is innermost
 rim, `octaves` doublings of the radius further out.
 """
 
+import argparse
 import math
 
 import numpy as np
@@ -11,6 +12,16 @@ from numpy.typing import NDArray
 
 OCTAVES = 5.0
 """Where the radii are unknown."""
+
+
+def add_octaves_argument(parser: argparse.ArgumentParser) -> None:
+    def positive_number(text: str) -> float:
+        if not 0 < float(text) < math.inf:
+            raise argparse.ArgumentTypeError("must be a number above 0")
+        return float(text)
+
+    about = f"log2 of a log-polar patch's outer over its inner radius (default: as recorded, or else {OCTAVES:g})"
+    parser.add_argument("--octaves", type=positive_number, metavar="X", help=about)
 
 
 def octaves_between(radii: tuple[float, float] | None) -> float:

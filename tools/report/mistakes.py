@@ -4,21 +4,16 @@ import base64
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
-from markupsafe import Markup
 
-from patchmill.ingest.base.wording import written
-from patchmill.ingest.corpus.reading import Corpus, Rows
+from patchmill.ingest.base.wording import Report, origin, written
+from patchmill.ingest.corpus.reading import Corpus
 from patchmill.pipeline.sampling.sampler import Draw
 from patchmill.tools.inspect.contact_sheet import tiles_of
-from patchmill.tools.report.templates import render
 from patchmill.train.evaluate.gallery import NO_PAIR, ONE, Gallery
 from patchmill.train.evaluate.tally import Tally
-
-UNWARPED_SIZE = 104, 104
 
 
 @dataclass(frozen=True)
@@ -30,16 +25,16 @@ class Mistakes:
     threshold: float
     octaves: float
 
-    def false_matches(self) -> Iterator[Markup]:
+    def false_matches(self) -> Iterator[list[Report]]:
         """Wrong pairs that reach the threshold, the most similar first. An identity is looked up only once."""
         nearest, labels, seen = self.tally.nearest_wrong[: self.gallery.labelled], self.gallery.labels, set()
         for patch in np.argsort(-nearest, kind="stable")[: np.count_nonzero(nearest / ONE >= self.threshold)]:
             if labels[patch] not in seen:
                 _, wrong = self._neighbours(patch)
                 seen |= {labels[patch], labels[wrong]}
-                yield _card(self._pictured(patch, "this patch"), self._pictured(wrong, "matches", nearest[patch]))
+                yield [self._pictured(patch, "this patch"), self._pictured(wrong, f"match: {nearest[patch] / ONE:.3f}")]
 
-    def misses(self) -> Iterator[Markup]:
+    def misses(self) -> Iterator[list[Report]]:
         """Patches that reach none of their other views or prefer a wrong patch, the least like their own first."""
         right, labels, seen = self.tally.nearest_right, self.gallery.labels, set()
         wrong = self.tally.nearest_wrong[: len(right)]
@@ -48,11 +43,11 @@ class Mistakes:
             if labels[patch] not in seen:
                 seen.add(labels[patch])
                 own, other = self._neighbours(patch)
-                yield _card(
+                yield [
                     self._pictured(patch, "this patch"),
-                    self._pictured(own, "its nearest view", right[patch]),
-                    self._pictured(other, "nearest other", wrong[patch]),
-                )
+                    self._pictured(own, f"own view: {right[patch] / ONE:.3f}"),
+                    self._pictured(other, f"other: {wrong[patch] / ONE:.3f}"),
+                ]
 
     def _neighbours(self, patch: int) -> tuple[int, int]:
         """The nearest other view of its identity, and the nearest wrong patch."""
@@ -61,27 +56,14 @@ class Mistakes:
         row[patch], same = NO_PAIR, gallery.labels == gallery.labels[patch]
         return int(np.where(same, row, NO_PAIR).argmax()), int(np.where(same, NO_PAIR, row).argmax())
 
-    def _pictured(self, patch: int, role: str, similarity: int | None = None) -> dict[str, Any]:
+    def _pictured(self, patch: int, role: str) -> Report:
         corpus, samples, views = self.corpus, self.draw.samples[[patch]], self.draw.views[[patch]]
-        label, rows, (height, width) = corpus.label(samples[0]), corpus.gather(samples, views), corpus.shape
-        (origin,) = corpus.patch_index.slice(int(corpus.first_patch[samples[0]] + views[0]), 1).to_pylist()
-        shrink = max(1, max(height, width) // 128)
-        return {
-            **origin,
-            "role": role,
-            "similarity": None if similarity is None else similarity / ONE,
-            "name": "confuser" if label is None else written(label),
-            "is_confuser": label is None,
-            "png": _base64_png(rows, (-(-width // shrink), -(-height // shrink)), None),
-            "unwarped_png": _base64_png(rows, UNWARPED_SIZE, self.octaves) if corpus.log_polar else None,
-        }
-
-
-def _base64_png(rows: Rows, size: tuple[int, int], octaves: float | None) -> str:
-    (tile,), png = tiles_of(rows, size, octaves), io.BytesIO()
-    (tile.convert("L") if rows.mask is None else tile).save(png, "PNG")
-    return base64.b64encode(png.getvalue()).decode()
-
-
-def _card(*patches: dict[str, Any]) -> Markup:
-    return render("mistake.html", patches=patches)
+        label, rows, pngs = corpus.label(samples[0]), corpus.gather(samples, views), []
+        for octaves in (None, self.octaves) if corpus.log_polar else (None,):
+            (tile,), png = tiles_of(rows, octaves), io.BytesIO()
+            tile.thumbnail((128, 128))
+            (tile.convert("L") if rows.mask is None else tile).save(png, "PNG")
+            pngs.append(base64.b64encode(png.getvalue()).decode())
+        (place,) = corpus.patch_index.slice(int(corpus.first_patch[samples[0]] + views[0]), 1).to_pylist()
+        name = "a confuser" if label is None else written(label)
+        return {"role": role, "pngs": pngs, "name": name, "origin": origin(place)}

@@ -1,12 +1,13 @@
 """Each model, tried on a sample of a corpus."""
 
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from itertools import count, islice
+from itertools import islice
+from typing import Any
 
 import numpy as np
-from markupsafe import Markup
+import torch
 from numpy.typing import NDArray
 
 from patchmill.features.opening import open_model
@@ -19,13 +20,13 @@ from patchmill.tools.report.entries import Entry
 from patchmill.tools.report.mistakes import Mistakes
 from patchmill.train.engine import start_device
 from patchmill.train.evaluate.assessment import Assessment
-from patchmill.train.evaluate.describing import Describe, Scored, check_corpus, describers, open_scored
+from patchmill.train.evaluate.describing import Scored, check_corpus, describers, open_scored
 from patchmill.train.evaluate.evaluation import draw_of, eval_set_for, size_of
-from patchmill.train.evaluate.gallery import ONE
-from patchmill.train.evaluate.holdout import EvalSet, leak
+from patchmill.train.evaluate.gallery import ONE, Gallery
+from patchmill.train.evaluate.holdout import leak
 from patchmill.train.evaluate.tally import tally
 from patchmill.train.inference import network_among
-from patchmill.train.run.checkpoint import BEST, LAST, PREVIOUS, choose
+from patchmill.train.run.checkpoint import choose
 from patchmill.train.run.folder import RunFolder
 from patchmill.train.settings import Placement
 
@@ -40,27 +41,10 @@ class FlagError(PatchmillError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    """How every model of a report is tried."""
-
-    corpus: str | None
-    split: str | None
-    checkpoint: str
-    patches: int
-    mistakes: int
-    octaves: float | None
-    threshold: float | None
-    networks: list[str]
-    placement: Placement
-
-
-@dataclass(frozen=True, kw_only=True)
 class Results:
     name: str
-    colour: int
+    style: str
     step: int | None
-    masks: bool | None = None
-    """Whether it got the corpus's masks, if it has learnt to use them."""
     sample: str
     sample_key: tuple[str, str, bool]
     """Equal for models that were scored on the very same patches."""
@@ -69,66 +53,36 @@ class Results:
     """The share of each kind of pair in each bin."""
     false_rates: NDArray[np.float64]
     recalls: NDArray[np.float64]
-    false_matches: list[Markup]
-    misses: list[Markup]
+    false_matches: list[list[Report]]
+    misses: list[list[Report]]
 
     @property
     def scores(self) -> Report:
         return self.assessment.scores
 
 
-def results_of(entries: Sequence[Entry], options: Options) -> list[Results]:
-    """A model that uses masks has two. A run that cannot be tried has none, and the reason among its notes."""
-    first_run = next((entry.history.run for entry in entries if entry.history), None)
-    device = start_device(options.placement)
-    options = replace(options, placement=replace(options.placement, device=str(device)))
-    opened = []
+def results_of(entries: Sequence[Entry], arguments: Namespace) -> Iterator[Results]:
+    """A run that cannot be scored still has its curves to show, so its failure is only a note."""
+    first_run = next((entry.run for entry in entries if entry.run), None)
+    placement = Placement.among(vars(arguments))
+    device = start_device(placement)
+    flags = asdict(replace(placement, device=str(device))) | {"network": arguments.network}
     for entry in entries:
-        with _noting_failure(entry):
-            model = _open(entry, options)
-            corpus = _corpus(entry.history.run if entry.history else first_run, options)
-            check_corpus(model, corpus)
-            eval_set = eval_set_for(model.checkpoint, corpus, options.split or "val")
-            if model.checkpoint and (warning := leak(corpus, eval_set)):
-                entry.notes.append(f"It is scored on {eval_set.description}: {warning}.")
-            step = model.checkpoint.step if model.checkpoint else None
-            opened.append((entry, step, corpus, eval_set, describers(model, corpus, eval_set.split, device)))
-
-    results, spare_colours = [], count(len(entries))
-    for entry, step, corpus, eval_set, (describe, without_masks) in opened:
-        with _noting_failure(entry):
-            found = _results(entry, step, describe, corpus, eval_set, options)
-            if without_masks is None:
-                results.append(found)
-                continue
-            twin = replace(entry, name=f"{entry.name} without masks", colour=next(spare_colours))
-            exported = _results(twin, step, without_masks, corpus, eval_set, replace(options, mistakes=0))
-            results += [replace(found, masks=True), replace(exported, masks=False)]
-    return results
+        try:
+            model = _open(entry, arguments.checkpoint, flags)
+            yield from _results(entry, model, _corpus(entry.run or first_run, arguments), device, arguments)
+        except (PatchmillError, OSError) as error:
+            if entry.run is None or isinstance(error, FlagError):
+                raise PatchmillError(f"{entry.name} cannot be scored: {error}") from error
+            entry.notes.append(f"It has no scores or pictures: {error}.")
+            log.warning(f"{entry.name} has no scores or pictures: {error}")
 
 
-@contextmanager
-def _noting_failure(entry: Entry) -> Iterator[None]:
-    """A run still has its curves to show, so only its failure is a note."""
-    try:
-        yield
-    except FlagError:
-        raise
-    except (PatchmillError, OSError) as error:
-        if entry.history is None:
-            raise PatchmillError(f"{entry.name} cannot be scored: {error}") from error
-        entry.notes.append(f"It has no scores or pictures: {error}.")
-        log.warning(f"{entry.name} has no scores or pictures: {error}")
-
-
-def _open(entry: Entry, options: Options) -> Scored:
-    flags = {"network": options.networks, **asdict(options.placement)}
-    if entry.history is None:
+def _open(entry: Entry, which: str, flags: dict[str, Any]) -> Scored:
+    if entry.run is None:
         return open_scored(entry.path, **flags)
-    if not any((entry.path / name).exists() for name in (BEST, LAST, PREVIOUS)):
-        raise PatchmillError("it has written no checkpoint yet")
-    checkpoint = choose(entry.path, options.checkpoint)
-    if checkpoint.settings.network and not network_among(options.networks, checkpoint):
+    checkpoint = choose(entry.path, which)
+    if checkpoint.settings.network and not network_among(flags["network"], checkpoint):
         checkpoint.network()  # which refuses, and says what to give
     try:
         return replace(open_model(checkpoint, **flags), name=entry.name)
@@ -136,47 +90,54 @@ def _open(entry: Entry, options: Options) -> Scored:
         raise FlagError(str(error)) from error
 
 
-def _corpus(run: RunFolder | None, options: Options) -> Corpus:
-    if (location := options.corpus or (run.corpus_location() if run else None)) is None:
+def _corpus(run: RunFolder | None, arguments: Namespace) -> Corpus:
+    if (location := arguments.corpus or (run.corpus_location() if run else None)) is None:
         raise PatchmillError("no run's folder says which corpus to score it on; give --corpus")
     try:
-        corpus = Corpus(location)
+        corpus, split = Corpus(location), arguments.split or "val"
     except (PatchmillError, OSError) as error:
         raise PatchmillError(f"the corpus cannot be opened ({error}); if that has moved, give --corpus") from error
-    if options.split not in (None, "val", *corpus.splits):
-        raise FlagError(
-            f"{corpus.path} has no split {options.split!r}; choose with --split from {', '.join(corpus.splits)}"
-        )
+    if split not in ("val", *corpus.splits):
+        raise FlagError(f"{corpus.path} has no split {split!r}; choose with --split from {', '.join(corpus.splits)}")
     # Held-out identities are those of the corpus as the run knew it.
-    return corpus if run is None or (options.split or "val") in corpus.splits else run.open_corpus(location)
+    return corpus if run is None or split in corpus.splits else run.open_corpus(location)
 
 
 def _results(
-    entry: Entry, step: int | None, describe: Describe, corpus: Corpus, eval_set: EvalSet, options: Options
-) -> Results:
-    draw = draw_of(corpus, eval_set, options.patches)
-    gallery = describe(draw)
-    assessment = Assessment.of(corpus, draw, gallery, options.threshold)
-
+    entry: Entry, model: Scored, corpus: Corpus, device: torch.device, arguments: Namespace
+) -> Iterator[Results]:
+    """A model that uses masks is also scored without them."""
+    check_corpus(model, corpus)
+    eval_set = eval_set_for(model.checkpoint, corpus, arguments.split or "val")
+    if model.checkpoint and (warning := leak(corpus, eval_set)):
+        entry.notes.append(f"It is scored on {eval_set.description}: {warning}.")
+    draw, octaves = draw_of(corpus, eval_set, arguments.patches), arguments.octaves or octaves_between(corpus.radii)
+    extent = "a sample" if len(draw.labels) < size_of(corpus, eval_set) else "all"
     inner_edges = np.ceil(EDGES[1:-1] * ONE).astype(np.int64)
-    with Progress("drawing curves", gallery.labelled * len(gallery), "pairs") as progress:
-        counts = tally(gallery, np.r_[inner_edges, gallery.thresholds(RECALLS)], progress)
-    kinds = {"matching": counts.matching, "non-matching": counts.non_matching, "with a confuser": counts.confusing}
-    reaching = {kind: pools.sum(0) / pools[:, 0].sum() for kind, pools in kinds.items() if pools.any()}
-    at_edges = np.searchsorted(counts.levels, inner_edges)
-    octaves = options.octaves or octaves_between(corpus.radii)
-    mistakes = Mistakes(corpus, draw, gallery, counts, assessment.scores["threshold"], octaves)
-    extent = "a sample" if len(gallery) < size_of(corpus, eval_set) else "all"
-    return Results(
-        name=entry.name,
-        colour=entry.colour,
-        step=step,
-        sample=f"{holdings(assessment.scores)} from {corpus.path}: {extent} of {eval_set.description}",
-        sample_key=(corpus.fingerprint, eval_set.split, eval_set.held_out),
-        assessment=assessment,
-        histograms={kind: -np.diff(np.r_[1, shares[at_edges], 0]) for kind, shares in reaching.items()},
-        false_rates=reaching["non-matching"],
-        recalls=reaching["matching"],
-        false_matches=list(islice(mistakes.false_matches(), options.mistakes)),
-        misses=list(islice(mistakes.misses(), options.mistakes)),
-    )
+    describe, without_masks = describers(model, corpus, eval_set.split, device)
+
+    def results(gallery: Gallery, name: str, style: str) -> Results:
+        assessment = Assessment.of(corpus, draw, gallery, arguments.threshold)
+        with Progress("drawing curves", gallery.labelled * len(gallery), "pairs") as progress:
+            counts = tally(gallery, np.r_[inner_edges, gallery.thresholds(RECALLS)], progress)
+        kinds = {"matching": counts.matching, "non-matching": counts.non_matching, "with a confuser": counts.confusing}
+        reaching = {kind: pools.sum(0) / pools[:, 0].sum() for kind, pools in kinds.items() if pools.any()}
+        at_edges = np.searchsorted(counts.levels, inner_edges)
+        mistakes = Mistakes(corpus, draw, gallery, counts, assessment.scores["threshold"], octaves)
+        return Results(
+            name=name,
+            style=style,
+            step=model.checkpoint.step if model.checkpoint else None,
+            sample=f"{holdings(assessment.scores)} from {corpus.path}: {extent} of {eval_set.description}",
+            sample_key=(corpus.fingerprint, eval_set.split, eval_set.held_out),
+            assessment=assessment,
+            histograms={kind: -np.diff(np.r_[1, shares[at_edges], 0]) for kind, shares in reaching.items()},
+            false_rates=reaching["non-matching"],
+            recalls=reaching["matching"],
+            false_matches=list(islice(mistakes.false_matches(), arguments.mistakes)),
+            misses=list(islice(mistakes.misses(), arguments.mistakes)),
+        )
+
+    yield results(describe(draw), entry.name, entry.style)
+    if without_masks:
+        yield results(without_masks(draw), f"{entry.name} without masks, as it is exported", f"{entry.style} dotted")

@@ -33,7 +33,7 @@ def test_inspecting_a_corpus(corpus):
     }
     assert report["hazards"]["single_view_identities"]["count"] == 0
     lines = {" ".join(line.split()) for line in patchmill("inspect", corpus).out.splitlines()}
-    assert lines >= {"radii of 2 to 96 sigmas, 5.58 octaves", "val: 1 board: 1e5", "train 3 0 1", "unknown 1"}
+    assert lines >= {"radii of 2 to 96 sigmas", "val: 1e5", "train 3 0 1", "unknown 1"}
 
 
 def test_inspecting_a_source(tmp_path):

@@ -4,7 +4,6 @@ from looking import corpus_of, log_polar, noise, patchmill, source
 from PIL import Image
 
 from patchmill.ingest import ingest
-from patchmill.tools.inspect.hazards import _duplicate_candidates
 
 
 def harms(corpus):
@@ -42,8 +41,8 @@ def test_counts_sizes_and_precision(tmp_path):
 def test_many_view_counts_are_binned_by_doublings(tmp_path):
     labels = np.repeat(np.arange(20), np.arange(1, 21))
     text = patchmill("inspect", corpus_of(source(tmp_path / "a.npz", noise(len(labels)), labels))).out
-    bars = [line.split()[:2] for line in text.splitlines() if line.endswith("#")]
-    assert bars == [["1", "1"], ["2–3", "2"], ["4–7", "4"], ["8–15", "8"], ["16–31", "5"]]
+    rows = [line.split() for line in text.split("Views per identity")[1].split("\n\n")[0].splitlines()[2:]]
+    assert rows == [["1", "1"], ["2–3", "2"], ["4–7", "4"], ["8–15", "8"], ["16–31", "5"]]
 
 
 def test_each_planted_hazard_is_found_and_named(tmp_path):
@@ -85,11 +84,6 @@ def test_every_copy_is_counted_but_few_are_named(tmp_path):
     assert all((a[2] - b[2]) % 40 == 0 for a, b in examples)
 
 
-def test_digests_that_differ_only_in_their_low_bits_do_not_part_equal_ones():
-    digests = np.array([2**40 + 1, 2**40, 2**50, 2**40 + 1], np.uint64)
-    assert _duplicate_candidates(digests).tolist() == [1, 0, 3]
-
-
 def test_only_the_transposed_source_is_named(tmp_path):
     labels = np.arange(60) // 3
     corpus = corpus_of(
@@ -100,12 +94,13 @@ def test_only_the_transposed_source_is_named(tmp_path):
     assert (count, file) == (1, "wrong.npz")
 
 
-def test_skipped_rows_are_named(tmp_path):
+def test_skipped_rows_are_counted_and_their_list_is_named(tmp_path):
     patches = noise(5) / 255
     patches[3, 1, 1] = np.nan
     corpus = corpus_of(source(tmp_path / "a.npz", patches, [1, 1, 2, 2, 2]), skip_bad=True)
     assert patchmill("inspect", corpus, "--json").json["skipped"]["count"] == 1
-    assert "a.npz, patches, row 3: a pixel is NaN" in patchmill("inspect", corpus).out
+    (listed,) = corpus.glob("*.jsonl")
+    assert listed.name in patchmill("inspect", corpus).out
 
 
 def test_benchmark_pairs_are_counted(tmp_path):

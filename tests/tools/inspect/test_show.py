@@ -1,5 +1,4 @@
 import math
-import shutil
 import unicodedata
 from pathlib import Path
 
@@ -9,8 +8,7 @@ from looking import corpus_of, noise, patchmill, source
 from PIL import Image
 
 from patchmill.ingest import Corpus, ingest
-from patchmill.tools.inspect.captions import font, legible, shortened, text_width
-from patchmill.tools.inspect.contact_sheet import BACKGROUND, MAX_PIXELS, SheetLayout
+from patchmill.tools.inspect.contact_sheet import BACKGROUND, MARGIN, MAX_PIXELS, TEXT_HEIGHT, font, layout, legible
 from patchmill.train.evaluate.holdout import training_sampler
 from patchmill.train.job.lease import leased
 from patchmill.train.run.folder import RunFolder
@@ -124,7 +122,7 @@ def test_unwarping_gives_back_the_scene(tmp_path, octaves, flags):
     patch = scene(radius * np.cos(angle), radius * np.sin(angle))
     sheet, _ = show(corpus_of(source(tmp_path / "a.npz", patch[None], [1]), geometry="log-polar"), "--unwarp", *flags)
 
-    left, top = SheetLayout(1, 1, (128, 128), 0).corner(0)
+    left, top = MARGIN, TEXT_HEIGHT
     y, x = (np.mgrid[:128, :128] + 0.5) / 64 - 1
     error = sheet[top : top + 128, left : left + 128, 0] / 255 - (scene(x, y) - patch.min()) / np.ptp(patch)
     assert np.abs(error[(np.hypot(x, y) > 2.0**-octaves) & (np.hypot(x, y) < 1)]).max() < 0.02
@@ -133,14 +131,14 @@ def test_unwarping_gives_back_the_scene(tmp_path, octaves, flags):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--identity spto3", "has no identity spto3; the nearest labels are spot3"),
-        ("--identity spot3 --split val", "the val split of"),
+        ("--identity spto3", "has no identity spto3"),
+        ("--identity spot3 --split val", "val has no identity spot3"),
         ("--split test", "it has train, val"),
         ("--split val --confusers", "has no confusers"),
         ("--unwarp", "holds Cartesian patches"),
         ("--octaves 4", "add --unwarp"),
-        ("--run somewhere", "say which with --step"),
-        ("--step 1 --run somewhere --seed 0", "leave --seed out"),
+        ("--run somewhere", "needs --step"),
+        ("--step 1 --run somewhere --seed 0", "--seed itself"),
         ("--step 1 --identity spot1", "whole training batch"),
         ("--out sheet.jpg", "must end in .png"),
     ],
@@ -159,20 +157,20 @@ def test_too_many_patches_are_refused(tmp_path):
 
 @pytest.mark.parametrize(("side", "shrinks"), [(64, False), (128, True), (1024, True)])
 def test_the_recipes_batch_fits_on_a_sheet(side, shrinks):
-    layout = SheetLayout(384 + 205, 10, (side, side), 400).shrunk_to_fit()
-    assert math.prod(layout.size) <= MAX_PIXELS
-    assert (layout.tile[0] < side, layout.tile[0] >= 64) == (shrinks, True)
+    tile, _, size = layout(384 + 205, 10, (side, side), 400)
+    assert math.prod(size) <= MAX_PIXELS
+    assert (tile[0] < side, tile[0] >= 64) == (shrinks, True)
 
 
 def test_without_system_fonts_no_letter_is_a_box(monkeypatch, request):
-    monkeypatch.setattr("patchmill.tools.inspect.captions.FONTS", ())
+    monkeypatch.setattr("patchmill.tools.inspect.contact_sheet.FONTS", ())
     font.cache_clear()
     request.addfinalizer(font.cache_clear)
     assert legible("Zoë ± 猫") == "Zo\\xeb ± \\u732b"
-    short = shortened("board" + "-" * 4000 + "17", 120)
-    assert (short[:5], short[-2:], text_width(short) <= 120) == ("board", "17", True)
+    short = legible("board" + "-" * 4000 + "17", 120)
+    assert (short[:5], short[-2:], font().getlength(short) <= 120) == ("board", "17", True)
 
 
-def test_a_folders_name_that_cannot_be_printed_is_drawn_as_its_escapes(corpus, tmp_path):
-    odd, escaped = (shutil.copytree(corpus, tmp_path / name) for name in ("a\u2029\nb", r"a\u2029\nb"))
-    assert np.array_equal(show(odd)[0], show(escaped)[0])
+def test_a_label_that_cannot_be_printed_is_written_as_its_escapes(tmp_path):
+    corpus = corpus_of(source(tmp_path / "a.npz", noise(1), ["a\u2029\nb"]))
+    assert show(corpus)[1] == [r"a\u2029\nb  train, 1 view"]

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+from argparse import Namespace
 from html import unescape
 from html.parser import HTMLParser
 
@@ -22,13 +23,11 @@ from patchmill.ingest import Corpus, ingest
 from patchmill.ingest.corpus.source_order import source_order
 from patchmill.tools.inspect.unwarp import unwarp
 from patchmill.tools.report.entries import entries_of
-from patchmill.tools.report.history import History
-from patchmill.tools.report.results import EDGES, Options, results_of
+from patchmill.tools.report.results import EDGES, results_of
 from patchmill.tools.scores.names import difference, figure, interval, verdict
 from patchmill.train import load_model
 from patchmill.train.run.checkpoint import choose
 from patchmill.train.run.folder import RunFolder
-from patchmill.train.settings import Placement
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 
@@ -60,7 +59,7 @@ class Page(HTMLParser):
         return [attributes["aria-label"] for name, attributes in self.tags if name == "svg"]
 
     def first_card(self, kind):
-        return unescape(re.search(f'class="cards {kind}"><li>(.*?)</li>', self.source, re.DOTALL)[1])
+        return unescape(re.search(f'Worst {kind}.*?class="card">(.*?)</figure>', self.source, re.DOTALL)[1])
 
 
 @pytest.fixture(scope="module")
@@ -96,16 +95,16 @@ def test_the_page_compares_the_runs_and_agrees_with_eval(folder, capsys):
     titles = page.charts()
     assert titles[:4] == ["Loss", "Validation FPR95", "Validation top-1", "ROC curve: recall"] and len(titles) == 6
     assert "learning_rate0.0010.002" in page.text and "width = 4" in page.text
-    assert all(phase in page.text for phase in RunFolder(folder / "plain").timing()) and "no times" not in page.text
+    assert all(phase in page.text for phase in RunFolder(folder / "plain").timing())
     assert patchmill("eval", folder / "plain", folder / "corpus", "--json", "--device", "cpu") == 0
     scores = json.loads(capsys.readouterr().out)
-    assert f'"mAP">{scores["map"]:.2%}<small>{scores["intervals"]["map"][0]:.2%} to' in page.source
+    assert f"<td>{scores['map']:.2%}<small>{scores['intervals']['map'][0]:.2%} to" in page.source
 
 
 def test_the_histograms_and_the_roc_curve_are_of_all_pairs(folder):
     flags = {"corpus": None, "split": None, "checkpoint": "best", "patches": 99, "mistakes": 1, "octaves": 5.0}
-    options = Options(placement=Placement(device="cpu"), threshold=None, networks=[], **flags)
-    (found,) = results_of(entries_of([folder / "plain"]), options)
+    arguments = Namespace(device="cpu", threshold=None, network=[], **flags)
+    (found,) = results_of(entries_of([folder / "plain"]), arguments)
     corpus, (a, b) = Corpus(folder / "corpus"), np.triu_indices(60, 1)
     patches = np.concatenate([corpus[sample].patches for sample in corpus.identities("val")])
     descriptors = load_model(folder / "plain")(torch.from_numpy(patches)[:, None]).detach().double()
@@ -120,10 +119,8 @@ def test_the_histograms_and_the_roc_curve_are_of_all_pairs(folder):
 
 def test_label_errors_lead_to_their_source_rows(folder):
     page = Page(folder / "report.html")
-    assert sorted(map(int, re.findall(r"val\.npz, patches, <span[^>]*>row (\d+)", page.first_card("pairs")))) == list(
-        TWINS
-    )
-    miss = page.first_card("triples")
+    assert sorted(map(int, re.findall(r"val\.npz, patches, row (\d+)", page.first_card("false matches")))) == [*TWINS]
+    miss = page.first_card("misses")
     assert re.search(r"row (\d+)", miss)[1] == str(STRAY) and f"{MARKUP} {STRAY // 3} " in miss
     picture = Image.open(io.BytesIO(base64.b64decode(re.search('base64,(.*?)"', miss)[1])))
     assert np.array_equal(picture, np.tile(np.arange(16) * 17, (16, 1)))
@@ -159,7 +156,7 @@ def test_a_run_that_has_only_begun(run):
         if file.name not in ("run.json", "settings.toml"):
             file.unlink()
     text = report(run, run).text
-    assert "0 of 6 steps" in text and "no checkpoint yet" in text and "Nothing recorded" in text
+    assert "0 of 6 steps" in text and "no best checkpoint" in text and "Nothing recorded" in text
 
 
 def test_a_corpus_that_has_moved_can_be_named(tmp_path):
@@ -197,18 +194,19 @@ def test_any_models_have_evals_scores_and_are_compared_with_the_first(tracks, mo
         paired = f" {verdict(differences, name)} {difference(differences, name)}" if name in differences else ""
         return f"{figure(scores, name)} {interval(scores, name)}{paired}"
 
-    for table, part in (0, lambda scores: scores), (2, lambda scores: scores.get("reference", {})):
-        for model, name, row, at_threshold in zip(models, names, page.rows(table), page.rows(table + 1), strict=True):
+    for table, part in enumerate([lambda scores: scores, lambda scores: scores.get("reference", {})]):
+        for model, name, row in zip(models, names, page.rows(table), strict=True):
             scores, differences = part(evaluated["models"][model]), part(evaluated["differences"].get(model, {}))
-            assert row + at_threshold[1:] == [name, *(cell(scores, s, differences) for s in scores["intervals"])]
+            assert row[0] == (model.split("/")[-1] if table else name)
+            assert row[1:] == [cell(scores, score, differences) for score in scores["intervals"]]
         assert "better -" in page.rows(table)[3][1] and "worse +" in page.rows(table)[4][1]
 
-    by_angle = page.rows(4)
-    assert [row[0] for row in by_angle[::6]] == [f"{band}°, 12 patches" for band in ("0-10", "20-30", "60-70")]
+    by_angle = page.rows(2)
+    assert [row[1:3] for row in by_angle[::5]] == [[f"{band}°", "12"] for band in ("0-10", "20-30", "60-70")]
     steep = evaluated["models"]["run"]["angles"]["60-70"]
-    assert by_angle[14] == ["run", *(cell(steep, score) for score in steep["intervals"])]
+    assert by_angle[11] == ["run", "60-70°", "12", *(cell(steep, score) for score in steep["intervals"])]
     assert page.charts()[:3] == ["By angle: FPR95", "By angle: top-1", "By angle: recall at 0.6"]
-    assert page.source.count('class="bars') == 1 and "u" not in dict(page.tags)
+    assert {len(row) for row in page.rows(3)} == {2} and "u" not in dict(page.tags)
 
 
 def test_a_report_needs_no_run_if_it_is_told_the_corpus(tracks):
@@ -222,8 +220,8 @@ def test_a_band_whose_patches_have_no_references_has_no_scores(tmp_path):
     ingest(save_tracks(tmp_path / "val.tracks", sequences), tmp_path / "corpus")
     np.save(tmp_path / "perfect.npy", np.eye(4)[[1, 2, 1, 2, 3, 3]])
     page = report(tmp_path, tmp_path / "perfect.npy", "--corpus", tmp_path / "corpus")
-    _, flat, _, steep = page.rows(2)
-    assert flat[2].startswith("100.00%") and steep[1:] == ["-"] * 3
+    flat, steep = page.rows(2)
+    assert flat[4].startswith("100.00%") and steep[3:] == ["-"] * 3
     assert (
         sum(name == "circle" for name, _ in page.tags) >= 2 and ">nan" not in page.source and ">110%" not in page.source
     )
@@ -246,13 +244,13 @@ def test_a_model_of_masks_is_also_scored_as_its_exported_file(tmp_path):
     write_source(tmp_path / "more.h5", masked=True, seed=1)
     ingest(tmp_path / "more.h5", tmp_path / "corpus", append=True)  # the file too must get what the run held out
     masked, unmasked, exported = report(tmp_path, tmp_path / "run", tmp_path / "model.onnx").rows(0)
-    assert (masked[0], unmasked[0]) == ("run step 30, with masks", "run without masks step 30, as it is exported")
+    assert (masked[0], unmasked[0]) == ("run step 30", "run without masks, as it is exported step 30")
     assert unmasked[1:4] == exported[1:4] and masked[3].split()[0] != unmasked[3].split()[0]
 
 
 @pytest.mark.parametrize(("flags", "octaves"), [((), np.log2(96 / 2)), (("--octaves", 2), 2)])
 def test_patches_are_unwarped_by_the_corpus_radii_unless_told_otherwise(tracks, flags, octaves):
-    card = report(tracks, tracks / "random.npy", "--corpus", tracks / "corpus", *flags).first_card("pairs")
+    card = report(tracks, tracks / "random.npy", "--corpus", tracks / "corpus", *flags).first_card("false matches")
     patch, disc = (
         np.float32(Image.open(io.BytesIO(base64.b64decode(png)))) for png in re.findall('base64,(.*?)"', card)[:2]
     )
@@ -262,7 +260,7 @@ def test_patches_are_unwarped_by_the_corpus_radii_unless_told_otherwise(tracks, 
 def test_a_long_curve_is_averaged_and_keeps_its_gaps(run):
     losses = [None if 3000 <= step < 4000 else step % 2 for step in range(8000)]
     (run / "metrics.jsonl").write_text("\n".join(json.dumps({"step": n, "loss": x}) for n, x in enumerate(losses)))
-    steps, means = History.read(run).curve("loss")
+    steps, means = entries_of([run])[0].curve("loss")
     assert len(steps) == 400
     np.testing.assert_array_equal(means, np.where((steps > 3000) & (steps < 4000), np.nan, 0.5))
 
@@ -310,4 +308,4 @@ def test_a_browser_shows_it_on_narrow_and_wide_screens(folder, tmp_path):
     for seen in json.loads(unescape(re.search("<body>(.*)</body>", shown.stdout.decode(), re.DOTALL)[1])):
         assert (seen["overflow"], seen["underlined"], seen["heading"]) == (0, 0, f"plain, {MARKUP}{LONG}")
         assert min(seen["pictures"]) >= 16
-        assert len(seen["lines"]) == 4 * 2 + 2 * 3 and min(seen["lines"]) > 0
+        assert len(seen["lines"]) == 4 * 2 + 2 * 4 and min(seen["lines"]) > 0
