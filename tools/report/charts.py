@@ -47,7 +47,7 @@ class Axis:
         return np.interp(values, ends, [0, self.length]).round(1)
 
     def labels(self) -> list[tuple[float, str]]:
-        ticks = self.ticks[:: -math.ceil(len(self.ticks) / 7)]
+        ticks = self.ticks[:: -math.ceil(len(self.ticks) / 6)]
         labels = [f"{tick:,.7g}" if self.scale == "plain" else f"{100 * tick:g}%" for tick in ticks]
         return list(zip(self.place(ticks), labels, strict=True))
 
