@@ -1,7 +1,7 @@
 """Photos as people have them, as upright 8-bit gray."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,7 +49,7 @@ class Photo:
     @classmethod
     def read(cls, file: Path) -> Self:
         with _naming(file):
-            pixels, orientation = decode(file, lambda header: _check_size(*header.shape))
+            pixels, orientation = decode(file, _check_size)
             return cls(_eight_bits(pixels), orientation)
 
     @classmethod
@@ -72,18 +72,15 @@ class Photo:
                 f"an image is a path, or numbers of shape (height, width) or (height, width, 3), not "
                 f"{type(image).__name__} of shape {pixels.shape}"
             )
-        try:
-            _check_size(*pixels.shape[:2])
-            pixels = np.atleast_3d(pixels)
-            return cls(_eight_bits(luma(pixels) if pixels.shape[2] > 1 else pixels[..., 0]))
-        except UnreadableError as error:
-            raise PatchmillError(f"the image cannot be described: {error}") from error
+        _check_size(*pixels.shape[:2])
+        pixels = np.atleast_3d(pixels)
+        return cls(_eight_bits(luma(pixels) if pixels.shape[2] > 1 else pixels[..., 0]))
 
     @property
     def size(self) -> tuple[int, int]:
         """The width and height as stored."""
         height, width = self.pixels.shape
-        return (height, width) if self._transposed else (width, height)
+        return (height, width) if self.orientation in (5, 6, 7, 8) else (width, height)
 
     def to_stored(self, keypoints: Keypoints) -> Keypoints:
         return keypoints if self.orientation == 1 else carried(keypoints, homography(self._storing))
@@ -97,15 +94,11 @@ class Photo:
         return keypoints_at(positions(keypoints), keypoints[:, 2], angles)
 
     @property
-    def _transposed(self) -> bool:
-        return self.orientation in (5, 6, 7, 8)
-
-    @property
     def _storing(self) -> NDArray[np.float64]:
         height, width = self.pixels.shape
         x = (-1, 0, width - 1) if self.orientation in (2, 3, 6, 7) else (1, 0, 0)
         y = (0, -1, height - 1) if self.orientation in (3, 4, 7, 8) else (0, 1, 0)
-        return np.array([y, x, (0, 0, 1)] if self._transposed else [x, y, (0, 0, 1)], float)
+        return np.array([y, x, (0, 0, 1)] if self.orientation in (5, 6, 7, 8) else [x, y, (0, 0, 1)], float)
 
 
 def check_photo(file: Path) -> None:
@@ -122,7 +115,9 @@ def folders_of(root: Path) -> list[Folder]:
     for folder in walk(root):
         others = [name for name in folder.images if not has_image_suffix(name)] + folder.others
         folders.append(Folder(folder.steps, list(filter(has_image_suffix, folder.images)), others))
-    _warn_of_unread(root, (folder.path_of(name) for folder in folders for name in folder.others))
+    names = (folder.path_of(name) for folder in folders for name in folder.others)
+    if unread := [name for name in names if name.lower().endswith(UNREAD_SUFFIXES)]:
+        log.warning(f"{root}: left out {some_of(unread)}; to use them, save them as JPEG, PNG or TIFF")
     return folders
 
 
@@ -139,11 +134,6 @@ def no_photos(path: Path) -> PatchmillError:
     return PatchmillError(f"{path} holds no photos: no JPEG, PNG, TIFF, BMP or PGM files")
 
 
-def _warn_of_unread(root: Path, names: Iterable[str]) -> None:
-    if unread := [name for name in names if name.lower().endswith(UNREAD_SUFFIXES)]:
-        log.warning(f"{root}: left out {some_of(unread)}; to use them, save them as JPEG, PNG or TIFF")
-
-
 @contextmanager
 def _naming(file: Path) -> Iterator[None]:
     try:
@@ -155,8 +145,8 @@ def _naming(file: Path) -> Iterator[None]:
 def _check_size(height: int, width: int) -> None:
     if not 0 < height * width <= MAX_PHOTO_PIXELS or max(height, width) > MAX_PHOTO_SIDE:
         raise UnreadableError(
-            f"it is {width}×{height}, and a photo has from one pixel to {MAX_PHOTO_PIXELS // 10**6} megapixels, and "
-            f"at most {MAX_PHOTO_SIDE:,} a side; shrink it"
+            f"the image is {width}×{height}, and a photo has from one pixel to {MAX_PHOTO_PIXELS // 10**6} megapixels, "
+            f"and at most {MAX_PHOTO_SIDE:,} a side; shrink it"
         )
 
 
@@ -166,7 +156,7 @@ def _eight_bits(pixels: NDArray[Any]) -> Gray:
         return np.ascontiguousarray(pixels)
     low, high = float(pixels.min()), float(pixels.max())
     if not np.isfinite([low, high]).all():
-        raise UnreadableError("some of its pixels are not finite; fill them in")
+        raise UnreadableError("some of the image's pixels are not finite; fill them in")
     if low >= 0:
         bright = 4 * float(np.percentile(pixels[::3, ::3].astype(float), 99.9, method="lower"))
         if 0 < bright < high:  # a few hot pixels must not darken all the others

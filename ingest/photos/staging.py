@@ -42,25 +42,32 @@ def content_of(scene: Scene) -> str:
     return digest.hexdigest()
 
 
-@dataclass(frozen=True)
-class Staged:
-    """The file holds a line of JSON, the labels as a .npy, and then the patches' bytes."""
+@dataclass
+class Job:
+    """A scene on its way into the corpus. Its file holds a line of JSON, the labels as a .npy, and then the patches."""
 
-    file: Path
-    shape: tuple[int, int]
-    labels: NDArray[np.int32]
-    start: int
+    source: Path
+    scene: Scene
+    split: str
+    content: str = ""
 
-    @classmethod
-    def of(cls, scene: Scene, content: str, cutting: Cutting, folder: Path, workers: int) -> Self:
-        stamps = [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, scene.truth())]
-        file = folder / digest_of([content, asdict(cutting), stamps])
-        if not file.exists():
-            _write(file, scene, cutting, np.random.default_rng([cutting.seed, int(content, 16)]), workers)
-        with file.open("rb") as stream:
+    @property
+    def board(self) -> str:
+        return self.scene.board(self.source)
+
+    def stage(self, cutting: Cutting, folder: Path, workers: int) -> Self:
+        scene, self.shape = self.scene, cutting.geometry.shape
+        stamps = [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, scene.truth)]
+        self.file = folder / digest_of([self.content, asdict(cutting), stamps])
+        if not self.file.exists():
+            _write(self.file, scene, cutting, np.random.default_rng([cutting.seed, int(self.content, 16)]), workers)
+        with self.file.open("rb") as stream:
             for number, reason in json.loads(stream.readline()):
                 scene.bad[scene.photos[number]] = BadPhotoError(scene.photos[number], reason)
-            return cls(file, cutting.geometry.shape, np.lib.format.read_array(stream), stream.tell())
+            self.labels: NDArray[np.int32] = np.lib.format.read_array(stream)
+            self.start = stream.tell()
+        self.identities = int(self.labels.max(initial=-1)) + 1
+        return self
 
     def read(self, first: int) -> Iterator[Block]:
         size = math.prod(self.shape)

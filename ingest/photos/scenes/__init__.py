@@ -14,26 +14,33 @@ def scenes_in(source: Path, photos: Path | None = None) -> list[Scene]:
     """`photos` is the folder of a COLMAP model's photos, where they do not lie beside it."""
     if source.is_file():
         return [WarpedPhoto(source, [source])]
-    every: list[Scene] = []
+    models: list[ColmapScene] = []
+    sequences: list[Scene] = []
     loose: dict[Path, list[Path]] = {}
     for folder in folders_of(source):
         path = source.joinpath(*folder.steps)
-        if scene := ColmapScene.within(path, source, photos) or SequenceScene.within(path, folder):
-            every.append(scene)
+        if model := ColmapScene.within(path, source, photos):
+            models.append(model)
+        elif sequence := SequenceScene.within(path, folder):
+            sequences.append(sequence)
         loose[path.resolve()] = [path / name for name in folder.images]
 
     # A scene's other photos show the same things, as do thumbnails of them, so they cannot be boards of their own.
-    scenes = _without_repeated_models(every)
-    used = {file.parent.resolve() / file.name for scene in every for file in scene.photos}
+    used = {file.parent.resolve() / file.name for scene in (*models, *sequences) for file in scene.photos}
     folders = {file.parent for file in used}
-    for scene in (scene for scene in scenes if isinstance(scene, ColmapScene)):
-        project, names = scene.path.resolve(), _names(scene)
+    kept: list[Scene] = []
+    for model in sorted(models, key=lambda model: (len(model.path.parts), -len(model.photos))):
+        project, names = model.path.resolve(), _names(model)
+        if any(model.path.is_relative_to(other.path) and names <= _names(other) for other in kept):  # as in dense/
+            log.warning(f"left out the model {model.model}, as another of its project has all its photos")
+            continue
+        kept.append(model)
         inside = (folder for folder in loose if folder.is_relative_to(project))
         folders |= {folder for folder in inside if any(file.name in names for file in loose[folder])}
     beside = [file for folder in sorted(folders) for file in loose.pop(folder, ())]
     if spare := [str(file) for file in beside if file.parent.resolve() / file.name not in used]:
         log.warning(f"left out {some_of(spare)}: they lie among a scene's photos, but have no pose or homography")
-    scenes += [WarpedPhoto(file, [file]) for files in loose.values() for file in files]
+    scenes = [*kept, *sequences, *(WarpedPhoto(file, [file]) for files in loose.values() for file in files)]
     if not scenes:
         raise no_photos(source)
     return scenes
@@ -41,15 +48,3 @@ def scenes_in(source: Path, photos: Path | None = None) -> list[Scene]:
 
 def _names(scene: Scene) -> set[str]:
     return {file.name for file in scene.photos}
-
-
-def _without_repeated_models(scenes: list[Scene]) -> list[Scene]:
-    """A project may hold its model again: undistorted in `dense/`, or converted to text."""
-    kept: list[ColmapScene] = []
-    models = (scene for scene in scenes if isinstance(scene, ColmapScene))
-    for scene in sorted(models, key=lambda scene: (len(scene.path.parts), -len(scene.photos))):
-        if first := next((k for k in kept if scene.path.is_relative_to(k.path) and _names(scene) <= _names(k)), None):
-            log.warning(f"left out the model {scene.model}, as {first.model} has all its photos")
-        else:
-            kept.append(scene)
-    return [*kept, *(scene for scene in scenes if not isinstance(scene, ColmapScene))]

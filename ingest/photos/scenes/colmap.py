@@ -61,9 +61,9 @@ class ColmapScene(Scene):
 
     @classmethod
     def within(cls, folder: Path, source: Path, photos: Path | None) -> Self | None:
-        if not any((folder / f"{name}.{form}").exists() for name in ("cameras", "points3D") for form in ("bin", "txt")):
-            return None
-        if not (folder / "images.bin").exists() and not (folder / "images.txt").exists():
+        truth = sorted(file for form in ("bin", "txt") for file in folder.glob(f"*.{form}"))
+        stems = {file.stem for file in truth}
+        if "images" not in stems or stems.isdisjoint(("cameras", "points3D")):
             return None
         model = _open(folder)
         images = sorted(_posed(model), key=lambda image: image.name)
@@ -73,20 +73,15 @@ class ColmapScene(Scene):
         places = [photos] if photos else [place for level in above for place in (level / "images", level)]
         root = next((place for place in places if any((place / image.name).is_file() for image in images)), None)
         if root is None:
-            where = f"in {photos}" if photos else "beside it"
             raise PatchmillError(
-                f"the photos of the COLMAP model {folder}, such as {images[0].name}, are not {where}; give their "
-                "folder with --photos"
+                f"the photos of the COLMAP model {folder}, such as {images[0].name}, are not in {places[0]}; give "
+                "their folder with --photos"
             )
-        sizes = {}
-        for image in images:
-            camera = model.camera(image.camera_id)
-            sizes[root / image.name] = camera.width, camera.height
+        cameras = {root / image.name: model.camera(image.camera_id) for image in images}
+        sizes = {file: (camera.width, camera.height) for file, camera in cameras.items()}
         project = next((level for level in above if root.resolve().is_relative_to(level.resolve())), folder)
-        return cls(project if project.is_relative_to(source) else source, list(sizes), folder, root, sizes)
-
-    def truth(self) -> list[Path]:
-        return sorted(file for form in ("bin", "txt") for file in self.model.glob(f"*.{form}"))
+        path = project if project.is_relative_to(source) else source
+        return cls(path, list(sizes), folder, root, sizes, truth=truth)
 
     def read(self, file: Path) -> Photo:
         if (photo := Photo.read(file)).size != self.sizes[file]:

@@ -43,7 +43,6 @@ class SequenceScene(Scene):
     kind = "sequence"
     homographies: dict[Path, Matrix]
     """From the first photo to each."""
-    files: list[Path]
 
     @classmethod
     def within(cls, path: Path, folder: Folder) -> Self | None:
@@ -53,11 +52,8 @@ class SequenceScene(Scene):
             if files:
                 matrices = {1: np.eye(3)} | {number: _read_homography(file) for number, file in files.items()}
                 homographies = {_photo_named(stem.format(n), path, folder): matrix for n, matrix in matrices.items()}
-                return cls(path, list(homographies), homographies, list(files.values()))
+                return cls(path, list(homographies), homographies, truth=list(files.values()))
         return None
-
-    def truth(self) -> list[Path]:
-        return self.files
 
     def views(self, geometry: Geometry, identities: int, rng: np.random.Generator, workers: int) -> list[View]:
         if not (found := self.detect(workers)):

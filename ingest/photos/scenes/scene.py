@@ -46,6 +46,8 @@ class Scene(ABC):
     path: Path
     """The photo or folder that it is named after."""
     photos: list[Path]
+    truth: list[Path] = field(default_factory=list, kw_only=True)
+    """The files that relate its photos."""
     bad: dict[Path, BadPhotoError] = field(default_factory=dict, kw_only=True)
     """The photos that it had to do without."""
 
@@ -58,10 +60,6 @@ class Scene(ABC):
         return composed(printable("/".join(self.path.relative_to(source).parts) or source.resolve().name))
 
     def pairs(self) -> list[Pair]:
-        return []
-
-    def truth(self) -> list[Path]:
-        """The files that relate its photos."""
         return []
 
     def read(self, file: Path) -> Photo:

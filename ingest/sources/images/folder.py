@@ -1,8 +1,8 @@
 """A folder of images for each identity."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,16 +12,14 @@ from patchmill.ingest.base.errors import AmbiguousSourceError, PatchmillError
 from patchmill.ingest.base.labels import Label
 from patchmill.ingest.base.names import composed, natural_order, printable, some_of
 from patchmill.ingest.sources.folders import Folder, walk
-from patchmill.ingest.sources.images.cells import Layout, Preview
+from patchmill.ingest.sources.images.cells import Layout, Preview, merged, spread
 from patchmill.ingest.sources.images.decoding import CUT_PHOTOS
-from patchmill.ingest.sources.images.files import ImageFiles
 from patchmill.ingest.sources.labels.values import CONFUSER_NAMES
 from patchmill.ingest.sources.source import Labels, Part, ReadOptions, Source
 from patchmill.ingest.sources.splits import hints_held_back, split_named
 
 Steps = tuple[str, ...]
 
-_OUTLINED = 12
 _LARGEST_USUAL_PATCH = 256
 
 
@@ -46,53 +44,51 @@ def recognises(path: Path) -> bool:
 
 
 def outline(path: Path) -> list[str]:
-    tops: dict[Steps, list[Folder]] = defaultdict(list)
-    for folder in _sorted_folders(path):
-        if folder.images:
-            tops[folder.steps[:1]].append(folder)
-    lines = []
-    for top, folders in list(tops.items())[:_OUTLINED]:
-        preview = Preview.of((path / folders[0].path_of(name) for name in folders[0].images[:4]), Layout())
-        inside = f" in {len(folders):,} folders" if folders[-1].steps != top else ""
-        count = sum(len(folder.images) for folder in folders)
-        lines.append(f"{printable(''.join(top)) or '.'}/  {count:,} images{inside}: {preview}")
-    if len(tops) > _OUTLINED:
-        lines.append(f"and {len(tops) - _OUTLINED:,} more folders")
-    return lines
+    names = [folder.path_of(name) for folder in walk(path) for name in folder.images]
+    tops = Counter(name.partition("/")[0] if "/" in name else "." for name in names)
+    return [
+        f"{len(names):,} images: {Preview(map(path.joinpath, spread(names)), Layout())}",
+        some_of([f"{top}/ ({count:,})" for top, count in tops.items()], 12),
+    ]
 
 
 def open_source(path: Path, options: ReadOptions) -> Source:
-    layout = Layout.given(path, options.axes)
-    folders = _sorted_folders(path)
+    layout = Layout(options.axes)
+    folders = sorted(walk(path), key=lambda folder: [natural_order(step) for step in folder.steps])
     places = list(_placed(path, [folder for folder in folders if folder.images], options))
-    left_out = []
+    left_out = [folder.path_of(name) for folder in folders for name in folder.others]
     if any(place.fields and not place.confusers for place in places):
-        strays = [place.folder.path_of(name) for place in places if not place.labelled for name in place.folder.images]
+        left_out[:0] = _images(place for place in places if not place.labelled)
         places = [place for place in places if place.labelled]
-        if strays:
-            left_out.append(f"{some_of(strays)} (in no identity's folder)")
-    if others := [folder.path_of(name) for folder in folders for name in folder.others]:
-        left_out.append(f"{some_of(others)} (not PNG, JPEG, TIFF, BMP or PGM)")
-    levels = _label_levels(path, places, options.labels_key)
+    named = [place for place in places if not place.confusers]
+    levels = _label_levels(path, named, options.labels_key)
 
     runs: dict[tuple[Steps, bool], list[_Placed]] = defaultdict(list)
     for place in places:
         runs[place.part, place.labelled].append(place)
-    files = [_files(path, run, layout) for run in runs.values()]
-    every = [place.folder.path_of(name) for run in runs.values() for place in run for name in place.folder.images]
-    preview = ImageFiles(every, path.joinpath, layout).preview()
-    preview.require_patches(str(path / every[0]))
+    names = _images(place for run in runs.values() for place in run)
+    preview = Preview(map(path.joinpath, spread(names)), layout)
+    shape = preview.shape(path / names[0])
+
+    levels_taken = ",".join(str(level + 1) for level in levels) or "none"
+    confusers = ["/".join(place.folder.steps) or "." for place in places if place.confusers]
+    reading = [
+        f"labels: the folders' names, at the levels {levels_taken} (--labels-key chooses others)",
+        f"confusers: the images in {some_of(confusers) or 'no folder'} (--confusers-key names another)",
+    ]
+    if doubtful := [place.fields[-1] for place in named if place.fields and split_named(place.fields[-1])]:
+        reading.append(f"taken for identities, not splits, as they hold images directly: {some_of(doubtful)}")
     return Source(
         path=path,
         format="image folder",
-        parts=[_part(path, run, images, levels, preview) for run, images in zip(runs.values(), files, strict=True)],
-        reading=[*_reading(places, levels), *preview.reading()],
-        left_out=left_out,
+        parts=[_part(path.joinpath(*steps), run, levels, layout, shape) for (steps, _), run in runs.items()],
+        reading=[*reading, *preview.reading()],
+        left_out=[f"{some_of(left_out)} (not images in an identity's folder)"] if left_out else [],
     )
 
 
-def _sorted_folders(path: Path) -> list[Folder]:
-    return sorted(walk(path), key=lambda folder: [natural_order(step) for step in folder.steps])
+def _images(places: Iterable[_Placed]) -> list[str]:
+    return [place.folder.path_of(name) for place in places for name in place.folder.images]
 
 
 def _placed(path: Path, folders: Sequence[Folder], options: ReadOptions) -> Iterator[_Placed]:
@@ -136,19 +132,16 @@ def _split_folders(leaves: Sequence[Steps]) -> dict[Steps, bool]:
     return found
 
 
-def _label_levels(path: Path, places: Sequence[_Placed], keys: Sequence[str]) -> list[int]:
+def _label_levels(path: Path, named: Sequence[_Placed], keys: Sequence[str]) -> list[int]:
     """Which of a folder's fields make its label."""
-    named = [place for place in places if not place.confusers]
     depth = min((len(place.fields) for place in named), default=0)
-    if keys and depth:
-        if not all(key in map(str, range(1, depth + 1)) for key in keys):
+    if keys and named:
+        if not set(keys) <= set(map(str, range(1, depth + 1))):
             raise PatchmillError(
-                f"{path}: --labels-key {','.join(keys)} cannot apply; in a folder of images it takes levels of "
-                f"folders, numbered from 1 to {depth}, such as --labels-key 1"
+                f"{path}: --labels-key {','.join(keys)} cannot apply; it takes levels of folders, numbered from 1, "
+                f"and here there are {depth}"
             )
         return [int(key) - 1 for key in keys]
-    if keys and named:
-        raise PatchmillError(f"{path} has no folders to take labels from; leave out --labels-key")
     if deeper := next((place for place in named if len(place.fields) > depth), None):
         shallow = next(place for place in named if len(place.fields) == depth)
         raise AmbiguousSourceError(
@@ -166,41 +159,20 @@ def _label(place: _Placed, levels: Sequence[int]) -> Label | None:
     return fields[0] if len(fields) == 1 else fields
 
 
-def _files(path: Path, run: Sequence[_Placed], layout: Layout) -> ImageFiles:
-    depth = len(run[0].part)
-    names = ["/".join((*place.folder.steps[depth:], name)) for place in run for name in place.folder.images]
-    return ImageFiles(names, path.joinpath(*run[0].part).joinpath, layout)
-
-
-def _part(path: Path, run: Sequence[_Placed], images: ImageFiles, levels: Sequence[int], overall: Preview) -> Part:
+def _part(root: Path, run: Sequence[_Placed], levels: Sequence[int], layout: Layout, shape: tuple[int, int]) -> Part:
+    names = ["/".join((*place.folder.steps[len(place.part) :], name)) for place in run for name in place.folder.images]
     labels = None
     if run[0].labelled:
         of_folder = Labels.of(_label(place, levels) for place in run)
         labels = Labels(of_folder.values, np.repeat(of_folder.codes, [len(place.folder.images) for place in run]))
-    large = max(overall.shape) > _LARGEST_USUAL_PATCH
     return Part(
-        file=path.joinpath(*run[0].part),
-        rows=len(images.names),
+        file=root,
+        rows=len(names),
         labels=labels,
-        shape=overall.shape,
-        read=images.read,
-        names=[printable(name) for name in images.names],
-        other_files=images.files,
-        warnings=[f"the images are large for patches. {CUT_PHOTOS}"] if large else [],
+        shape=shape,
+        read=lambda start: merged(layout.row(root / name) for name in names[start:]),
+        names=list(map(printable, names)),
+        other_files=lambda: map(root.joinpath, names),
+        warnings=[f"the images are large for patches. {CUT_PHOTOS}"] if max(shape) > _LARGEST_USUAL_PATCH else [],
         remedy_unlabelled=f"put each identity's images into a folder of its own. {CUT_PHOTOS}",
     )
-
-
-def _reading(places: Sequence[_Placed], levels: Sequence[int]) -> list[str]:
-    named = [place for place in places if not place.confusers]
-    lines = []
-    if levels:
-        example = f"{printable('/'.join(named[0].folder.steps))} is {_label(named[0], levels)!r}"
-        lines.append(f"labels: the folders' names, so {example} (--labels-key 1,2 chooses levels of folders)")
-    elif named:
-        lines.append("no labels: the images are not in a folder for each identity")
-    if doubtful := [place.fields[-1] for place in named if place.fields and split_named(place.fields[-1])]:
-        lines.append(f"taken for identities, not splits, as they hold images directly: {some_of(doubtful)}")
-    confusers = ["/".join(place.folder.steps) or "." for place in places if place.confusers]
-    found = f"the images in {some_of(confusers)}" if confusers else "none, as no folder is named confusers"
-    return [*lines, f"confusers: {found} (--confusers-key names another folder)"]

@@ -1,7 +1,7 @@
 """UBC PhotoTour (Liberty, Notre Dame, Yosemite): sheets of 16×16 tiles, their identities, and pairs to score."""
 
 import re
-from collections.abc import Iterator
+from array import array
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,8 +15,8 @@ from patchmill.ingest.sources.folders import entries, is_folder
 from patchmill.ingest.sources.image_files import has_image_suffix
 from patchmill.ingest.sources.images.cells import Layout
 from patchmill.ingest.sources.images.decoding import UnreadableError, read_header
-from patchmill.ingest.sources.images.sheets import Sheets
-from patchmill.ingest.sources.source import Labels, Part, ReadOptions, Source
+from patchmill.ingest.sources.images.sheets import tiled_part, tiles_of
+from patchmill.ingest.sources.source import Labels, ReadOptions, Source
 
 SHEET = (1024, 1024)
 SIDE = 64
@@ -34,48 +34,35 @@ def recognises(path: Path) -> bool:
 
 
 def outline(path: Path) -> list[str]:
-    if not _is_scene(path):
-        return [f"{scene.name}/  {len(_sheet_files(scene)):,} sheets" for scene in _scenes_in(path)]
-    texts = [file for name, file in _files(path).items() if name == "info.txt" or _PAIRS_NAME.fullmatch(name)]
-    return [
-        f"patches*.bmp  {len(_sheet_files(path)):,} sheets of 16×16 tiles, each {SIDE}×{SIDE}",
-        *(f"{file.name}  {sum(1 for _ in _lines(file)):,} lines" for file in texts),
-    ]
+    others = [entry.name for entry in entries(path) if not _SHEET_NAME.fullmatch(entry.name)]
+    return [f"{len(_sheet_files(path)):,} sheets of 16×16 tiles, each {SIDE}×{SIDE}", some_of(others, 20)]
 
 
 def open_source(path: Path, options: ReadOptions) -> Source:
     if not _is_scene(path):
-        scenes = some_of([str(scene) for scene in _scenes_in(path)])
-        raise PatchmillError(f"{path} holds PhotoTour scenes; give each that you want as a source: {scenes}")
+        raise PatchmillError(f"{path} holds PhotoTour scenes; give each as a source: {some_of(_scenes_in(path))}")
     files = _files(path)
     if "info.txt" not in files:
         raise PatchmillError(f"{path} has PhotoTour's sheets but not the info.txt that labels them; copy it there")
-    points = _table(files["info.txt"], columns=1)[:, 1]
-    sheets = Sheets(_sheets_for(path, len(points)), SHEET, SIDE, len(points), Layout.given(path, options.axes))
+    points = _table(files["info.txt"], columns=1)[:, 0]
+    sheets = _sheets_for(path, len(points))
     pairs = {file.stem: _pairs(file, points) for name, file in files.items() if _PAIRS_NAME.fullmatch(name)}
     images = [file.name for name, file in files.items() if has_image_suffix(name) and not _SHEET_NAME.fullmatch(name)]
     left_out = [f"{some_of(images)} (not named like a sheet)"] if images else []
-    part = Part(
-        file=path,
-        rows=len(points),
-        labels=Labels.of(points.tolist()),
-        shape=(SIDE, SIDE),
-        read=sheets.read,
-        names=sheets.names(),
-        other_files=lambda: sheets.files,
-    )
+    with suppress(UnreadableError):  # padding is flat, so a picture there suggests that info.txt was cut short
+        padding = tiles_of(sheets[-1], SHEET, SIDE)[(len(points) - 1) % TILES + 1 :]
+        if pictures := np.count_nonzero(np.ptp(padding, axis=(1, 2))):
+            left_out.append(f"{pictures} tiles of {sheets[-1].name} (not blank, but info.txt has no line for them)")
     return Source(
         path=path,
         format="UBC PhotoTour",
-        parts=[part],
+        parts=[tiled_part(path, sheets, SHEET, SIDE, Labels.of(points.tolist()), Layout(options.axes))],
         reading=[
-            f"patches: the tiles of {len(sheets.files):,} sheets in row order, "
-            f"without the last {-len(points) % TILES}, which are padding",
+            "patches: the sheets' tiles in row order, one for each line of info.txt",
             "labels: the first field of each line of info.txt; they mean nothing outside this scene",
             f"pairs kept for evaluation: {some_of(list(pairs), 10) or 'none, as there is no m50_*.txt'}",
-            sheets.reading(),
         ],
-        left_out=[*left_out, *_pictures_in_padding(sheets)],
+        left_out=left_out,
         log_polar=False,
         local_labels=True,
         pairs=pairs,
@@ -100,34 +87,21 @@ def _is_scene(path: Path) -> bool:
     return bool(sheets)
 
 
-def _scenes_in(path: Path) -> list[Path]:
-    folders = [Path(entry.path) for entry in entries(path, is_folder)]
-    return [folder for folder in folders[:_SCENES_TRIED] if _is_scene(folder)]
-
-
-def _lines(file: Path) -> Iterator[tuple[int, list[str]]]:
-    for number, line in enumerate(read_text(file).splitlines(), 1):
-        if fields := line.split():
-            yield number, fields
+def _scenes_in(path: Path) -> list[str]:
+    return [entry.path for entry in entries(path, is_folder)[:_SCENES_TRIED] if _is_scene(Path(entry.path))]
 
 
 def _table(file: Path, columns: int) -> NDArray[np.int64]:
-    """A row for each line: its number, then its first `columns` integers."""
-
-    def numbers() -> Iterator[int]:
-        for number, fields in _lines(file):
-            if len(fields) < columns or not all(map(_INTEGER.fullmatch, fields[:columns])):
-                expected = "a point's number" if columns == 1 else f"{columns} whole numbers"
-                raise PatchmillError(
-                    f"{file}, line {number}: {' '.join(fields)!r:.60} does not start with {expected}; copy it again"
-                )
-            yield number
-            yield from map(int, fields[:columns])
-
-    table = np.fromiter(numbers(), np.int64).reshape(-1, columns + 1)
-    if not len(table):
+    """The first `columns` integers of each line that is not blank."""
+    numbers = array("q")
+    for number, line in enumerate(read_text(file).splitlines(), 1):
+        fields = line.split()[:columns]
+        if fields and (len(fields) < columns or not all(map(_INTEGER.fullmatch, fields))):
+            raise PatchmillError(f"{file}, line {number}: {line!r:.60} has too few whole numbers; copy it again")
+        numbers.extend(map(int, fields))
+    if not numbers:
         raise DamagedSourceError(f"{file} is empty; copy it again")
-    return table
+    return np.array(numbers).reshape(-1, columns)
 
 
 def _sheets_for(path: Path, patches: int) -> list[Path]:
@@ -143,24 +117,11 @@ def _sheets_for(path: Path, patches: int) -> list[Path]:
 
 def _pairs(file: Path, points: NDArray[np.int64]) -> NDArray[np.int64]:
     table = _table(file, columns=7)
-    lines, patches, claimed = table[:, 0], table[:, [1, 4]], table[:, [2, 5]]
-    known = (patches >= 0) & (patches < len(points))
-    wrong = ~known | (points[np.where(known, patches, 0)] != claimed)
+    patches, claimed = table[:, [0, 3]], table[:, [1, 4]]
+    wrong = (patches < 0) | (patches >= len(points)) | (points.take(patches, mode="clip") != claimed)
     if wrong.any():
-        row, side = np.argwhere(wrong)[0]
-        patch = patches[row, side]
-        truth = f"gives it point {points[patch]}" if known[row, side] else f"has only {len(points):,} patches"
         raise PatchmillError(
-            f"{file}, line {lines[row]}: patch {patch} is said to show point {claimed[row, side]}, but info.txt "
-            f"{truth}; use the pairs that came with this scene, or move the file away"
+            f"{file}: patch {patches[wrong][0]} is said to show point {claimed[wrong][0]}, which info.txt does not "
+            "say; use the pairs that came with this scene, or move the file away"
         )
     return np.ascontiguousarray(patches)
-
-
-def _pictures_in_padding(sheets: Sheets) -> list[str]:
-    """Padding is flat, so a picture there suggests that info.txt was cut short."""
-    with suppress(UnreadableError):
-        padding = sheets.tiles(sheets.files[-1])[(sheets.rows - 1) % TILES + 1 :]
-        if pictures := np.count_nonzero(np.ptp(padding, axis=(1, 2))):
-            return [f"{pictures} tiles of {sheets.files[-1].name} (not blank, but info.txt has no line for them)"]
-    return []

@@ -1,57 +1,51 @@
-"""A run of patches that are tiles of larger images, as the field's benchmarks store them."""
+"""Patches that are tiles of larger images, as the field's benchmarks store them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
+from patchmill.ingest.base.limits import MAX_DECODED_BYTES
 from patchmill.ingest.base.names import printable
 from patchmill.ingest.sources.images.cells import Layout
-from patchmill.ingest.sources.images.decoding import UnreadableError, read_image
-from patchmill.ingest.sources.source import BLOCK_BYTES, BadRows, Block
+from patchmill.ingest.sources.images.decoding import UnreadableError, decode
+from patchmill.ingest.sources.source import BLOCK_BYTES, BadRows, Block, Labels, Part
 
 
-@dataclass(frozen=True)
-class Sheets:
-    """Images of one shape, each tiled in row order. Tiles past the last row are padding."""
+def tiles_of(file: Path, shape: tuple[int, int], side: int) -> NDArray[Any]:
+    """In row order."""
 
-    files: Sequence[Path]
-    shape: tuple[int, int]
-    side: int
-    rows: int
-    layout: Layout
+    def check_size(height: int, width: int) -> None:
+        if (height, width) != shape:
+            raise UnreadableError(f"it is {height}×{width}, not {shape[0]}×{shape[1]}; copy it again")
+        if height * width > MAX_DECODED_BYTES:
+            raise UnreadableError(f"its {height}×{width} pixels exceed {MAX_DECODED_BYTES >> 20} MB; cut it up")
 
-    @property
-    def tiles_per_sheet(self) -> int:
-        return (self.shape[0] // self.side) * (self.shape[1] // self.side)
+    sheet, _ = decode(file, check_size)
+    return sheet.reshape(-1, side, shape[1] // side, side).swapaxes(1, 2).reshape(-1, side, side)
 
-    def names(self) -> list[str]:
-        names = [printable(file.name) for file in self.files]
-        return [name for name in names for _ in range(self.tiles_per_sheet)][: self.rows]
 
-    def tiles(self, file: Path) -> NDArray[Any]:
-        sheet = read_image(file, sheet=True)
-        (height, width), side = self.shape, self.side
-        if sheet.shape != self.shape:
-            raise UnreadableError(f"it is {sheet.shape[0]}×{sheet.shape[1]}, not {height}×{width}; copy it again")
-        tiles = sheet.reshape(height // side, side, width // side, side).swapaxes(1, 2).reshape(-1, side, side)
-        return tiles.swapaxes(1, 2) if self.layout.transposed else tiles
+def tiled_part(
+    folder: Path, files: Sequence[Path], shape: tuple[int, int], side: int, labels: Labels, layout: Layout
+) -> Part:
+    """From images of one shape. Tiles past the last label are padding."""
+    rows, per_sheet, step = len(labels.codes), shape[0] * shape[1] // side**2, BLOCK_BYTES // side**2
 
-    def read(self, start: int) -> Iterator[Block | BadRows]:
-        step = BLOCK_BYTES // self.side**2
-        while start < self.rows:
-            sheet, first = divmod(start, self.tiles_per_sheet)
-            count = min(self.tiles_per_sheet - first, self.rows - start)
+    def read(start: int) -> Iterator[Block | BadRows]:
+        while start < rows:
+            sheet, first = divmod(start, per_sheet)
+            count = min(per_sheet - first, rows - start)
             start += count
             try:
-                tiles = self.tiles(self.files[sheet])[first : first + count]
+                tiles = tiles_of(files[sheet], shape, side)[first : first + count]
             except UnreadableError as error:
                 yield BadRows(str(error), count)
             else:
+                tiles = tiles.swapaxes(1, 2) if layout.transposed else tiles
                 yield from (Block(tiles[row : row + step]) for row in range(0, count, step))
 
-    def reading(self) -> str:
-        order = "transposed, as --axes says" if self.layout.transposed else "as stored (--axes nwh transposes)"
-        return f"pixels: gray, at the images' own depth, not log-polar, {order}"
+    names = [printable(file.name) for file in files for _ in range(per_sheet)][:rows]
+    return Part(
+        file=folder, rows=rows, labels=labels, shape=(side, side), read=read, names=names, other_files=lambda: files
+    )

@@ -29,6 +29,11 @@ def holds_bytes(kind: Any) -> bool:
     return kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(kind)
 
 
+def is_discrete(kind: Any) -> bool:
+    text = (pa.string(), pa.large_string(), pa.string_view())
+    return _stored(kind) in text or pa.types.is_integer(kind) or kind == pa.bool_()
+
+
 def holds_arrays(kind: Any) -> bool:
     inner = kind = _stored(kind)
     while _is_list(inner):
@@ -56,16 +61,13 @@ def stacked(array: Any) -> NDArray[Any]:
     if values.null_count:
         raise UnreadableError("it is null, or has null pixels; fill it in, or delete the row")
     stack: NDArray[Any] = values.to_numpy(zero_copy_only=False).reshape(shape)
-    if isinstance(kind, pa.FixedShapeTensorType):
-        return stack.reshape(len(array), *kind.shape).transpose(0, *(axis + 1 for axis in _axis_order(kind)))
+    if not isinstance(kind, pa.FixedShapeTensorType):
+        return stack
+    stack, order = stack.reshape(len(array), *kind.shape), kind.permutation
+    # pyarrow writes a cyclic permutation inverted. As a cycle only moves the channels, the stored order serves.
+    if order and [order[axis] for axis in order] == sorted(order):
+        return stack.transpose(0, *(axis + 1 for axis in order))
     return stack
-
-
-def _axis_order(tensor: Any) -> list[int]:
-    """pyarrow writes a cyclic permutation inverted. As a cycle only moves the channels, the stored order serves."""
-    stored = list(range(len(tensor.shape)))
-    order = tensor.permutation or stored
-    return order if [order[axis] for axis in order] == stored else stored
 
 
 def cells_of(array: Any) -> Iterator[Cell | None]:

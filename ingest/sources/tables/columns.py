@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import repeat
 from pathlib import Path
@@ -36,12 +36,12 @@ def lies_in(key: str, wanted: str) -> bool:
     return f"{_comparable(key)}/".startswith(f"{_comparable(wanted)}/")
 
 
-def find_keys(path: Path, keys: Collection[str], flag: str, wanted: str) -> list[str]:
+def _find_keys(path: Path, keys: Collection[str], flag: str, wanted: str) -> list[str]:
     """The key that a flag names, in any case; for a struct, its fields."""
     found = [wanted] if wanted in keys else [key for key in keys if lies_in(key, wanted)]
     if not found:
-        choice = f"choose among {some_of(list(keys), 20)}" if keys else "there is nothing for it to choose"
-        raise PatchmillError(f"{path}: {flag} {wanted} names nothing that can be used so; {choice}")
+        choices = some_of(list(keys), 20) or "none"
+        raise PatchmillError(f"{path}: {flag} {wanted} names nothing that can be used so; choose among {choices}")
     return found
 
 
@@ -54,7 +54,7 @@ def _at_most_one(path: Path, found: Sequence[str], what: str, remedy: str) -> st
 def choose_patches(path: Path, keys: Collection[str], shaped: Sequence[str], options: ReadOptions) -> str | None:
     """One of `keys`: the one that the flag names, or else the only one that is named or shaped like patches."""
     if options.patches_key is not None:
-        found = find_keys(path, keys, "--patches-key", options.patches_key)
+        found = _find_keys(path, keys, "--patches-key", options.patches_key)
     else:
         named = [key for key in keys if is_named(key, PATCHES)]
         found = named or [key for key in shaped if not is_named(key, MASK)]
@@ -66,55 +66,40 @@ def choose_mask(path: Path, shaped: Sequence[str], patches: str) -> str | None:
     return _at_most_one(path, found, "validity mask", "rename all but one")
 
 
-@dataclass(frozen=True)
 class Roles:
-    """The keys that say what a row is."""
+    """Which of the `keys`, each with one plain value a row, say what a row is. The folders above a file add more."""
 
-    labels: tuple[str, ...]
-    flags: tuple[str, ...]
-    split: str | None
-    unused: tuple[str, ...]
-    partition: dict[str, int | str | None]
-    """The keys that the folders' names give, each with its value for the whole file."""
+    def __init__(self, path: Path, keys: Sequence[str], options: ReadOptions) -> None:
+        self._options = options
+        self._partition = {key: value for key, value in partition_of(path).items() if key not in keys}
+        self._all = keys = [*self._partition, *keys]
+        given = [key for wanted in options.labels_key for key in _find_keys(path, keys, "--labels-key", wanted)]
+        self.labels = given or _labels_by_name(path, keys)
+
+        def named(role: Role) -> list[str]:
+            return [key for key in keys if key not in self.labels and role_of(name_in(key)) is role]
+
+        self.flags = named(Role.CONFUSER) if options.confusers_key is None else []
+        if options.confusers_key is not None and options.confusers_key != NO_CONFUSERS:
+            self.flags = _find_keys(path, keys, "--confusers-key", options.confusers_key)
+        self.split = _at_most_one(path, named(Role.SPLIT), "split", "rename all but one")
 
     @property
-    def keys(self) -> list[str]:
-        return list(dict.fromkeys(key for key in (*self.labels, *self.flags, self.split) if key is not None))
+    def keys(self) -> set[str | None]:
+        return {*self.labels, *self.flags, self.split}
 
-    def read(
-        self, rows: int, stored: Callable[[str], Iterable[Hashable]], options: ReadOptions, locate: Callable[[int], str]
-    ) -> RowLabels:
+    def read(self, rows: int, stored: Callable[[str], Iterable[Hashable]], locate: Callable[[int], str]) -> RowLabels:
         def cells(key: str) -> Iterable[Hashable]:
-            return repeat(self.partition[key], rows) if key in self.partition else stored(key)
+            return repeat(self._partition[key], rows) if key in self._partition else stored(key)
 
-        def column(key: str) -> Column:
-            return Column.of(key, cells(key))
-
-        labels, flags = list(map(column, self.labels)), list(map(column, self.flags))
-        split = None if self.split is None else column(self.split)
-        others = {key: partial(cells, key) for key in self.unused}
-        found = label_rows(rows, labels, flags, split, options=options, locate=locate, unused=others)
-        unused = f"; not used: {some_of(self.unused, 8)}" if self.unused else ""
-        line = f"labels: {', '.join(self.labels) or 'none'} (--labels-key K[,K] chooses others){unused}"
+        labels, flags = ([Column.of(key, cells(key)) for key in keys] for keys in (self.labels, self.flags))
+        split = None if self.split is None else Column.of(self.split, cells(self.split))
+        unused = {key: partial(cells, key) for key in self._all if key not in self.keys}
+        found = label_rows(rows, labels, flags, split, options=self._options, locate=locate, unused=unused)
+        line = (
+            f"labels: {', '.join(self.labels) or 'none'} (--labels-key); unused: {some_of(list(unused), 8) or 'none'}"
+        )
         return replace(found, reading=[line, *found.reading])
-
-
-def choose_roles(path: Path, keys: Sequence[str], options: ReadOptions) -> Roles:
-    """`keys` hold one plain value a row."""
-    partition = {key: value for key, value in partition_of(path).items() if key not in keys}
-    keys = [*partition, *keys]
-    given = [key for wanted in options.labels_key for key in find_keys(path, keys, "--labels-key", wanted)]
-    labels = tuple(given or _labels_by_name(path, keys))
-    rest = {key: role_of(name_in(key)) for key in keys if key not in labels}
-    if options.confusers_key is None:
-        flags = [key for key, role in rest.items() if role is Role.CONFUSER]
-    elif options.confusers_key == NO_CONFUSERS:
-        flags = []
-    else:
-        flags = find_keys(path, keys, "--confusers-key", options.confusers_key)
-    split = _at_most_one(path, [key for key, role in rest.items() if role is Role.SPLIT], "split", "rename all but one")
-    unused = tuple(key for key in rest if key not in (*flags, split))
-    return Roles(labels, tuple(flags), split, unused, partition)
 
 
 def _labels_by_name(path: Path, keys: Sequence[str]) -> list[str]:

@@ -4,9 +4,9 @@ import csv
 import io
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.names import composed
@@ -22,20 +22,17 @@ HEAD_CHARACTERS = 2**16
 HEAD_ROWS = 200
 
 # In order of preference: commas and spaces also occur inside numbers and names.
-_DELIMITERS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
+_DELIMITERS = "\t;|, "
 _SUFFIX = rf"""({"|".join(map(re.escape, SUFFIXES))})(?=["\s;|,]|$)"""
 _UP_TO_IMAGE = re.compile(rf'(?!# ).*?{_SUFFIX}"?[ \xa0]*[\t;|,]?', re.IGNORECASE)
 _PADDING = " \t\r\n\xa0\u200b\ufeff\x1a"
 
 
-@dataclass(frozen=True)
-class Listing:
+class Listing(NamedTuple):
     columns: dict[str, list[str]]
     """By the header's names; a column without one goes by its number, from 1."""
     lines: list[int]
     headed: bool
-    form: str
-    """How the text was understood."""
 
 
 def image_lines(text: str) -> list[str]:
@@ -49,7 +46,7 @@ def delimiter_of(text: str, folder: Path) -> str:
     sniffer = csv.Sniffer()
     sniffer.preferred = list(_DELIMITERS)
     try:
-        delimiter = sniffer.sniff("\n".join(lines), "".join(_DELIMITERS)).delimiter
+        delimiter = sniffer.sniff("\n".join(lines), _DELIMITERS).delimiter
     except csv.Error:  # there is only one column
         return ","
     finder = Finder(folder)
@@ -92,11 +89,13 @@ def read_listing(path: Path) -> Listing:
             "column, and a comma, a semicolon or a tab after each"
         )
     top, names = _top_and_header(head)
-    rows = (row for row in rows_of(path, text, delimiter) if row[0] >= top and row[1] != names)
-    lines, columns = _transposed(path, (row for row in rows if not _is_comment(row[1])), names)
-    form = f"cells apart by {_DELIMITERS[delimiter]}, "
-    form += f"header on line {top - 1}" if names else f"no header, so columns go by number; rows from line {top}"
-    return Listing(dict(zip(_keys(names, len(columns)), columns, strict=True)), lines, bool(names), form)
+    rows = (row for row in rows_of(path, text, delimiter) if row[0] >= top and _is_data(row[1], names))
+    lines, columns = _transposed(path, rows, len(names))
+    keyed: dict[str, list[str]] = {}
+    for number, (name, column) in enumerate(zip(names or [""] * len(columns), columns, strict=True), 1):
+        key = composed(name).removeprefix("#").strip() or str(number)
+        keyed[f"{key}.{number}" if key in keyed else key] = column
+    return Listing(keyed, lines, bool(names))
 
 
 def _top_and_header(head: Sequence[Row]) -> tuple[int, list[str]]:
@@ -120,13 +119,13 @@ def _top_and_header(head: Sequence[Row]) -> tuple[int, list[str]]:
     return images[0][0], []
 
 
-def _is_comment(cells: Sequence[str]) -> bool:
-    return cells[0].startswith("#") and not names_image(cells)
+def _is_data(cells: list[str], header: list[str]) -> bool:
+    return cells != header and (not cells[0].startswith("#") or names_image(cells))
 
 
-def _transposed(path: Path, rows: Iterator[Row], names: Sequence[str]) -> tuple[list[int], list[list[str]]]:
+def _transposed(path: Path, rows: Iterator[Row], width: int) -> tuple[list[int], list[list[str]]]:
     start = list(islice(rows, HEAD_ROWS))
-    width = len(names) or max(len(cells) for _, cells in start)
+    width = width or max(len(cells) for _, cells in start)
     lines: list[int] = []
     columns: list[list[str]] = [[] for _ in range(width)]
     shared: dict[str, str] = {}  # a label is held once, however many rows have it
@@ -142,11 +141,3 @@ def _transposed(path: Path, rows: Iterator[Row], names: Sequence[str]) -> tuple[
         for column, cell in zip(columns, chain(cells, [""] * width), strict=False):
             column.append(cell if has_image_suffix(cell) else shared.setdefault(cell, cell))
     return lines, columns
-
-
-def _keys(names: Sequence[str], width: int) -> list[str]:
-    keys: list[str] = []
-    for number, name in enumerate(names or [""] * width, 1):
-        key = composed(name).removeprefix("#").strip() or str(number)
-        keys.append(f"{key}.{number}" if key in keys else key)
-    return keys

@@ -1,44 +1,35 @@
 """Images listed in a CSV or TSV."""
 
 import json
+import posixpath
 import re
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.names import some_of
 from patchmill.ingest.sources.image_files import has_image_suffix
-from patchmill.ingest.sources.images.cells import Layout
-from patchmill.ingest.sources.images.files import ImageFiles
+from patchmill.ingest.sources.images.cells import Layout, Preview, merged, spread
 from patchmill.ingest.sources.labels.names import unclear_labels
 from patchmill.ingest.sources.labels.values import CONFUSER_NAMES
-from patchmill.ingest.sources.source import BadRows, Block, Part, ReadOptions, Source
+from patchmill.ingest.sources.source import Part, ReadOptions, Source
 from patchmill.ingest.sources.splits import split_named
-from patchmill.ingest.sources.tables.columns import Roles, choose_patches, choose_roles
+from patchmill.ingest.sources.tables.columns import Roles, choose_patches
 from patchmill.ingest.sources.tables.delimited import (
     HEAD_CHARACTERS,
-    Listing,
     delimiter_of,
     image_lines,
     names_image,
     read_listing,
     rows_of,
 )
-from patchmill.ingest.sources.tables.listed_paths import Finder, localised, portable
+from patchmill.ingest.sources.tables.listed_paths import Finder, localised
 
 FORMAT = "image list"
 
 _INTEGER = re.compile(r"(0|-?[1-9][0-9]{0,19})(\.0)?")
 _EMPTY = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None"}
-_DAMAGED_LABELS = {
-    re.compile(r"#(REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!|SPILL!|CALC!)|Err:5\d\d"): (
-        "a spreadsheet's error; mend its formula"
-    ),
-    re.compile(r"[0-9]([.,][0-9]+)?E\+[0-9]{2}"): (
-        "which was rounded by a spreadsheet and may join other identities; export that column as text"
-    ),
-}
+_SPOILT = re.compile(r"#(REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!|SPILL!|CALC!)|Err:5\d\d|[0-9]([.,][0-9]+)?E\+[0-9]{2}")
 
 
 def recognises(path: Path) -> bool:
@@ -56,58 +47,55 @@ def recognises(path: Path) -> bool:
 
 
 def outline(path: Path) -> list[str]:
-    listing = read_listing(path)
-    samples = {key: some_of([repr(cell) for cell in cells[:3]]) for key, cells in listing.columns.items()}
-    return [f"{len(listing.lines):,} rows; {listing.form}", *(f"{key}  {cells}" for key, cells in samples.items())]
+    columns, lines, _ = read_listing(path)
+    return [f"{len(lines):,} rows", *(f"{key}  {cells[:3]}" for key, cells in columns.items())]
 
 
 def open_source(path: Path, options: ReadOptions) -> Source:
-    listing = read_listing(path)
-    columns = listing.columns
+    columns, lines, headed = read_listing(path)
 
     def locate(row: int) -> str:
-        return f"{path}, line {listing.lines[row]}"
+        return f"{path}, line {lines[row]}"
 
     shaped = [key for key, cells in columns.items() if any(map(has_image_suffix, cells))]
     key = choose_patches(path, shaped, shaped, options)
     if key is None:
         raise PatchmillError(f"{path}: {some_of(shaped)} can only be masks; choose the patches with --patches-key")
-    finder = Finder(path.parent)
-    names, roots = localised(path, columns[key], finder)
-    images = ImageFiles(names, finder, Layout.given(path, options.axes))
-    preview = images.preview()
-    preview.require_patches(f"{locate(0)} ({names[0]})")
-
-    roles = _roles(path, listing, key, shaped, options)
-
-    def cells(key: str) -> Sequence[Hashable]:
-        return _labels(path, listing, key) if key in roles.labels else columns[key]
-
-    rows = roles.read(len(names), cells, options, locate)
-    part = rows.applied_to(
-        Part(
-            file=path,
-            rows=len(names),
-            shape=preview.shape,
-            read=images.read,
-            names=portable(names, path.parent),
-            other_files=images.files,
-        )
+    find, layout, folder = Finder(path.parent), Layout(options.axes), str(path.parent.absolute())
+    names = localised(path, columns[key], find)
+    preview = Preview(map(find, spread(names)), layout)
+    part = Part(
+        file=path,
+        rows=len(names),
+        shape=preview.shape(f"{locate(0)} ({names[0]})"),
+        read=lambda start: merged(layout.row(find(name)) for name in names[start:]),
+        # Relative, so that a corpus does not depend on where its source lay.
+        names=[posixpath.relpath(name, folder) if posixpath.isabs(name) else name for name in names],
+        other_files=lambda: (file for file in map(find, names) if isinstance(file, Path)),
     )
 
-    def read(start: int) -> Iterator[Block | BadRows]:
-        for block in part.read(start):
-            yield BadRows(f"line {listing.lines[start]}: {block.reason}") if isinstance(block, BadRows) else block
-            start += len(block)
+    # Where names do not tell, the split shows by its cells, and the label is the one column that is left.
+    roles = Roles(path, [other for other in columns if other != key], options)
+    unused = [other for other in columns if other != key and other not in roles.keys]
+    splits = [other for other in unused if all(map(split_named, set(columns[other])))]
+    if roles.split is None and len(splits) == 1:
+        roles.split = splits[0]
+    # Under a header, a column that has no name is the index that pandas or R wrote.
+    left = [other for other in unused if other not in (*shaped, roles.split) and not (headed and other.isdigit())]
+    if not roles.labels and len(left) > 1:
+        raise unclear_labels(path, "the patches", left)
+    roles.labels = roles.labels or left
 
+    def cells(key: str) -> Sequence[Hashable]:
+        return _labels(columns[key], locate) if key in roles.labels else columns[key]
+
+    rows = roles.read(len(names), cells, locate)
     return Source(
         path=path,
         format=FORMAT,
-        parts=[replace(part, read=read)],
+        parts=[rows.applied_to(part)],
         reading=[
-            listing.form,
-            f"patches: the files in column {key}, relative to the list's folder (--patches-key chooses another)",
-            *roots,
+            f"patches: the files in column {key} (--patches-key), from {path.parent / names[0]} on line {lines[0]}",
             *rows.reading,
             *preview.reading(),
         ],
@@ -115,31 +103,14 @@ def open_source(path: Path, options: ReadOptions) -> Source:
     )
 
 
-def _roles(path: Path, listing: Listing, patches: str, shaped: Sequence[str], options: ReadOptions) -> Roles:
-    """Where names do not tell, the split shows by its cells, and the label is the one column that is left."""
-    roles = choose_roles(path, [key for key in listing.columns if key != patches], options)
-    own = [key for key in roles.unused if key in listing.columns]
-    if roles.split is None:
-        splits = [key for key in own if all(map(split_named, set(listing.columns[key])))]
-        if len(splits) == 1:
-            roles = replace(roles, split=splits[0], unused=tuple(key for key in roles.unused if key not in splits))
-    # Under a header, a column that has no name is the index that pandas or R wrote.
-    left = [key for key in own if key not in (*shaped, roles.split) and not (listing.headed and key.isdigit())]
-    if roles.labels or not left:
-        return roles
-    if len(left) > 1:
-        raise unclear_labels(path, "the patches", left)
-    return replace(roles, labels=(left[0],), unused=tuple(key for key in roles.unused if key not in left))
-
-
-def _labels(path: Path, listing: Listing, key: str) -> list[Hashable]:
+def _labels(cells: Sequence[str], locate: Callable[[int], str]) -> list[Hashable]:
     """Integers where every cell is one and no two spellings would merge; otherwise the text."""
-    cells = listing.columns[key]
     texts = set(cells) - _EMPTY
-    for damage, cause in _DAMAGED_LABELS.items():
-        if damaged := set(filter(damage.fullmatch, texts)):
-            row = next(row for row, cell in enumerate(cells) if cell in damaged)
-            raise PatchmillError(f"{path}, line {listing.lines[row]}: {key} is {cells[row]}, {cause}")
+    if spoilt := next(filter(_SPOILT.fullmatch, dict.fromkeys(cells)), None):
+        raise PatchmillError(
+            f"{locate(cells.index(spoilt))}: the label {spoilt} was rounded by a spreadsheet, or is one of its errors; "
+            "export that column as text, or mend its formula"
+        )
     confusers = {text for text in texts if text.lower().removesuffix(".0") in CONFUSER_NAMES}
     texts -= confusers
     numbers = {text: int(text.removesuffix(".0")) for text in texts if _INTEGER.fullmatch(text)}

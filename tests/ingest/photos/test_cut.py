@@ -170,7 +170,7 @@ def test_unreadable_photos_are_named_and_skipped_on_request_and_a_blank_one_is_n
     assert boards(corpus) == {"photo 0.png", "room"} and "found twice in blank.jpg" in capsys.readouterr().err
     skipped = {json.loads(line)["file"] for line in next(out.glob("skipped*")).read_text().splitlines()}
     assert skipped == {"photos/short.jpg", "photos/room/images/view2.png"}
-    assert "no new patches" in refusal(capsys, source, "--out", out, "--skip-bad", "--append")
+    assert "no patches to add" in refusal(capsys, source, "--out", out, "--skip-bad", "--append")
 
 
 @pytest.mark.parametrize(

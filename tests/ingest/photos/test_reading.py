@@ -93,7 +93,7 @@ def test_a_photo_past_the_limit_is_refused_by_its_header(tmp_path, size):
     data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
     file.write_bytes(data)
     for read in check_photo, Photo.read:
-        with pytest.raises(PatchmillError, match=rf"huge.png: it is {size[0]}×{size[1]}.* 120 megapixels"):
+        with pytest.raises(PatchmillError, match=rf"huge.png: the image is {size[0]}×{size[1]}.* 120 megapixels"):
             read(file)
 
 

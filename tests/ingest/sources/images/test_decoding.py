@@ -10,9 +10,14 @@ import tifffile
 from image_sources import encoded, noise
 from PIL import Image, ImageOps
 
-from patchmill.ingest.sources.images.decoding import UnreadableError, read_header, read_image
+from patchmill.ingest.sources.images.decoding import UnreadableError, decode, read_header
+from patchmill.ingest.sources.images.sheets import tiles_of
 
 WEIGHTS = [0.299, 0.587, 0.114]
+
+
+def read_image(source):
+    return decode(source)[0]
 
 
 def assert_reads_as(source, expected):
@@ -60,7 +65,7 @@ def test_colour_png_keeps_its_depth(dtype, channels):
 def test_alpha_is_ignored(dtype):
     pixels = noise(9, 12, 2, dtype=dtype)
     assert_reads_as(imagecodecs.png_encode(pixels), pixels[..., 0])
-    assert str(read_header(imagecodecs.png_encode(pixels))) == f"{8 * pixels.itemsize}-bit gray PNG with alpha"
+    assert read_header(imagecodecs.png_encode(pixels)).kind == f"{pixels.dtype} PNG"
 
 
 @pytest.mark.parametrize("dtype", ["u1", "u2", "f4"])
@@ -81,8 +86,8 @@ def test_the_base_install_reads_deep_colour_and_names_the_extra_for_the_rest(tmp
     tifffile.imwrite(tmp_path / "wide.tif", noise(9, 12, dtype="f8"), compression="lzw")
     script = (
         "import sys, pathlib; sys.modules['imagecodecs'] = None\n"
-        "from patchmill.ingest.sources.images.decoding import read_image\n"
-        "for name in sys.argv[1:]: print(read_image(pathlib.Path(name)).tolist())"
+        "from patchmill.ingest.sources.images.decoding import decode\n"
+        "for name in sys.argv[1:]: print(decode(pathlib.Path(name))[0].tolist())"
     )
     files = [tmp_path / "deep.tif", tmp_path / "wide.tif"]
     run = subprocess.run([sys.executable, "-c", script, *files], capture_output=True, text=True)
@@ -157,4 +162,4 @@ def test_sizes_are_refused_by_the_header_alone():
     with pytest.raises(UnreadableError, match=r"60000×60000.*1024"):
         read_image(huge)
     with pytest.raises(UnreadableError, match="256 MB"):
-        read_image(huge, sheet=True)
+        tiles_of(huge, (60000, 60000), 60)

@@ -32,8 +32,8 @@ def test_a_folder_an_identity_in_natural_order(tmp_path):
     assert (part.names, part.shape) == (names, (8, 10))
     assert labels_of(part) == ["007", "7", "7", "b2", "b10", None]
     assert_pixels(part, pixels)
-    assert "8-bit gray PNG" in said(source)
-    assert "7/  2 images: 8×10, 8-bit gray PNG" in outline(tmp_path)
+    assert "uint8 PNG" in said(source)
+    assert outline(tmp_path)[0] == "6 images: 8×10, uint8 PNG" and "7/ (2)" in outline(tmp_path)[1]
 
 
 def test_a_littered_tree_reads_as_a_clean_one(tmp_path):
@@ -66,7 +66,7 @@ def test_files_not_taken_are_named(tmp_path):
     source = open_source(tmp_path)
     assert source.parts[0].rows == 1
     assert "overview.png" in source.left_out[0]
-    assert "a/0.txt" in source.left_out[1] and "96 more" in source.left_out[1]
+    assert "a/0.txt" in source.left_out[0] and "97 more" in source.left_out[0]
 
 
 def test_split_folders_are_parts(tmp_path):

@@ -30,9 +30,9 @@ def test_a_folder_of_sequences(tmp_path):
     assert_pixels(source.parts[0], whole)
     assert_pixels(source.parts[1], partial)
     assert source.log_polar is False
-    assert "only some strips: v_wall (ref h2)" in said(source)
+    assert "only some strips: v_wall" in said(source)
     assert "v_wall/overview.png" in source.left_out[0]
-    assert outline(tmp_path)[1] == "v_wall/  ref h2: 130×65"
+    assert outline(tmp_path) == ["sequences of 65×65 patches: i_dome, v_wall"]
 
 
 def test_one_sequence_keeps_its_name_as_the_working_folder(tmp_path, monkeypatch):
@@ -41,7 +41,7 @@ def test_one_sequence_keeps_its_name_as_the_working_folder(tmp_path, monkeypatch
     assert labels_of(open_source(".").parts[0])[0] == ("i_dome", 0)
 
 
-@pytest.mark.parametrize(("shape", "message"), [((130, 65), "holds 2 patches"), ((195, 64), "is 195×64")])
+@pytest.mark.parametrize(("shape", "message"), [((130, 65), "is 130×65.*here 3"), ((195, 64), "is 195×64")])
 def test_a_strip_of_another_size_is_named(tmp_path, shape, message):
     sequence(tmp_path)
     save(tmp_path / "h3.png", noise(*shape))

@@ -30,7 +30,7 @@ def test_tiles_labels_and_pairs(scene):
     assert (labels_of(part), part.names[256]) == (POINTS, "PATCHES0001.BMP")
     assert (source.log_polar, source.local_labels, source.left_out) == (False, True, [])
     assert {name: pairs.tolist() for name, pairs in source.pairs.items()} == {"m50_2_2_0": [[0, 2], [4, 529]]}
-    assert "info.txt  530 lines" in outline(scene)
+    assert outline(scene) == ["3 sheets of 16×16 tiles, each 64×64", "info.txt, m50_2_2_0.txt"]
 
 
 @pytest.mark.parametrize("kept", [None, 5000])
@@ -54,8 +54,8 @@ def test_pictures_past_the_end_of_info_txt_are_named(scene):
         ("info.txt", "0 0\nx 0\n", "info.txt, line 2"),
         ("info.txt", "", "info.txt is empty"),
         ("info.txt", None, "not the info.txt"),
-        ("m50_x.txt", "0 0 0 2 0 0 0\n0 0 0 3 0 0 0\n", "m50_x.txt, line 2: patch 3.*point 1"),
-        ("m50_x.txt", "0 0 0 530 0 0 0\n", "only 530 patches"),
+        ("m50_x.txt", "0 0 0 2 0 0 0\n0 0 0 3 0 0 0\n", "m50_x.txt: patch 3.*point 0"),
+        ("m50_x.txt", "0 0 0 530 176 0 0\n", "patch 530"),
         ("m50_x.txt", "0 0 0 2\n", "m50_x.txt, line 1"),
     ],
     ids=range(8),

@@ -120,11 +120,11 @@ def test_splits_and_nested_patches(read, tmp_path):
     columns = {"views": views, "label": LABELS, "box": [[1, 2, 3, 4]] * 7, "split": ["validation"] + ["train"] * 6}
     with pytest.raises(PatchmillError, match=r"views/left, views/right could each.*--patches-key"):
         read(columns)
-    assert "views/left  binary: 8×8, 8-bit gray PNG" in outline(tmp_path / "t")
+    assert "views/left  binary: 8×8, uint8 PNG" in outline(tmp_path / "t")
     source = read(columns, patches_key="views/right")
     assert_pixels(source.parts[0], PIXELS[::-1])
     assert list(source.parts[0].split) == ["val"] + ["train"] * 6
-    assert source.left_out == ["column views/left (8×8, 8-bit gray PNG)"]
+    assert source.left_out == ["column views/left (8×8, uint8 PNG)"]
 
 
 def test_faulty_cells_are_bad_rows(read):
@@ -143,12 +143,12 @@ def test_faulty_cells_are_bad_rows(read):
     ("columns", "options", "message"),
     [
         ({"path": ["a.png"], "label": [1]}, {}, "none of its columns"),
-        ({"patch": [[1] * 50]}, {}, "row 0: its 50 values make no square"),
+        ({"patch": [[1] * 50]}, {}, r"row 0: its shape \(50,\) is not"),
         ({"patch": tensor(noise(1, 2, 1025))}, {}, "1024"),
         ({"patch": flat(np.zeros((1, 2049, 2049), "u1"))}, {}, "4,198,401 values"),
         ({"patch": tensor(noise(1, 9, 8, 8))}, {}, "not that of one patch"),
         ({"patch": tensor(PIXELS[:2]), "label": [1, 0.5]}, {}, "row 1: label holds 0.5"),
-        ({"patch": tensor(PIXELS)}, {"axes": "nchw"}, "does not fit --axes"),
+        ({"patch": tensor(PIXELS)}, {"axes": "nchw"}, "axes nchw.*--axes"),
         ({"patch": tensor(PIXELS)}, {"patches_key": "x"}, "among patch"),
         ({"patch": tensor(PIXELS)[:0]}, {}, "no rows"),
     ],

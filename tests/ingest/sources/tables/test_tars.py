@@ -74,7 +74,7 @@ def test_several_candidates_need_a_choice(tmp_path):
     path = written(tmp_path / "a.tar", lambda row, patch: {"png": patch, "npy": ~patch, "json": {"a": 1}})
     with pytest.raises(PatchmillError, match=r"npy, png could each.*--patches-key"):
         open_source(path)
-    assert {"json  4 members: json/a", "png  4 members: 8×10, 8-bit gray PNG"} < set(outline(path))
+    assert {"json  4 members  json/a", "png  4 members  8×10, uint8 PNG"} < set(outline(path))
     source = open_source(path, ReadOptions(patches_key="npy"))
     assert_pixels(source.parts[0], ~PIXELS)
     assert source.parts[0].labels is None and "png" in source.left_out[0]
@@ -96,7 +96,7 @@ def test_pickles_are_never_loaded(tmp_path):
     makes_a_folder = f"cos\nmkdir\n(V{tmp_path}/loaded\ntR.".encode()
     path = packed(tmp_path / "a.tar", {"0.png": PNG, "0.label.pyd": makes_a_folder})
     assert open_source(path).left_out == ["the label.pyd members (pickles are never loaded)"]
-    with pytest.raises(PatchmillError, match="never loaded"):
+    with pytest.raises(PatchmillError, match=r"label\.pyd names nothing"):
         open_source(path, ReadOptions(labels_key=("label.pyd",)))
     assert not (tmp_path / "loaded").exists()
 
@@ -105,8 +105,8 @@ def test_pickles_are_never_loaded(tmp_path):
     ("members", "message"),
     [
         ({"0.png": PNG, "1.png": PNG, "0.cls": b"1", "1.cls": b"1"}, "--sort=name"),
-        ({"0.png": PNG, "0.json": b"{"}, r"0\.json cannot be read"),
-        ({"0.png": PNG, "0.json": b"[" * 100000}, r"0\.json cannot be read"),
+        ({"0.png": PNG, "0.json": b"{"}, r"damaged at or after 0\.json"),
+        ({"0.png": PNG, "0.json": b"[" * 100000}, r"damaged at or after 0\.json"),
         ({"0.pth": b"x", "0.cls": b"1"}, "pickles are never loaded"),
         ({"0.pixels.npy": npy(PIXELS), "0.range.npy": npy(np.zeros((4, 2)))}, "shard of a Patchmill corpus"),
     ],
