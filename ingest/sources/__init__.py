@@ -40,10 +40,10 @@ def _reader_of(path: Path) -> Iterator[Reader]:
         if path.is_file() and path.stat().st_size == 0:
             raise DamagedSourceError(f"{path} is empty (0 bytes); copy or save it again")
         reader = find_reader(path, FOLDER_READERS if path.is_dir() else FILE_READERS)
-        if reader is None and path.is_file() and (remedy := remedy_for(path)):
-            raise PatchmillError(f"{path} is not in a format that Patchmill reads: {remedy}")
         if reader is None:
-            raise PatchmillError(f"{path} holds no patches in a format that Patchmill reads: {FORMATS}")
+            raise PatchmillError(
+                f"{path} holds no patches in a format that Patchmill reads: {remedy_for(path) or FORMATS}"
+            )
         yield reader
     except OSError as error:
         raise DamagedSourceError(f"{path} cannot be read: {error}") from error

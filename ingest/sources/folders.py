@@ -1,8 +1,9 @@
 """The images under a folder, in an order that no file system changes, without what operating systems leave behind."""
 
 import os
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,7 +13,6 @@ from patchmill.ingest.base.names import natural_order
 from patchmill.ingest.sources.image_files import SIGNATURE_BYTES, has_image_suffix, image_format
 
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found", "icon\r"}
-_TRUSTED_AFTER = 64
 
 
 def is_litter(name: str) -> bool:
@@ -45,7 +45,6 @@ class Folder:
 
 def walk(root: Path) -> Iterator[Folder]:
     """Every folder once. Links are followed last, so a folder that is also linked to keeps its own name."""
-    verdicts: Counter[tuple[str, bool]] = Counter()
     visited: set[Path] = set()
     pending: deque[tuple[tuple[str, ...], Path]] = deque([((), root.resolve())])
     above = set(root.resolve().parents)
@@ -59,7 +58,7 @@ def walk(root: Path) -> Iterator[Folder]:
         folder, below = Folder(steps), []
         for entry in entries(real):
             if not is_folder(entry):
-                names = folder.images if _is_image_file(entry, verdicts) else folder.others
+                names = folder.images if has_image_suffix(entry.name) or _begins_like_image(entry) else folder.others
                 names.append(entry.name)
             elif not entry.is_symlink():
                 below.append(((*steps, entry.name), real / entry.name))
@@ -69,20 +68,9 @@ def walk(root: Path) -> Iterator[Folder]:
         yield folder
 
 
-def _is_image_file(entry: os.DirEntry[str], verdicts: Counter[tuple[str, bool]]) -> bool:
-    """A file with an image's suffix is taken unopened. Others are opened until enough with their suffix agree."""
-    if has_image_suffix(entry.name):
-        return True
-    suffix = Path(entry.name).suffix.lower()
-    images, others = verdicts[suffix, True], verdicts[suffix, False]
-    if images + others >= _TRUSTED_AFTER and not (images and others):
-        return bool(images)
-    try:
-        if not entry.is_file():
-            return False
-        with Path(entry.path).open("rb") as file:
-            verdict = image_format(file.read(SIGNATURE_BYTES)) is not None
-    except OSError:
-        return False
-    verdicts[suffix, verdict] += 1
-    return verdict
+def _begins_like_image(entry: os.DirEntry[str]) -> bool:
+    with suppress(OSError):
+        if entry.is_file():
+            with Path(entry.path).open("rb") as file:
+                return image_format(file.read(SIGNATURE_BYTES)) is not None
+    return False

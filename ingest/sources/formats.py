@@ -14,10 +14,7 @@ _REMEDIES = {
     (".pt", ".pth", ".pkl", ".pickle", ".joblib"): "pickles are never loaded; save its arrays with np.savez",
     (".zip", ".7z", ".rar", ".gz", ".bz2", ".xz", ".zst"): "it is packed; unpack it first",
     (".xlsx", ".xls", ".ods"): "it is a spreadsheet; save it as a CSV",
-    (
-        ".csv",
-        ".tsv",
-    ): "it lists no images, or is not plain text; write a row for each, with a path such as a.png",
+    (".csv", ".tsv"): "it lists no images, or is not plain text; write a row for each, with a path such as a.png",
 }
 
 

@@ -64,7 +64,7 @@ def split_by_path(source: Path, file: Path) -> str:
         name = whole.parent.name
         if _NAMES.get(name.lower(), "train") == "train":
             return "train"
-    raise _in_doubt(source, file, name)
+    raise _in_doubt(file, name)
 
 
 def split_of_part(source: Path, part: Part, choice: str | Mapping[str, str] | None) -> str | Sequence[str]:
@@ -73,7 +73,7 @@ def split_of_part(source: Path, part: Part, choice: str | Mapping[str, str] | No
         return chosen
     split = part.split or split_by_path(source, part.file)
     if split == "train" and (name := next(filter(hints_held_back, _inner_names(part)), None)):
-        raise _in_doubt(source, part.file, name)
+        raise _in_doubt(part.file, name)
     if split == "train" and part.held_back:
         raise PatchmillError(
             f"{part.file}: {part.held_back} suggests rows that should not be trained on. Give each row's split in a "
@@ -90,13 +90,8 @@ def _inner_names(part: Part) -> list[str]:
     return [*part.key.split("/"), *dict.fromkeys(name.partition("/")[0] for name in entries if "/" in name)]
 
 
-def _in_doubt(source: Path, file: Path, name: str) -> PatchmillError:
-    doubt = f"{file}: the name {name!r} suggests data that should not be trained on"
-    if name in file.relative_to(source).parts:
-        return PatchmillError(
-            f"{doubt}. Rename it train, val or test, or give the splits as separate sources, each with "
-            f"--split PATH=NAME. One --split for {source} would put all its files together"
-        )
+def _in_doubt(file: Path, name: str) -> PatchmillError:
     return PatchmillError(
-        f"{doubt}. Say which split it is: --split {source}=val (or =test, or =train), or --split NAME for every source"
+        f"{file}: the name {name!r} suggests data that should not be trained on. Rename it train, val or test, or "
+        "give the splits as separate sources, each with --split PATH=NAME, such as =val"
     )

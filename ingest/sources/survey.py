@@ -52,26 +52,18 @@ class Survey:
         return [lines[0], *(f"  {line}" for line in lines[1:])]
 
     def warnings(self) -> list[str]:
-        found = [f"{self.source.path}: left out {what}" for what in self.source.left_out]
-        warnings = dict.fromkeys(warning for part in self.source.parts for warning in part.warnings)
-        found += [f"{self.source.path}: {warning}" for warning in warnings]
+        found = [f"left out {what}" for what in self.source.left_out]
+        found += dict.fromkeys(warning for part in self.source.parts for warning in part.warnings)
         if self.unlabelled:
-            found.append(
-                f"{self.source.path}: {self.unlabelled:,} rows lack a label or a split, and cannot be ingested"
-            )
+            found.append(f"{self.unlabelled:,} rows lack a label or a split, and cannot be ingested")
         if self.look == "transposed":
-            found.append(
-                f"{self.source.path}: the patches look like log-polar ones with the angle along the columns, but "
-                "rows must be the angle; swap h and w in --axes"
-            )
+            found.append("the patches look log-polar with the angle along the columns; swap h and w in --axes")
         if self.look == "cartesian" and self.source.log_polar:
-            declared = any(part.patch_type for part in self.source.parts)
-            remedy = "correct their patch_type" if declared else "say --geometry cartesian"
             found.append(
-                f"{self.source.path}: this layout holds log-polar patches, but these do not wrap around the angle; "
-                f"if they are square crops, {remedy}"
+                "this layout holds log-polar patches, but these do not wrap around the angle; "
+                "if they are square crops, correct their patch_type, or without one say --geometry cartesian"
             )
-        return found
+        return [f"{self.source.path}: {warning}" for warning in found]
 
 
 def survey(source: Source) -> Survey:

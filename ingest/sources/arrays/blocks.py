@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,79 +10,62 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.limits import MAX_SIDE
-from patchmill.ingest.sources.arrays.axes import MAX_CHANNELS, Axes
-from patchmill.ingest.sources.arrays.tree import Array, CutOffError, Divisible, ReadError, Slicer, StreamError
+from patchmill.ingest.sources.arrays.axes import MAX_CHANNELS, Stack
+from patchmill.ingest.sources.arrays.tree import CutOffError, Divisible, ReadError, Slicer, StreamError
 from patchmill.ingest.sources.pixels import as_numbers, as_planes, block_of, luma
 from patchmill.ingest.sources.source import BLOCK_BYTES, BadRows, Block, Piece
 
 
-@dataclass(frozen=True)
-class Stack:
-    """An array of patches whose axes are known."""
-
-    array: Array
-    axes: Axes
-
-    @property
-    def axis(self) -> int:
-        return self.axes.order.index("n")
-
-    def for_threads(self) -> "Stack | None":
-        if isinstance(self.array.storage, Divisible):
-            with suppress(ReadError, OSError):  # reading in sequence reports it, row by row
-                if storage := self.array.storage.for_threads(self.axis):
-                    return Stack(replace(self.array, storage=storage), self.axes)
-        return None
-
-    def planes(self, stored: Slicer, start: int, stop: int) -> NDArray[Any]:
-        values = _numbers(stored(start, stop))
-        # The elements of a vector need not be like the first.
-        axes = Axes(self.axes.order, values.shape)
-        if axes["v"] != self.axes["v"] or axes["c"] > MAX_CHANNELS or max(axes.size) > MAX_SIDE:
-            raise ReadError(f"the element is {' × '.join(map(str, values.shape[1:]))}, unlike the others")
-        return as_planes(values, axes.order)
-
-
-def read_pieces(pixels: Stack, mask: Stack | None, start: int) -> Iterator[Piece]:
+def read_pieces(stacks: Sequence[Stack], start: int) -> Iterator[Piece]:
     """Every row from `start` on, or none if the arrays have to be read in sequence."""
-    shared_pixels = pixels.for_threads()
-    shared_mask = mask.for_threads() if mask and shared_pixels else None
-    if shared_pixels is None or (mask and shared_mask is None):
-        return
-    step = shared_pixels.array.storage.entries_at_once(pixels.axis) * pixels.axes["v"]
-    for first in range(start - start % step, pixels.axes.rows, step):
-        rows = range(max(first, start), min(first + step, pixels.axes.rows))
-        yield Piece(rows, read_blocks(shared_pixels, shared_mask, rows.start, rows.stop))
+    shared = []
+    for stack in stacks:
+        storage = None
+        if isinstance(stack.array.storage, Divisible):
+            with suppress(ReadError, OSError):  # reading in sequence reports it, row by row
+                storage = stack.array.storage.for_threads(stack.axis)
+        if storage is None:
+            return
+        shared.append(Stack(replace(stack.array, storage=storage), stack.order))
+    pixels = shared[0]
+    step = pixels.array.storage.entries_at_once(pixels.axis) * pixels["v"]
+    for first in range(start - start % step, pixels.rows, step):
+        rows = range(max(first, start), min(first + step, pixels.rows))
+        yield Piece(rows, read_blocks(shared, rows.start, rows.stop))
 
 
-def read_blocks(pixels: Stack, mask: Stack | None, start: int, stop: int) -> Iterator[Block | BadRows]:
-    """In blocks of about BLOCK_BYTES. An identity's views are stored together, so `stop` may not fall among them."""
-    entry, skipped = divmod(start, pixels.axes["v"])
-    for block in _blocks(pixels, mask, entry, stop // pixels.axes["v"]):
-        if isinstance(block, BadRows):
-            yield replace(block, rows=len(block) - skipped)
-        else:
-            step = max(1, BLOCK_BYTES // block.pixels[0].nbytes)
-            yield from (block[first : first + step] for first in range(skipped, len(block), step))
-        skipped = 0
+def read_blocks(stacks: Sequence[Stack], start: int, stop: int) -> Iterator[Block | BadRows]:
+    """From the pixels and, if there is a second stack, their masks, in blocks of about BLOCK_BYTES.
 
-
-def _blocks(pixels: Stack, mask: Stack | None, entry: int, stop: int) -> Iterator[Block | BadRows]:
-    """Blocks from one entry along n up to another. An entry is one patch, or one identity's views."""
-    views, step = pixels.axes["v"], pixels.array.storage.entries_at_once(pixels.axis)
+    An entry along n is one patch, or one identity's views. `stop` may not fall inside an entry.
+    """
+    views, step = stacks[0]["v"], stacks[0].array.storage.entries_at_once(stacks[0].axis)
+    entry, skipped = divmod(start, views)
+    end = stop // views
     try:
         with ExitStack() as files:
             readers = [
-                partial(stack.planes, files.enter_context(stack.array.storage.open(stack.axis)))
-                for stack in (pixels, mask)
-                if stack is not None
+                partial(_planes, stack, files.enter_context(stack.array.storage.open(stack.axis))) for stack in stacks
             ]
-            while entry < stop:
-                for block in _salvaged(readers, entry, min(entry - entry % step + step, stop), views):
-                    entry += len(block) // views
-                    yield block
+            while entry < end:
+                for block in _salvaged(readers, entry, min(entry - entry % step + step, end), views):
+                    if isinstance(block, BadRows):
+                        yield replace(block, rows=len(block) - skipped)
+                    else:
+                        rows = max(1, BLOCK_BYTES // block.pixels[0].nbytes)
+                        yield from (block[first : first + rows] for first in range(skipped, len(block), rows))
+                    entry, skipped = entry + len(block) // views, 0
     except (ReadError, OSError) as error:
-        yield BadRows(str(error), (stop - entry) * views, spoils_part=isinstance(error, StreamError))
+        yield BadRows(str(error), (end - entry) * views - skipped, spoils_part=isinstance(error, StreamError))
+
+
+def _planes(stack: Stack, stored: Slicer, start: int, stop: int) -> NDArray[Any]:
+    planes = as_planes(_numbers(stored(start, stop)), stack.order)
+    # The elements of a vector need not be like the first.
+    rows, channels, *size = planes.shape
+    if rows != (stop - start) * stack["v"] or channels > MAX_CHANNELS or max(size) > MAX_SIDE:
+        raise ReadError(f"the element is {' × '.join(map(str, planes.shape))}, unlike the others")
+    return planes
 
 
 def _salvaged(readers: Sequence[Slicer], start: int, stop: int, views: int) -> Iterator[Block | BadRows]:

@@ -1,34 +1,50 @@
 """What a node of the tree could be, by its name and shape alone."""
 
 import math
+import re
 from dataclasses import replace
-from pathlib import Path
+from enum import Enum
+from functools import lru_cache
 from typing import TypeGuard
 
-import numpy as np
-
 from patchmill.ingest.sources.arrays.axes import MAX_CHANNELS
-from patchmill.ingest.sources.arrays.columns import label_counts
-from patchmill.ingest.sources.arrays.names import Pixels, array_role, parsed, split_of
-from patchmill.ingest.sources.arrays.tree import (
-    Array,
-    Group,
-    Held,
-    Node,
-    Unreadable,
-    is_pixel_type,
-    leaves,
-    type_name,
-    walk,
-)
-from patchmill.ingest.sources.labels.names import Role
-from patchmill.ingest.sources.labels.partitions import partition_of
+from patchmill.ingest.sources.arrays.tree import Array, Group, Node, Unreadable, is_pixel_type, leaves, walk
+from patchmill.ingest.sources.labels.names import Role, folded, role_of
+from patchmill.ingest.sources.splits import split_named
+
+
+class Pixels(Enum):
+    PATCHES = r"patch(es)?"
+    MASKS = r"masks?|patchmasks"
+    CONFUSER_MASKS = r"(confuser|distractor|garbage)s?masks?"
+
 
 MASKS = (Pixels.MASKS, Pixels.CONFUSER_MASKS)
-_NEVER_LONE = (Role.CLASS, Role.POINT, Role.VAGUE)
 
 
-def is_stack(node: Node) -> bool:
+@lru_cache(1024)
+def parsed(name: str) -> tuple[str, str | None]:
+    """A name such as `labels`, `val`, `train_patches` or `y_test` without its split, and that split."""
+    words = re.split(r"[_\- ]", name.lower())
+    for end in (0, -1):
+        if split := split_named(words[end]):
+            del words[end]
+            return "_".join(words), split
+    return name, None
+
+
+@lru_cache(1024)
+def array_role(name: str) -> Pixels | Role | None:
+    bare = parsed(name)[0]
+    return next((role for role in Pixels if re.fullmatch(role.value, folded(bare))), None) or role_of(bare)
+
+
+def split_of(node: Node) -> str | None:
+    """The split that the innermost telling name declares."""
+    return next(filter(None, (parsed(name)[1] for name in reversed(node.names))), None)
+
+
+def is_stack(node: Node) -> TypeGuard[Array]:
     """Whether an array is shaped like patches, unlike homographies or corner points."""
     if not isinstance(node, Array) or not is_pixel_type(node.dtype) or not 3 <= len(node.shape) <= 5:
         return False
@@ -41,13 +57,11 @@ def is_stack(node: Node) -> bool:
     return any(min(pair) > MAX_CHANNELS for pair in sides)
 
 
-def partition_arrays(path: Path) -> dict[str, Node]:
-    """The columns in the folders' names, each one value for the whole file."""
-    values = {name: np.array(["" if value is None else value]) for name, value in partition_of(path).items()}
-    return {
-        name: Array(names=(name,), file=path, shape=(), dtype=value.dtype, storage=Held(value))
-        for name, value in values.items()
-    }
+def is_vector(node: Node, kinds: str = "") -> TypeGuard[Array]:
+    """Whether it has one axis and some entries, of one of NumPy's kinds if any are given."""
+    return (
+        isinstance(node, Array) and len(node.shape) == 1 and node.size > 0 and (not kinds or node.dtype.kind in kinds)
+    )
 
 
 def sealed(group: Group, keys: list[str]) -> Group:
@@ -77,34 +91,16 @@ def siblings(group: Group, pixels: Array) -> list[Node]:
 
 def may_be_column(node: Node) -> bool:
     """One value for the whole file is a label only if it is plainly named as one."""
-    lone = isinstance(node, Array) and not node.shape
-    return not any(map(is_stack, walk(node))) and not (lone and array_role(node.name) in _NEVER_LONE)
-
-
-def may_label(node: Node, pixels: Array) -> bool:
-    """Whether an array with an untelling name has one whole number or text for each patch."""
-    if not isinstance(node, Array) or len(node.shape) != 1 or node.dtype.kind not in "uiOSU" or array_role(node.name):
-        return False
-    return pixels.runs is None and bool(label_counts([node]) & set(pixels.shape))
-
-
-def is_encoded(array: Array) -> bool:
-    return len(array.shape) == 1 and type_name(array.dtype) in ("bytes", "text", "uint8")
-
-
-def is_plain_vector(node: Node) -> TypeGuard[Array]:
-    return isinstance(node, Array) and len(node.shape) == 1 and node.size > 0 and node.dtype.kind in "buiOSU"
+    lone = isinstance(node, Array) and not node.shape and array_role(node.name) in (Role.CLASS, Role.POINT, Role.VAGUE)
+    return not lone and not any(map(is_stack, walk(node)))
 
 
 def may_be_patches(node: Node) -> bool:
     return not isinstance(node, Array) or len(node.shape) > 1 or not node.size
 
 
-def may_be_flags(node: Node) -> bool:
-    return isinstance(node, Unreadable) or (isinstance(node, Array) and len(node.shape) == 1 and node.size > 0)
-
-
 def may_be_splits(node: Node, pixels: Array) -> bool:
+    """An array of this name may hold the splits' sizes or rows instead."""
     if not isinstance(node, Array):
         return isinstance(node, Unreadable)
     if not node.shape:
@@ -123,14 +119,10 @@ def confusers_in(node: Node) -> list[Node]:
     return named or [leaf for leaf in inside if is_stack(leaf) or isinstance(leaf, Unreadable)]
 
 
-def among_confusers(node: Node, scope: Node) -> bool:
-    return any(array_role(name) is Role.CONFUSER for name in node.names[len(scope.names) :])
-
-
 def belongs_with(confusers: Node, scope: Node) -> bool:
     """Whether confusers lie inside the user's choice of patches, or beside it, and are of its split."""
     home, names = confusers.names[:-1], scope.names
     if names[: len(confusers.names)] == confusers.names:
         return False
     inside = home[: len(names)] == names
-    return inside or (names[: len(home)] == home and split_of(confusers.names) in (None, split_of(names)))
+    return inside or (names[: len(home)] == home and split_of(confusers) in (None, split_of(scope)))

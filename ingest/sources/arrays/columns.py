@@ -1,31 +1,20 @@
 """Arrays of labels, flags and splits as columns with an entry for each patch."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from itertools import chain
 
 import numpy as np
-import pyarrow as pa
-from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES
+from patchmill.ingest.sources.arrays.axes import Stack
 from patchmill.ingest.sources.arrays.tree import Array, ReadError, is_wide, metadata, summary
 from patchmill.ingest.sources.labels.columns import Column
 
 MAX_FIELDS = 8
 """Columns of a label matrix."""
-
-
-@dataclass(frozen=True)
-class RowCount:
-    """The patches that a column has to label."""
-
-    key: str
-    count: int
-    runs: NDArray[np.int64] | None = None
-    """Where they come grouped, the length of each group. A column may then have one entry a group."""
 
 
 def label_counts(arrays: Sequence[Array]) -> set[int]:
@@ -37,81 +26,53 @@ def label_counts(arrays: Sequence[Array]) -> set[int]:
     return {shape[0] * shape[1], *of_several_fields}
 
 
-def columns_of(array: Array, rows: RowCount) -> Iterator[Column]:
-    """An array's columns, each with one entry a row."""
-    fields = _as_fields(array, rows)
-    try:
-        column = _factorised(array)
-    except (ReadError, OSError) as error:
-        raise DamagedSourceError(f"{array.file}, {array.key} cannot be read: {error}; copy or save it again") from error
-    # A field of a vector's elements belongs to their groups of views, also where there are as many groups as rows.
-    of_groups = array.gathered and array.runs is None
-    for codes in fields(column.codes):
-        if rows.runs is not None and len(codes) == len(rows.runs) and (of_groups or len(codes) != rows.count):
-            codes = np.repeat(codes, rows.runs)
-        yield replace(column, codes=codes)
-
-
-def cells_of(array: Array) -> Iterator[Hashable]:
-    """The entries of an array that is not needed, as far as they can be read."""
-    with suppress(ReadError, OSError):
-        for values in array.slices():
-            if values.ndim == 1 and values.dtype.kind in "buif":
-                yield from values.tolist()
-            else:
-                yield from (cell if isinstance(cell, Hashable) else None for cell in values.tolist())
-
-
-def _as_fields(array: Array, rows: RowCount) -> Callable[[NDArray[np.int32]], NDArray[np.int32]]:
-    """How to lay an array's entries out as (fields, rows or groups). A wrong count is refused before any reading."""
-    lengths = {rows.count} if rows.runs is None else {rows.count, len(rows.runs)}
+def columns_of(array: Array, pixels: Stack) -> Iterator[Column]:
+    """An array's columns, each with one entry a row. Where the patches come grouped, it may have one a group."""
+    rows, runs = pixels.rows, pixels.runs
+    lengths = {rows} if runs is None else {rows, len(runs)}
     match array.shape:
         case ():
-            return lambda codes: np.repeat(codes, rows.count)[None]
+            fields = [np.zeros(rows, np.int64)]
         case (length,) if length in lengths:
-            return lambda codes: codes[None]
-        case (length, _) if length in lengths and array.size == rows.count:
-            return lambda codes: codes[None]
-        case (length, fields) if length in lengths and 0 < fields <= MAX_FIELDS:
-            return lambda codes: codes.reshape(array.shape).T
-        case (fields, length) if length in lengths and 0 < fields <= MAX_FIELDS:
-            return lambda codes: codes.reshape(array.shape)
-    raise PatchmillError(
-        f"{array.file}: {rows.key} holds {rows.count:,} patches, but {array.key} is {summary(array)}. Each patch "
-        "needs one entry: save the file again, or correct the reading with --labels-key or --axes"
-    )
+            fields = [np.arange(length)]
+        case (length, _) if length in lengths and array.size == rows:
+            fields = [np.arange(rows)]
+        case (length, count) if length in lengths and 0 < count <= MAX_FIELDS:
+            fields = list(np.arange(array.size).reshape(array.shape).T)
+        case (count, length) if length in lengths and 0 < count <= MAX_FIELDS:
+            fields = list(np.arange(array.size).reshape(array.shape))
+        case _:
+            raise PatchmillError(
+                f"{array.file}: {pixels.array.key} holds {rows:,} patches, but {array.key} is {summary(array)}. Each "
+                "patch needs one entry: save the file again, or correct the reading with --labels-key or --axes"
+            )
+    column = flat_column(array)
+    # A field of a vector's elements belongs to their groups of views, also where there are as many groups as rows.
+    of_groups = array.gathered and array.runs is None
+    for entries in fields:
+        if runs is not None and len(entries) == len(runs) and (of_groups or len(entries) != rows):
+            entries = np.repeat(entries, runs)
+        yield replace(column, codes=column.codes[entries])
 
 
-def _factorised(array: Array) -> Column:
-    if not array.size:
-        return Column(array.key, [], np.empty(0, np.int32))
+def flat_column(array: Array) -> Column:
+    """All of an array's entries, in the order of its rows."""
     wide = is_wide(array.dtype)
-    if not (wide or array.dtype.kind in "buifOSU") or array.dtype.itemsize > MAX_DECODED_BYTES:
-        raise ReadError(f"labels are whole numbers or text, and these are {array.dtype}")
-    if array.gathered and len(array.shape) == 1:
-        column = Column.of(array.key, (entry for values in array.slices() for entry in values))
-        distinct, codes = list(column.values), column.codes
-    else:
-        distinct, codes = _encoded([_arrow(values.ravel()) for values in array.slices()])
-    if wide:
-        signed = metadata(array.dtype)["signed"]
-        distinct = [int.from_bytes(v, "little", signed=signed) if isinstance(v, bytes) else v for v in distinct]
-    return Column(array.key, distinct, codes)
-
-
-def _arrow(values: NDArray[Any]) -> Any:
-    if values.dtype.kind == "V":
-        return pa.array(values.tolist(), pa.binary())
-    if values.dtype.kind == "f":
-        return pa.array(values.astype(np.float64) + 0.0)  # adding zero makes -0.0 equal to 0.0 bit for bit
     try:
-        native = values.astype(values.dtype.newbyteorder("="), copy=False)
-        return pa.array(native, pa.binary() if values.dtype.kind == "O" else None)
-    except (pa.ArrowException, UnicodeError) as error:
-        raise ReadError(f"labels are whole numbers or text ({error})") from error
+        if not (wide or array.dtype.kind in "buifOSU") or array.dtype.itemsize > MAX_DECODED_BYTES:
+            raise ReadError(f"labels are whole numbers or text, and these are {array.dtype}")
+        column = Column.of(array.key, chain.from_iterable(values.ravel().tolist() for values in array.slices()))
+    except (ReadError, OSError, TypeError) as error:
+        raise DamagedSourceError(f"{array.file}, {array.key} cannot be read: {error}; copy or save it again") from error
+    if not wide:
+        return column
+    signed = metadata(array.dtype)["signed"]
+    numbers = [int.from_bytes(v, "little", signed=signed) if isinstance(v, bytes) else v for v in column.values]
+    return replace(column, values=numbers)
 
 
-def _encoded(chunks: list[Any]) -> tuple[list[Any], NDArray[np.int32]]:
-    """The distinct values in order of first appearance, and each entry's position among them."""
-    encoded = pa.chunked_array(chunks).dictionary_encode(null_encoding="encode").chunks
-    return encoded[-1].dictionary.to_pylist(), np.concatenate([chunk.indices.to_numpy() for chunk in encoded])
+def values_in(vector: Array) -> Iterator[Hashable]:
+    """The values that occur in a vector that is not needed, as far as they can be read and compared."""
+    with suppress(ReadError, OSError, TypeError):
+        for values in vector.slices():
+            yield from dict.fromkeys(values.tolist())

@@ -40,7 +40,7 @@ class FileBytes:
     def open(self) -> Iterator[Fill]:
         with self.path.open("rb", buffering=0) as file:
             read_ahead(file)
-            yield partial(_fill_once, file, self.offset)
+            yield partial(_fill_at, file, self.offset)
 
 
 @dataclass(frozen=True)
@@ -176,10 +176,6 @@ def _fill_at(file: Stream, base: int, offset: int, buffer: NDArray[np.uint8]) ->
         _read_fully(file, buffer)
     except OSError as error:
         raise ReadError(str(error)) from error
-
-
-def _fill_once(file: Stream, base: int, offset: int, buffer: NDArray[np.uint8]) -> None:
-    _fill_at(file, base, offset, buffer)
     if len(buffer) >= BLOCK_BYTES // 2:
         # The previous read is included, since only whole runs of pages are dropped.
         done_reading(file, base + max(0, offset - len(buffer)), 2 * len(buffer))
@@ -189,7 +185,7 @@ def _fill_once(file: Stream, base: int, offset: int, buffer: NDArray[np.uint8]) 
 def _unpacked(fill: Fill, shape: tuple[int, ...], item_bytes: int) -> Iterator[Stream]:
     """A copy that can be read in any order. Without it, every slice would inflate the whole stream."""
     size, step = math.prod(shape) * item_bytes, max(1, BLOCK_BYTES // item_bytes) * item_bytes
-    with tempfile.SpooledTemporaryFile(GATHER_BYTES) as copy:
+    with tempfile.TemporaryFile() as copy:
         for offset in range(0, size, step):
             buffer = np.empty(min(step, size - offset), np.uint8)
             fill(offset, buffer)
@@ -197,7 +193,6 @@ def _unpacked(fill: Fill, shape: tuple[int, ...], item_bytes: int) -> Iterator[S
                 copy.write(buffer.data)
             except OSError as error:
                 raise PatchmillError(
-                    f"a packed array whose patches are interleaved needs {size / 1e9:.1f} GB of temporary space in "
-                    f"{tempfile.gettempdir()} ({error}); set TMPDIR to a folder with more room"
+                    f"unpacking an array needs {size / 1e9:.1f} GB ({error}); set TMPDIR to a folder with more room"
                 ) from error
-        yield cast(Stream, copy)
+        yield copy

@@ -3,7 +3,6 @@
 import io
 import math
 import re
-import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -11,13 +10,15 @@ from functools import partial
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO, cast
+from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
 from numpy.lib import format as npy
 
 from patchmill.ingest.base.errors import AmbiguousSourceError, DamagedSourceError, PatchmillError
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES, MAX_NESTING
+from patchmill.ingest.base.names import some_of
 from patchmill.ingest.sources.arrays.candidates import is_stack
-from patchmill.ingest.sources.arrays.container import Container, source_of
+from patchmill.ingest.sources.arrays.container import source_of
 from patchmill.ingest.sources.arrays.flat import ByteSource, FileBytes, Flat, MemberBytes
 from patchmill.ingest.sources.arrays.keys import Keys
 from patchmill.ingest.sources.arrays.tree import Array, Group, Node, Unreadable, outline_of, split_fields
@@ -27,17 +28,7 @@ from patchmill.ingest.sources.source import ReadOptions, Source
 
 _DEFLATE_RATIO = 1_100
 _MAX_HEADER_BYTES = 2**16
-_DAMAGE = (
-    ValueError,
-    TypeError,
-    SyntaxError,
-    EOFError,
-    OSError,
-    RuntimeError,
-    zipfile.BadZipFile,
-    zlib.error,
-    TokenError,
-)
+_DAMAGE = (ValueError, TypeError, SyntaxError, EOFError, OSError, RuntimeError, BadZipFile, zlib.error, TokenError)
 
 # What stands for "patches" in the name of a file, and what stands for each companion in the names beside it.
 _PATCH_WORD = re.compile(r"(?<![a-z])(patches|patch|images|imgs|data|x)(?![a-z])", re.IGNORECASE)
@@ -63,11 +54,9 @@ def outline(path: Path) -> list[str]:
 
 
 def open_source(path: Path, options: ReadOptions) -> Source:
-    if _is_archive(path):
-        container = Container(path=path, format="NumPy .npz", root=_archive(path))
-    else:
-        container = Container(path=path, format="NumPy .npy", root=_with_companions(path, options))
-    return source_of(container, Keys(path, container.root, options).picks(), options)
+    archive = _is_archive(path)
+    keys = Keys(path, _archive(path) if archive else _with_companions(path, options), options)
+    return source_of(keys, keys.picks(), "NumPy .npz" if archive else "NumPy .npy")
 
 
 def _is_archive(path: Path) -> bool:
@@ -78,7 +67,7 @@ def _is_archive(path: Path) -> bool:
 def _archive(path: Path) -> Group:
     root = Group(names=(), kind="archive")
     try:
-        with zipfile.ZipFile(path) as archive:
+        with ZipFile(path) as archive:
             for member in archive.infolist():
                 names = tuple(member.filename.removesuffix(".npy").split("/"))
                 if member.filename.endswith(".npy") and not any(map(is_litter, names)):
@@ -100,8 +89,8 @@ def _insert(root: Group, node: Node) -> None:
         raise ValueError(f"it has two members called {node.key}")
 
 
-def _member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo, names: tuple[str, ...]) -> Node:
-    ratio = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _DEFLATE_RATIO}.get(member.compress_type)
+def _member(path: Path, archive: ZipFile, member: ZipInfo, names: tuple[str, ...]) -> Node:
+    ratio = {ZIP_STORED: 1, ZIP_DEFLATED: _DEFLATE_RATIO}.get(member.compress_type)
     if ratio is None:
         return Unreadable(names=names, reason="it is not compressed with deflate, as np.savez_compressed does it")
     held = min(member.file_size, ratio * min(member.compress_size, path.stat().st_size))
@@ -169,10 +158,7 @@ def _companion(path: Path, role: str) -> Path | None:
     # One file under two spellings, where the file system ignores case, is one candidate.
     named = list({file.stat().st_ino: file for file in reversed(files) if file.is_file()}.values())
     if len(named) > 1:
-        flag = f"choose with --{role}-key FILE" if "masks" not in role else "keep one"
-        raise AmbiguousSourceError(
-            f"{path}: several files could be its {role}: {', '.join(f.name for f in named)}; {flag}"
-        )
+        raise AmbiguousSourceError(f"{path}: {some_of([f.name for f in named])} could each be its {role}; keep one")
     if named:
         return named[0]
     plain = path.with_name(role + path.suffix)
@@ -197,6 +183,4 @@ def _keyed_file(path: Path, key: str) -> Path:
     for file in (path.parent / key, path.parent / f"{key}.npy", Path(key)):
         if file.is_file():
             return file
-    raise PatchmillError(
-        f"{path} holds one array, so the key {key!r} must name a .npy file, and there is none beside it"
-    )
+    raise PatchmillError(f"{path} holds one array, so the key {key!r} must name a .npy file beside it")

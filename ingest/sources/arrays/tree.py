@@ -1,15 +1,17 @@
 """What an array container holds, whatever its format: a tree of groups and arrays that keeps no file open."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
+from patchmill.ingest.base.names import some_of
 from patchmill.ingest.sources.source import BLOCK_BYTES
 
 OUTLINE_MEMBERS = 20
@@ -121,19 +123,19 @@ class Held:
 
 
 @dataclass(frozen=True)
-class Field:
-    """Storage for one field of an array of records."""
+class Derived:
+    """Storage for a function of another's values, such as one field of its records."""
 
-    records: Storage
-    name: str
+    stored: Storage
+    function: Callable[[NDArray[Any]], NDArray[Any]]
 
     @contextmanager
     def open(self, axis: int) -> Iterator[Slicer]:
-        with self.records.open(axis) as records:
-            yield lambda start, stop: records(start, stop)[self.name]
+        with self.stored.open(axis) as entries:
+            yield lambda start, stop: self.function(entries(start, stop))
 
     def entries_at_once(self, axis: int) -> int:
-        return self.records.entries_at_once(axis)
+        return self.stored.entries_at_once(axis)
 
 
 def along(axis: int, start: int, stop: int) -> tuple[slice, ...]:
@@ -182,7 +184,7 @@ def split_fields(array: Array) -> Node:
             alias="",
             shape=array.shape + array.dtype[name].shape,
             dtype=array.dtype[name].base,
-            storage=Field(array.storage, name),
+            storage=Derived(array.storage, itemgetter(name)),
             gathered=array.gathered or (len(array.shape) == 1 and bool(array.dtype[name].shape)),
         )
         for name in array.dtype.names
@@ -218,11 +220,9 @@ def summary(node: Node) -> str:
     return f"{' × '.join(map(str, node.shape)) or 'one'} {type_name(node.dtype)}{runs}"
 
 
-def listed(nodes: list[Node] | list[Array], most: int = 12) -> str:
+def listed(nodes: Sequence[Node], most: int = 12) -> str:
     """Keys with their shapes, for a message."""
-    shown = [f"{node.key} ({summary(node)})" for node in nodes[:most]]
-    more = f" and {len(nodes) - most:,} more" if len(nodes) > most else ""
-    return ", ".join(shown) + more or "nothing"
+    return some_of([f"{node.key} ({summary(node)})" for node in nodes], most) or "nothing"
 
 
 def leaves(node: Node) -> list[Node]:

@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES
-from patchmill.ingest.sources.arrays.candidates import is_stack
-from patchmill.ingest.sources.arrays.names import Pixels, array_role, parsed
+from patchmill.ingest.sources.arrays.candidates import Pixels, array_role, is_stack, parsed
 from patchmill.ingest.sources.arrays.tree import (
     Array,
     Group,

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from patchmill.ingest.base.errors import DamagedSourceError
-from patchmill.ingest.sources.arrays.columns import RowCount, columns_of
-from patchmill.ingest.sources.arrays.container import Container, source_of
+from patchmill.ingest.sources.arrays.columns import flat_column
+from patchmill.ingest.sources.arrays.container import source_of
 from patchmill.ingest.sources.arrays.keys import Keys
 from patchmill.ingest.sources.arrays.tree import Array, Group, ReadError, outline_of, walk
 from patchmill.ingest.sources.hdf5.objects import OpenFile
@@ -47,13 +47,15 @@ def open_source(path: Path, options: ReadOptions) -> Source:
     with _surveyed(path) as file:
         root, kind = read_tree(file), format_of(path)
         if has_tracks(root):
-            tracks = Container(path=path, format="HDF5 tracks", root=root, julia=True, known_layout=True)
-            return tracks_source(file, tracks, options)
-        groups = (node for node in walk(root) if isinstance(node, Group))
-        blobs = any(keys <= group.members.keys() for group in groups for keys in _BLOB_KEYS)
-        container = Container(path=path, format=kind, root=root, julia=kind != "HDF5" or blobs, known_layout=blobs)
-        source = source_of(container, Keys(path, root, options).picks(), options)
-        return _with_boards_of_confusers(_with_references(source, root), root) if blobs else source
+            return tracks_source(file, root, options)
+    groups = (node for node in walk(root) if isinstance(node, Group))
+    blobs = any(names <= group.members.keys() for group in groups for names in _BLOB_KEYS)
+    keys = Keys(path, root, options)
+    source = source_of(keys, keys.picks(), kind, julia=kind != "HDF5" or blobs, blobs=blobs)
+    if not blobs:
+        return source
+    references = path.absolute().parent.name == "refs" or root.members.keys() >= _REFERENCE_KEYS
+    return replace(source, parts=[replace(_with_boards(part, root), is_reference=references) for part in source.parts])
 
 
 @contextmanager
@@ -71,22 +73,10 @@ def _surveyed(path: Path) -> Iterator[OpenFile]:
         raise DamagedSourceError(f"{path} cannot be read: {error}; copy or save it again") from error
 
 
-def _with_references(source: Source, root: Group) -> Source:
-    if source.path.absolute().parent.name != "refs" and not root.members.keys() >= _REFERENCE_KEYS:
-        return source
-    parts = [replace(part, is_reference=True) for part in source.parts]
-    return replace(source, parts=parts, reading=[*source.reading, "references: all the labelled patches of the file"])
-
-
-def _with_boards_of_confusers(source: Source, root: Group) -> Source:
-    def with_boards(part: Part) -> Part:
-        boards = root.members.get("confuser_board_uid")
-        if part.key != "confusers" or not isinstance(boards, Array) or boards.shape != (part.rows,):
-            return part
-        columns = list(columns_of(boards, RowCount(part.key, part.rows)))
-        found = label_rows(
-            part.rows, columns, [], None, options=ReadOptions(negative_labels="identities"), locate=part.locate
-        )
-        return replace(part, boards=found.labels)
-
-    return replace(source, parts=[with_boards(part) for part in source.parts])
+def _with_boards(part: Part, root: Group) -> Part:
+    boards = root.members.get("confuser_board_uid")
+    if part.key != "confusers" or not isinstance(boards, Array) or boards.shape != (part.rows,):
+        return part
+    options = ReadOptions(negative_labels="identities")
+    found = label_rows(part.rows, [flat_column(boards)], [], None, options=options, locate=part.locate)
+    return replace(part, boards=found.labels)

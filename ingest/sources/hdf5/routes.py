@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES
 from patchmill.ingest.sources.arrays.flat import GATHER_BYTES
-from patchmill.ingest.sources.arrays.tree import ReadError, Slicer, Storage, entries_within
+from patchmill.ingest.sources.arrays.tree import ReadError, Slicer, entries_within
 from patchmill.ingest.sources.hdf5.objects import OpenFile, hdf5_errors
 from patchmill.ingest.sources.hdf5.opening import opened
 from patchmill.ingest.sources.hdf5.values import Dataset, Scalar, Value, is_nothing
@@ -116,30 +116,9 @@ class Gathered:
 
     def _dataset(self, value: Value) -> Dataset:
         axes = len(self.shape) if self.joined else len(self.shape) - 1
-        if not isinstance(value, Dataset) or len(value.shape) != axes:
-            raise ReadError("the element is missing, or is not an array like the others")
-        if 0 in value.shape:
-            raise ReadError("the element is an empty array")
+        if not isinstance(value, Dataset) or len(value.shape) != axes or 0 in value.shape:
+            raise ReadError("the element is missing or empty, or is not an array like the others")
         return value
-
-
-@dataclass(frozen=True)
-class Nullable:
-    """Storage for a Julia union of a number with Missing or Nothing: a `mask` of 0 selects `t1`, and any other `t2`."""
-
-    records: Storage
-    field: str
-
-    @contextmanager
-    def open(self, axis: int) -> Iterator[Slicer]:
-        with self.records.open(axis) as records:
-            yield lambda start, stop: self._masked(records(start, stop))
-
-    def entries_at_once(self, axis: int) -> int:
-        return self.records.entries_at_once(axis)
-
-    def _masked(self, records: NDArray[Any]) -> NDArray[Any]:
-        return np.ma.MaskedArray(records[self.field], (records["mask"] == 0) != (self.field == "t1"))
 
 
 def length_of(value: Value) -> int:

@@ -19,11 +19,21 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import MAX_NESTING
 from patchmill.ingest.base.names import natural_order
 from patchmill.ingest.sources.arrays.axes import MAX_CHANNELS
-from patchmill.ingest.sources.arrays.tree import Array, Group, Held, Node, ReadError, Storage, Unreadable, split_fields
+from patchmill.ingest.sources.arrays.tree import (
+    Array,
+    Derived,
+    Group,
+    Held,
+    Node,
+    ReadError,
+    Storage,
+    Unreadable,
+    split_fields,
+)
 from patchmill.ingest.sources.hdf5.deflated import sliced
 from patchmill.ingest.sources.hdf5.julia import refusal
 from patchmill.ingest.sources.hdf5.objects import OpenFile, hdf5_errors
-from patchmill.ingest.sources.hdf5.routes import EACH, Gathered, Nullable, Route, Starts, follow, length_of
+from patchmill.ingest.sources.hdf5.routes import EACH, Gathered, Route, Starts, follow, length_of
 from patchmill.ingest.sources.hdf5.types import holds, julia_name
 from patchmill.ingest.sources.hdf5.values import Dataset, OpenGroup, Scalar, Value, fields_of, is_nothing
 
@@ -39,6 +49,12 @@ _MAX_REVISITS = 2_000
 def read_tree(file: OpenFile) -> Group:
     with hdf5_errors():
         return _Unfolding(file).group(file.root, _Place())
+
+
+def _nullable(records: NDArray[Any]) -> NDArray[Any]:
+    """A Julia union of a number with Missing or Nothing: a `mask` of 0 selects `t1`, and any other `t2`."""
+    _, field = records.dtype.names or ()
+    return np.ma.MaskedArray(records[field], (records["mask"] == 0) != (field == "t1"))
 
 
 @dataclass(frozen=True)
@@ -157,7 +173,7 @@ class _Unfolding:
         shape, dtype = dataset.shape, dataset.dtype
         storage: Storage = self.file.datasets.storage(dataset) or sliced(self.file.raw, place.route, dataset)
         if len(shape) == 1 and dtype.names in (("mask", "t1"), ("mask", "t2")):
-            storage, dtype = Nullable(storage, dtype.names[1]), dtype[1]
+            storage, dtype = Derived(storage, _nullable), dtype[1]
         array = self._array(place, shape + dtype.shape, dtype.base, storage)
         return replace(array, gathered=True) if dataset.view and dataset.view.gathered else array
 

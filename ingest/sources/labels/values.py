@@ -3,7 +3,8 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from functools import lru_cache
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -57,16 +58,13 @@ class RowLabels:
 
     def _checked(self, blocks: Iterable[Block | BadRows], start: int) -> Iterator[Block | BadRows]:
         for block in blocks:
-            done = 0
             if self.faults and isinstance(block, Block):
-                for row in range(len(block)):
-                    if start + row in self.faults:
-                        if row > done:
-                            yield block[done:row]
-                        yield BadRows(self.faults[start + row])
-                        done = row + 1
-                if done < len(block):
-                    yield block[done:]
+                for fault, run in groupby(range(start, start + len(block)), self.faults.get):
+                    rows = [row - start for row in run]
+                    if fault:
+                        yield from (BadRows(fault) for _ in rows)
+                    else:
+                        yield block[rows[0] : rows[-1] + 1]
             else:
                 yield block
             start += len(block)
@@ -90,13 +88,10 @@ def label_rows(
     empty, confuser = np.zeros((2, rows), bool)
     for column, values in zip(labels, fields, strict=True):
         empty |= column.where(None in value for value in values)
-    marks = []
     for flag in flags:
         confuser |= empty if flag.key in keys else flag.where(flag.meanings(as_flag, locate))
-        marks.append("an empty label" if flag.key in keys else f"a true {flag.key}")
     if labels and options.confusers_key != NO_CONFUSERS:
         confuser |= _marked_by_label(labels[-1], fields[-1], confuser, options, locate)
-        marks.append("a negative label" if options.negative_labels == "confusers" else "a label of -1")
 
     remedy = f"fill it in, or if empty labels mark confusers, say --confusers-key {''.join(keys[-1:])}"
     faults = dict.fromkeys(np.flatnonzero(empty & ~confuser).tolist(), f"its label is empty; {remedy}")
@@ -112,7 +107,7 @@ def label_rows(
 
     confuser[list(faults)] = True
     found = _identities(labels, fields, confuser, len(faults))
-    reading = [f"confusers: {found.confuser_count:,}, marked by {' or '.join(marks) or 'nothing'} (--confusers-key)"]
+    reading = [f"confusers: marked by {some_of([*(flag.key for flag in flags), 'their label'])} (--confusers-key)"]
     if split is not None:
         reading.append(f"splits: {some_of(sorted(set(splits or ())))}, from {split.key} (--split)")
     if faults:
@@ -167,6 +162,18 @@ def _identities(
     of_kind = Labels.of(label if len(label) > 1 else label[0] for label in joined)  # two spellings may be one label
     codes[rows] = of_kind.codes[kinds]
     return Labels(of_kind.values, codes, missing)
+
+
+def prefixed(part: Part, name: str) -> Part:
+    """The part with a name in front of each of its labels."""
+    if part.labels is None:
+        return part
+    return replace(part, labels=replace(part.labels, values=[_under(name, label) for label in part.labels.values]))
+
+
+@lru_cache(2**16)  # every photo of a board has the same labels, and they should share the memory
+def _under(name: str, label: Label) -> Label:
+    return (name, *label) if isinstance(label, tuple) else (name, label)
 
 
 def spaced_alike(labels: Sequence[Label | None]) -> list[tuple[Label, Label]]:

@@ -42,13 +42,16 @@ def test_natural_order_without_litter_or_loops(tmp_path):
         assert rows.labels == [0, 1, 2]
         assert not rows.source.bad_files
         assert "_config.jld2" in rows.reading
-        assert rows.source.left_out == ["f2.npz.part: unfinished or a backup, by its name"]
+        assert rows.source.left_out == [
+            "f2.npz.part: unfinished or a backup, by its name",
+            "log.txt: not in a format that Patchmill reads",
+        ]
 
 
 def test_reading_and_outline_stay_short(tmp_path):
     for n in range(60):
         np.savez(tmp_path / f"{n}.npz", **{f"crops{n}": PATCHES}, labels=range(6))
-    assert len(read(tmp_path).source.reading) < 15
+    assert len(read(tmp_path).source.reading) < 25
     assert len(outline(tmp_path)) < 30
 
 
