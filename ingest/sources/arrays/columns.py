@@ -16,6 +16,9 @@ from patchmill.ingest.sources.labels.columns import Column
 MAX_FIELDS = 8
 """Columns of a label matrix."""
 
+# A cell that is itself an array cannot be hashed, and NumPy raises SystemError for text that is not Unicode.
+_UNREADABLE = (ReadError, OSError, TypeError, SystemError)
+
 
 def label_counts(arrays: Sequence[Array]) -> set[int]:
     """How many patches these arrays could be labelling. Empty where they do not say."""
@@ -62,7 +65,7 @@ def flat_column(array: Array) -> Column:
         if not (wide or array.dtype.kind in "buifOSU") or array.dtype.itemsize > MAX_DECODED_BYTES:
             raise ReadError(f"labels are whole numbers or text, and these are {array.dtype}")
         column = Column.of(array.key, chain.from_iterable(values.ravel().tolist() for values in array.slices()))
-    except (ReadError, OSError, TypeError) as error:
+    except _UNREADABLE as error:
         raise DamagedSourceError(f"{array.file}, {array.key} cannot be read: {error}; copy or save it again") from error
     if not wide:
         return column
@@ -73,6 +76,6 @@ def flat_column(array: Array) -> Column:
 
 def values_in(vector: Array) -> Iterator[Hashable]:
     """The values that occur in a vector that is not needed, as far as they can be read and compared."""
-    with suppress(ReadError, OSError, TypeError):
+    with suppress(*_UNREADABLE):
         for values in vector.slices():
             yield from dict.fromkeys(values.tolist())

@@ -162,15 +162,12 @@ def is_wide(dtype: np.dtype[Any]) -> bool:
     return "signed" in metadata(dtype)
 
 
-def unwrapped(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """The number inside wrappers of one field, as in Julia's Gray{N0f8}."""
-    return unwrapped(dtype[0]) if dtype.names and len(dtype.names) == 1 else dtype
-
-
 def is_pixel_type(dtype: np.dtype[Any]) -> bool:
-    if {"r", "g", "b"} <= set(dtype.names or ()):
+    """Numbers, also inside Julia's RGB or inside wrappers of one field, as in Gray{N0f8}."""
+    fields = dtype.names or ()
+    if {"r", "g", "b"} <= set(fields):
         return is_pixel_type(dtype["r"])
-    return unwrapped(dtype).kind in "buif"
+    return is_pixel_type(dtype[0]) if len(fields) == 1 else dtype.kind in "buif"
 
 
 def split_fields(array: Array) -> Node:

@@ -149,6 +149,7 @@ def test_negative_labels_can_be_kept(saved):
     ("arrays", "message"),
     [
         ({"labels": [1, 1, 2.5, 3, 3, 3]}, "row 2: labels holds 2.5: a label is"),
+        ({"labels": np.full(6, 2**32 - 1, "u4").view("U1")}, "labels cannot be read"),
         ({"labels": ["a"] * 5 + ["x" * 5000]}, "row 5"),
         ({"labels": IDS, "confusers": [3, 4, 5, 0, 0, 0]}, "confusers holds 3: it is neither true nor false"),
         ({"labels": IDS, "is_confuser": [True]}, "6 patches, but is_confuser is 1"),
