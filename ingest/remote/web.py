@@ -28,10 +28,11 @@ def pieces(url: Url, start: int, stop: int, needs_ranges: bool) -> Generator[byt
     """The file's bytes from `start` up to `stop` or its end."""
     headers = HEADERS | {"Range": f"bytes={start}-{stop - 1}"} if start or needs_ranges else HEADERS
     user, _, password = url.login.partition(":")
-    login: Any = (unquote_to_bytes(user), unquote_to_bytes(password)) if url.login else None
+    # Without any `auth`, requests would take one from ~/.netrc, whose default entry goes to every host.
+    login: Any = (unquote_to_bytes(user), unquote_to_bytes(password)) if url.login else lambda request: request
     address = f"{url.scheme}://{url.address}?{url.query}"
     try:
-        with requests.Session() as session:
+        with _Session() as session:
             session.mount("https://", _SystemAuthorities())
             with session.get(address, headers=headers, auth=login, timeout=stall_seconds(), stream=True) as response:
                 yield from _body(url, response.raw, start, stop, needs_ranges)
@@ -76,6 +77,13 @@ def _body(url: Url, reply: Any, start: int, stop: int, needs_ranges: bool) -> Ge
         )
     if size is None and at < stop and not reply.chunked:  # there, a cut raises
         raise NoLengthError("the reply gives no length, and seems to be cut")
+
+
+class _Session(requests.Session):
+    def rebuild_auth(self, prepared_request: Any, response: Any) -> None:
+        """A redirect may drop the URL's login, but never adds one from ~/.netrc."""
+        if self.should_strip_auth(response.request.url, prepared_request.url):
+            prepared_request.headers.pop("Authorization", None)
 
 
 class _SystemAuthorities(HTTPAdapter):

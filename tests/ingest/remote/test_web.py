@@ -43,6 +43,14 @@ def test_a_login_follows_a_redirect_only_within_its_origin(server, url, served, 
     assert [asked.authorization for asked in other.asked] == [None]
 
 
+def test_a_login_that_the_url_lacks_is_never_sent(server, url, original, tmp_path, monkeypatch):
+    (tmp_path / "netrc").write_text("default login ada password secret")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    server.faults["manifest.json"] = [Reply(302, {"Location": "/my%20corpus/manifest.json"})]
+    assert Corpus(url).manifest == original.manifest
+    assert {asked.authorization for asked in server.asked} == {None}
+
+
 def test_a_login_never_goes_down_from_https(served, original, tmp_path, monkeypatch, fresh_authorities):
     monkeypatch.setenv("SSL_CERT_FILE", (secure := Server(served)).secure(tmp_path))
     with running(secure), running(Server(served)) as plain:
