@@ -85,10 +85,10 @@ def _aligned_runs(pieces: Iterable[bytes]) -> Iterator[Bytes]:
     """The same bytes, in arrays of RUN_BYTES and a shorter last one."""
     run, filled = _new_run(), 0
     for piece in pieces:
-        rest = memoryview(piece)
-        while rest:
+        rest = np.frombuffer(piece, np.uint8)  # NumPy lets other threads run while it copies
+        while len(rest):
             count = min(len(rest), RUN_BYTES - filled)
-            run.data[filled : filled + count] = rest[:count]
+            run[filled : filled + count] = rest[:count]
             rest, filled = rest[count:], filled + count
             if filled == RUN_BYTES:
                 yield run
