@@ -34,7 +34,10 @@ def folder(tmp_path_factory):
         ("eval corpus run", "the run comes first"),
         ("train corpus --out corpus --preset small --device cpu", "corpus is a corpus"),
         ("train corpus --out other --config preset.toml", "give --preset on the command line"),
-        ("ingest list.csv --out other", "line 3: label is #REF!, a spreadsheet's error"),
+        (
+            "ingest list.csv --out other",
+            "line 3: the label #REF! was rounded by a spreadsheet, or is one of its errors",
+        ),
         ("synth --out blobs.jld2", "cannot write .jld2"),
         ("show corpus --run run --step 2 --out sheet.png", "has only 1 steps"),
     ],

@@ -75,7 +75,9 @@ def _opened(source: Path | bytes) -> Iterator[tuple[Header, Callable[[], Decoded
         with source.open("rb") if isinstance(source, Path) else BytesIO(source) as stream:
             name = image_format(stream.read(SIGNATURE_BYTES))
             if name is None:
-                raise UnreadableError("it is not a PNG, JPEG, TIFF, BMP or PGM image, or is empty; copy or save it again")
+                raise UnreadableError(
+                    "it is not a PNG, JPEG, TIFF, BMP or PGM image, or is empty; copy or save it again"
+                )
             image = _sound_tiff(stream) if name == "TIFF" else _reopened(stream, _PLUGINS[name])
             yield _with_tifffile(stream) if image is None else _with_pillow(stream, image)
     except UnreadableError:
