@@ -24,6 +24,7 @@ from patchmill.train.evaluate.describing import Scored, check_corpus, describers
 from patchmill.train.evaluate.evaluation import draw_of, eval_set_for, size_of
 from patchmill.train.evaluate.gallery import ONE, Gallery
 from patchmill.train.evaluate.holdout import leak
+from patchmill.train.evaluate.pairs import Pairs
 from patchmill.train.evaluate.tally import tally
 from patchmill.train.inference import network_among
 from patchmill.train.run.checkpoint import choose
@@ -118,8 +119,9 @@ def _results(
 
     def results(gallery: Gallery, name: str, style: str) -> Results:
         assessment = Assessment.of(corpus, draw, gallery, arguments.threshold)
-        with Progress("drawing curves", gallery.labelled * len(gallery), "pairs") as progress:
-            counts = tally(gallery, np.r_[inner_edges, gallery.thresholds(RECALLS)], progress)
+        pairs = Pairs(gallery)
+        with Progress("drawing curves", len(pairs), "pairs") as progress:
+            counts = tally(pairs, np.r_[inner_edges, pairs.thresholds(RECALLS)], progress)
         kinds = {"matching": counts.matching, "non-matching": counts.non_matching, "with a confuser": counts.confusing}
         reaching = {kind: pools.sum(0) / pools[:, 0].sum() for kind, pools in kinds.items() if pools.any()}
         at_edges = np.searchsorted(counts.levels, inner_edges)

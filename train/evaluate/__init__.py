@@ -1,5 +1,1 @@
-"""Scoring a model.
-
-A training run uses `holdout.py` and `validation.py`, which rest on `scores.py`, `tally.py`, `references.py` and
-`gallery.py`. `eval` and `report` add the rest, which starts at `evaluation.py`.
-"""
+"""Scoring a model. A training run starts at `validation.py`, and `eval` and `report` start at `evaluation.py`."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchmill.features.model import Model
+from patchmill.features.model import Array, Model
 from patchmill.features.opening import open_model
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import Progress, log
@@ -67,14 +68,7 @@ def by_model(model: Model, corpus: Corpus, device: torch.device) -> Describe:
     """The galleries are on `device`."""
     store = MappedStore(corpus, torch.device(model.device or device))
     length, batch = model.descriptor_length(corpus.shape, corpus.channels), model.batch_size(corpus.shape)
-    remedy = "it cannot be scored"
-    if model.checkpoint:
-        remedy = "its training diverged; try the other --checkpoint, or train with a lower --learning-rate"
-
-    def descriptors(samples: Indices, views: Indices) -> Tensor:
-        return torch.as_tensor(model(store.fetch(samples, views).decode()), device=device)
-
-    return lambda draw: _gallery(draw, descriptors, length, batch, device, remedy)
+    return partial(_gallery, lambda samples, views: model(store.fetch(samples, views).decode()), length, batch, device)
 
 
 def _from_file(path: Path, corpus: Corpus, split: str, device: torch.device) -> Describe:
@@ -94,34 +88,26 @@ def _from_file(path: Path, corpus: Corpus, split: str, device: torch.device) -> 
     row_of = np.empty(len(whole), np.int64)
     row_of[whole if len(table) == len(whole) else of_split] = np.arange(len(table))
 
-    def descriptors(samples: Indices, views: Indices) -> Tensor:
-        return torch.from_numpy(table[row_of[corpus.first_patch[samples] + views]].astype(np.float64)).to(device)
+    def descriptors(samples: Indices, views: Indices) -> Array:
+        return table[row_of[corpus.first_patch[samples] + views]].astype(np.float64)
 
-    return lambda draw: _gallery(draw, descriptors, table.shape[1], 4096, device, "it cannot be scored")
+    return partial(_gallery, descriptors, table.shape[1], 4096, device)
 
 
 def _gallery(
-    draw: Draw,
-    descriptors: Callable[[Indices, Indices], Tensor],
-    length: int,
-    batch: int,
-    device: torch.device,
-    remedy: str,
+    descriptors: Callable[[Indices, Indices], Array], length: int, batch: int, device: torch.device, draw: Draw
 ) -> Gallery:
-    """Patches are read in the draw's order."""
     count = len(draw.labels)
 
     def batches() -> Iterator[Tensor]:
         broken = torch.zeros((), dtype=torch.int64, device=device)
         with Progress("describing", count) as progress:
             for some in pieces(0, count, batch):
-                found = descriptors(draw.samples[some], draw.views[some])
+                found = torch.as_tensor(descriptors(draw.samples[some], draw.views[some]), device=device)
                 broken += (~found.isfinite().all(1)).sum()  # read only at the end, so that a GPU never waits
                 yield found
                 progress.advance(len(found))
         if broken:
-            raise PatchmillError(
-                f"the model gives {int(broken):,} of {count:,} patches descriptors that are not finite, so {remedy}"
-            )
+            raise PatchmillError(f"{int(broken):,} descriptors are not finite; a run may need a lower --learning-rate")
 
     return Gallery(keep(batches(), count, length, device), np.arange(count), draw.labels, device)

@@ -1,7 +1,5 @@
 """Scoring a model on a corpus: which patches, and all of their scores."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from patchmill.ingest.base.errors import PatchmillError
@@ -10,7 +8,7 @@ from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus, Indices
 from patchmill.pipeline.sampling.sampler import Draw, join, patches_of
 from patchmill.train.evaluate.assessment import Assessment
-from patchmill.train.evaluate.benchmarks import Benchmarks
+from patchmill.train.evaluate.benchmarks import benchmark_scores
 from patchmill.train.evaluate.describing import Describe
 from patchmill.train.evaluate.holdout import EvalSet, split_set, validation_set
 from patchmill.train.run.checkpoint import Checkpoint
@@ -21,10 +19,9 @@ MANY_PAIRS = 2**32
 
 def eval_set_for(checkpoint: Checkpoint | None, corpus: Corpus, split: str) -> EvalSet:
     """A split's identities. "val" is whatever the run validated on or, with no checkpoint, whatever a run would."""
-    validated_here = True
-    if checkpoint is not None:
-        same_corpus = corpus.fingerprint == checkpoint.corpus["fingerprint"]
-        validated_here = same_corpus and checkpoint.settings.validate_every > 0
+    validated_here = checkpoint is None or (
+        checkpoint.settings.validate_every and checkpoint.corpus["fingerprint"] == corpus.fingerprint
+    )
     if split == "val" and validated_here and "train" in corpus.splits and (eval_set := validation_set(corpus)):
         return eval_set
     if split not in corpus.splits:
@@ -44,17 +41,12 @@ def assess(
 ) -> Assessment:
     """Everything that `eval` prints. Benchmarks are scored whole, even when the rest is a sample of `patches`."""
     draw = draw_of(corpus, eval_set, patches)
-    sampled = len(draw.labels) < size_of(corpus, eval_set)
-    gallery = describe(draw)
-    found = Assessment.of(corpus, draw, gallery, threshold)
-
-    tasks = Benchmarks.within(corpus, _identities(corpus, eval_set)) if benchmarks else Benchmarks({}, [])
-    if sampled and len(theirs := tasks.patches):
-        log.info(f"the benchmarks take {len(theirs):,} patches; --no-benchmarks leaves them out")
-        draw = join(corpus.locate(theirs), (theirs[:0], theirs[:0]))
-        gallery = describe(draw)
-    labelled_patches = (corpus.first_patch[draw.samples] + draw.views)[: gallery.labelled]
-    return replace(found, scores=found.scores | {"sampled": sampled} | tasks.scores(gallery, labelled_patches))
+    found = Assessment.of(corpus, draw, describe(draw), threshold)
+    found.scores["sampled"] = len(draw.labels) < size_of(corpus, eval_set)
+    found.scores.update(
+        benchmark_scores(describe, corpus, _identities(corpus, eval_set) if benchmarks else draw.samples[:0])
+    )
+    return found
 
 
 def draw_of(corpus: Corpus, eval_set: EvalSet, patches: int | None) -> Draw:
@@ -66,9 +58,7 @@ def draw_of(corpus: Corpus, eval_set: EvalSet, patches: int | None) -> Draw:
         order = np.lexsort((sample.views, sample.samples, sample.labels == CONFUSER))
         draw = Draw(*(column[order] for column in sample))
     if (pairs := np.count_nonzero(draw.labels != CONFUSER) * len(draw.labels)) > MANY_PAIRS:
-        log.warning(
-            f"{len(draw.labels):,} patches make {pairs:,} pairs, which may take long; --patches N scores a sample of N"
-        )
+        log.warning(f"{len(draw.labels):,} patches make {pairs:,} pairs; --patches N scores a sample in less time")
     return draw
 
 

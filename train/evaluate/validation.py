@@ -14,8 +14,9 @@ from patchmill.pipeline.stores.mapped import MappedStore
 from patchmill.train.engine import Engine
 from patchmill.train.evaluate.gallery import Gallery, keep
 from patchmill.train.evaluate.holdout import leak, validation_set
-from patchmill.train.evaluate.references import ReferencePairs
-from patchmill.train.evaluate.scores import quick_scores
+from patchmill.train.evaluate.pairs import Pairs
+from patchmill.train.evaluate.scores import RECALL, rates, retrieval
+from patchmill.train.evaluate.tally import tally
 from patchmill.train.job.ranks import ALONE, Ranks
 from patchmill.train.network.operations import with_channels
 from patchmill.train.settings import Settings
@@ -24,11 +25,8 @@ from patchmill.train.settings import Settings
 @dataclass(frozen=True)
 class Scores:
     fpr95: float
-    """The share of non-matching pairs that are as similar as the least similar of the best 95% of matching ones."""
     top1: float
-    """The share of labelled patches whose nearest other patch, confusers included, has their identity."""
     threshold: float | None = None
-    """The similarity that 95% of matching pairs reach."""
 
     def __str__(self) -> str:
         return f"FPR95 {self.fpr95:.2%}, top-1 {self.top1:.1%}"
@@ -42,9 +40,10 @@ def scores_from(descriptors: Tensor, labels: Indices, is_reference: NDArray[np.b
     if not descriptors.isfinite().all():
         return Scores(1.0, 0.0)
     kept = keep([descriptors], len(descriptors), descriptors.shape[1], descriptors.device)
-    gallery = Gallery(kept, np.arange(len(labels)), labels, descriptors.device)
-    found = quick_scores(gallery if is_reference is None else ReferencePairs.of(gallery, is_reference))
-    return Scores(found["fpr95"].value, found["top1"].value, found["threshold"].value)
+    pairs = Pairs(Gallery(kept, np.arange(len(labels)), labels, descriptors.device), is_reference)
+    counts = tally(pairs, pairs.thresholds([RECALL]))
+    found = rates(counts, resamples=0) | retrieval(pairs, counts, resamples=0)
+    return Scores(*(found[name].item() for name in ("fpr95", "top1", "threshold")))
 
 
 @torch.no_grad()
@@ -87,13 +86,8 @@ def open_validation(corpus: Corpus, engine: Engine, settings: Settings, ranks: R
     references = settings.follows_references and eval_set.has_references(corpus)
     if settings.follows_references and not references:
         log.warning(f"{eval_set.description} has too few references, so validation scores all of its pairs")
-    # A run of format 1 records no size, and keeps the one that it began with.
-    draw = eval_set.sample(
-        corpus, settings.validation_patches or min(8192, max(64, 3 * settings.batch_size)), references
-    )
+    draw = eval_set.sample(corpus, settings.validation_patches, references)
     pairs = ", from references to images" if references else ""
-    log.info(
-        f"validating every {settings.validate_every} steps on a fixed sample of {len(draw.labels):,} patches{pairs}"
-    )
+    log.info(f"validating every {settings.validate_every} steps on a sample of {len(draw.labels):,} patches{pairs}")
     chunk = min(engine.chunk, settings.batch_size // ranks.size)
     return Validation(corpus, draw, engine.for_inference(), chunk, ranks, references)

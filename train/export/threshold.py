@@ -14,8 +14,9 @@ from patchmill.ingest.corpus.reading import Corpus
 from patchmill.pipeline.sampling.references import References
 from patchmill.train.evaluate.describing import by_model
 from patchmill.train.evaluate.evaluation import eval_set_for, every_patch
-from patchmill.train.evaluate.references import ReferencePairs
-from patchmill.train.evaluate.scores import estimate_threshold
+from patchmill.train.evaluate.pairs import Pairs
+from patchmill.train.evaluate.scores import interval, levels_of, rates
+from patchmill.train.evaluate.tally import tally
 from patchmill.train.run.checkpoint import Checkpoint
 from patchmill.train.run.folder import RunFolder
 
@@ -28,7 +29,7 @@ class Threshold(NamedTuple):
 
     value: float | None
     source: str
-    interval: tuple[float, float] | None = None
+    interval: list[float] | None = None
 
 
 def find_threshold(run: Path, checkpoint: Checkpoint, channels: int, options: dict[str, Any]) -> Threshold:
@@ -37,7 +38,11 @@ def find_threshold(run: Path, checkpoint: Checkpoint, channels: int, options: di
         corpus = _corpus_of(run, checkpoint)
         eval_set = eval_set_for(checkpoint, corpus, "val")
     except (PatchmillError, OSError) as error:
-        return _from_validation(checkpoint, channels, str(error))
+        log.warning(f"no threshold can be computed ({error}); get one from `patchmill eval`, and give --threshold")
+        validated = (checkpoint.scores or {}).get("threshold")
+        if validated is None or channels != checkpoint.channels:  # the validation did not see what the file will
+            return Threshold(None, "unknown: `patchmill eval` gives it")
+        return Threshold(validated, f"95% recall in the small sample of the validation of step {checkpoint.step}")
     references = checkpoint.settings.follows_references and eval_set.has_references(corpus)
     identities = References(corpus).paired(eval_set.shuffled()) if references else eval_set.shuffled()
     fitting = max(2, int(np.searchsorted(np.cumsum(corpus.views[identities]), PATCHES, "right")))
@@ -45,13 +50,14 @@ def find_threshold(run: Path, checkpoint: Checkpoint, channels: int, options: di
 
     model = replace(open_model(checkpoint, **options), takes_masks=channels == 2)
     gallery = by_model(model, corpus, torch.device(model.device or "cpu"))(draw)
-    pairs = ReferencePairs.of(gallery, corpus.is_reference(draw.samples, draw.views)) if references else gallery
-    found, kind = estimate_threshold(pairs), "reference-to-image" if references else "matching"
+    pairs = Pairs(gallery, corpus.is_reference(draw.samples, draw.views) if references else None)
+    found = rates(tally(pairs, levels_of(pairs), wrong_pairs=False))["threshold"]
+    kind = "reference-to-image" if references else "matching"
     extent = "all" if fitting >= len(identities) else "a sample"
-    source = f"95% recall of {pairs.pairs_by_identity.sum():,} {kind} pairs, in {extent} of {eval_set.description}"
+    source = f"95% recall of {pairs.matching_pairs:,} {kind} pairs, in {extent} of {eval_set.description}"
     if channels < corpus.channels:
         source += ", without masks"
-    return Threshold(found.value, source, (found.low, found.high))
+    return Threshold(float(found[0]), source, interval(found))
 
 
 def _corpus_of(run: Path, checkpoint: Checkpoint) -> Corpus:
@@ -64,15 +70,3 @@ def _corpus_of(run: Path, checkpoint: Checkpoint) -> Corpus:
     if "val" not in corpus.splits and not checkpoint.settings.validate_every:
         raise PatchmillError("the run trained on every identity of its corpus")
     return corpus
-
-
-def _from_validation(checkpoint: Checkpoint, channels: int, why: str) -> Threshold:
-    """Only if the validation saw what the file will."""
-    validated = (checkpoint.scores or {}).get("threshold") if channels == checkpoint.channels else None
-    outcome = (
-        "no threshold is recorded" if validated is None else "the threshold is rough, from the validation's sample"
-    )
-    log.warning(f"{outcome}, since none can be computed ({why}). Get one from `patchmill eval`, and give --threshold")
-    if validated is None:
-        return Threshold(None, "unknown: `patchmill eval` gives it")
-    return Threshold(validated, f"95% recall in the small sample of the validation of step {checkpoint.step}")

@@ -10,7 +10,7 @@ from sklearn.metrics.pairwise import cosine_similarity
 from patchmill.ingest import PatchmillError
 from patchmill.train.evaluate import gallery as galleries
 from patchmill.train.evaluate.gallery import Gallery, keep
-from patchmill.train.evaluate.scores import estimate_scores
+from patchmill.train.evaluate.scores import estimate_scores, interval
 
 CPU = torch.device("cpu")
 VIEWS = (3, 1, 2, 17, 1, 5, 4, 2, 1, 6) * 3
@@ -29,7 +29,7 @@ def gallery_of(vectors, labels, device=CPU):
 
 
 def values(estimates):
-    return {name: estimate.value for name, estimate in estimates.items()}
+    return {name: estimate[0] for name, estimate in estimates.items()}
 
 
 def at_95(similarity, same, weights=None):
@@ -87,8 +87,8 @@ def test_retrieval_is_pytorch_metric_learnings(small_tiles):
         calculator.get_accuracy(torch.from_numpy(vectors), unique),
         estimate_scores(gallery_of(vectors, labels), {}),
     )
-    assert found[0]["top1"].value == pytest.approx(wanted["precision_at_1"])
-    assert found[0]["map"].value == pytest.approx(wanted["mean_average_precision"])
+    assert found[0]["top1"][0] == pytest.approx(wanted["precision_at_1"])
+    assert found[0]["map"][0] == pytest.approx(wanted["mean_average_precision"])
 
 
 def test_a_board_has_its_own_pairs_and_queries_the_whole_gallery():
@@ -109,7 +109,7 @@ def test_tiles_and_spilling_change_nothing(monkeypatch, request):
     held = estimate_scores(gallery_of(vectors, labels), {})
     request.getfixturevalue("small_tiles")
     monkeypatch.setattr(galleries, "HELD_BYTES", 100)
-    assert estimate_scores(gallery_of(vectors, labels), {}) == held
+    np.testing.assert_equal(estimate_scores(gallery_of(vectors, labels), {}), held)
 
 
 def test_descriptors_that_fit_no_disk_are_refused_before_any_is_made():
@@ -145,5 +145,5 @@ def test_the_intervals_are_as_wide_as_a_plain_bootstraps(monkeypatch, pools):
         resamples.append((fpr95, similarity[a[last], b[last]], held @ hits / 120))
     ends = np.quantile(resamples, [0.025, 0.975], 0).T
     for name, (low, high) in zip(("fpr95", "threshold", "top1"), ends, strict=True):
-        assert found[name].low < found[name].value < found[name].high
-        assert (found[name].low, found[name].high) == pytest.approx((low, high), abs=(high - low) / 4)
+        assert interval(found[name])[0] < found[name][0] < interval(found[name])[1]
+        assert interval(found[name]) == pytest.approx([low, high], abs=(high - low) / 4)

@@ -181,13 +181,13 @@ def test_the_threshold_is_computed_or_else_the_validations_or_else_left_out(tmp_
     assert export(run, out) == 0 and "in a sample of" in metadata(out)["threshold_source"]
 
     shutil.rmtree(corpus)
-    assert export(run, out) == 0 and "the threshold is rough" in capsys.readouterr().err
+    assert export(run, out) == 0 and "in the small sample of the validation" in capsys.readouterr().out
     assert float(metadata(out)["threshold"]) == Checkpoint.load(run / "best.pt").scores["threshold"]
     make_corpus(tmp_path, seed=1)
     for scores in None, {"fpr95": 0.5, "top1": 0.5}, {"fpr95": 1.0, "top1": 0.0, "threshold": None}:
         rewrite(run / "best.pt", scores=scores)
         assert export(run, out) == 0
-        assert "threshold" not in metadata(out) and "no threshold is recorded" in capsys.readouterr().err
+        assert "threshold" not in metadata(out) and "no threshold can be computed" in capsys.readouterr().err
 
     assert export(run, out, "--channels", 2) == 2
     assert "trained without masks" in capsys.readouterr().err
