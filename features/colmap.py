@@ -9,14 +9,13 @@ from numpy.typing import NDArray
 
 from patchmill.features.hloc import FeatureFile, Size
 from patchmill.features.neighbours import Matches
+from patchmill.features.outputs import check_output, starts_with
 from patchmill.ingest.base.durable import atomic_path
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.photos.colmap_library import pycolmap
 from patchmill.ingest.photos.scenes.colmap import FIRST_PIXEL
 
 Points = NDArray[np.float32]
-
-SQLITE = b"SQLite format 3\0"
 
 
 def unknown_camera(size: Size) -> pycolmap.Camera:
@@ -39,24 +38,24 @@ def verify_matches(
     )
     if len(geometry.inlier_matches) < options.min_num_inliers:
         geometry = pycolmap.TwoViewGeometry()
-    return geometry, matches.only(np.isin(matches.pairs[:, 0], geometry.inlier_matches[:, 0]))
+    fitting = np.isin(matches.pairs[:, 0], geometry.inlier_matches[:, 0])
+    return geometry, Matches(matches.pairs[fitting], matches.similarities[fitting])
 
 
 class Database:
     """Photos, cameras, keypoints and matches. It needs no descriptors, so the mapper is the next step."""
 
-    def __init__(self, database: pycolmap.Database, features: FeatureFile, photos: Path) -> None:
+    def __init__(self, database: pycolmap.Database, features: FeatureFile) -> None:
         self._database = database
         images = {image.name: image for image in database.read_all_images()}
         self._ids = {name: image.image_id for name, image in images.items()}
         self.cameras = {name: database.read_camera(image.camera_id) for name, image in images.items()}
         for name in features.names:
-            if name not in images:
-                raise PatchmillError(f"COLMAP cannot read {photos / name}; save it as an 8-bit JPEG or PNG")
-            if (size := (self.cameras[name].width, self.cameras[name].height)) != features.size(name):
+            camera = self.cameras.get(name)
+            if camera is None or (camera.width, camera.height) != features.size(name):
                 raise PatchmillError(
-                    f"COLMAP reads {photos / name} as {size}, but its features are of {features.size(name)}; give the "
-                    "photos that were described"
+                    f"COLMAP cannot read {name} as {features.size(name)} pixels. Give the photos that were described, "
+                    "as 8-bit JPEG or PNG with names in UTF-8; those that share a camera must have one size"
                 )
             database.write_keypoints(self._ids[name], features.points(name) + np.float32(FIRST_PIXEL))
 
@@ -66,35 +65,21 @@ class Database:
         self._database.write_two_view_geometry(first, second, geometry)
 
 
-def check_database(path: Path, overwrite: bool) -> None:
-    if not path.exists():
-        return
-    with path.open("rb") as file:
-        if file.read(len(SQLITE)) not in (SQLITE, b""):  # to SQLite, an empty file is a database too
-            raise PatchmillError(f"{path} is no database, and would be lost; choose another name")
-    if not overwrite:
-        raise PatchmillError(f"{path} exists; replace it with --overwrite, or choose another name")
-
-
 @contextmanager
-def new_database(path: Path, features: FeatureFile, photos: Path, cameras: str) -> Iterator[Database]:
+def new_database(path: Path, features: FeatureFile, photos: Path, cameras: str, overwrite: bool) -> Iterator[Database]:
     """`cameras` says which photos share a camera, as COLMAP's camera mode does."""
     mode = pycolmap.CameraMode.__members__.get(cameras.upper().replace("-", "_"))
     if mode is None:
         raise PatchmillError(f"cameras cannot be {cameras!r}; choose from auto, single, per-folder and per-image")
-    sizes: dict[Path, Size] = {}
-    for name in features.names:
-        if not (photos / name).is_file():
-            remedy = "COLMAP needs names in UTF-8" if "\\x" in name else "--photos is the folder that was described"
-            raise PatchmillError(f"{photos / name} does not exist; {remedy}")
-        if cameras in ("single", "per-folder"):
-            camera = Path() if cameras == "single" else Path(name).parent
-            if sizes.setdefault(camera, features.size(name)) != features.size(name):
-                raise PatchmillError(f"{name} differs in size from earlier photos, so --cameras {cameras} cannot apply")
+    if not photos.is_dir():
+        raise PatchmillError(f"{photos} is no folder; --photos is the folder that was described")
+    check_output(path, starts_with(b"SQLite format 3\0"))
+    if path.exists() and not overwrite:
+        raise PatchmillError(f"{path} exists; replace it with --overwrite, or choose another name")
     with atomic_path(path) as partial:
         pycolmap.Database.open(partial).close()
         pycolmap.import_images(partial, photos, mode, features.names)
         with pycolmap.Database.open(partial) as database:
-            yield Database(database, features, photos)
+            yield Database(database, features)
         for journal in "wal", "shm":  # SQLite would apply an earlier database's to this one
             Path(f"{path}-{journal}").unlink(missing_ok=True)

@@ -2,8 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,6 @@ from numpy.typing import NDArray
 from patchmill.features.hloc import FeatureFile, write_features, writing
 from patchmill.features.model import Model, Shape, on_host
 from patchmill.features.opening import open_model
-from patchmill.features.outputs import check_output
 from patchmill.ingest.base import arguments
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import DETECTED_SIDE, KEYPOINTS
@@ -23,7 +21,7 @@ from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.corpus.manifest import Radii, same_radius
 from patchmill.ingest.photos.cutter import Geometry, cut
 from patchmill.ingest.photos.detector import detect
-from patchmill.ingest.photos.keypoints import Gray, Keypoints, inside, keypoints_from, positions
+from patchmill.ingest.photos.keypoints import Keypoints, inside, keypoints_from, positions
 from patchmill.ingest.photos.reading import BadPhotoError, Photo, check_photo, photos_in
 
 Descriptors = NDArray[np.float32]
@@ -50,7 +48,6 @@ def describe(
     `max_keypoints` strongest are detected in a copy of at most `max_side` pixels. `radii` and `size` are those of the
     model's patches, and are needed only if it does not record them.
     """
-    _check_limits(max_keypoints, max_side)
     if isinstance(image, str | os.PathLike) and Path(image).is_dir():
         raise PatchmillError(f"{image} is a folder; describe takes one photo, and describe_photos a whole folder")
     model = open_model(model)
@@ -77,37 +74,38 @@ def describe_photos(
     `keypoints` is a file in that layout, whose keypoints are described in place of detected ones. `scale` is their σ
     if they have none.
     """
-    _check_limits(max_keypoints, max_side)
     model = open_model(model)
     geometry, files = geometry_of(model, radii, size), photos_in(Path(photos))
-    check_output(Path(out), Path(keypoints) if keypoints else None, *files.values())
-    if not skip_bad:
-        _check_headers(files)
+    if not skip_bad:  # most bad photos can be named before any work is done
+        for path in files.values():
+            try:
+                check_photo(path)
+            except BadPhotoError as error:
+                error.unless_skipping(skip_bad)
 
-    def prepare(name: str) -> tuple[Photo, Keypoints] | BadPhotoError:
+    def prepare(name: str) -> tuple[str, Photo, Keypoints] | None:
         try:
             photo = Photo.read(files[name])
             if given is None:
-                return photo, _detect(photo, geometry, max_keypoints, max_side)
-            return photo, _given_keypoints(given, name, files[name], photo, scale)
+                return name, photo, _detect(photo, geometry, max_keypoints, max_side)
+            if (own := given.find(name)) is None:
+                raise BadPhotoError(files[name], f"{keypoints} has no keypoints for {name}")
+            return name, photo, given.keypoints(own, photo, scale)
         except BadPhotoError as error:
-            return error
+            error.unless_skipping(skip_bad)
+            log.warning(f"skipped {error}")
+            return None
 
     counts = {}
-    with ExitStack() as stack:
-        given = stack.enter_context(closing(FeatureFile(Path(keypoints)))) if keypoints else None
-        file = stack.enter_context(writing(Path(out), "descriptors"))
-        progress = stack.enter_context(Progress("describing", len(files), "photos"))
-        prepared = stack.enter_context(closing(ordered_map(prepare, files, 1)))
-        for name, result in zip(files, prepared, strict=True):
-            if isinstance(result, BadPhotoError):
-                result.unless_skipping(skip_bad)
-                log.warning(f"skipped {result}")
-            else:
-                photo, found = result
-                descriptors = describe_keypoints(model, geometry, photo, found, files[name])
-                write_features(file, name, photo.size, found, descriptors)
-                counts[name] = len(found)
+    with (
+        closing(FeatureFile(Path(keypoints))) if keypoints else nullcontext() as given,
+        writing(Path(out), "descriptors", given.path if given else None) as file,
+        Progress("describing", len(files), "photos") as progress,
+        closing(ordered_map(prepare, files, 1)) as prepared,
+    ):
+        for name, photo, found in filter(None, prepared):
+            write_features(file, name, photo.size, found, describe_keypoints(model, geometry, photo, found, name))
+            counts[name] = len(found)
             progress.advance()
         if not counts:
             raise PatchmillError(f"every photo in {photos} was skipped")
@@ -133,10 +131,7 @@ def geometry_of(model: Model, radii: Radii | None, size: int | Shape | None = No
         raise PatchmillError(f"{model.name} learnt from {Geometry(shape, model.radii)}; leave out the radii")
     geometry = Geometry(shape, model.radii or radii)
     if model.log_polar not in (None, geometry.log_polar):
-        kind = "log-polar" if model.log_polar else "Cartesian"
-        raise PatchmillError(
-            f"{model.name} is for {kind} patches, but the radii give {geometry}; only Cartesian ones start at 0"
-        )
+        raise PatchmillError(f"{model.name} is not for {geometry}; of radii, only Cartesian ones start at 0")
     return geometry
 
 
@@ -151,8 +146,12 @@ def describe_keypoints(
             f"{outside.sum():,} keypoints, such as {tuple(keypoints[outside.argmax(), :2].tolist())}, lie outside "
             f"the {photo.size[0]}×{photo.size[1]} pixels of {name}; they are x and then y, before any EXIF rotation"
         )
-    batches = _batches(model, geometry, photo.pixels, photo.to_upright(keypoints))
-    described = [model(pixels[:, None] / np.float32(255)) for pixels in batches]
+    described, upright = [], photo.to_upright(keypoints)
+    cut_at_once, batch = max(1, PIXELS_AT_ONCE // math.prod(geometry.shape)), 4 * model.batch_size(geometry.shape)
+    for start in range(0, len(upright), cut_at_once):
+        patches = cut(photo.pixels, upright[start : start + cut_at_once], geometry, model.threads)
+        for pixels in np.split(patches, range(batch, len(patches), batch)):
+            described.append(model(pixels[:, None] / np.float32(255)))
     descriptors = np.concatenate([on_host(some) for some in described], dtype=np.float32)
     if not np.isfinite(descriptors).all():
         raise PatchmillError(f"{model.name} gives descriptors that are not finite")
@@ -160,40 +159,7 @@ def describe_keypoints(
     return descriptors
 
 
-def _batches(model: Model, geometry: Geometry, image: Gray, keypoints: Keypoints) -> Iterator[Gray]:
-    cut_at_once, batch = max(1, PIXELS_AT_ONCE // math.prod(geometry.shape)), 4 * model.batch_size(geometry.shape)
-    for start in range(0, len(keypoints), cut_at_once):
-        patches = cut(image, keypoints[start : start + cut_at_once], geometry, model.threads)
-        yield from np.split(patches, range(batch, len(patches), batch))
-
-
 def _detect(photo: Photo, geometry: Geometry, most: int, side: int) -> Keypoints:
+    if most < 1 or side < 16:
+        raise PatchmillError(f"max_keypoints must be at least 1 and max_side at least 16, not {most} and {side}")
     return photo.to_stored(geometry.distinct(detect(photo.pixels, most, side)))
-
-
-def _check_limits(max_keypoints: int, max_side: int) -> None:
-    if max_keypoints < 1:
-        raise PatchmillError(f"max_keypoints must be at least 1, not {max_keypoints}")
-    if max_side < 16:
-        raise PatchmillError(f"max_side must be at least 16, not {max_side}")
-
-
-def _check_headers(files: dict[str, Path]) -> None:
-    """Most bad photos can be named before any work is done."""
-    for file in files.values():
-        try:
-            check_photo(file)
-        except BadPhotoError as error:
-            error.unless_skipping(False)
-
-
-def _given_keypoints(given: FeatureFile, name: str, file: Path, photo: Photo, scale: float | None) -> Keypoints:
-    if (own := given.find(name)) is None:
-        raise BadPhotoError(file, f"{given.path} has no keypoints for {name}, only for {some_of(given.names, 3)}")
-    if given.has(own, "image_size") and given.size(own) != photo.size:
-        raise PatchmillError(
-            f"{given.path}: the keypoints of {name} are for a width and height of {given.size(own)}, but the photo is "
-            f"stored as {photo.size}; they must be at its full size, before any EXIF rotation"
-        )
-    keypoints = given.keypoints(own, scale)
-    return keypoints if given.has(own, "oris") else photo.with_upright_angles(keypoints)

@@ -31,14 +31,18 @@ SIGNATURE = "patchmill draw"
 
 def draw(model: Model, files: Sequence[Path], out: Path, ratio: float, **describing: Any) -> tuple[int, int]:
     """Returns how many matches were verified and drawn, and how many were found. `describing` is for `describe`."""
-    check_output(out, *files)
-    _check_picture(out)
+    if out.suffix.lower() not in FORMATS:
+        raise PatchmillError(f"{out} must end in .png or .jpg")
+    check_output(out, _is_drawing, *files)
     a, b = map(Photo.read, files)
     (first, ours), (second, theirs) = (describe(model, photo, **describing) for photo in (a, b))
     found = match(ours, theirs, ratio=ratio)
     _, verified = verify_matches((unknown_camera(a.size), unknown_camera(b.size)), first[:, :2], second[:, :2], found)
     i, j = verified.pairs.T
-    _save_picture(out, _picture((a, b), (first[i], second[j])))
+    picture, exif = Image.fromarray(_picture((a, b), (first[i], second[j]))), Image.Exif()
+    exif[ExifTags.Base.Software] = SIGNATURE
+    with atomic_write(out) as file:
+        picture.save(file, FORMATS[out.suffix.lower()], quality=85, exif=exif)
     return len(verified.pairs), len(found.pairs)
 
 
@@ -64,22 +68,7 @@ def _picture(photos: Sequence[Photo], matched: Sequence[Keypoints]) -> Gray:
     return canvas
 
 
-def _check_picture(out: Path) -> None:
-    """An earlier drawing may be replaced, and a photo may not."""
-    if out.suffix.lower() not in FORMATS:
-        raise PatchmillError(f"{out} must end in .png or .jpg")
-    if out.exists() and out.stat().st_size and _software(out) != SIGNATURE:
-        raise PatchmillError(f"{out} is no drawing of matches, and would be lost; choose another name")
-
-
-def _save_picture(out: Path, picture: Gray) -> None:
-    exif = Image.Exif()
-    exif[ExifTags.Base.Software] = SIGNATURE
-    with atomic_write(out) as file:
-        Image.fromarray(picture).save(file, FORMATS[out.suffix.lower()], quality=85, exif=exif)
-
-
-def _software(file: Path) -> object:
-    with suppress(OSError, Image.DecompressionBombError), Image.open(file) as image:
-        return image.getexif().get(ExifTags.Base.Software)
-    return None
+def _is_drawing(file: Path) -> bool:
+    with suppress(Image.DecompressionBombError), Image.open(file) as image:
+        return image.getexif().get(ExifTags.Base.Software) == SIGNATURE
+    return False

@@ -1,44 +1,38 @@
 """hloc's files: features, lists of pairs, and matches."""
 
 import re
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import h5py
 import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.features.neighbours import Matches
+from patchmill.features.outputs import check_output
 from patchmill.ingest.base.durable import atomic_path
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.names import composed, natural_order, printable, some_of
 from patchmill.ingest.base.text import read_text
 from patchmill.ingest.photos.keypoints import Keypoints, keypoints_from
+from patchmill.ingest.photos.reading import Photo
 
 Size = tuple[int, int]
 
 
-class Features(NamedTuple):
-    points: NDArray[np.float32]
-    descriptors: NDArray[np.float32]
-    """(N, length)."""
-
-
 @contextmanager
-def writing(path: Path, key: str) -> Iterator[h5py.File]:
-    """It replaces only a file of its own kind, whose groups have `key`."""
-    if path.exists() and path.stat().st_size and not _has(path, key):
-        raise PatchmillError(f"{path} is another kind of file, and would be lost; choose another --out")
+def writing(path: Path, key: str, *others: Path | None) -> Iterator[h5py.File]:
+    """It replaces only a file of its own kind, whose groups have `key`, and none of the `others`."""
+
+    def has_key(path: Path) -> object:
+        with h5py.File(path, locking=False) as file:
+            return file.visit(lambda name: name.endswith(f"/{key}") or None)
+
+    check_output(path, has_key, *others)
     with atomic_path(path) as partial, h5py.File(partial, "w", locking=False) as file:
         yield file
-
-
-def _has(path: Path, key: str) -> bool:
-    with suppress(OSError), h5py.File(path, locking=False) as file:
-        return bool(file.visit(lambda name: name.endswith(f"/{key}") or None))
-    return False
 
 
 def write_features(file: h5py.File, name: str, size: Size, keypoints: Keypoints, descriptors: NDArray[Any]) -> None:
@@ -82,9 +76,6 @@ class FeatureFile:
         """The file's own spelling of a photo's name."""
         return self._spelled.get(composed(printable(name)))
 
-    def has(self, name: str, key: str) -> bool:
-        return key in self.file[name]
-
     def size(self, name: str) -> Size:
         width, height = self._array(name, "image_size", (2,)).astype(int).tolist()
         return width, height
@@ -92,19 +83,23 @@ class FeatureFile:
     def points(self, name: str) -> NDArray[np.float32]:
         return self._array(name, "keypoints", (None, 2))
 
-    def keypoints(self, name: str, scale: float | None) -> Keypoints:
-        """`scale` is the σ of keypoints that have none."""
-        points = self.points(name)
-        count = len(points)
-        if scale is None and not self.has(name, "scales"):
-            raise PatchmillError(f"{self.path}: the keypoints of {name} have no scales; give them one, like --scale 2")
-        scales = self._array(name, "scales", (count,)) if self.has(name, "scales") else np.full(count, scale)
-        angles = self._array(name, "oris", (count,)) if self.has(name, "oris") else np.zeros(count)
-        return keypoints_from(np.column_stack([points, scales, angles]))
+    def descriptors(self, name: str, count: int) -> NDArray[np.float32]:
+        return self._array(name, "descriptors", (None, count)).T
 
-    def features(self, name: str) -> Features:
-        points = self.points(name)
-        return Features(points, self._array(name, "descriptors", (None, len(points))).T)
+    def keypoints(self, name: str, photo: Photo, scale: float | None) -> Keypoints:
+        """`scale` is the σ of keypoints that have none."""
+        points, keys = self.points(name), self.file[name]
+        if "image_size" in keys and self.size(name) != photo.size:
+            raise PatchmillError(
+                f"{self.path}: the keypoints of {name} are for a width and height of {self.size(name)}; they must be "
+                f"for {photo.size}, its full size before any EXIF rotation"
+            )
+        if scale is None and "scales" not in keys:
+            raise PatchmillError(f"{self.path}: the keypoints of {name} have no scales; give them one, like --scale 2")
+        scales = self._array(name, "scales", (len(points),)) if "scales" in keys else np.full(len(points), scale)
+        if "oris" in keys:
+            return keypoints_from(np.column_stack([points, scales, self._array(name, "oris", (len(points),))]))
+        return photo.with_upright_angles(keypoints_from(np.column_stack([points, scales])))
 
     def _array(self, name: str, key: str, shape: tuple[int | None, ...]) -> NDArray[np.float32]:
         found = self.file[name].get(key)
@@ -119,7 +114,7 @@ class FeatureFile:
         return values
 
 
-def read_pairs(path: Path, features: FeatureFile) -> Collection[tuple[str, str]]:
+def read_pairs(path: Path, features: FeatureFile) -> list[tuple[str, str]]:
     """Two names a line. A name may hold spaces, so a line is split wherever that gives two known ones."""
     pairs: dict[frozenset[str], tuple[str, str]] = {}
     for number, line in enumerate(map(str.strip, read_text(path).splitlines()), 1):
@@ -128,11 +123,8 @@ def read_pairs(path: Path, features: FeatureFile) -> Collection[tuple[str, str]]
         readings = [(first, second) for first, second in named if first and second]
         if len(readings) == 1:
             pairs.setdefault(frozenset(readings[0]), readings[0])
-        elif readings:
-            raise PatchmillError(f"{path}, line {number}: {line!r} can be split into two photos in several ways")
-        elif line and not line.startswith("#"):
+        elif readings or (line and not line.startswith("#")):
             raise PatchmillError(
-                f"{path}, line {number}: {line!r} is not two photos of {features.path} with a space between them; "
-                f"those are {some_of(features.names)}"
+                f"{path}, line {number}: {line!r} must split at just one space into two of {some_of(features.names)}"
             )
     return [pair for both, pair in pairs.items() if len(both) == 2]

@@ -1,6 +1,6 @@
 """Mutual nearest neighbours with a ratio test, in bounded memory."""
 
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,9 +18,6 @@ class Matches(NamedTuple):
     """(N, 2): the row of a keypoint in the first photo, and that of its match in the second."""
     similarities: NDArray[np.float32]
     """(N,): the cosine of each pair's descriptors."""
-
-    def only(self, which: NDArray[Any]) -> Self:
-        return type(self)(self.pairs[which], self.similarities[which])
 
 
 def match(first: Array, second: Array, *, ratio: float = RATIO) -> Matches:

@@ -40,66 +40,51 @@ def open_onnx(path: Path, device: object, threads: int | None) -> Model:
     if device.startswith("cuda") and not on_gpu:
         log.warning(f"{path} runs on the CPU, because ONNX Runtime can use no GPU here; it needs onnxruntime-gpu")
 
-    function, facts = _Function(path, session), session.get_modelmeta().custom_metadata_map
-    radii = None
+    inputs, outputs = session.get_inputs(), [output.name for output in session.get_outputs()]
+    if len(outputs) > 1 and "descriptors" not in outputs:
+        raise PatchmillError(f"{path} gives {', '.join(outputs)}; keep one, or name one of them `descriptors`")
+    output = outputs[0] if len(outputs) == 1 else "descriptors"
+    declared: list[Any] = []
+    layout: Any
+    if len(inputs) == 1 and inputs[0].type in INPUT_TYPES:
+        declared = [side if isinstance(side, int) and side > 0 else None for side in inputs[0].shape or [None] * 4]
+    match declared:
+        case [batch, height, width] | [batch, height, width, 1]:
+            channels, layout = 1, np.s_[:, 0] if len(declared) == 3 else np.s_[:, 0, :, :, None]
+        case [batch, None | 1 | 2 as channels, height, width]:
+            layout = np.s_[:, :]
+        case _:
+            takes = ", ".join(f"{given.type} of shape {given.shape}" for given in inputs)
+            raise PatchmillError(f"{path} takes {takes}; it must take one array of floats, (batch, 1, height, width)")
+
+    def run(values: NDArray[Any]) -> NDArray[Any]:
+        try:
+            return np.asarray(session.run([output], {inputs[0].name: values})[0])
+        except Exception as error:
+            raise PatchmillError(f"{path} fails on patches of shape {values.shape}: {error}") from error
+
+    def function(patches: Array) -> NDArray[Any]:
+        values = on_host(patches).astype(INPUT_TYPES[inputs[0].type], copy=False)
+        if channels == 2 and values.shape[1] == 1:
+            values = np.concatenate([values, np.ones_like(values)], 1)
+        values = values[layout]
+        if batch is None:
+            return run(values)
+        # A fixed batch must be whole, so the last one is filled up with repeats.
+        batches = np.resize(values, (-(-len(values) // batch), batch, *values.shape[1:]))
+        return np.concatenate([run(some) for some in batches])[: len(values)]
+
+    facts, radii = session.get_modelmeta().custom_metadata_map, None
     if "outer_radius_sigmas" in facts:
         radii = float(facts["inner_radius_sigmas"]), float(facts["outer_radius_sigmas"])
     return Model(
         name=str(path),
         function=function,
-        shape=(function.height, function.width) if function.height and function.width else None,
+        shape=(height, width) if height and width else None,
         log_polar={"log-polar": True, "cartesian": False}.get(facts.get("geometry")),
         radii=radii,
-        takes_masks=function.channels == 2,
+        takes_masks=channels == 2,
         device="cpu",  # ONNX Runtime takes its input from the host, even for a GPU
         batch_pixels=GPU_PIXELS if on_gpu else CPU_PIXELS,
         threads=threads or default_threads(),
     )
-
-
-class _Function:
-    """It gives a session its patches in the type, the layout and the batch size that the file declares."""
-
-    def __init__(self, path: Path, session: onnxruntime.InferenceSession) -> None:
-        inputs, outputs = session.get_inputs(), [output.name for output in session.get_outputs()]
-        if len(inputs) != 1 or inputs[0].type not in INPUT_TYPES:
-            takes = ", ".join(f"{given.name} as {given.type}" for given in inputs)
-            raise PatchmillError(f"{path} takes {takes}; a model of patches takes one array of floats")
-        if len(outputs) > 1 and "descriptors" not in outputs:
-            raise PatchmillError(f"{path} gives {', '.join(outputs)}; keep one, or name one of them `descriptors`")
-        self.path, self.session, self.input = path, session, inputs[0]
-        self.output = outputs[0] if len(outputs) == 1 else "descriptors"
-
-        declared = [side if isinstance(side, int) and side > 0 else None for side in self.input.shape or [None] * 4]
-        self.channels: int | None = 1
-        match declared:
-            case [batch, height, width]:
-                self.axes = "hw"
-            case [batch, height, width, 1]:
-                self.axes = "hwc"
-            case [batch, None | 1 | 2 as channels, height, width]:
-                self.axes, self.channels = "chw", channels
-            case _:
-                raise PatchmillError(
-                    f"{path} takes an array of shape {tuple(self.input.shape)}; a model of gray patches takes one of "
-                    "(batch, 1, height, width)"
-                )
-        self.batch, self.height, self.width = batch, height, width
-
-    def __call__(self, patches: Array) -> NDArray[Any]:
-        values = on_host(patches).astype(INPUT_TYPES[self.input.type], copy=False)
-        if self.channels == 2 and values.shape[1] == 1:
-            values = np.concatenate([values, np.ones_like(values)], 1)
-        if self.axes != "chw":
-            values = values[:, 0] if self.axes == "hw" else values[:, 0, :, :, None]
-        if self.batch is None:
-            return self._run(values)
-        # A fixed batch must be whole, so the last one is filled up with repeats.
-        batches = np.resize(values, (-(-len(values) // self.batch), self.batch, *values.shape[1:]))
-        return np.concatenate([self._run(batch) for batch in batches])[: len(values)]
-
-    def _run(self, values: NDArray[Any]) -> NDArray[Any]:
-        try:
-            return np.asarray(self.session.run([self.output], {self.input.name: values})[0])
-        except Exception as error:
-            raise PatchmillError(f"{self.path} fails on patches of shape {values.shape}: {error}") from error

@@ -1,7 +1,7 @@
 """Correct matches between photos whose geometry is known, beside RootSIFT's at the same keypoints."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from patchmill.ingest.photos.detector import detect, root_sift
 from patchmill.ingest.photos.keypoints import Keypoints, locations_of, positions
 from patchmill.ingest.photos.reading import Photo
 from patchmill.ingest.photos.scenes import scenes_in
-from patchmill.ingest.photos.scenes.scene import Pair, Scene
+from patchmill.ingest.photos.scenes.scene import Pair
 
 Describe = Callable[[Photo, Keypoints], Descriptors]
 
@@ -52,41 +52,32 @@ def score_scenes(
     if len(scored) < len(scenes):
         log.warning(f"left out {counted(len(scenes) - len(scored), 'photo')} with no homography or pose")
 
+    @lru_cache(PHOTOS_KEPT)
+    def features(file: Path) -> tuple[Keypoints, dict[str, Descriptors]]:
+        photo = scene.read(file)
+        keypoints = photo.to_stored(detect(photo.pixels, max_keypoints, max_side))
+        return keypoints, {name: describe(photo, keypoints) for name, describe in describers.items()}
+
     report: Report = {}
     with Progress("matching", sum(len(pairs) for _, pairs in scored), "pairs") as progress:
         for scene, pairs in scored:
-            correct: Counter[str] = Counter()
-            for counts in _correct_matches(scene, pairs, describers, max_keypoints, max_side):
-                correct.update(counts)
+            features.cache_clear()
+            counts: Counter[str] = Counter()
+            for pair in pairs:
+                (first, ours), (second, theirs) = features(pair.first), features(pair.second)
+                locations = locations_of(first)  # one with several angles has a keypoint for each, but counts once
+                for name in describers:
+                    i, j = match(ours[name], theirs[name], ratio=1).pairs.T
+                    correct = pair.is_correct(positions(first[i]), positions(second[j]))
+                    counts[name] += len(np.unique(locations[i[correct]]))
                 progress.advance()
-            if max(correct.values()) < len(pairs):
+            if max(counts.values()) < len(pairs):
                 log.warning(f"hardly a match is correct in {scene.path}; does its geometry fit its photos as they are?")
             entry = report.setdefault(scene.board(source), {"pairs": 0, "right": Counter()})
             entry["pairs"] += len(pairs)
-            entry["right"].update(correct)
+            entry["right"].update(counts)
     return {"keypoints": max_keypoints, "scenes": report}
 
 
 def _spread(pairs: list[Pair], most: int) -> list[Pair]:
     return pairs if len(pairs) <= most else [pairs[number * len(pairs) // most] for number in range(most)]
-
-
-def _correct_matches(
-    scene: Scene, pairs: Sequence[Pair], describers: Mapping[str, Describe], most: int, side: int
-) -> Iterator[dict[str, int]]:
-    """A location with several angles has a keypoint for each, but counts once."""
-
-    @lru_cache(PHOTOS_KEPT)
-    def features(file: Path) -> tuple[Keypoints, dict[str, Descriptors]]:
-        photo = scene.read(file)
-        keypoints = photo.to_stored(detect(photo.pixels, most, side))
-        return keypoints, {name: describe(photo, keypoints) for name, describe in describers.items()}
-
-    for pair in pairs:
-        (first, ours), (second, theirs) = features(pair.first), features(pair.second)
-        counts, locations = {}, locations_of(first)
-        for name in describers:
-            i, j = match(ours[name], theirs[name], ratio=1).pairs.T
-            correct = pair.is_correct(positions(first[i]), positions(second[j]))
-            counts[name] = len(np.unique(locations[i[correct]]))
-        yield counts

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from patchmill.ingest.base.errors import DamagedCorpusError, PatchmillError
+from patchmill.ingest.base.lazy import loader
 from patchmill.ingest.corpus.pairs import pairs_of
 from patchmill.ingest.corpus.reading import Corpus
 
@@ -10,12 +11,5 @@ __all__ = ["Corpus", "DamagedCorpusError", "PatchmillError", "ingest", "pairs_of
 
 if TYPE_CHECKING:
     from patchmill.ingest.build.passes import ingest
-else:
-
-    def __getattr__(name: str) -> object:
-        """`ingest` is loaded on first use, so that reading a corpus loads neither the readers nor the builder."""
-        if name != "ingest":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from patchmill.ingest.build.passes import ingest
-
-        return ingest
+else:  # so that reading a corpus loads neither the readers nor the builder
+    __getattr__ = loader(__name__, ingest="ingest.build.passes")

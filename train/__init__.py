@@ -1,7 +1,8 @@
 """Batches to a model. The names load on first use, so that the command line starts without torch."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
+
+from patchmill.ingest.base.lazy import loader
 
 __all__ = ["DescriptorNet", "describe", "export_onnx", "load_model", "score", "supcon_loss", "train"]
 
@@ -13,17 +14,13 @@ if TYPE_CHECKING:
     from patchmill.train.run.checkpoint import load_model
     from patchmill.train.training import train
 else:
-    _HOMES = {
-        "DescriptorNet": "train.network.descriptor_net",
-        "describe": "features",
-        "export_onnx": "train.api",
-        "load_model": "train.run.checkpoint",
-        "score": "train.api",
-        "supcon_loss": "train.loss",
-        "train": "train.training",
-    }
-
-    def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"patchmill.{_HOMES[name]}"), name)
+    __getattr__ = loader(
+        __name__,
+        DescriptorNet="train.network.descriptor_net",
+        describe="features",
+        export_onnx="train.api",
+        load_model="train.run.checkpoint",
+        score="train.api",
+        supcon_loss="train.loss",
+        train="train.training",
+    )

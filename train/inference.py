@@ -54,10 +54,9 @@ def engine_model(engine: Engine) -> Model:
     """BatchNorm is folded into the convolutions, except on the fast path, which fuses its own."""
     if not engine.fast:
         engine = replace(engine, net=fold(engine.net).to(engine.device))
-    net = engine.net.eval()
-    model = _with_facts(_model(lambda patches: engine(with_channels(patches, net.channels)), engine.device), net)
+    model = _model(engine.net.eval(), engine, engine.device)
     # The fast path needs larger batches, so that the GPU works for longer than Python takes to launch its kernels.
-    return replace(model, batch_pixels=engine.chunk * math.prod(net.size) * (2 if engine.fast else 1))
+    return replace(model, batch_pixels=engine.chunk * math.prod(engine.net.size) * (2 if engine.fast else 1))
 
 
 def geometry_of(net: Network) -> tuple[bool | None, Radii | None]:
@@ -75,37 +74,26 @@ def _module_model(module: Callable[[Tensor], Any], device: str | torch.device | 
     weights = next((values for values in parameters if values.is_floating_point()), torch.empty(0))
 
     def forward(patches: Tensor) -> Any:
-        if isinstance(module, Network):
-            patches = with_channels(patches, module.channels)
         with evaluating(module) if isinstance(module, nn.Module) else nullcontext():
             return module(patches.to(weights.dtype))
 
-    model = _model(forward, torch.device(device or weights.device))
-    return _with_facts(model, module) if isinstance(module, Network) else model
+    return _model(module, forward, torch.device(device or weights.device))
 
 
-def _model(forward: Callable[[Tensor], Any], device: torch.device) -> Model:
+def _model(module: object, forward: Callable[[Tensor], Any], device: torch.device) -> Model:
+    """`forward` runs `module`. One of Patchmill's networks knows the facts of its patches."""
+
     def function(patches: Array) -> Tensor:
         with blamed(f"the model, given patches of shape {tuple(patches.shape)},"), torch.no_grad():
-            return torch.as_tensor(forward(torch.as_tensor(patches, device=device).contiguous())).float()
+            patches = torch.as_tensor(patches, device=device).contiguous()
+            if isinstance(module, Network):
+                patches = with_channels(patches, module.channels)
+            return torch.as_tensor(forward(patches)).float()
 
+    facts: dict[str, Any] = {"takes_masks": True, "threads": torch.get_num_threads()}
+    if isinstance(module, Network):
+        facts |= {"shape": module.size, "takes_masks": module.channels == 2, "length": module.descriptor_length}
+        facts["log_polar"], facts["radii"] = geometry_of(module)
     return Model(
-        name="the model",
-        function=function,
-        takes_masks=True,
-        device=str(device),
-        batch_pixels=chunk_size(device, (1, 1)),
-        threads=torch.get_num_threads(),
-    )
-
-
-def _with_facts(model: Model, net: Network) -> Model:
-    log_polar, radii = geometry_of(net)
-    return replace(
-        model,
-        shape=net.size,
-        log_polar=log_polar,
-        radii=radii,
-        takes_masks=net.channels == 2,
-        length=net.descriptor_length,
+        name="the model", function=function, device=str(device), batch_pixels=chunk_size(device, (1, 1)), **facts
     )

@@ -281,11 +281,12 @@ def test_match_refuses_what_it_would_misread(capsys):
     words = "match", "features.h5", "--out", "matches.h5"
     assert "go together" in refusal(capsys, *words, "--colmap", "database.db")
     assert "not a whole HDF5 file" in refusal(capsys, "match", "model.json", "--out", "matches.h5")
-    assert "does not exist" in refusal(capsys, *words, "--colmap", "database.db", "--photos", "plain")
+    assert "cannot read" in refusal(capsys, *words, "--colmap", "database.db", "--photos", "plain")
+    assert "is no folder" in refusal(capsys, *words, "--colmap", "database.db", "--photos", "nowhere")
     assert "another kind of file" in refusal(capsys, *words[:-1], shutil.copy("features.h5", "other.h5"))
-    assert "differs in size" in refusal(capsys, *words, "--colmap", "x.db", "--photos", "photos", "--cameras", "single")
+    assert "have one size" in refusal(capsys, *words, "--colmap", "x.db", "--photos", "photos", "--cameras", "single")
     save(Path("photos/a/two.png"), painting(0))
-    assert "give the photos that were described" in refusal(capsys, *words, "--colmap", "x.db", "--photos", "photos")
+    assert "Give the photos that were described" in refusal(capsys, *words, "--colmap", "x.db", "--photos", "photos")
     with h5py.File("features.h5", "r+") as file:
         file["a/two.png/descriptors"] = file.pop("a/two.png/descriptors")[:].T
     assert "have the shape (500, 128), not (any, 500)" in refusal(capsys, *words)

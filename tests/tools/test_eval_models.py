@@ -147,7 +147,7 @@ def test_a_model_may_have_a_fixed_batch_or_another_layout(scores, tmp_path, shap
         ("a.onnx", lambda path: None, "No such file"),
         ("a.onnx", lambda path: path.write_text("version https://git-lfs"), "ONNX Runtime cannot load"),
         ("a.onnx", lambda path: flattening(path, ["n", 1, 32, 32]), "takes 32x32 patches, but those of"),
-        ("a.onnx", lambda path: flattening(path, ["n", 3, 8, 6]), "takes one of (batch, 1, height, width)"),
+        ("a.onnx", lambda path: flattening(path, ["n", 3, 8, 6]), "(batch, 1, height, width)"),
         ("a.onnx", lambda path: flattening(path, ["n", 1, 9, "w"]), "fails on patches of shape (2, 1, 8, 6)"),
         ("a.onnx", lambda path: flattening(path, ["n", 1, 8, 6], onnx.TensorProto.UINT8), "one array of floats"),
         ("a.npy", lambda path: path.write_bytes(b""), "not a whole .npy file"),

@@ -24,9 +24,9 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("embed run val.h5 --out patches.npy", "patches.npy exists, and does not hold descriptors"),
-        ("embed run val.h5 --out val.h5", "does not hold descriptors"),
-        ("embed run corpus --out d.npy --labels list.csv", "list.csv exists, and does not hold the labels"),
+        ("embed run val.h5 --out patches.npy", "patches.npy is another kind of file"),
+        ("embed run val.h5 --out val.h5", "another kind of file"),
+        ("embed run corpus --out d.npy --labels list.csv", "list.csv is another kind of file"),
         ("eval model.onnx corpus", "cannot load model.onnx"),
         ("embed model.onnx corpus --out d.npy", "cannot load model.onnx"),
         ("train run --out corpus", "run is a run, where a corpus belongs"),

@@ -1,11 +1,11 @@
 """Describe every patch of a source or a corpus: a row for each in the source's order, then one for each confuser."""
 
 import argparse
-import re
 from pathlib import Path
 
 from patchmill.features.model import Model, Shape
 from patchmill.features.opening import open_model
+from patchmill.features.outputs import check_output, starts_with
 from patchmill.ingest.base.arguments import patch_size
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
@@ -24,20 +24,11 @@ from patchmill.tools.commands.model_arguments import add_model_arguments, model_
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add = parser.add_argument
-    add(
-        "source",
-        metavar="SOURCE|CORPUS",
-        help="anything that ingest reads, with or without labels; or a corpus's folder or URL",
-    )
+    add("source", metavar="SOURCE|CORPUS", help="anything that ingest reads, labelled or not; or a corpus or its URL")
     add("--out", type=Path, required=True, metavar="D.npy", help="the file to write: float32, a row for each patch")
     add = parser.add_argument_group("for a corpus").add_argument
     add("--split", metavar="NAME", help="the split to describe (default: all of them)")
-    add(
-        "--labels",
-        type=Path,
-        metavar="L.csv",
-        help="also write each row's label and split, and the file, key and row that it came from",
-    )
+    add("--labels", type=Path, metavar="L.csv", help="also write each row's label, split and origin")
     add = parser.add_argument_group("for a source").add_argument
     add("--size", type=patch_size, metavar="N|HxW", help="resize every patch to this size, which must be the model's")
     add("--skip-bad", action="store_true", help="give bad patches descriptors of NaN, and pass over bad files")
@@ -65,19 +56,13 @@ def _embed_corpus(model: Model, arguments: argparse.Namespace) -> int:
     check_corpus(model, corpus)
     _check_out(model, corpus.shape, out)
     if labels is not None:
-        if labels.resolve() == out.resolve():
-            raise PatchmillError(f"--out and --labels are both {out}; name two files")
-        _check_replaceable(labels, rb'"label","split","file","key","row"\n', "the labels of descriptors")
+        check_output(labels, starts_with(rb'"label","split","file","key","row"\n'), out)
     elif corpus.manifest.skipped:
-        log.warning(
-            f"ingest skipped {corpus.manifest.skipped:,} patches, so rows will not line up with the source's; "
-            "--labels says which is which"
-        )
+        log.warning("ingest skipped patches, so rows will not line up with the source's; --labels says which is which")
 
     order = source_order(corpus, arguments.split)
     rows = embed_corpus(model, corpus, order, out)
     if labels is not None:
-        labels.parent.mkdir(parents=True, exist_ok=True)
         write_labels(corpus, order, labels)
     return rows
 
@@ -89,9 +74,7 @@ def _embed_source(model: Model, arguments: argparse.Namespace) -> int:
     source, out = open_source(arguments.source, read_options(arguments)), arguments.out
     if arguments.split is not None or arguments.labels is not None:
         raise PatchmillError(f"--split and --labels are for a corpus; leave them out, or ingest {source.path} first")
-    if model.shape and arguments.size not in (None, model.shape):
-        raise PatchmillError(f"{model.name} takes other patches; give --size {model.shape[0]}x{model.shape[1]}")
-    if (shape := model.shape or arguments.size) is None:
+    if (shape := arguments.size or model.shape) is None:
         raise PatchmillError(f"{model.name} does not record the size of its patches; give it with --size")
     model.check_patches(source.path, shape, source.log_polar, None)
     _check_out(model, shape, out)
@@ -110,14 +93,4 @@ def _embed_source(model: Model, arguments: argparse.Namespace) -> int:
 
 def _check_out(model: Model, shape: Shape, out: Path) -> None:
     header = rb"\x93NUMPY.{4}\{'descr': '<f4', 'fortran_order': False, 'shape': \(\d+, %d\)"
-    _check_replaceable(out, header % model.descriptor_length(shape), "descriptors")
-
-
-def _check_replaceable(path: Path, own_start: bytes, what: str) -> None:
-    """Only an empty file, or one such as `embed` writes, is replaced."""
-    if path.is_file():
-        with path.open("rb") as file:
-            if not (start := file.read(128)) or re.match(own_start, start, re.DOTALL):
-                return
-    if path.exists():
-        raise PatchmillError(f"{path} exists, and does not hold {what}; name a new file to write")
+    check_output(out, starts_with(header % model.descriptor_length(shape)))

@@ -18,7 +18,7 @@ from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.sources.folders import walk
 from patchmill.tools.commands.model_arguments import add_scoring_arguments, model_options, placement_of
 from patchmill.tools.commands.photo_arguments import add_describing_arguments, add_model_photos, describing_options
-from patchmill.tools.scores.tables import comparison_lines, model_lines, scene_lines
+from patchmill.tools.scores.tables import scene_lines, score_lines
 
 KEYPOINTS, PAIRS = 1000, 100
 
@@ -90,15 +90,14 @@ def _score_corpus(arguments: argparse.Namespace) -> None:
     for model, (describe, without_masks) in zip(models, ways, strict=True):
         assessments[model.name] = found = assess(describe, *how)
         step = model.checkpoint.step if model.checkpoint else None
-        results[model.name] = found.scores | {"step": step, "split": split, "held_out": eval_set.held_out}
+        found.scores.update(step=step, split=split, held_out=eval_set.held_out)
+        results[model.name] = found.scores
         if without_masks is not None:
             assessments[f"{model.name} without masks"] = found = assess(without_masks, *how)
             results[model.name]["without_masks"] = found.scores
 
-    if len(models) == 1:
-        name = models[0].name
-        print_report(results[name], lambda r: model_lines(name, r, eval_set.description), as_json=arguments.json)
-        return
     (_, first), *others = assessments.items()
-    report = {"models": results, "differences": {name: found.minus(first) for name, found in others}}
-    print_report(report, lambda r: comparison_lines(r, eval_set.description), as_json=arguments.json)
+    differences = {name: found.minus(first) for name, found in others} if len(models) > 1 else {}
+    report = {"models": results, "differences": differences} if differences else results[models[0].name]
+    columns = {name: found.scores for name, found in assessments.items()}
+    print_report(report, lambda _: score_lines(columns, differences, eval_set.description), as_json=arguments.json)

@@ -54,8 +54,7 @@ def command(arguments: argparse.Namespace) -> None:
         threshold = find_threshold(arguments.run, checkpoint, channels, model_options(arguments))
     else:
         threshold = Threshold(arguments.threshold, "given with --threshold")
-    with needing_the_extra("export"):
-        difference = export(net, out, facts_of(net, channels, threshold, checkpoint), arguments.file_precision)
+    difference = export(net, out, facts_of(net, channels, threshold, checkpoint), arguments.file_precision)
     shape = ", ".join(map(str, (channels, *checkpoint.corpus["shape"])))
     print(f"{out}: the model of step {checkpoint.step:,}, for (batch, {shape}), within {difference:.1g} of PyTorch")
     if threshold.value is not None:

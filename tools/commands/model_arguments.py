@@ -46,7 +46,7 @@ def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def placement_of(arguments: argparse.Namespace) -> Placement:
-    return Placement(**{name: value for name, value in vars(arguments).items() if name in PLACEMENT})
+    return Placement.among(vars(arguments))
 
 
 def model_options(arguments: argparse.Namespace) -> dict[str, Any]:

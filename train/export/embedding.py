@@ -3,88 +3,135 @@
 import os
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from patchmill.features.model import Model, Shape
-from patchmill.ingest.base.durable import atomic_write
+from patchmill.ingest.base.durable import atomic_path
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.labels import CONFUSER
 from patchmill.ingest.base.progress import Progress, log
-from patchmill.ingest.base.threads import ordered_map
+from patchmill.ingest.base.threads import default_workers, ordered_map
 from patchmill.ingest.corpus.reading import Corpus, Indices
-from patchmill.ingest.sources.source import Source
-from patchmill.train.export.chunks import Chunk, corpus_chunks, source_chunks
+from patchmill.ingest.corpus.sample import VALID, Bytes
+from patchmill.ingest.sources.patches import Numbered, as_values, pieces_of, prepare
+from patchmill.ingest.sources.source import Part, Source
+from patchmill.pipeline.decoders.plain import TorchDecoder
+from patchmill.pipeline.decoders.staging import Staged
+from patchmill.pipeline.stores.mapped import MappedStore
+from patchmill.pipeline.stores.store import Parcel
+
+Piece = tuple[NDArray[Any], Bytes | None]
+"""The pixels and the masks of consecutive patches."""
+
+
+def embed_corpus(model: Model, corpus: Corpus, patches: Indices, out: Path) -> int:
+    """Write a .npy with a row for each of these rows of `patch_index`, read as they are stored. Returns the rows."""
+    places, size = np.argsort(patches), model.batch_size(corpus.shape)
+    with closing(MappedStore(corpus, torch.device(model.device or "cpu"))) as store:
+        chunks = (corpus.locate(patches[places[start : start + size]]) for start in range(0, len(places), size))
+        parcels = ordered_map(lambda chunk: store.fetch(*chunk), chunks, default_workers())
+        return _embed(model, corpus.shape, parcels, places, [], out)
 
 
 def embed_source(model: Model, source: Source, shape: Shape, out: Path, *, resize: bool, skip_bad: bool) -> int:
     """Write a .npy with a row for each patch in the source's order, then one for each confuser. Returns the rows."""
-    chunks = source_chunks(source, shape, model.batch_size(shape), _device(model), resize=resize, skip_bad=skip_bad)
-    return _embed(model, chunks, sum(part.rows for part in source.parts), model.descriptor_length(shape), out)
+    bad: list[int] = []
+
+    def read(work: tuple[Part, int, Iterable[Numbered]]) -> list[Piece]:
+        (part, start, blocks), pieces = work, []
+        for first, block in blocks:
+            patches = prepare(block, shape, resize=resize)
+            for row, reason in patches.bad.items():
+                if not skip_bad:
+                    raise PatchmillError(f"{part.locate(first + row)}: {reason}. --skip-bad gives it a row of NaN")
+                bad.append(start + first + row)
+            pieces.append((patches.pixels, patches.mask))
+        return pieces
+
+    confuser = [np.zeros(p.rows, bool) if p.labels is None else p.labels.codes == CONFUSER for p in source.parts]
+    places = np.concatenate(confuser).argsort(kind="stable").argsort(kind="stable")
+    parts = zip(source.parts, np.cumsum([0, *map(len, confuser)]).tolist(), strict=False)
+    unread = ((part, start, blocks) for part, start in parts for blocks in pieces_of(part))
+    with closing(ordered_map(read, unread, default_workers())) as pieces:
+        chunks = _regrouped(chain.from_iterable(pieces), model.batch_size(shape))
+        send = partial(_send, TorchDecoder(torch.device(model.device or "cpu")))
+        return _embed(model, shape, ordered_map(send, chunks, default_workers()), places, bad, out)
 
 
-def embed_corpus(model: Model, corpus: Corpus, patches: Indices, out: Path) -> int:
-    """Write a .npy with a row for each of these rows of `patch_index`. Returns the rows."""
-    chunks = corpus_chunks(corpus, patches, model.batch_size(corpus.shape), _device(model))
-    return _embed(model, chunks, len(patches), model.descriptor_length(corpus.shape), out)
+def _embed(
+    model: Model, shape: Shape, parcels: Generator[Parcel, None, None], places: Indices, bad: list[int], out: Path
+) -> int:
+    """The nth patch to come goes into row `places[n]`. `bad` fills with such numbers as the patches are read."""
+
+    def described() -> Iterator[tuple[Tensor, torch.cuda.Event | None]]:
+        """This only launches work: nothing here waits for a GPU."""
+        for parcel in parcels:
+            descriptors = torch.as_tensor(model(parcel.decode()))
+            on_host = descriptors.float().to("cpu", non_blocking=True)  # into pinned memory
+            yield on_host, torch.cuda.current_stream(descriptors.device).record_event() if descriptors.is_cuda else None
+
+    def write(chunk: tuple[Tensor, torch.cuda.Event | None]) -> None:
+        descriptors, arrived = chunk
+        if arrived is not None:
+            arrived.synchronize()
+        table[places[progress.done : progress.done + len(descriptors)]] = descriptors.numpy()
+        progress.advance(len(descriptors))
+
+    with atomic_path(out) as path, Progress("describing", len(places)) as progress, closing(parcels):
+        table = np.lib.format.open_memmap(path, "w+", "<f4", (len(places), model.descriptor_length(shape)))
+        with path.open("r+b") as file:  # a full disk is an error now, where amid writing to a map it would be a crash
+            os.posix_fallocate(file.fileno(), 0, path.stat().st_size)
+        for _ in ordered_map(write, described(), 1, ahead=1):
+            pass
+        table[places[bad]] = np.nan
+    if bad:
+        log.warning(f"{len(bad):,} bad patches have descriptors of NaN")
+    return len(places)
 
 
-def _device(model: Model) -> torch.device:
-    return torch.device(model.device or "cpu")
+def _regrouped(pieces: Iterable[Piece], size: int) -> Iterator[list[Piece]]:
+    """Chunks of one length whatever the reader's blocks, so that cuDNN plans only once."""
+    chunk: list[Piece] = []
+    room = size
+    for pixels, mask in pieces:
+        start = 0
+        while start < len(pixels):
+            stop = min(start + room, len(pixels))
+            chunk.append((pixels[start:stop], None if mask is None else mask[start:stop]))
+            start, room = stop, room - (stop - start)
+            if not room:
+                yield chunk
+                chunk, room = [], size
+    if chunk:
+        yield chunk
 
 
-class _Described(NamedTuple):
-    descriptors: Tensor
-    """On the host, once `arrived`."""
-    arrived: torch.cuda.Event | None
-    chunk: Chunk
+def _send(decoder: TorchDecoder, chunk: list[Piece]) -> Parcel:
+    """Bytes travel as bytes, and become floats on the device."""
+    as_bytes = all(pixels.dtype == np.uint8 for pixels, _ in chunk)
+    arrays = [
+        [pixels if as_bytes else as_values(pixels) for pixels, _ in chunk],
+        [np.full((len(pixels), 2), (0, 1 / 255 if as_bytes else 1), np.float32) for pixels, _ in chunk],
+    ]
+    if any(mask is not None for _, mask in chunk):
+        arrays.append([np.full(pixels.shape, VALID, np.uint8) if mask is None else mask for pixels, mask in chunk])
+    return decoder.send(Staged([_joined(some, decoder.device.type == "cuda") for some in arrays]))
 
 
-def _embed(model: Model, chunks: Generator[Chunk, None, None], rows: int, length: int, out: Path) -> int:
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_write(out) as file, Progress("describing", rows) as progress, closing(chunks):
-        output = _Output(file, rows, length)
-        with closing(ordered_map(output.write, _described(model, chunks), 1, ahead=1)) as written:
-            for count in written:
-                progress.advance(count)
-    if output.bad:
-        log.warning(f"{output.bad:,} bad patches have descriptors of NaN")
-    return rows
-
-
-def _described(model: Model, chunks: Iterable[Chunk]) -> Iterator[_Described]:
-    """This only launches work: nothing here waits for a GPU."""
-    for chunk in chunks:
-        descriptors = torch.as_tensor(model(chunk.parcel.decode()))
-        on_host = descriptors.float().to("cpu", non_blocking=True)  # into pinned memory
-        arrived = torch.cuda.current_stream(descriptors.device).record_event() if descriptors.is_cuda else None
-        yield _Described(on_host, arrived, chunk)
-
-
-class _Output:
-    """A .npy file whose rows may come in any order."""
-
-    def __init__(self, file: BinaryIO, rows: int, length: int) -> None:
-        shape = rows, length
-        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
-        file.flush()
-        self.file, self.start, self.bad = file, file.tell(), 0
-        # A full disk is an error now, where in the midst of writing to a map it would be a crash.
-        os.posix_fallocate(file.fileno(), self.start, 4 * rows * length)
-        self.mapped = np.memmap(file.name, "<f4", "r+", self.start, shape)
-
-    def write(self, described: _Described) -> int:
-        if described.arrived is not None:
-            described.arrived.synchronize()
-        descriptors, (_, rows, bad) = described.descriptors.numpy(), described.chunk
-        descriptors[bad] = np.nan
-        self.bad += int(np.count_nonzero(bad))
-        if (np.diff(rows) == 1).all():  # a plain write suits a network's file system better, and takes no memory
-            self.file.seek(self.start + int(rows[0]) * descriptors[0].nbytes)
-            self.file.write(np.ascontiguousarray(descriptors).data)
-            self.file.flush()
-        else:
-            self.mapped[rows] = descriptors
-        return len(rows)
+def _joined(arrays: list[NDArray[Any]], pinned: bool) -> Tensor:
+    """Laid out as the first array is: Julia's patches lie transposed, and the device transposes them back for free."""
+    first = arrays[0]
+    transposed = first.strides[-2] < first.strides[-1]
+    shape = sum(map(len, arrays)), *(first.mT if transposed else first).shape[1:]
+    joined = torch.empty(shape, dtype=getattr(torch, first.dtype.name), pin_memory=pinned)
+    joined = joined.mT if transposed else joined
+    np.concatenate(arrays, out=joined.numpy())
+    return joined

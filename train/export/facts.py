@@ -64,18 +64,13 @@ def facts_of(net: Network, channels: int, threshold: Threshold, checkpoint: Chec
     return {name: value for name, value in (facts | run).items() if value is not None}
 
 
-def as_metadata(facts: Facts) -> dict[str, str]:
-    return {name: value if isinstance(value, str) else json.dumps(value) for name, value in facts.items()}
-
-
-def write_beside(model: Path, facts: Facts) -> Path:
+def write_beside(model: Path, facts: Facts) -> None:
     """As MODEL.json, unless another program's file has that name."""
     path = model.with_suffix(".json")
     if path == model or (path.exists() and not _is_ours(path)):
         log.warning(f"{path} is not Patchmill's to replace, so the model's facts go into {model}.json")
         path = Path(f"{model}.json")
     write_atomically(path, json.dumps({"format": FORMAT, "version": VERSION} | facts, indent=1).encode() + b"\n")
-    return path
 
 
 def _is_ours(path: Path) -> bool:

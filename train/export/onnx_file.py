@@ -1,5 +1,6 @@
 """A network as one ONNX file that says how it is to be used, and has been checked against PyTorch."""
 
+import json
 import logging
 import warnings
 from importlib.metadata import version
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from patchmill.features.onnx_model import open_session
 from patchmill.ingest.base.durable import write_atomically
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.train.export.facts import Facts, as_metadata, write_beside
+from patchmill.train.export.facts import Facts, write_beside
 from patchmill.train.network.base import Network
 from patchmill.train.network.descriptor_net import DescriptorNet
 from patchmill.train.network.folding import fold
@@ -51,7 +52,8 @@ def export(net: Network, out: Path, facts: Facts, precision: str = "fp32") -> fl
     model, facts = to_onnx(net, facts["channels"]), facts | {"precision": precision}
     if precision == "fp16":
         model = _to_float16(model)
-    onnx.helper.set_model_props(model, as_metadata(facts))
+    metadata = {name: value if isinstance(value, str) else json.dumps(value) for name, value in facts.items()}
+    onnx.helper.set_model_props(model, metadata)
     onnx.checker.check_model(model, full_check=True)
     data = model.SerializeToString()
     difference = check(data, net.eval(), facts["channels"], precision)
@@ -117,11 +119,12 @@ def _to_float16(model: onnx.ModelProto) -> onnx.ModelProto:
     return optimize(converted.model)  # which drops the casts that now do nothing
 
 
+@torch.no_grad()
 def check(model: bytes, net: Network, channels: int, precision: str = "fp32") -> float:
     """Run every probe through ONNX Runtime at each batch size, and compare with the network as it was trained."""
     # Most networks magnify the rounding in a flat patch, which no two programs share. Ours does not.
     patches = _probes(net.size, channels, flat=isinstance(net, DescriptorNet))
-    wanted = _in_pytorch(net, torch.from_numpy(patches)).numpy()
+    wanted = np.concatenate([net(with_channels(some, net.channels)) for some in torch.from_numpy(patches).split(8)])
     if not np.isfinite(wanted).all():
         raise PatchmillError("the model's descriptors are not finite: its training diverged. Export another checkpoint")
 
@@ -140,11 +143,6 @@ def check(model: bytes, net: Network, channels: int, precision: str = "fp32") ->
                 )
             worst = max(worst, difference)
     return worst
-
-
-@torch.no_grad()
-def _in_pytorch(net: Network, patches: Tensor) -> Tensor:
-    return torch.cat([net(with_channels(some, net.channels)) for some in torch.split(patches, 8)])
 
 
 def _probes(size: tuple[int, int], channels: int, flat: bool) -> NDArray[np.float32]:

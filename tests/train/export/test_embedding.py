@@ -137,8 +137,8 @@ def test_mistakes_are_named_and_leave_no_file(run, tmp_path, capsys):
     for arguments, cause in [
         ([corpus.path, "--split", "test"], "no split 'test'; choose from train"),
         ([corpus.path, "--axes", "nwh"], "is a corpus"),
-        ([corpus.path, "--labels", corpus.path / "manifest.json"], "does not hold the labels"),
-        ([corpus.path, "--labels", out], "name two files"),
+        ([corpus.path, "--labels", corpus.path / "manifest.json"], "another kind of file"),
+        ([corpus.path, "--labels", out], "is given twice"),
         ([make_corpus(tmp_path / "b", side=8).path], "--size 16x16"),
         ([tmp_path / "a/train.h5", "--split", "train"], "are for a corpus"),
         ([corpus.path], "fails its checksum"),

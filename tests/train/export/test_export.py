@@ -43,12 +43,16 @@ CHANNELS = [(1, 1), (2, 1), (2, 2)]
 """Those that a network was trained with, and those that its file takes."""
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def design_cases():
-    """An export takes seconds, so the quick tests try each design with one pair of channels."""
+    """An export takes seconds, so the quick tests try each head and each body once, with one pair of channels."""
     for number, design in enumerate(DESIGNS):
         for channels in CHANNELS:
-            marks = [] if channels == CHANNELS[number % len(CHANNELS)] else [pytest.mark.slow]
-            yield pytest.param(design, (21, 38), *channels, marks=marks)
+            quick = (number == 0 or number >= 7) and channels == CHANNELS[number % len(CHANNELS)]
+            yield (pytest.param if quick else slow)(design, (21, 38), *channels)
 
 
 def seasoned(**design):
@@ -91,8 +95,26 @@ def trained(tmp_path_factory):
     return folder / "run"
 
 
+@pytest.fixture(scope="module")
+def graphs():
+    return {}
+
+
 @pytest.fixture
-def run(trained, tmp_path):
+def shared_graphs(graphs, monkeypatch):
+    """The same weights are traced only once, however many commands export them."""
+
+    def traced_once(net, channels):
+        key = channels, *(values.numpy().tobytes() for values in net.state_dict().values())
+        if key not in graphs:
+            graphs[key] = to_onnx(net, channels).SerializeToString()
+        return onnx.load_from_string(graphs[key])
+
+    monkeypatch.setattr(onnx_file, "to_onnx", traced_once)
+
+
+@pytest.fixture
+def run(trained, shared_graphs, tmp_path):
     return shutil.copytree(trained, tmp_path / "run")
 
 
@@ -111,9 +133,9 @@ def test_a_folded_copy_describes_alike_without_batch_norm(design, device):
     ("design", "size", "trained_with", "channels"),
     [
         *design_cases(),
-        (DESIGNS[1], 32, 1, 1),
-        (DESIGNS[0], 64, 1, 1),
-        (DESIGNS[7], 65, 2, 2),
+        slow(DESIGNS[1], 32, 1, 1),
+        slow(DESIGNS[0], 64, 1, 1),
+        slow(DESIGNS[7], 65, 2, 2),
         (DESIGNS[4], 128, 1, 1),
     ],
     ids=str,
@@ -131,7 +153,7 @@ def test_the_graph_is_plain_and_equals_the_network(design, size, trained_with, c
     np.testing.assert_allclose(found, net(patches).detach(), atol=2e-5)
 
 
-@pytest.mark.parametrize("channels", [1, 2])
+@pytest.mark.parametrize("channels", [slow(1), 2])
 def test_flat_patches_of_any_brightness_share_one_descriptor(channels):
     net, patches = seasoned(size=33, channels=channels), torch.rand(40, channels, 33, 33)
     patches[:, 0], patches[:, 1:] = torch.linspace(0, 255, 40)[:, None, None], patches[0, 1:].clone()
@@ -169,6 +191,7 @@ def test_export_writes_one_file_that_describes_itself(run, tmp_path, channels):
     assert facts["corpus_fingerprint"] == Checkpoint.load(run / "last.pt").corpus["fingerprint"]
 
 
+@pytest.mark.usefixtures("shared_graphs")
 def test_the_threshold_is_computed_or_else_the_validations_or_else_left_out(tmp_path, capsys, monkeypatch):
     run, out, corpus = tmp_path / "run", tmp_path / "model.onnx", make_corpus(tmp_path, views=(9, 2, 3) * 40).path
     assert patchmill("train", corpus, "--out", run, *TINY, "--steps", 4) == 0
@@ -204,10 +227,8 @@ def test_the_facts_lie_beside_the_model_and_replace_no_strangers_file(run, tmp_p
     assert json.loads((tmp_path / "model.onnx.json").read_text()) == facts
 
 
-@pytest.mark.parametrize("preset", [name for name in PRESETS if name != "small"])
-@pytest.mark.parametrize(
-    ("precision", "tolerance"), [pytest.param("fp32", 2e-5, marks=pytest.mark.slow), ("fp16", 5e-3)]
-)
+@pytest.mark.parametrize("preset", [name if name == "recipe" else slow(name) for name in PRESETS if name != "small"])
+@pytest.mark.parametrize(("precision", "tolerance"), [slow("fp32", 2e-5), ("fp16", 5e-3)])
 def test_every_preset_exports_with_plain_operators_and_float32_ends(tmp_path, preset, precision, tolerance):
     design = {name: value for name, value in PRESETS[preset].items() if name in DESIGN and name != "width"}
     net, patches = seasoned(size=32, **design), 255 * torch.rand(3, 1, 32, 32)
@@ -219,7 +240,7 @@ def test_every_preset_exports_with_plain_operators_and_float32_ends(tmp_path, pr
     np.testing.assert_allclose(found, net(patches).detach(), atol=tolerance)
 
 
-@pytest.mark.parametrize("channels", [1, 2])
+@pytest.mark.parametrize("channels", [slow(1), 2])
 def test_float16_arithmetic_is_accurate_on_raw_pixels_and_empty_masks(tmp_path, channels):
     """On a CPU, ONNX Runtime computes a float16 graph in float32. ONNX's own evaluator rounds as a GPU does."""
     net = seasoned(size=64, channels=channels, body="tiny", head="harmonic", wrap=True)
@@ -255,8 +276,8 @@ def test_weights_beyond_float16_fail_its_check(run, tmp_path, capsys):
 
 
 def test_a_wrong_graph_fails_the_check_and_replaces_nothing(run, tmp_path, monkeypatch, capsys):
-    def wrongly_wrapped(net, channels):
-        model = to_onnx(net, channels)
+    def wrongly_wrapped(net, channels, trace=onnx_file.to_onnx):
+        model = trace(net, channels)
         wrap = [node for node in model.graph.node if node.op_type == "Concat"][-1]
         wrap.input[:] = wrap.input[::-1]
         return model
