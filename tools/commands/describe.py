@@ -1,18 +1,11 @@
 """Find keypoints in photos and describe them, into a file of features in hloc's layout."""
 
 import argparse
-import math
 from pathlib import Path
 
 from patchmill.ingest.base.wording import counted
 from patchmill.tools.commands.model_arguments import add_model_arguments, model_options
 from patchmill.tools.commands.photo_arguments import add_describing_arguments, describing_options
-
-
-def sigma(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError("must be above 0")
-    return float(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, required=True, metavar="FEATURES.h5", help="the file to write")
     about = "describe the keypoints of this file, which has hloc's layout (default: detect SIFT's keypoints)"
     add("--keypoints", type=Path, metavar="FILE.h5", help=about)
-    add("--scale", type=sigma, metavar="SIGMA", help="the scale in pixels for --keypoints that have none")
+    add("--scale", type=float, metavar="SIGMA", help="the scale in pixels for --keypoints that have none")
     add_describing_arguments(parser)
     add("--skip-bad", action="store_true", help="leave out photos that cannot be read (default: stop at the first)")
     parser.set_defaults(command=command)

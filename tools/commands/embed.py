@@ -45,7 +45,6 @@ def command(arguments: argparse.Namespace) -> None:
 
 
 def _embed_corpus(model: Model, arguments: argparse.Namespace) -> int:
-    from patchmill.train.evaluate.describing import check_corpus
     from patchmill.train.export.embedding import embed_corpus
 
     corpus, out, labels = Corpus(arguments.source), arguments.out, arguments.labels
@@ -53,7 +52,7 @@ def _embed_corpus(model: Model, arguments: argparse.Namespace) -> int:
         raise PatchmillError(f"{corpus.path} is a corpus; leave out --size and the flags that say how to read a source")
     if arguments.split not in (None, *corpus.splits):
         raise PatchmillError(f"{corpus.path} has no split {arguments.split!r}; choose from {', '.join(corpus.splits)}")
-    check_corpus(model, corpus)
+    model.check_patches(corpus.path, corpus.shape, corpus.log_polar, corpus.radii)
     _check_out(model, corpus.shape, out)
     if labels is not None:
         check_output(labels, starts_with(rb'"label","split","file","key","row"\n'), out)
@@ -68,7 +67,6 @@ def _embed_corpus(model: Model, arguments: argparse.Namespace) -> int:
 
 
 def _embed_source(model: Model, arguments: argparse.Namespace) -> int:
-    from patchmill.train.evaluate.describing import warn_of_unused_masks
     from patchmill.train.export.embedding import embed_source
 
     source, out = open_source(arguments.source, read_options(arguments)), arguments.out
@@ -79,8 +77,6 @@ def _embed_source(model: Model, arguments: argparse.Namespace) -> int:
     model.check_patches(source.path, shape, source.log_polar, None)
     _check_out(model, shape, out)
     Request(skip_bad=arguments.skip_bad).check([source], out)
-    if any(part.masked for part in source.parts):
-        warn_of_unused_masks(model)
     found = survey(source)
     for line in found.report():
         log.info(line)

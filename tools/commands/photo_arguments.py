@@ -10,12 +10,6 @@ from patchmill.ingest.base.entry import at_least
 from patchmill.ingest.base.limits import DETECTED_SIDE, KEYPOINTS
 
 
-def ratio(text: str) -> float:
-    if not 0 < float(text) <= 1:
-        raise argparse.ArgumentTypeError("must be above 0, and at most 1")
-    return float(text)
-
-
 def add_model_photos(parser: argparse._ActionsContainer) -> None:
     about = "the folder of a COLMAP model's photos (default: images/ beside the model, or up to three folders above)"
     parser.add_argument("--photos", type=Path, metavar="DIR", help=about)
@@ -40,4 +34,4 @@ def describing_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def add_ratio(parser: argparse.ArgumentParser) -> None:
     about = f"keep a match only if its distance is at most this share of the second nearest's (default: {RATIO})"
-    parser.add_argument("--ratio", type=ratio, default=RATIO, metavar="X", help=about)
+    parser.add_argument("--ratio", type=float, default=RATIO, metavar="X", help=about)

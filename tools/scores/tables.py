@@ -30,7 +30,9 @@ def score_lines(models: dict[str, Report], differences: dict[str, Report], score
         yield from section(f"By viewing angle: {name}", _groups("degrees", "patches", scores.get("angles", {})))
         if len(scores["boards"]) > 1:
             heads, *boards = _groups("board", "identities", dict(worst_first(scores["boards"])))
-            yield from section(f"By board, worst first: {name}", [heads, *bounded(boards, "boards")])
+            yield from section(
+                f"By board, worst first, with FPR95 within each: {name}", [heads, *bounded(boards, "boards")]
+            )
         yield from section(f"PhotoTour: {name}", _groups("list", "pairs", scores["pair_lists"]))
         if task := scores["hpatches"]:
             over = f"{counted(task['image_pairs'], 'image pair')} of {counted(task['sequences'], 'sequence')}"

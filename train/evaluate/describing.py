@@ -13,7 +13,7 @@ from torch import Tensor
 from patchmill.features.model import Array, Model
 from patchmill.features.opening import open_model
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.progress import Progress, log
+from patchmill.ingest.base.progress import Progress
 from patchmill.ingest.corpus.reading import Corpus, Indices
 from patchmill.ingest.corpus.source_order import source_order
 from patchmill.pipeline.sampling.sampler import Draw
@@ -44,14 +44,6 @@ def open_scored(path: Path, **options: Any) -> Scored:
 def check_corpus(model: Scored, corpus: Corpus) -> None:
     if isinstance(model, Model):
         model.check_patches(corpus.path, corpus.shape, corpus.log_polar, corpus.radii)
-        if corpus.channels == 2:
-            warn_of_unused_masks(model)
-
-
-def warn_of_unused_masks(model: Model) -> None:
-    """A run that was trained with `--masks ignore` has asked for just that."""
-    if not model.takes_masks and model.checkpoint and model.checkpoint.settings.masks == "use":
-        log.warning(f"{model.name} was trained without masks, so the masks of these patches are ignored")
 
 
 def describers(model: Scored, corpus: Corpus, split: str, device: torch.device) -> tuple[Describe, Describe | None]:

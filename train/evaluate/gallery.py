@@ -4,6 +4,7 @@ Similarities are whole numbers, `ONE` standing for 1. They are exact, so a pair 
 any device, and rounding never breaks a tie.
 """
 
+import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.progress import format_bytes, log
+from patchmill.ingest.base.progress import format_bytes
 from patchmill.ingest.corpus.reading import Indices
 from patchmill.pipeline.devices import free_memory
 from patchmill.train.network.operations import unit_length
@@ -35,26 +36,19 @@ HELD_BYTES = 2**28
 
 def keep(chunks: Iterable[Tensor], count: int, length: int, device: torch.device) -> Tensor:
     """Descriptors as a gallery needs them: of unit length, and in steps of 1 / ONE, whose products fit float64."""
-    rounded = ((unit_length(chunk.double()) * ONE).round().div(ONE).float() for chunk in chunks)
-    size = 4 * count * length
+    size, folder, row = 4 * count * length, tempfile.gettempdir(), 0
     if size <= (free_memory(device) // 4 if device.type == "cuda" else HELD_BYTES):
-        kept, row = torch.empty(count, length, device=device), 0
-        for chunk in rounded:
-            kept[row : row + len(chunk)] = chunk
-            row += len(chunk)
-        return kept
-    folder = tempfile.gettempdir()
-    if size > (free := shutil.disk_usage(folder).free):
-        raise PatchmillError(
-            f"the descriptors need {format_bytes(size)}, but {folder} has {format_bytes(free)} free; "
-            "set TMPDIR to a larger disk, or score a sample with --patches N"
-        )
-    log.info(f"keeping {format_bytes(size)} of descriptors in a temporary file in {folder}")
-    with tempfile.TemporaryFile() as file:  # it has no name, so even a kill leaves nothing behind
-        for chunk in rounded:
-            file.write(chunk.cpu().numpy().tobytes())
-        file.flush()
-        return torch.from_numpy(np.memmap(file, np.float32, "r+", shape=(count, length)))
+        kept = torch.empty(count, length, device=device)
+    elif size > shutil.disk_usage(folder).free:
+        raise PatchmillError(f"{folder} has no room for {format_bytes(size)} of descriptors; set TMPDIR or --patches")
+    else:
+        with tempfile.TemporaryFile() as file:  # it has no name, so even a kill leaves nothing behind
+            os.posix_fallocate(file.fileno(), 0, size)
+            kept = torch.from_numpy(np.memmap(file, np.float32, "r+", shape=(count, length)))
+    for chunk in chunks:
+        kept[row : row + len(chunk)] = (unit_length(chunk.double()) * ONE).round().div(ONE).float().to(kept.device)
+        row += len(chunk)
+    return kept
 
 
 def pieces(start: int, stop: int, length: int) -> Iterator[slice]:

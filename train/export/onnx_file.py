@@ -124,7 +124,8 @@ def check(model: bytes, net: Network, channels: int, precision: str = "fp32") ->
     """Run every probe through ONNX Runtime at each batch size, and compare with the network as it was trained."""
     # Most networks magnify the rounding in a flat patch, which no two programs share. Ours does not.
     patches = _probes(net.size, channels, flat=isinstance(net, DescriptorNet))
-    wanted = np.concatenate([net(with_channels(some, net.channels)) for some in torch.from_numpy(patches).split(8)])
+    batches = torch.split(with_channels(torch.from_numpy(patches), net.channels), 8)
+    wanted = torch.cat([net(batch) for batch in batches]).numpy()
     if not np.isfinite(wanted).all():
         raise PatchmillError("the model's descriptors are not finite: its training diverged. Export another checkpoint")
 

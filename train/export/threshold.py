@@ -62,11 +62,10 @@ def find_threshold(run: Path, checkpoint: Checkpoint, channels: int, options: di
 
 def _corpus_of(run: Path, checkpoint: Checkpoint) -> Corpus:
     folder = RunFolder(run.parent if run.is_file() else run)
-    if (location := folder.corpus_location()) is None:
-        raise PatchmillError("the run does not say where its corpus is")
-    corpus = folder.open_corpus(location)
-    if corpus.fingerprint != checkpoint.corpus["fingerprint"]:
-        raise PatchmillError("the corpus has been replaced since the run")
+    location = folder.corpus_location()
+    corpus = folder.open_corpus(location) if location else None
+    if corpus is None or corpus.fingerprint != checkpoint.corpus["fingerprint"]:
+        raise PatchmillError("the run's corpus is unknown, or has been replaced")
     if "val" not in corpus.splits and not checkpoint.settings.validate_every:
         raise PatchmillError("the run trained on every identity of its corpus")
     return corpus

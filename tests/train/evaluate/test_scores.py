@@ -106,10 +106,15 @@ def test_a_board_has_its_own_pairs_and_queries_the_whole_gallery():
 def test_tiles_and_spilling_change_nothing(monkeypatch, request):
     vectors, labels = scatter()
     vectors[::3] = vectors[1]  # ties, within identities and across them
-    held = estimate_scores(gallery_of(vectors, labels), {})
+
+    def scores():
+        found, _ = estimate_scores(gallery_of(vectors, labels), {})
+        return {name: (estimate[0], interval(estimate)) for name, estimate in found.items()}
+
+    held = scores()
     request.getfixturevalue("small_tiles")
     monkeypatch.setattr(galleries, "HELD_BYTES", 100)
-    np.testing.assert_equal(estimate_scores(gallery_of(vectors, labels), {}), held)
+    assert scores() == held
 
 
 def test_descriptors_that_fit_no_disk_are_refused_before_any_is_made():
