@@ -16,7 +16,8 @@ from patchmill.pipeline.augment import AUGMENTATIONS, Augmenter
 from patchmill.pipeline.devices import resolve_device, upload
 from patchmill.pipeline.sampling.sampler import Sampler
 from patchmill.pipeline.stores.choice import Storage
-from patchmill.pipeline.stores.store import Parcel, Store
+from patchmill.pipeline.stores.decoding import Parcel
+from patchmill.pipeline.stores.mapped import MappedStore
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +33,7 @@ class Batch:
 
 
 def stream_batches(
-    sampler: Sampler, store: Store, start: int, stop: int | None, rows: slice = slice(None)
+    sampler: Sampler, store: MappedStore, start: int, stop: int | None, rows: slice = slice(None)
 ) -> Generator[Batch, None, None]:
     """A sampler's draws, brought by a store. A rank takes only its `rows` of the patches, and all of the labels."""
 

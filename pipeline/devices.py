@@ -30,8 +30,7 @@ def resolve_device(choice: str | torch.device, local_rank: int | None = None) ->
     trouble = unusable_gpu()
     why = trouble or ("CUDA sees no GPU" if torch.version.cuda else f"torch {torch.__version__} was built without CUDA")
     if choice != "auto":
-        remedy = ". Or" if trouble else "; get one, or"
-        raise PatchmillError(f"--device {choice} needs a GPU, but {why}{remedy} use --device cpu")
+        raise PatchmillError(f"--device {choice} needs a GPU, but {why}. Otherwise use --device cpu")
     (log.warning if trouble else log.info)(f"device auto: chose cpu ({device_name(HOST)}), since {why}")
     return HOST
 

@@ -3,7 +3,6 @@
 import os
 import subprocess
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
@@ -12,19 +11,8 @@ NVIDIA, DISPLAY_CONTROLLER = "0x10de", "0x03"
 
 LEAST_DRIVER = {13: 580, 12: 525}
 """For each major version of CUDA."""
-
-
-class Build(NamedTuple):
-    version: str
-    least_driver: int
-    capabilities: tuple[float, float]
-
-
-BUILDS = (
-    Build("2.13.0+cu130", LEAST_DRIVER[13], (7.5, 12.9)),
-    Build("2.13.0+cu126", LEAST_DRIVER[12], (5.0, 9.9)),
-    Build("2.11.0+cu128", 570, (7.5, 12.9)),  # the last for Blackwell on CUDA 12
-)
+BUILDS = {"2.13.0+cu130": (580, 7.5, 12.9), "2.13.0+cu126": (525, 5.0, 9.9), "2.11.0+cu128": (570, 7.5, 12.9)}
+"""The least driver, and the range of compute capabilities. The third is the last for Blackwell on CUDA 12."""
 
 
 def has_kernels_for(index: int) -> bool:
@@ -78,14 +66,10 @@ def _mismatch(name: str, driver: str, capability: float) -> str:
     elif torch.cuda.is_available():
         fault = f"has no kernels for its compute capability, {capability}"
     else:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        hint = "its warning says why" if visible is None else f"CUDA_VISIBLE_DEVICES is {visible!r}"
-        return f"{gpu} cannot reach it, though it suits that driver; {hint}"
-    for version, least_driver, (oldest, newest) in BUILDS:
+        return f"{gpu} cannot reach it, though it suits that driver; see torch's warning, and CUDA_VISIBLE_DEVICES"
+    for version, (least_driver, oldest, newest) in BUILDS.items():
         if release >= least_driver and oldest <= capability <= newest:
             index = f"https://download.pytorch.org/whl/{version.partition('+')[2]}"
             commands = f"`make install TORCH={version}`, or `pip install torch=={version} --index-url {index}`"
             return f"{gpu} {fault}. torch {version} would work: {commands}"
-    if capability < min(build.capabilities[0] for build in BUILDS):
-        return f"{gpu} {fault}. The GPU is too old for any torch from 2.11 on"
-    return f"{gpu} {fault}. No torch from 2.11 on suits that driver; it must be {LEAST_DRIVER[12]} or later"
+    return f"{gpu} {fault}. Any torch from 2.11 on needs driver {LEAST_DRIVER[12]} and compute capability 5.0, or later"

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from patchmill.pipeline.decoders.choice import dali_bytes
+from patchmill.pipeline.stores.choice import dali_bytes
 from patchmill.train.loss import loss_bytes
 from patchmill.train.network.base import Network, evaluating
 from patchmill.train.settings import Settings
@@ -93,7 +93,7 @@ class MemoryEstimate:
         step = rows * (patch + 4 * planes * height * width) + passing + 5 * 4 * net.weights + WORKSPACE
         if self.fast:
             step += int(step * SLACK)
-        return step + (dali_bytes(rows, channels, (height, width)) if self.dali else 0)
+        return step + (dali_bytes(rows * channels * height * width) if self.dali else 0)
 
     def refusal(self, settings: Settings, free: int, where: str, remedy: str | None = None) -> str | None:
         """Why a step does not fit, with the `remedy`, or else with settings that would."""

@@ -7,11 +7,8 @@ import torch
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import format_bytes, log
 from patchmill.pipeline.devices import device_name, free_memory
-from patchmill.pipeline.sampling.sampler import Sampler
 from patchmill.pipeline.stores.choice import Storage
-from patchmill.pipeline.stores.resident import ResidentStore
-from patchmill.pipeline.stores.store import Store
-from patchmill.train.engine import DTYPES, Engine, choose_engine, choose_precision, obstacle_to_fast_path
+from patchmill.train.engine import Engine, choose_engine
 from patchmill.train.job.ranks import ALONE, Ranks
 from patchmill.train.memory import Footprint, MemoryEstimate
 from patchmill.train.network.base import Network
@@ -27,26 +24,6 @@ class Plan:
     storage: Storage
     refusal: str | None
     """Why the batch does not fit."""
-
-    def widest_window(self, sampler: Sampler) -> int | None:
-        """The widest that every rank can hold, or None if the corpus need not be streamed."""
-        return min(filter(None, self.ranks.everyones(self.storage.widest_window(sampler))), default=None)
-
-    def out_of_memory(self, store: Store | None) -> str:
-        """The message, with the flags that the run could resume with and that are not in force already."""
-        engine, precision = self.engine, choose_precision(self.engine.device, "auto")
-        fast_path_is_unused = not (engine.fast or obstacle_to_fast_path(engine.net, engine.device, precision, "auto"))
-        resident = self.storage.store in ("auto", "resident") if store is None else isinstance(store, ResidentStore)
-        would_help = {
-            "--recompute": engine.fast and not engine.recompute,
-            "--kernels fast": fast_path_is_unused,
-            f"--precision {precision}": DTYPES[precision].itemsize < engine.dtype.itemsize,
-            "--store mapped": resident,
-            "--decoder torch": store is not None and store.decoder.name == "dali",
-        }
-        flags = " or ".join(flag for flag, helps in would_help.items() if helps)
-        advice = f"It would need less with {flags}; or start" if flags else "Otherwise start"
-        return f"the GPU ran out of memory; is another process using it? {advice} a new run with a smaller batch"
 
 
 def make_plan(

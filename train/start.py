@@ -88,8 +88,9 @@ def run_training(
             raise PatchmillError(plan.refusal)
         log.info(f"running {plan.engine.description}")
         if not stored and settings.window is None:  # the one setting that has to wait for the network's memory
-            settings = replace(settings, window=plan.widest_window(sampler))
-        sampler, store = sampler.with_window(settings.window), None
+            windows = ranks.everyones(plan.storage.widest_window(sampler))
+            settings = replace(settings, window=min(filter(None, windows), default=None))
+        sampler = sampler.with_window(settings.window)
 
         try:
             with phase("preparing the data"):
@@ -109,7 +110,10 @@ def run_training(
             batches = stack.enter_context(closing(stream_batches(sampler, store, done, settings.steps, rows)))
             reason = train_steps(trainer, batches, validation, recorder, stopper, placement.checkpoint_every)
         except torch.OutOfMemoryError as error:
-            raise PatchmillError(plan.out_of_memory(store)) from error
+            raise PatchmillError(
+                "the GPU ran out of memory; is another process using it? A run may need less with --store mapped, "
+                "--decoder torch or --recompute; or start a new run with a smaller batch"
+            ) from error
         recorder.finish()
         if ranks.leads and not reason:
             forget_run(corpus.path, out)

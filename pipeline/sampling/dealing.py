@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,21 +22,6 @@ class Stock(NamedTuple):
     counts: Indices
     """How many things each of those shards has: one or more."""
     hand: int
-
-
-class Dealer(Protocol):
-    stock: Stock
-    span: int
-    """The most shards that any step needs at once."""
-
-    def deal(self, step: int) -> Indices:
-        """The numbers of a step's things, all distinct."""
-
-    def needs(self, step: int) -> list[int]:
-        """The shards that a step's things may come from."""
-
-    def upcoming(self, step: int) -> Iterator[int]:
-        """Those, and then the shards that later steps need, soonest first, until every one has been named."""
 
 
 @lru_cache(maxsize=8)
@@ -101,11 +86,13 @@ class RollingDealer:
         return np.roll(things[start - self._epoch(epoch).starts[stretches[0]] :][: self.stock.hand], -repeats)
 
     def needs(self, step: int) -> list[int]:
+        """The shards that a step's things may come from. There are `span` at most."""
         epoch, _, stretches, _ = self._locate(step)
         places = self._in_window(self._edges[stretches[0]], self._edges[stretches[-1] + 1] - 1)
         return [int(shard) for shard in self.stock.shards[self._epoch(epoch).order[places]]]
 
     def upcoming(self, step: int) -> Iterator[int]:
+        """Those, and then the shards that later steps need, soonest first, until every one has been named."""
         epoch, _, stretches, _ = self._locate(step)
         oldest = max(0, self._edges[stretches[0]] - self.window + 1)
         places = itertools.chain(self._epoch(epoch).order[oldest:], self._epoch(epoch + 1).order)
@@ -155,3 +142,6 @@ class RollingDealer:
         key = chance.key(self._seed, self.stock.name, "shard", epoch, int(which))
         things: Indices = self._firsts[which] + chance.permutation(key, self.stock.counts[which])
         return things
+
+
+Dealer = WholeDealer | RollingDealer

@@ -15,7 +15,6 @@ from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus, Indices
 from patchmill.pipeline.sampling import chance
 from patchmill.pipeline.sampling.dealing import Dealer, RollingDealer, Stock, WholeDealer
-from patchmill.pipeline.sampling.references import References
 
 
 class Draw(NamedTuple):
@@ -53,9 +52,33 @@ def _stock(name: str, corpus: Corpus, samples: Indices, counts: Indices, hand: i
 def _numbers(identities: Iterable[int]) -> Indices:
     given = np.asarray(identities.cpu() if isinstance(identities, Tensor) else list(identities))
     if given.size and not (given.dtype.kind in "iu" or (given.dtype.kind == "f" and (given == given.round()).all())):
-        remedy = "; np.flatnonzero(mask) gives those of a mask" if given.dtype.kind == "b" else ""
-        raise PatchmillError(f"exclude takes identities' numbers, as in batch.labels, not {given.dtype} values{remedy}")
+        raise PatchmillError(f"exclude takes identities' numbers, as in batch.labels, not {given.dtype} values")
     return given.astype(np.int64)
+
+
+class References:
+    """Drawing views so that each identity brings its reference. An image patch is any view that is no reference."""
+
+    def __init__(self, corpus: Corpus) -> None:
+        self.corpus, patches = corpus, np.arange(corpus.views.sum())
+        self._images = patches[~corpus.is_reference(*corpus.locate(patches))]
+        self._first = np.searchsorted(self._images, corpus.first_patch[: len(corpus)])
+        self.image_patches: Indices = np.diff(self._first, append=len(self._images))
+        """How many each sample has."""
+
+    def paired(self, identities: Indices) -> Indices:
+        """Those that have both a reference and an image patch."""
+        return identities[(self.corpus.reference_view[identities] >= 0) & (self.image_patches[identities] > 0)]
+
+    def untracked(self, identities: Indices) -> Indices:
+        """Those that have only references."""
+        return identities[np.equal(self.image_patches[identities], 0)]
+
+    def choose(self, key: int, identities: Indices, count: int) -> Indices:
+        """For each paired identity, `count` views: its reference, and then image patches."""
+        picks = self._first[identities, None] + chance.choose(key, self.image_patches[identities], count - 1)
+        images = self._images[picks] - self.corpus.first_patch[identities, None]
+        return np.column_stack([self.corpus.reference_view[identities], images])
 
 
 def _with_references(references: References, pool: Indices, where: str, views: int) -> Indices:
@@ -72,10 +95,10 @@ def _with_references(references: References, pool: Indices, where: str, views: i
 
 
 class Sampler:
-    """`window` is how many shards of identities are drawn from at a time, or None for the whole corpus.
+    """With `references`, an identity's first row is its reference, and references with no tracks join the confusers."""
 
-    With `references`, an identity's first row is its reference, and references with no tracks join the confusers.
-    """
+    window: int | None = None
+    """How many shards of identities are drawn from at a time, or None for the whole corpus."""
 
     def __init__(
         self,
@@ -87,7 +110,6 @@ class Sampler:
         seed: int,
         split: str = "train",
         exclude: Iterable[int] = (),
-        window: int | None = None,
         references: bool = False,
     ) -> None:
         if identities < 1 or views < 1 or confusers < 0:
@@ -106,38 +128,38 @@ class Sampler:
                 f"the {split} split of {corpus.path} has no identity with two views or more; "
                 "`patchmill inspect` shows how its patches are labelled"
             )
-        self._all_confusers = int(corpus.views[self.blocks].sum())
-        self.identities, self.confusers = min(identities, len(self.pool)), min(confusers, self._all_confusers)
+        all_confusers = int(corpus.views[self.blocks].sum())
+        self.identities, self.confusers = min(identities, len(self.pool)), min(confusers, all_confusers)
         if (self.identities, self.confusers) != (identities, confusers):
             log.warning(
                 f"the {split} split offers {len(self.pool):,} identities with two views or more and "
-                f"{self._all_confusers:,} confusers, so a batch is {self}, smaller than the "
+                f"{all_confusers:,} confusers, so a batch is {self}, smaller than the "
                 f"{identities} × {views} + {confusers} asked for"
             )
         self._stocks = [_stock("identities", corpus, self.pool, np.ones_like(self.pool), self.identities)]
         if self.confusers:
             self._stocks.append(_stock("confusers", corpus, self.blocks, corpus.views[self.blocks], self.confusers))
-        self.window, self.dealers = window, self._dealers(window)
+        self.dealers: list[Dealer] = [WholeDealer(stock, seed) for stock in self._stocks]
+        """The identities', and the confusers' if a batch has any."""
+        self.rows, self.identity_shards = self.identities * views + self.confusers, len(self._stocks[0].shards)
+        self.steps_per_epoch = math.ceil(len(self.pool) / self.identities)
+        self.samples = np.concatenate([self.pool, self.blocks]) if self.confusers else self.pool
+        """Every sample that a draw may touch."""
 
     def __str__(self) -> str:
         return f"{self.identities} identities × {self.views} views + {self.confusers} confusers"
 
-    @property
-    def steps_per_epoch(self) -> int:
-        return math.ceil(len(self.pool) / self.identities)
-
-    @property
-    def samples(self) -> Indices:
-        """Every sample that a draw may touch."""
-        return np.concatenate([self.pool, self.blocks]) if self.confusers else self.pool
-
-    @property
-    def identity_shards(self) -> int:
-        return len(self._stocks[0].shards)
-
     def with_window(self, window: int | None) -> Self:
+        """None leaves it as it is."""
+        if window is None:
+            return self
+        if not isinstance(window, Integral) or window < 1:
+            raise PatchmillError(f"the window cannot be {window!r}; give a count of shards, 1 or more")
         other = copy.copy(self)
-        other.window, other.dealers = window, self._dealers(window)
+        other.window, other.dealers = window, []
+        for stock in self._stocks:  # confusers get the same share of their shards, but never more than the identities
+            share = math.ceil(window * len(stock.shards) / self.identity_shards)
+            other.dealers.append(RollingDealer(stock, self.seed, min(window, share)))
         return other
 
     def draw(self, step: int) -> Draw:
@@ -150,14 +172,3 @@ class Sampler:
             views = self._references.choose(key, identities, self.views)
         confusers = self.dealers[1].deal(step) if self.confusers else np.empty(0, np.int64)
         return join((identities.repeat(self.views), views.ravel()), patches_of(self.corpus, self.blocks, confusers))
-
-    def _dealers(self, window: int | None) -> list[Dealer]:
-        """The identities', and the confusers' if a batch has any."""
-        if window is None:
-            return [WholeDealer(stock, self.seed) for stock in self._stocks]
-        if not isinstance(window, Integral) or window < 1:
-            raise PatchmillError(f"the window cannot be {window!r}; give a count of shards, 1 or more")
-        # Confusers get the same share of their shards, but never more shards than the identities.
-        shares = (math.ceil(window * len(stock.shards) / self.identity_shards) for stock in self._stocks)
-        pairs = zip(self._stocks, shares, strict=True)
-        return [RollingDealer(stock, self.seed, min(window, share)) for stock, share in pairs]

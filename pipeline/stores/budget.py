@@ -73,7 +73,7 @@ def _order_bytes(dealer: Dealer) -> int:
 
 
 def _batches_bytes(sampler: Sampler, device: torch.device) -> int:
-    encoding, rows = sampler.corpus.manifest.encoding, sampler.identities * sampler.views + sampler.confusers
+    encoding, rows = sampler.corpus.manifest.encoding, sampler.rows
     pixels = math.prod(encoding.shape)
     staged = rows * (encoding.patch_bytes + pixels * (encoding.channels - 1)) * (FETCHERS + 2)
     scratch = min(staged, SCRATCH_BYTES)

@@ -1,6 +1,8 @@
-"""Which store a run gets, and which window. The window changes the batches, so it is settled once and then kept."""
+"""Which store, decoder and window a run gets. The window changes the batches, so it is settled once and kept."""
 
+import math
 from argparse import ArgumentTypeError
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
@@ -8,14 +10,23 @@ import torch
 from patchmill.ingest.base.environment import byte_size, cache_size
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import format_bytes, log
-from patchmill.pipeline.decoders.choice import Choice, check_decoder, choose_decoder
 from patchmill.pipeline.devices import HOST, free_memory
 from patchmill.pipeline.sampling.sampler import Sampler
 from patchmill.pipeline.stores.budget import Footprint, shard_bytes
 from patchmill.pipeline.stores.mapped import MappedStore
 from patchmill.pipeline.stores.resident import ResidentStore, resident_bytes
-from patchmill.pipeline.stores.store import Store
 from patchmill.pipeline.stores.streamed import StreamedStore
+
+NO_DALI = "DALI is not installed; `pip install 'patchmill[cuda12]'` or `'patchmill[cuda13]'` brings it on Linux"
+
+
+def has_dali() -> bool:
+    return find_spec("nvidia") is not None and find_spec("nvidia.dali") is not None
+
+
+def dali_bytes(values: int) -> int:
+    """What DALI holds on a GPU for batches of so many values: those on their way, and those between its operators."""
+    return 10 * 4 * values
 
 
 class StoreChoice(NamedTuple):
@@ -44,12 +55,12 @@ class Storage:
     ) -> None:
         if store not in ("auto", "resident", "mapped", "streamed"):
             raise PatchmillError(f"the store cannot be {store!r}; choose from auto, resident, mapped and streamed")
-        check_decoder(decoder)
+        if decoder not in ("auto", "dali", "torch"):
+            raise PatchmillError(f"the decoder cannot be {decoder!r}; choose from auto, dali and torch")
+        if decoder == "dali" and not has_dali():
+            raise PatchmillError(f"{NO_DALI}; or use --decoder torch")
         if (store, decoder) == ("resident", "dali"):
-            raise PatchmillError(
-                "--decoder dali cannot serve --store resident, whose patches are on the device already; "
-                "leave out either, or use --store mapped, which gives the same batches"
-            )
+            raise PatchmillError("--decoder dali takes its patches from the host; use --store mapped, or leave it out")
         self.device, self.store, self.decoder, self.memory = device, store, decoder, _parse(memory)
         self.reserve, self.ranks = reserve, local_ranks
 
@@ -61,7 +72,7 @@ class Storage:
             tell(f"window auto: chose {chosen.window} shards, which shapes the batches; {chosen.reason}")
         return chosen.window
 
-    def open(self, sampler: Sampler) -> Store:
+    def open(self, sampler: Sampler) -> MappedStore:
         """A store for a sampler whose window is settled."""
         chosen = self.choose(sampler)
         tell = log.info if chosen.store == "streamed" else log.debug
@@ -74,43 +85,29 @@ class Storage:
         if chosen.store == "mapped":
             return MappedStore(sampler.corpus, self.device, decoder, optional)
         capacities = self._footprint(sampler).capacities(chosen.budget)
-        return StreamedStore(sampler, self.device, capacities, decoder, self.ranks > 1, optional)
+        return StreamedStore(sampler, self.device, capacities, decoder, optional, shared=self.ranks > 1)
 
     def choose(self, sampler: Sampler, window_is_open: bool = False) -> StoreChoice:
         """The store and the window that a run would get, and why. This logs nothing and opens nothing."""
         if self.store == "streamed":
-            return self._streamed(sampler, "--store streamed asks for it", window_is_open)
-        if self.store == "mapped":
-            return StoreChoice("mapped", sampler.window, "--store mapped asks for it")
+            return self._streamed(sampler, "it is asked for", window_is_open)
+        patches, room = resident_bytes(sampler.corpus, sampler.samples), self._device_room()
+        sizes = f"the patches take {format_bytes(patches)}, and {format_bytes(room)} is free beside the model"
+        if self.store == "resident" and patches > room:
+            raise PatchmillError(f"the resident store does not fit on {self.device}: {sizes}; use --store mapped")
+        if self.store != "auto":
+            return StoreChoice(self.store, sampler.window, "it is asked for")
 
-        size, room = resident_bytes(sampler.corpus, sampler.samples), self._device_room()
-        sizes = f"the patches take {format_bytes(size)}, and {format_bytes(room)} is free beside the model"
-        if self.store == "resident":
-            if size > room:
-                raise PatchmillError(f"the resident store does not fit on {self.device}: {sizes}; use --store mapped")
-            return StoreChoice("resident", sampler.window, "--store resident asks for it")
-        if self.decoder == "dali":
-            return self._by_memory(sampler, window_is_open, False, "--decoder dali takes the patches from the host")
-        return self._by_memory(sampler, window_is_open, self.device.type == "cuda" and size <= room, sizes)
-
-    def decoder_for(self, store: str, sampler: Sampler) -> Choice:
-        """The decoder that a store which has been chosen would start, and why."""
-        if store == "resident":
-            return Choice("torch", "the patches are on the device already")
-        rows = sampler.identities * sampler.views + sampler.confusers
-        return choose_decoder(self.decoder, self.device, sampler.corpus.manifest.encoding, rows, self._device_room())
-
-    def _by_memory(self, sampler: Sampler, window_is_open: bool, fits_on_gpu: bool, sizes: str) -> StoreChoice:
         window, size, free = sampler.window, shard_bytes(sampler), self._host_room()
         too_large = f"the shards take {format_bytes(size)}, more than"
         if self.memory is not None and self.memory < size:
-            return self._streamed(sampler, f"{too_large} --memory gives", window_is_open)
-        if sampler.corpus.remote and size > cache_size():  # the other stores read at random, if only while loading
+            why = f"{too_large} --memory gives"
+        elif sampler.corpus.remote and size > cache_size():  # the other stores read at random, if only while loading
             why = f"{too_large} the {format_bytes(cache_size())} of PATCHMILL_CACHE_SIZE"
-        elif fits_on_gpu:
+        elif self.device.type == "cuda" and patches <= room and self.decoder != "dali":
             return StoreChoice("resident", window, sizes)
         elif size <= free:
-            return StoreChoice("mapped", window, sizes if self.device.type == "cuda" else "the page cache serves a CPU")
+            return StoreChoice("mapped", window, f"the shards fit in the host's {format_bytes(free)} of free memory")
         else:
             why = f"{too_large} the {format_bytes(free)} of free memory"
         try:
@@ -118,8 +115,20 @@ class Storage:
         except PatchmillError:
             if self.memory is not None or window is not None:
                 raise
-            hindrance = "no window fits either" if window_is_open else "the batches are drawn without a window"
-            return StoreChoice("mapped", None, f"{why}, but {hindrance}, so reading will be slow")
+            return StoreChoice("mapped", None, f"{why}, but they cannot be streamed, so reading will be slow")
+
+    def decoder_for(self, store: str, sampler: Sampler) -> tuple[str, str]:
+        """The decoder that a store which has been chosen would start, and why. This does not touch DALI."""
+        encoding = sampler.corpus.manifest.encoding
+        if self.decoder != "auto":
+            return self.decoder, "it is asked for"
+        if store == "resident" or self.device.type != "cuda" or encoding.codec != "lz4":
+            return "torch", "DALI helps only to bring LZ4 shards from the host to a GPU"
+        if not has_dali():
+            return "torch", NO_DALI
+        needed, room = dali_bytes(sampler.rows * encoding.channels * math.prod(encoding.shape)), self._device_room()
+        sizes = f"DALI needs {format_bytes(needed)} of the {format_bytes(room)} that is free beside the model"
+        return "dali" if needed <= room else "torch", sizes
 
     def _streamed(self, sampler: Sampler, why: str, window_is_open: bool) -> StoreChoice:
         footprint, window, free = self._footprint(sampler), sampler.window, self._host_room()
@@ -133,16 +142,13 @@ class Storage:
         held = f"a window of {'all' if window is None else min(window, shards)} of the {shards} shards of identities"
         if self.ranks > 1:
             held += f" for each of {self.ranks} ranks"
-        limit = f"--memory gives {format_bytes(total)}" if total == self.memory else f"{format_bytes(total)} can be had"
+        sizes = f"{held} needs {format_bytes(needed)}, and {format_bytes(total)} can be had"
         if needed <= total:
-            return StoreChoice("streamed", window, f"{why}; {held} needs {format_bytes(needed)}, and {limit}", budget)
-        remedy = (
-            "draw a smaller batch, or ingest with a smaller --shard-size"
-            if window_is_open or window == 1
-            else "use --store mapped, which gives the same batches, or start a new run with a smaller --window"
+            return StoreChoice("streamed", window, f"{why}; {sizes}", budget)
+        raise PatchmillError(
+            f"streaming with {sizes}. Give --memory or the job more, or use --store mapped. A new run needs less with "
+            "a smaller --window or batch, or from a corpus with a smaller --shard-size"
         )
-        more = "Raise --memory" if total == self.memory else "Give the job more memory"
-        raise PatchmillError(f"streaming with {held} needs {format_bytes(needed)}, but {limit}. {more}, {remedy}")
 
     def _device_room(self) -> int:
         """The device's memory that one rank has free beside its model."""

@@ -4,7 +4,6 @@ It loads in the background. Until it is whole, the same batches come from the sh
 """
 
 import threading
-import time
 from contextlib import closing
 
 import numpy as np
@@ -13,11 +12,10 @@ import torch
 from patchmill.ingest.base.progress import format_bytes, log
 from patchmill.ingest.base.threads import default_workers, ordered_map
 from patchmill.ingest.corpus.reading import Corpus, Indices
-from patchmill.pipeline.decoders.plain import TorchDecoder
-from patchmill.pipeline.decoders.staging import empty_rows, stage
 from patchmill.pipeline.devices import upload
 from patchmill.pipeline.sampling.sampler import patches_of
-from patchmill.pipeline.stores.store import Parcel, Store
+from patchmill.pipeline.stores.decoding import Parcel, empty_rows, stage
+from patchmill.pipeline.stores.mapped import MappedStore
 
 CHUNK_BYTES = 16 * 2**20
 
@@ -26,16 +24,14 @@ def resident_bytes(corpus: Corpus, samples: Indices) -> int:
     return int(corpus.views[samples].sum()) * sum(tensor.nbytes for tensor in empty_rows(corpus.manifest.encoding, 1))
 
 
-class ResidentStore(Store):
+class ResidentStore(MappedStore):
     def __init__(self, corpus: Corpus, device: torch.device, samples: Indices) -> None:
-        self.corpus, self.device, self.decoder = corpus, device, TorchDecoder(device)
+        super().__init__(corpus, device)
         self._samples, views = samples, corpus.views[samples]
         self._first_row = np.zeros(len(corpus), np.int64)
         self._first_row[samples] = np.cumsum(views) - views
-        # Made on the stream that uses them, so that freeing them is safe while a copy is under way.
-        self._tensors = self.decoder.aside(
-            lambda: empty_rows(corpus.manifest.encoding, int(views.sum()), device)
-        ).tensors
+        with self.decoder.on_side_stream():  # which uses them, so that freeing them is safe while a copy is under way
+            self._tensors = empty_rows(corpus.manifest.encoding, int(views.sum()), device)
         self._loaded = self._closed = False
         self._failure: Exception | None = None
         self._loader = threading.Thread(target=self._load, name="patchmill-resident", daemon=True)
@@ -45,13 +41,10 @@ class ResidentStore(Store):
         if self._failure is not None:
             raise self._failure
         if not self._loaded:
-            return self.decoder.send(stage(self.corpus, samples, views, self.device))
-
-        def select() -> list[torch.Tensor]:
+            return super().fetch(samples, views)
+        with self.decoder.on_side_stream():
             rows = upload(torch.from_numpy(self._first_row[samples] + views), self.device)
-            return [tensor.index_select(0, rows) for tensor in self._tensors]
-
-        return self.decoder.aside(select)
+            return self.decoder.parcel([tensor.index_select(0, rows) for tensor in self._tensors])
 
     def wait(self) -> None:
         """Return once loading has ended."""
@@ -63,7 +56,7 @@ class ResidentStore(Store):
         self._loaded, self._tensors = False, []
 
     def _load(self) -> None:
-        began, count, size = time.monotonic(), len(self._tensors[0]), sum(tensor.nbytes for tensor in self._tensors)
+        count, size = len(self._tensors[0]), sum(tensor.nbytes for tensor in self._tensors)
         chunk = max(1, CHUNK_BYTES * count // size)
         chunks = (np.arange(start, min(start + chunk, count)) for start in range(0, count, chunk))
         try:
@@ -75,10 +68,10 @@ class ResidentStore(Store):
             self._failure = error
             return
         self._loaded = True  # later selections queue behind the copies, on the same stream
-        log.debug(f"{format_bytes(size)} of patches are now resident, loaded in {time.monotonic() - began:.1f} s")
+        log.debug(f"{format_bytes(size)} of patches are now resident")
 
     def _copy(self, rows: Indices) -> None:
         staged = stage(self.corpus, *patches_of(self.corpus, self._samples, rows), self.device)
-        pairs = zip(self._tensors, staged.tensors, strict=True)
-        with torch.inference_mode(self._tensors[0].is_inference()):
-            self.decoder.aside(lambda: [to[rows[0] : rows[-1] + 1].copy_(new, non_blocking=True) for to, new in pairs])
+        with torch.inference_mode(self._tensors[0].is_inference()), self.decoder.on_side_stream():
+            for whole, part in zip(self._tensors, staged.tensors, strict=True):
+                whole[rows[0] : rows[-1] + 1].copy_(part, non_blocking=True)

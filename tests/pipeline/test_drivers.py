@@ -38,8 +38,8 @@ def machine(tmp_path, monkeypatch):
         ("NVIDIA B200, 570.133.20, 10.0", "13.0", r"B200, driver 570.133.20.*needs driver 580.*TORCH=2.11.0\+cu128"),
         ("NVIDIA H100 80GB HBM3, 535.183.01, 9.0", "13.0", r"torch==2.13.0\+cu126 --index-url \S+/whl/cu126`"),
         ("NVIDIA GeForce RTX 4090, 580.65.06, 8.9", None, r"built without CUDA. torch 2.13.0\+cu130 would work"),
-        ("NVIDIA A100, 470.82.01, 8.0", "12.6", "needs driver 525.*No torch from 2.11 on suits that driver"),
-        ("Tesla K80, 470.82.01, 3.7", "12.6", "too old"),
+        ("NVIDIA A100, 470.82.01, 8.0", "12.6", "needs driver 525.*Any torch from 2.11 on needs driver 525"),
+        ("Tesla K80, 470.82.01, 3.7", "12.6", "compute capability 5.0"),
         ("NVIDIA H100, 580.65.06, 9.0", "13.0", "cannot reach it, though it suits that driver"),
     ],
 )

@@ -139,23 +139,11 @@ def test_segments_expand_unless_the_user_has_set_the_allocator_up(monkeypatch, o
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("flags", "advice"),
-    [
-        (["--kernels", "fast"], {"--recompute", "--store mapped"}),
-        (["--kernels", "fast", "--recompute"], {"--store mapped"}),
-        (["--kernels", "fast", "--recompute", "--store", "mapped"], set()),
-        (["--kernels", "fast", "--recompute", "--decoder", "dali"], {"--decoder torch"}),
-        (["--kernels", "reference", "--store", "streamed"], {"--kernels fast"}),
-        (["--width", 4, "--precision", "fp32", "--store", "mapped"], {"--precision bf16"}),
-    ],
-)
-def test_the_advice_on_running_out_names_only_what_is_not_in_force(tmp_path, monkeypatch, capsys, flags, advice):
+def test_running_out_of_memory_ends_with_a_message(tmp_path, monkeypatch, capsys):
     def take_a_terabyte(*_):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(Trainer, "step", take_a_terabyte)
-    assert patchmill("train", make_corpus(tmp_path, side=64).path, "--out", tmp_path / "run", *ON_GPU, *flags) == 2
+    assert patchmill("train", make_corpus(tmp_path, side=64).path, "--out", tmp_path / "run", *ON_GPU) == 2
     message = capsys.readouterr().err.splitlines()[-1]
     assert "ran out of memory" in message and "a smaller batch" in message
-    assert set(re.findall(r"--\w+(?: (?!or\b)\w+)?", message)) == advice

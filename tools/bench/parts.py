@@ -24,7 +24,7 @@ from patchmill.pipeline.batches import stream_batches
 from patchmill.pipeline.devices import device_name, free_memory
 from patchmill.pipeline.drivers import unusable_gpu
 from patchmill.pipeline.sampling.sampler import Sampler
-from patchmill.pipeline.stores.choice import Storage
+from patchmill.pipeline.stores.choice import Storage, has_dali
 from patchmill.pipeline.stores.resident import ResidentStore
 from patchmill.tools.bench import verdicts
 from patchmill.tools.bench.breakdown import synchronizer
@@ -150,7 +150,7 @@ def batches(trial: Trial) -> Findings:
     lz4 = synthetic_corpus(trial.scratch / "lz4", trial.size, CORPUS_BATCHES, device, "lz4")
     corpora = {"plain": Corpus(trial.corpus), "lz4": lz4}
     routes = list(ROUTES)
-    if not (find_spec("nvidia") and find_spec("nvidia.dali")):
+    if not has_dali():
         routes = [route for route in ROUTES if "dali" not in route]
         yield Skip("DALI is not installed, so only the torch decoder was tried")
     for codec, (store, decoder) in product(corpora, routes):

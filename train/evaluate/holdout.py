@@ -9,8 +9,7 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.wording import counted
 from patchmill.ingest.corpus.reading import Corpus, Indices, groups
 from patchmill.pipeline.sampling import chance
-from patchmill.pipeline.sampling.references import References
-from patchmill.pipeline.sampling.sampler import Draw, Sampler, drawable, join, patches_of
+from patchmill.pipeline.sampling.sampler import Draw, References, Sampler, drawable, join, patches_of
 from patchmill.train.settings import Settings
 
 HELD_SHARE = 0.1

@@ -23,10 +23,8 @@ from patchmill.ingest.corpus.reading import Corpus, Indices
 from patchmill.ingest.corpus.sample import VALID, Bytes
 from patchmill.ingest.sources.patches import Numbered, as_values, pieces_of, prepare
 from patchmill.ingest.sources.source import Part, Source
-from patchmill.pipeline.decoders.plain import TorchDecoder
-from patchmill.pipeline.decoders.staging import Staged
+from patchmill.pipeline.stores.decoding import Parcel, Staged, TorchDecoder
 from patchmill.pipeline.stores.mapped import MappedStore
-from patchmill.pipeline.stores.store import Parcel
 
 Piece = tuple[NDArray[Any], Bytes | None]
 """The pixels and the masks of consecutive patches."""

@@ -11,7 +11,7 @@ from patchmill.features.opening import open_model
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus
-from patchmill.pipeline.sampling.references import References
+from patchmill.pipeline.sampling.sampler import References
 from patchmill.train.evaluate.describing import by_model
 from patchmill.train.evaluate.evaluation import eval_set_for, every_patch
 from patchmill.train.evaluate.pairs import Pairs

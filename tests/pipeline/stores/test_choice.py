@@ -13,6 +13,7 @@ from patchmill.pipeline.sampling.sampler import Sampler
 from patchmill.pipeline.stores import choice as store_choice
 from patchmill.pipeline.stores.budget import Footprint, shard_bytes
 from patchmill.pipeline.stores.choice import Storage
+from patchmill.pipeline.stores.shard_reading import ShardReader
 from patchmill.pipeline.stores.streamed import StreamedStore
 
 SHAPE = {"identities": 4, "views": 2, "confusers": 4}
@@ -82,11 +83,11 @@ def test_a_recorded_window_is_kept_or_refused_but_never_changed(sampler, free):
     assert choose_store(sampler, CPU, window=window, memory="3MB")[:2] == ("streamed", window)
     for recorded, named in (window, window), (None, "all"):
         with pytest.raises(
-            PatchmillError, match=f"window of {named} of .* gives 1.0 MB. Raise --memory.*smaller --window"
+            PatchmillError, match=f"window of {named} of .* 1.0 MB can be had. Give --memory.*smaller --window"
         ):
             Storage(CPU, memory="1MB").open(sampler.with_window(recorded))
     free["cpu"] = 10**6
-    with pytest.raises(PatchmillError, match="Give the job more memory, use --store mapped"):
+    with pytest.raises(PatchmillError, match="the job more, or use --store mapped"):
         choose_store(sampler, CPU, window=window)
     assert choose_store(sampler, CPU, window=None)[:2] == ("mapped", None)
 
@@ -134,8 +135,9 @@ def test_a_remote_corpus_too_large_for_the_cache_is_streamed(sampler, tmp_path, 
             server.shutdown()
 
 
-def test_an_epoch_in_a_tenth_of_the_memory_reads_each_shard_about_once(sampler):
-    size = shard_bytes(sampler)
+def test_an_epoch_in_a_tenth_of_the_memory_reads_each_shard_about_once(sampler, monkeypatch):
+    size, shards, read = shard_bytes(sampler), [], ShardReader.read
+    monkeypatch.setattr(ShardReader, "read", lambda self, shard, into: (shards.append(shard), read(self, shard, into)))
     with Batches(sampler.corpus, **SHAPE, steps=sampler.steps_per_epoch, device="cpu", memory=size // 10) as batches:
         assert sum(1 for _ in batches) == 100
-        assert 0.9 < batches._store.window.bytes_read / size < 1.2
+        assert 0.9 < sum(map(sampler.corpus.shard_size, shards)) / size < 1.2

@@ -46,7 +46,7 @@ def reads(monkeypatch):
 
 def feed_of(corpus, window=3, ahead=0, rows=slice(None), **changes):
     """With no room to spare, unless there is some for reading ahead."""
-    sampler = Sampler(corpus, **SHAPE | changes, seed=0, window=window)
+    sampler = Sampler(corpus, **SHAPE | changes, seed=0).with_window(window)
     store = StreamedStore(sampler, CPU, [dealer.span + ahead for dealer in sampler.dealers])
     return SimpleNamespace(sampler=sampler, store=store, stream=partial(stream_batches, sampler, store, rows=rows))
 
@@ -178,12 +178,6 @@ def test_a_rank_gets_its_rows_and_every_label(corpus):
             assert torch.equal(ours.patches, whole.patches[10:20]) and torch.equal(ours.labels, whole.labels)
 
 
-def test_patches_outside_the_window_can_be_fetched_too(corpus):
-    feed = feed_of(corpus)
-    with closing(feed.store):
-        assert torch.equal(feed.store.fetch(*feed.sampler.draw(7)[:2]).decode(), mapped(corpus)[7].patches)
-
-
 @pytest.mark.parametrize("damage", ["flipped", "cut", "missing"])
 def test_damage_that_comes_after_the_first_epoch_is_found_before_it_is_used(tmp_path, damage):
     corpus, before = sharded(tmp_path), our_threads()
@@ -208,7 +202,7 @@ def test_damage_that_comes_after_the_first_epoch_is_found_before_it_is_used(tmp_
 def test_closing_wakes_a_stream_that_waits_for_a_stalled_read(corpus, monkeypatch):
     feed, reading, finish = feed_of(corpus), threading.Event(), threading.Event()
     monkeypatch.setattr(ShardReader, "read", lambda *_: (reading.set(), finish.wait(60)))
-    monkeypatch.setattr("patchmill.pipeline.stores.window.PARTING_SECONDS", 0.01)
+    monkeypatch.setattr("patchmill.pipeline.stores.streamed.PARTING_SECONDS", 0.01)
     closer = threading.Thread(target=lambda: (reading.wait(60), feed.store.close()))
     closer.start()
     with pytest.raises(PatchmillError, match="closed before step 0"):

@@ -27,7 +27,7 @@ MEMORY = int(float(os.environ.get("SIMULATED_GIB", 80)) * 2**30)
 PATCHES = {
     "torch": ["tensors.patch_torch", "runtime.patch_torch", "operators.watch_every_thread"],
     "triton": ["libraries.patch_triton"],
-    "patchmill.pipeline.decoders.dali": ["libraries.patch_dali"],
+    "patchmill.pipeline.stores.dali": ["libraries.patch_dali"],
     "patchmill.train.step": ["steps.watch_trainer"],
     "patchmill.train.recorder": ["steps.watch_recorder"],
 }

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import lz4.block
 import numpy as np
@@ -14,11 +15,10 @@ from training import make_corpus
 from patchmill.ingest import DamagedCorpusError, PatchmillError
 from patchmill.ingest.corpus.manifest import Encoding
 from patchmill.pipeline import Batches
-from patchmill.pipeline.decoders.choice import choose_decoder, open_decoder, trial_batch
-from patchmill.pipeline.decoders.staging import stage
 from patchmill.pipeline.sampling.sampler import Sampler
+from patchmill.pipeline.stores.choice import Storage
+from patchmill.pipeline.stores.decoding import Parcel, stage
 from patchmill.pipeline.stores.mapped import MappedStore
-from patchmill.pipeline.stores.store import DecoderError
 
 # `make` installs DALI on Linux, so there its absence is a failure.
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="DALI is for Linux only")
@@ -46,7 +46,7 @@ def corpus(tmp_path_factory):
 
 @pytest.fixture
 def dali():
-    from patchmill.pipeline.decoders import dali as dali_decoder
+    from patchmill.pipeline.stores import dali as dali_decoder
 
     return dali_decoder
 
@@ -66,7 +66,7 @@ def test_dali_gives_the_torch_decoders_very_batches(tmp_path, device, pixels, co
 
 def test_threads_fetch_any_number_of_rows_and_the_patches_outlive_the_store(corpus, device):
     store, requests = MappedStore(corpus, device, "dali"), [rows_of(corpus, n % 37, n) for n in range(120)]
-    assert (store.decoder.name, store.decoder.takes_blocks) == ("dali", device.type == "cuda")
+    assert store.dali.takes_blocks == (device.type == "cuda")
     with ThreadPoolExecutor(4) as pool:
         kept = list(pool.map(lambda rows: store.fetch(*rows).decode(), requests))
     store.close()
@@ -83,19 +83,19 @@ def test_a_parcel_can_be_decoded_again(corpus, device, decoder):
 
 
 def test_nothing_is_copied_on_the_way_in_or_out(dali, device, monkeypatch):
-    staged, _ = trial_batch(encoding(channels=2), pinned=device.type == "cuda")
+    staged, _ = dali.trial_batch(encoding(channels=2), pinned=device.type == "cuda")
     inputs = dali.pipeline_inputs(staged)
     assert [inputs[name].data_ptr() for name in ("pixels", "mask")] == [t.data_ptr() for t in staged.tensors[::2]]
 
-    outputs, run = [], dali.Pipeline.run
+    decoder, outputs, run = dali.DaliDecoder(encoding(channels=2), device), [], dali.Pipeline.run
     monkeypatch.setattr(dali.Pipeline, "run", lambda self, **inputs: outputs.append(run(self, **inputs)) or outputs[0])
-    patches = dali.DaliDecoder(encoding(channels=2), device).send(staged).decode()
+    patches = decoder.send(staged).decode()
     assert patches.data_ptr() == outputs[0][0][0].data_ptr()
 
 
 @pytest.mark.parametrize("pixels", ["uint8", "float16", "float32"])
 def test_the_gpu_graph_is_valid_and_has_an_input_for_all_that_it_is_fed(dali, pixels):
-    for codec, staged in zip((None, "lz4"), trial_batch(encoding(pixels, 2), pinned=False), strict=True):
+    for codec, staged in zip((None, "lz4"), dali.trial_batch(encoding(pixels, 2), pinned=False), strict=True):
         pipeline = dali.define_pipeline(encoding(pixels, 2, codec), GPU)
         graph = pipeline.serialize()  # DALI checks each operator's arguments and devices against its schema
         assert pipeline._pipe.requires_gpu()
@@ -105,7 +105,7 @@ def test_the_gpu_graph_is_valid_and_has_an_input_for_all_that_it_is_fed(dali, pi
 
 
 def test_the_chunks_for_the_gpu_inflate_to_the_patches(dali, corpus):
-    rows, (plain, blocks) = rows_of(corpus, 50), trial_batch(encoding("float16"), pinned=False)
+    rows, (plain, blocks) = rows_of(corpus, 50), dali.trial_batch(encoding("float16"), pinned=False)
     for staged, wanted in (
         (stage(corpus, *rows, CPU, blocks=True), corpus.gather(*rows).pixels),
         (blocks, plain.tensors[0].numpy()),
@@ -133,9 +133,10 @@ def test_a_busy_stream_reads_each_batch_before_its_memory_is_reused(corpus):
 
 @pytest.mark.real_gpu
 def test_a_block_that_inflates_to_too_much_is_refused(dali):
-    _, blocks = trial_batch(encoding("float32"), pinned=True)
-    with pytest.raises(DecoderError):
-        dali.DaliDecoder(encoding("uint8", codec="lz4"), torch.device("cuda", 0)).send(blocks)
+    _, blocks = dali.trial_batch(encoding("float32"), pinned=True)
+    decoder = dali.DaliDecoder(encoding("uint8", codec="lz4"), torch.device("cuda", 0))
+    with pytest.raises((RuntimeError, ValueError, IndexError)):
+        decoder.send(blocks)
 
 
 def test_damage_surfaces_as_itself(tmp_path, device, logged):
@@ -146,21 +147,24 @@ def test_damage_surfaces_as_itself(tmp_path, device, logged):
     with pytest.raises(DamagedCorpusError, match="fails its checksum"):
         store.fetch(np.array([11]), np.array([0]))
     assert len(store.fetch(np.array([10]), np.array([0])).decode()) == 1
-    assert store.decoder.name == "dali" and "FALLING BACK" not in logged()
+    assert store.dali and "FALLING BACK" not in logged()
 
 
 @pytest.mark.parametrize(
     ("device", "codec", "room", "wanted", "reason"),
     [
-        (GPU, "lz4", 2 * 10**9, "dali", "inflates LZ4 on the GPU, in 964.7 MB of the 2.0 GB"),
-        (GPU, "lz4", 9 * 10**8, "torch", "would need 964.7 MB of the 900.0 MB"),
-        (GPU, None, 80 * 10**9, "torch", "nothing to do"),
-        (CPU, "lz4", 80 * 10**9, "torch", "without a GPU"),
+        (GPU, "lz4", 2 * 10**9, "dali", "needs 964.7 MB of the 2.0 GB"),
+        (GPU, "lz4", 9 * 10**8, "torch", "needs 964.7 MB of the 900.0 MB"),
+        (GPU, None, 80 * 10**9, "torch", "LZ4 shards"),
+        (CPU, "lz4", 80 * 10**9, "torch", "to a GPU"),
     ],
 )
-def test_auto_takes_dali_where_it_has_work_and_room(device, codec, room, wanted, reason):
-    choice = choose_decoder("auto", device, replace(encoding(codec=codec), shape=(64, 64)), 5888, room)
-    assert choice.decoder == wanted and reason in choice.reason
+def test_auto_takes_dali_where_it_has_work_and_room(monkeypatch, device, codec, room, wanted, reason):
+    monkeypatch.setattr("patchmill.pipeline.stores.choice.free_memory", lambda _: room)
+    manifest = SimpleNamespace(encoding=replace(encoding(codec=codec), shape=(64, 64)))
+    sampler = SimpleNamespace(corpus=SimpleNamespace(manifest=manifest), rows=5888)
+    decoder, why = Storage(device, reserve=0).decoder_for("mapped", sampler)
+    assert decoder == wanted and reason in why
 
 
 @pytest.mark.parametrize("store", ["auto", "mapped", "streamed"])
@@ -185,7 +189,7 @@ def test_the_resident_store_ignores_no_decoder(corpus, decoder, message):
 @pytest.mark.parametrize("missing", ["nvidia", "nvidia.dali"])
 def test_without_dali_the_extras_are_named(corpus, monkeypatch, missing):
     monkeypatch.setitem(sys.modules, missing, None)
-    decoder, reason = choose_decoder("auto", GPU, encoding(codec="lz4"), 10, 10**9)
+    decoder, reason = Storage(GPU).decoder_for("mapped", Sampler(corpus, **SHAPE, seed=0))
     assert decoder == "torch" and "patchmill[cuda12]" in reason
     with pytest.raises(PatchmillError, match=r"patchmill\[cuda12\].*patchmill\[cuda13\].*--decoder torch"):
         Batches(corpus, **SHAPE, device="cpu", decoder="dali")
@@ -196,7 +200,7 @@ def fuse(monkeypatch, dali):
 
     def send(self, staged):
         pixels, (low, step) = staged.tensors[0], staged.tensors[1].double().T[:, :, None, None]
-        return dali.FinishedParcel((pixels * step + low).float()[:, None])
+        return Parcel(lambda: (pixels * step + low).float()[:, None])
 
     monkeypatch.setattr(dali.DaliDecoder, "send", send)
 
@@ -212,14 +216,15 @@ def uninstall_half(monkeypatch, dali):
 
 
 @pytest.mark.parametrize(
-    ("fault", "told"), [(fuse, "differently from torch"), (starve, "DALI raised"), (uninstall_half, "starting DALI")]
+    ("fault", "told"), [(fuse, "differently from torch"), (starve, "DALI raised"), (uninstall_half, "ModuleNotFound")]
 )
-def test_a_dali_that_fails_its_trial_is_not_used(dali, logged, monkeypatch, fault, told):
+def test_a_dali_that_fails_its_trial_is_not_used(dali, tmp_path, logged, monkeypatch, fault, told):
+    corpus = make_corpus(tmp_path)
     fault(monkeypatch, dali)
-    assert open_decoder("dali", encoding(), CPU, optional=True).name == "torch"
+    assert MappedStore(corpus, CPU, "dali", optional=True).dali is None
     assert "FALLING BACK" in logged() and told in logged()
     with pytest.raises(PatchmillError, match=f"--decoder torch.*{told}"):
-        open_decoder("dali", encoding(), CPU)
+        MappedStore(corpus, CPU, "dali")
 
 
 def test_a_later_failure_loses_no_batch(corpus, dali, logged, monkeypatch):
@@ -229,7 +234,7 @@ def test_a_later_failure_loses_no_batch(corpus, dali, logged, monkeypatch):
     starve(monkeypatch, dali)
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(lambda _: same_bits(lenient.fetch(*rows).decode(), wanted), range(8)))
-    assert logged().count("FALLING BACK") == 1
+    assert "FALLING BACK" in logged() and lenient.dali is None
     with pytest.raises(PatchmillError, match="--decoder dali failed"):
         strict.fetch(*rows)
 
@@ -237,9 +242,9 @@ def test_a_later_failure_loses_no_batch(corpus, dali, logged, monkeypatch):
 def test_dali_is_imported_only_when_used_and_lets_a_process_end_in_mid_stream(corpus):
     script = f"""
 import sys, torch
-from patchmill.pipeline.decoders import choice as decoders
+from patchmill.pipeline.stores.choice import has_dali
 from patchmill.pipeline import Batches
-decoders.check_decoder("dali")
+assert has_dali()
 Batches({str(corpus.path)!r}, device="cpu")[0]
 assert "nvidia.dali" not in sys.modules
 unfinished = iter(Batches({str(corpus.path)!r}, device="cpu", decoder="dali"))

@@ -6,7 +6,6 @@ A whole batch is one DALI sample: DALI's cost for each sample would outweigh a p
 import threading
 import warnings
 from contextlib import nullcontext
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -16,12 +15,13 @@ from nvidia.dali.tensors import TensorListCPU
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
+from patchmill.ingest.corpus.lz4_blocks import compress
 from patchmill.ingest.corpus.manifest import Encoding
 from patchmill.ingest.corpus.sample import VALID
-from patchmill.pipeline.decoders.staging import Staged
-from patchmill.pipeline.stores.store import DecoderError
+from patchmill.pipeline.stores.decoding import Parcel, Staged, decoded, empty_rows
 
 PIXEL_TYPES = {"uint8": types.UINT8, "float16": types.FLOAT16, "float32": types.FLOAT}
+TRIAL_ROWS = 32
 
 
 def inflates(encoding: Encoding, device: torch.device) -> bool:
@@ -78,12 +78,20 @@ def pipeline_inputs(staged: Staged) -> dict[str, Tensor]:
     return inputs | {"pixels": pixels.view(-1), "offsets": offsets, "sizes": sizes}
 
 
-@dataclass(frozen=True)
-class FinishedParcel:
-    patches: Tensor
+def trial_batch(encoding: Encoding, pinned: bool) -> tuple[Staged, Staged]:
+    """Made-up patches, plain and as LZ4 blocks. A corpus's own may lie far away, or hide a fused multiply-add."""
+    random, plain = np.random.default_rng(0), empty_rows(encoding, TRIAL_ROWS, pinned=pinned)
+    for array in (tensor.numpy() for tensor in plain):
+        array[...] = (
+            random.integers(0, 256, array.shape) if array.dtype == np.uint8 else random.normal(size=array.shape)
+        )
+    pixels = plain[0].numpy()
+    pixels[::2, 1:] = pixels[::2, :1]  # something for LZ4 to find
 
-    def decode(self) -> Tensor:
-        return self.patches
+    blocks, slots = compress(pixels), empty_rows(encoding, TRIAL_ROWS, pinned=pinned, blocks=True)[0]
+    for slot, block in zip(slots.numpy(), blocks, strict=True):
+        slot[: len(block)] = np.frombuffer(block, np.uint8)
+    return Staged(plain), Staged([slots, *plain[1:]], np.array([len(block) for block in blocks], np.int64))
 
 
 class DaliDecoder:
@@ -93,39 +101,26 @@ class DaliDecoder:
     lets the GPU finish its queued work, on a thread of its own, before it reuses the memory.
     """
 
-    name = "dali"
-
     def __init__(self, encoding: Encoding, device: torch.device) -> None:
-        self.encoding, self.device, self.takes_blocks = encoding, device, inflates(encoding, device)
-        self._turn = threading.Lock()
-        self._pipeline: Pipeline | None = None
+        """It is trusted only once it has given torch's very bits, on this device and encoding."""
+        self.device, self.takes_blocks, self._turn = device, inflates(encoding, device), threading.Lock()
         with warnings.catch_warnings():
             # DALI asks for NPP and cuFFT, which none of these operators use.
             warnings.filterwarnings("ignore", ".*no longer shipped with CUDA runtime")
-            self._built()
+            self._pipeline = define_pipeline(encoding, device)
+            self._pipeline.build()
+        plain, blocks = trial_batch(encoding, pinned=device.type == "cuda")
+        found, wanted = self.send(blocks if self.takes_blocks else plain).decode(), decoded(plain.tensors)
+        if (found.device, found.dtype) != (device, wanted.dtype) or not torch.equal(found.cpu(), wanted):
+            raise ValueError("it decoded a trial batch differently from torch")
 
-    def send(self, staged: Staged) -> FinishedParcel:
-        if len(staged.tensors[0]) == 0:  # a rank may have no rows, and DALI refuses an empty sample
-            return FinishedParcel(torch.empty(0, self.encoding.channels, *self.encoding.shape, device=self.device))
+    def send(self, staged: Staged) -> Parcel:
         # DALI takes pinned memory to belong to the thread's current device.
         with self._turn, torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
-            try:
-                inputs = {
-                    name: TensorListCPU(tensor.numpy()[None], is_pinned=tensor.is_pinned())
-                    for name, tensor in pipeline_inputs(staged).items()
-                }
-                (output,) = self._built().run(**inputs)
-                return FinishedParcel(from_dlpack(output[0]))
-            except Exception as error:  # DALI's C++ errors arrive as several of Python's
-                self._pipeline = None  # it cannot run again
-                raise DecoderError(f"DALI raised {type(error).__name__}: {error}") from error
-
-    def close(self) -> None:
-        with self._turn:
-            self._pipeline = None
-
-    def _built(self) -> Pipeline:
-        if self._pipeline is None:
-            self._pipeline = define_pipeline(self.encoding, self.device)
-            self._pipeline.build()
-        return self._pipeline
+            inputs = {
+                name: TensorListCPU(tensor.numpy()[None], is_pinned=tensor.is_pinned())
+                for name, tensor in pipeline_inputs(staged).items()
+            }
+            (output,) = self._pipeline.run(**inputs)
+            patches = from_dlpack(output[0])
+        return Parcel(lambda: patches)

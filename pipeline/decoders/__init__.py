@@ -1,1 +1,0 @@
-"""Stored bytes to floats on the device."""
