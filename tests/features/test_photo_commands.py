@@ -227,7 +227,7 @@ def test_given_keypoints_must_fit_their_photos(capsys):
 def test_an_unreadable_photo_is_named_and_skipped_on_request(capsys):
     Path("photos/broken.jpg").write_text("not a photo")
     words = "describe", "run", "photos", "--out", "new.h5", "--max-keypoints", 5
-    assert "broken.jpg: it is empty, or not a PNG, JPEG" in refusal(capsys, *words)
+    assert "broken.jpg: it is not a PNG, JPEG" in refusal(capsys, *words)
     assert patchmill(*words, "--skip-bad") == 0 and contents("new.h5").keys() == contents("features.h5").keys()
 
 
