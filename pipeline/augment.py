@@ -10,6 +10,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from patchmill.ingest.base.errors import PatchmillError
 from patchmill.pipeline.devices import upload
 from patchmill.pipeline.plane import Plane, blurred
 from patchmill.pipeline.sampling import chance
@@ -135,10 +136,14 @@ AUGMENTATIONS = {
     "log-polar-sharp": Augmentation(
         log_polar=True, rotation=math.pi, zoom=0.3, stretch=0.9, blur=0.4, gamma=1.0, noise=0.35
     ),
-    "log-polar-twins": Augmentation(log_polar=True, rotation=math.pi, twins=True),
     "log-polar-mild": Augmentation(log_polar=True, rotation=math.pi, twins=True, stretch=0.4, blur=0.5, noise=0.25),
     "cartesian": Augmentation(log_polar=False, rotation=math.radians(15), shift=0.05),
 }
+
+
+def check_augmentation(name: str, what: str) -> None:
+    if name != "none" and name not in AUGMENTATIONS:
+        raise PatchmillError(f"{what} cannot be {name!r}; choose from none, {', '.join(AUGMENTATIONS)}")
 
 
 def _uniform(keys: list[int], rows: int, columns: int, device: torch.device) -> Tensor:

@@ -10,9 +10,8 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
-from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.corpus.reading import Corpus
-from patchmill.pipeline.augment import AUGMENTATIONS, Augmenter
+from patchmill.pipeline.augment import AUGMENTATIONS, Augmenter, check_augmentation
 from patchmill.pipeline.devices import resolve_device, upload
 from patchmill.pipeline.sampling.sampler import Sampler
 from patchmill.pipeline.stores.choice import Storage
@@ -82,8 +81,7 @@ class Batches:
         augment: str = "none",
         references: bool = False,
     ) -> None:
-        if augment != "none" and augment not in AUGMENTATIONS:
-            raise PatchmillError(f"augment cannot be {augment!r}; choose from none, {', '.join(AUGMENTATIONS)}")
+        check_augmentation(augment, "augment")
         self.corpus = corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
         sampler = Sampler(
             corpus,

@@ -61,11 +61,7 @@ class Settings(_Checked):
     views: int = _setting(10, "views of each identity in a batch", least=2)
     confusers: int = _setting(2048, "confusers in a batch", least=0)
     window: int | None = _setting(None, "shards to draw from at a time (default: all that fit)", kind=int, least=1)
-    augment: str = _setting(
-        "none",
-        "random distortions, lighting and noise for each patch",
-        choices=("none", "log-polar", "log-polar-sharp", "log-polar-twins", "log-polar-mild", "cartesian"),
-    )
+    augment: str = _setting("none", "none, log-polar, log-polar-sharp, log-polar-mild or cartesian")
     max_rotation: float | None = _setting(
         None,
         f"of the augmentation (default: 180; 15 if it is cartesian, and {UPRIGHT_ROTATION:g} with --head upright)",

@@ -9,6 +9,7 @@ from typing import Any
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus
+from patchmill.pipeline.augment import check_augmentation
 from patchmill.pipeline.sampling.sampler import Sampler
 from patchmill.train.evaluate.holdout import training_sampler
 from patchmill.train.run.checkpoint import Checkpoint, choose
@@ -40,6 +41,8 @@ def settle(
     if values.get("head") == "upright" and values.get("max_rotation") is None:
         values["max_rotation"] = UPRIGHT_ROTATION
     wanted = Settings.among(values)
+    if not stored:
+        check_augmentation(wanted.augment, "--augment")
     _warn_of_geometry(wanted, corpus)
 
     sampler = training_sampler(corpus, wanted)

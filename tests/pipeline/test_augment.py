@@ -135,7 +135,7 @@ def test_a_released_augmentation_keeps_its_results(kind, channels, released):
 def test_twins_mirror_and_invert_all_views_of_an_identity_alike():
     given, twins = (
         patches(1).repeat(96, 1, 1, 1),
-        replace(AUGMENTATIONS["log-polar-twins"], **NOTHING | {"twins": True}),
+        replace(AUGMENTATIONS["log-polar-mild"], **NOTHING | {"twins": True}),
     )
     found, plain = augmented(twins, given, 0, 0, views=3), augmented(replace(twins, twins=False), given[:1], 0, 0)[0]
     mirrored = plain.flip(1).roll(1, 1)

@@ -1,8 +1,10 @@
 """What older formats of a run did not store, as their releases behaved. Nothing here follows today's defaults."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
+from patchmill.pipeline.augment import Augmentation
 from patchmill.train.settings import Settings
 
 UNSTORED: dict[str, Any] = {
@@ -32,6 +34,9 @@ MARKS_OF_PRESETS = {
     "small": ("views", 2),
 }
 """Formats 1 and 2 do not name their presets, so each is told by a setting that it gave."""
+
+RETIRED_AUGMENTATIONS = {"log-polar-twins": Augmentation(log_polar=True, rotation=math.pi, twins=True)}
+"""A stored run may name these, but a new one may not."""
 
 
 def stored_settings(stored: Mapping[str, Any]) -> Settings:

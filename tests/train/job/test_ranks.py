@@ -32,7 +32,7 @@ ONE_STEP = ["--steps", 1, "--optimizer", "sgd"]  # which leaves the gradients in
 COMPACT = ["--preset", "compact", "--augment", "none"]  # which is in float32, and so has a job of its own
 JOBS = {
     "fp32": [*UNEVEN, *ONE_STEP],
-    "augmented": [*UNEVEN, *ONE_STEP, "--augment", "log-polar-twins", "--wrap"],
+    "augmented": [*UNEVEN, *ONE_STEP, "--augment", "log-polar-mild", "--wrap"],
     "fp64": [*UNEVEN, "--steps", 10, "--precision", "fp64"],
     "muon": [*UNEVEN, "--steps", 10, "--precision", "fp64", "--optimizer", "muon"],
     "compact": [*UNEVEN, "--steps", 4, "--precision", "fp64", *COMPACT],

@@ -73,6 +73,7 @@ def test_a_config_may_be_saved_as_windows_saves_it(tmp_path, encoding):
         (["--views", 1], "", "--views must be at least 2"),
         (["--dropout", 1], "", "--dropout must be below 1"),
         (["--temperature", "nan"], "", "--temperature must be a number"),
+        (["--augment", "log-polar-twins"], "", "choose from none, log-polar, log-polar-sharp"),
         (["--device", "tpu"], "", "choose from auto, cpu"),
         (["--kernels", "fast"], "", "needs a GPU"),
         (["--views", 10**7, "--preset", "recipe"], "", "GiB free. On a CPU, use the batch of 224"),
