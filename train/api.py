@@ -21,7 +21,7 @@ from patchmill.train.export.facts import facts_of
 from patchmill.train.export.threshold import Threshold
 from patchmill.train.network.base import Network
 from patchmill.train.network.folding import fold
-from patchmill.train.network.user_net import UserNet
+from patchmill.train.network.making import UserNet
 
 Location = str | os.PathLike[str]
 

@@ -1,7 +1,9 @@
 """How a network is run: on the fast path, compiled or as eager PyTorch, and in which precision."""
 
+import ctypes
 import logging
 import os
+import platform
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,7 +17,6 @@ from torch import Tensor
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
 from patchmill.pipeline.devices import resolve_device
-from patchmill.train.job.allocators import grow_segments, keep_freed_memory
 from patchmill.train.job.launch import Launch, threads_for
 from patchmill.train.job.ranks import ALONE, Ranks
 from patchmill.train.job.watchdog import phase, waiting_for
@@ -98,10 +99,20 @@ def start_device(placement: Placement, launch: Launch | None = None) -> torch.de
     device = resolve_device(placement.device, launch.local_rank if launch and launch.size > 1 else None)
     if device.type == "cuda":
         torch.cuda.set_device(device)  # Triton launches on the current device
-        grow_segments()
+        if not (os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF")):
+            torch._C._accelerator_setAllocatorSettings("expandable_segments:True")  # so that it strands no memory
     else:
         keep_freed_memory()
     return device
+
+
+def keep_freed_memory() -> None:
+    """Have glibc keep what a step frees, so that the next need not fault it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+        mallopt(trim_threshold, 2**30)
+        # Larger blocks still go back to the system, so that they cannot fragment the heap. Old glibc stops at 32 MiB.
+        mallopt(mmap_threshold, 128 * 2**20) or mallopt(mmap_threshold, 32 * 2**20)
 
 
 def choose_precision(device: torch.device, choice: str, training: bool = True) -> str:
@@ -124,7 +135,7 @@ def choose_engine(
     with waiting_for("the other ranks to choose their kernels"):
         obstacle, failure = next(filter(any, ranks.everyones((obstacle, failure))), (None, None))
     if placement.kernels == "fast" and (obstacle or failure):
-        raise PatchmillError(f"--kernels fast cannot be had: {obstacle or failure}; leave the flag out to fall back")
+        raise PatchmillError(f"--kernels fast cannot be had: {obstacle or failure}")
     if failure:
         log.warning(f"FALLING BACK to eager PyTorch, which is several times slower: {failure}")
     elif obstacle:

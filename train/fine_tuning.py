@@ -11,7 +11,6 @@ from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.pipeline.sampling import chance
 from patchmill.train.network.base import Network
-from patchmill.train.network.descriptor_net import DescriptorNet
 from patchmill.train.network.making import check_size, new_network
 from patchmill.train.run.checkpoint import choose
 from patchmill.train.settings import DESIGN, Settings, flag
@@ -39,25 +38,13 @@ def first_network(settings: Settings, corpus: Corpus, own: str | Function | None
 def _start_from(init: Path, net: Network, settings: Settings) -> None:
     checkpoint = choose(init, "best")
     theirs, ours = asdict(checkpoint.settings), asdict(settings)
-    if (theirs["network"] is None) != (ours["network"] is None):
-        remedy = "leave out --network" if ours["network"] else f"give --network, which was {theirs['network']!r} for it"
-        raise PatchmillError(f"--init {init} has another kind of network than this run; {remedy}")
-    for name in () if settings.network else DESIGN:
+    for name in () if settings.network or theirs["network"] else DESIGN:
         if name not in WEIGHTLESS and theirs[name] != ours[name]:
-            theirs_as_flag = f"{flag(name)} {theirs[name]}"
-            raise PatchmillError(
-                f"--init {init} has {theirs_as_flag}, but this run has {ours[name]}; "
-                f"add {theirs_as_flag}, which overrides a preset's"
-            )
+            raise PatchmillError(f"--init {init} has {flag(name)} {theirs[name]}, but this run has {ours[name]}")
     old, new = ("{}x{}".format(*shape) for shape in (checkpoint.corpus["shape"], net.size))
     if old != new:
         raise PatchmillError(f"--init {init} has patches of {old}, but this run has {new}; use a corpus like its own")
-    if checkpoint.channels != net.channels and not isinstance(net, DescriptorNet):
-        raise PatchmillError(
-            f"--init {init} has a channel count of {checkpoint.channels}, but this run has {net.channels}; "
-            "use a corpus like its own"
-        )
-    if checkpoint.channels != net.channels:
+    if checkpoint.channels != net.channels and settings.network is None and theirs["network"] is None:
         checkpoint = replace(checkpoint, model=_with_other_channels(checkpoint.model, net.channels))
     checkpoint.fill(net)
     log.info(f"starting from the model of {init}, step {checkpoint.step:,}")

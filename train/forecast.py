@@ -2,6 +2,7 @@
 
 import copy
 import shlex
+import timeit
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,6 @@ import torch
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus
-from patchmill.train.clock import median_seconds
 from patchmill.train.plan import Plan
 from patchmill.train.settings import flags_for_a_cpu
 
@@ -45,6 +45,6 @@ def step_seconds(plan: Plan) -> float:
     def one_pass() -> None:
         torch.autograd.backward(engine(torch.rand(count, net.channels, *net.size)).sum())
 
-    while (seconds := median_seconds(one_pass, engine.device)) < TRIAL_SECONDS and count < rows:
+    while (seconds := min(timeit.repeat(one_pass, number=1, repeat=2))) < TRIAL_SECONDS and count < rows:
         count = min(4 * count, rows)
     return seconds * rows / count

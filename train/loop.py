@@ -8,7 +8,7 @@ from patchmill.pipeline import Batch
 from patchmill.train.engine import COMPILING_SECONDS
 from patchmill.train.evaluate.validation import Validation
 from patchmill.train.job.stopping import Stopper
-from patchmill.train.job.watchdog import expect, expect_work_on, phase, seconds_spent, waiting_for, working_on
+from patchmill.train.job.watchdog import expect_work_on, phase, seconds_spent, waiting_for
 from patchmill.train.recorder import Recorder
 from patchmill.train.step import Trainer
 
@@ -42,7 +42,7 @@ def train_steps(
                         recorder.follow(trainer.step(batch))
                         recorder.catch_up()
                 else:
-                    with working_on(f"step {step:,}, on {device}", "steps"):
+                    with waiting_for(f"step {step:,}, on {device}", "steps"):
                         recorder.follow(trainer.step(batch))
             was_slow = time.monotonic() - fetched > SLOW_SECONDS
 
@@ -51,8 +51,7 @@ def train_steps(
 
             # The first step is a guide to the next only until there has been a second.
             longest = max(time.monotonic() - asked, longest if step > first + 1 else 0)
-            expect(longest)
-            with working_on(f"the other ranks to finish step {step:,}", "steps"):
+            with waiting_for(f"the other ranks to finish step {step:,}", "steps"):
                 stop = 0 if step == last else ranks.highest(stopper.reason(longest + recorder.saving_seconds))
             if step % checkpoint_every == 0 or step == last or stop or was_slow:
                 recorder.checkpoint()

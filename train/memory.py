@@ -2,12 +2,11 @@
 
 import math
 from collections import Counter
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from patchmill.pipeline.stores.choice import dali_bytes
@@ -20,6 +19,8 @@ WORKSPACE = GIB // 2
 """For the libraries' scratch space and the batches in flight."""
 SLACK = 1 / 7
 """What the allocator strands between the fast path's few large tensors. The eager sum is generous already."""
+MAPS = [channels * side**2 for channels, side in ((32, 64), (32, 64), (64, 32), (64, 32), (128, 16), (128, 16))]
+"""The values that each layer of the fast path gives for a patch."""
 
 
 @dataclass(frozen=True)
@@ -30,36 +31,26 @@ class Footprint:
     kept: int
     """All that the backward pass needs."""
     largest: int
-    maps: tuple[int, ...]
-    """Each convolution's output."""
     weights: int
     descriptor_length: int
 
     @classmethod
     def of(cls, net: Network) -> Self:
-        def trial(rows: int) -> tuple[list[int], list[int]]:
+        def trial(rows: int) -> list[int]:
             saved: dict[int, Tensor] = {}
-            maps: list[int] = []
 
             def keep(tensor: Tensor) -> Tensor:
                 return saved.setdefault(tensor.untyped_storage().data_ptr(), tensor.detach())
 
-            with ExitStack() as stack:
-                for conv in (module for module in net.modules() if isinstance(module, nn.Conv2d)):
-                    stack.enter_context(conv.register_forward_hook(lambda _, __, y: maps.append(y.numel() // rows)))
-                with saved_tensors_hooks(keep, lambda tensor: tensor):
-                    net(like.new_zeros(rows, *shape).requires_grad_())
-            return [tensor.untyped_storage().nbytes() // like.itemsize for tensor in saved.values()], maps
+            with evaluating(net), torch.enable_grad(), saved_tensors_hooks(keep, lambda tensor: tensor):
+                net(like.new_zeros(rows, *shape).requires_grad_())
+            return [tensor.untyped_storage().nbytes() // like.itemsize for tensor in saved.values()]
 
         shape, like = (net.channels, *net.size), next(net.parameters())
-        with evaluating(net), torch.enable_grad():
-            (one, _), (two, maps) = trial(1), trial(2)  # the weights are saved too, once for any batch
+        one, two = trial(1), trial(2)  # the weights are saved too, once for any batch
         grown = Counter(two) - Counter(one)
         weights = sum(parameter.numel() for parameter in net.parameters())
-        return cls(shape, sum(two) - sum(one), max(grown, default=0) // 2, tuple(maps), weights, net.descriptor_length)
-
-    def narrowed(self, share: float) -> Self:
-        return replace(self, kept=int(self.kept * share), largest=int(self.largest * share))
+        return cls(shape, sum(two) - sum(one), max(grown, default=0) // 2, weights, net.descriptor_length)
 
 
 @dataclass(frozen=True)
@@ -83,9 +74,9 @@ class MemoryEstimate:
             gradients = 2 if self.ranks == 1 else 4
             passing = max(passing, rows * gradients * net.largest * self.itemsize)
         elif self.recompute:  # the body's outputs but the first, and one activation made again from them
-            values = sum(net.maps[1:6]) + net.maps[3]
+            values = sum(MAPS[1:]) + MAPS[3]
         else:  # also each activation, but for the last, and that layer's gradients
-            values = net.maps[0] + 2 * sum(net.maps[1:6]) + net.maps[5]
+            values = MAPS[0] + 2 * sum(MAPS[1:]) + MAPS[5]
         patch = values * self.itemsize
         if self.fast and settings.wrap:
             patch += patch // 16  # the repeated rows
@@ -105,19 +96,10 @@ class MemoryEstimate:
         )
 
     def _what_would_fit(self, settings: Settings, free: int) -> str:
-        remedies, room = [], 0.9 * free  # free memory drifts
         if self.dali and replace(self, dali=False).of(settings) <= free:
-            remedies.append("--decoder torch")
-        for share in (0.8**n for n in range(1, 80)):
-            identities, confusers = max(2, int(settings.identities * share)), int(settings.confusers * share)
-            views = settings.views if identities > 2 else max(2, int(settings.identities * settings.views * share / 2))
-            views = min(views, settings.views)
-            if self.of(replace(settings, identities=identities, views=views, confusers=confusers)) <= room:
-                remedies.append(f"--identities {identities} --views {views} --confusers {confusers}")
-                break
-        for width in (64, 32, 16, 8, 4) if settings.network is None else ():
-            narrower = self.footprint.narrowed(width / settings.width)
-            if replace(self, footprint=narrower, fast=False, recompute=False).of(settings) <= room:
-                remedies.append(f"--width {width}")
-                break
-        return f"This would fit: {', or '.join(remedies)}" if remedies else "Free some memory"
+            return "This would fit: --decoder torch"
+        while settings.identities > 2:
+            settings = replace(settings, identities=settings.identities * 4 // 5, confusers=settings.confusers * 4 // 5)
+            if self.of(settings) <= 0.9 * free:  # free memory drifts
+                return f"This would fit: --identities {settings.identities} --confusers {settings.confusers}"
+        return "Free some memory, or use fewer --views or a smaller network"

@@ -6,6 +6,8 @@ A way is built only if the run is long enough to repay that, so a short run may 
 import copy
 import json
 import logging
+import statistics
+import timeit
 from contextlib import suppress
 from dataclasses import replace
 
@@ -17,7 +19,6 @@ from patchmill.ingest.base.durable import write_atomically
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
 from patchmill.pipeline import Batch
-from patchmill.train.clock import median_seconds
 from patchmill.train.engine import COMPILING_SECONDS, WAYS, choose_precision, obstacle_to_fast_path
 from patchmill.train.job.ranks import ALONE, Ranks
 from patchmill.train.job.watchdog import phase, waiting_for
@@ -53,13 +54,9 @@ def quickest_plan(
     """For so many more `steps`. The clock may choose differently in each job, so `--deterministic` does not ask it."""
     if placement.kernels == "auto" and device.type == "cuda" and not placement.deterministic:
         way = Race(net, settings, placement, device, ranks, radii).winner(steps)
-        placement = _asking_for(way, placement)
+        if way != "fast":  # that stays `auto`, which falls back if the fast path fails its check
+            placement = replace(placement, kernels=way)
     return make_plan(net, settings, placement, device, ranks)
-
-
-def _asking_for(way: str, placement: Placement) -> Placement:
-    """The fast path is asked for as `auto`, which falls back if it fails its check."""
-    return replace(placement, kernels="auto" if way == "fast" else way)
 
 
 class Race:
@@ -118,6 +115,7 @@ class Race:
                 built.add(way)
             else:
                 ways.remove(way)
+            torch.cuda.empty_cache()
         return {way: cost(way) for way in ways if way in ready}
 
     def _ways(self) -> list[str]:
@@ -136,34 +134,32 @@ class Race:
         """Check it, time it, and remember the time. Returns whether it passed: a failure's cause may be mended."""
         try:
             with phase(f"timing {WAYS[way]} on this device", FIRST_BUILD_SECONDS[way], logging.INFO):
-                seconds = self._step_seconds(way)
+                self.seconds[way] = self._step_seconds(way)
         except Exception as error:  # a GPU that we have never seen may fail in any way, and another way may still run
-            cause = str(error).strip().partition("\n")[0]
-            log.warning(f"--kernels auto leaves out {WAYS[way]}: {getattr(error, 'cause', cause)}")
-            seconds = None
-        torch.cuda.empty_cache()
-        if seconds is None:
+            log.warning(f"--kernels auto leaves out {WAYS[way]}: {error}")
             return False
-        self.seconds[way] = seconds
         with suppress(OSError):  # the next job then times it again
             self.record.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(self.record, json.dumps(self.seconds).encode())
         return True
 
-    def _step_seconds(self, way: str) -> float | None:
+    def _step_seconds(self, way: str) -> float:
         batch = _trial_batch(self.net, self.settings, self.device)
-        wanted = None
-        if way == "compiled":
-            wanted = _loss_and_gradient(self._trainer("reference"), batch)
+        wanted = _loss_and_gradient(self._trainer("reference"), batch) if way == "compiled" else None
         trainer = self._trainer(way)
-        if trainer.engine.way != way:  # the fast path has said why it failed its check
-            return None
         if wanted:
             _check(_loss_and_gradient(trainer, batch), wanted, TOLERANCES[self.precision])
-        return median_seconds(lambda: trainer.step(batch), self.device, rounds=3, calls=3)
+
+        def three_steps() -> None:
+            for _ in range(3):
+                outcome = trainer.step(batch)
+            outcome.cpu()  # which waits for the GPU
+
+        _warming_up, *seconds = timeit.repeat(three_steps, number=1, repeat=4)
+        return statistics.median(seconds) / 3
 
     def _plan(self, way: str) -> Plan:
-        return make_plan(copy.deepcopy(self.net), self.settings, _asking_for(way, self.placement), self.device)
+        return make_plan(copy.deepcopy(self.net), self.settings, replace(self.placement, kernels=way), self.device)
 
     def _trainer(self, way: str) -> Trainer:
         loss = LOSSES.get(self.settings.loss, LOSSES["supcon"])  # a user's would cost every way the same

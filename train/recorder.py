@@ -11,7 +11,7 @@ from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.train.evaluate.validation import Scores, Validation
 from patchmill.train.job.stopping import RunError, Status
-from patchmill.train.job.watchdog import waiting_for, working_on
+from patchmill.train.job.watchdog import waiting_for
 from patchmill.train.loss import collapsed_loss
 from patchmill.train.optimisers import state_of
 from patchmill.train.run.checkpoint import Checkpoint
@@ -63,7 +63,7 @@ class Recorder:
             return
         values, arrived = self._pending
         if arrived is not None:
-            with working_on(f"step {self.step + 1:,}, on {self.trainer.engine.device}", "steps"):
+            with waiting_for(f"step {self.step + 1:,}, on {self.trainer.engine.device}", "steps"):
                 arrived.synchronize()
         loss, gradient_norm, skipped = values.tolist()
         learning_rate = self.trainer.settings.learning_rate_at(self.step)
@@ -85,7 +85,7 @@ class Recorder:
 
     def validate(self, validation: Validation) -> None:
         self.catch_up()
-        with working_on(f"the validation of step {self.step:,}", "validation"):
+        with waiting_for(f"the validation of step {self.step:,}", "validation"):
             self._scores = scores = validation.scores()
         self._write(**asdict(scores))
         if improved := self.best is None or scores.no_worse_than(self.best):
@@ -110,7 +110,7 @@ class Recorder:
                 self.writer.wait()
 
     def _saving(self) -> AbstractContextManager[None]:
-        return working_on(f"step {self.step:,}'s checkpoint, to the run's disk", "checkpoints")
+        return waiting_for(f"step {self.step:,}'s checkpoint, to the run's disk", "checkpoints")
 
     def _write(self, **values: float | None) -> None:
         if self.writer:

@@ -14,13 +14,12 @@ from patchmill.pipeline.augment import AUGMENTATIONS, Augmenter
 from patchmill.pipeline.sampling import chance
 from patchmill.train.engine import Engine
 from patchmill.train.job.normalisation import share_statistics
-from patchmill.train.job.ranks import ALONE, Ranks, noticing_lost_ranks
+from patchmill.train.job.ranks import ALONE, Ranks
 from patchmill.train.loss import LOSSES, Loss
 from patchmill.train.network.operations import averaged_down, with_channels
 from patchmill.train.optimisers import make_optimisers
 from patchmill.train.run.migration import RETIRED_AUGMENTATIONS
 from patchmill.train.settings import Settings
-from patchmill.train.tiling import shared_among
 
 Radii = tuple[float, float] | None
 
@@ -68,7 +67,7 @@ class Trainer:
         changes = self.augmenter.draw(seed, batch.step, rows) if self.augmenter else None
         torch.manual_seed(chance.key(seed, "dropout", batch.step) ^ rows.start)
         self.net.train()
-        with _tensor_cores(self.engine), shared_among(self.ranks), self._explaining(), noticing_lost_ranks():
+        with _tensor_cores(self.engine), self._explaining():
             loss = self._forward(batch, changes)
             torch.autograd.backward(loss)
         return loss
@@ -79,7 +78,7 @@ class Trainer:
         if self.augmenter is not None and changes is not None:
             patches = self.augmenter.apply(patches, changes)
         descriptors = self.ranks.gather(self.engine(patches), len(batch.labels))
-        return self.loss(descriptors, batch, self.settings)
+        return self.loss(descriptors, batch, self.settings, self.ranks)
 
 
 def _augmenter(engine: Engine, settings: Settings, radii: Radii) -> Augmenter | None:

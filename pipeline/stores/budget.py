@@ -42,14 +42,12 @@ class Footprint:
         capacities[0] = min(capacities[0] + ahead, self._sampler.identity_shards)
         return self._total(dealers, capacities)
 
-    def largest_window(self, budget: int) -> int | None:
-        """None if no window fits. Reading ahead comes before a wider window, once shards mix at all."""
-        widest = min(self._sampler.identity_shards, budget // self._buffers[0])
-        for windows, ahead in (range(widest, 1, -1), READ_AHEAD), ((2,), 0), ((1,), 0):
-            for window in windows:
-                if window <= widest and self.least(window, ahead) <= budget:
-                    return window
-        return None
+    def largest_window(self, budget: int) -> int:
+        """1 if none fits. Reading ahead comes before a wider window, once shards mix at all."""
+        for window in range(min(self._sampler.identity_shards, budget // self._buffers[0]), 1, -1):
+            if self.least(window, READ_AHEAD if window > 2 else 0) <= budget:
+                return window
+        return 1
 
     def capacities(self, budget: int) -> list[int]:
         """How many shards each dealer holds: those it needs, and what the budget leaves for reading ahead."""

@@ -136,7 +136,7 @@ class Storage:
         total = min(self.memory or (free // 2 if window_is_open else free), free)
         budget = total // self.ranks
         if window_is_open and footprint.least(None) > budget:
-            window = footprint.largest_window(budget) or 1
+            window = footprint.largest_window(budget)
 
         needed, shards = footprint.least(window) * self.ranks, sampler.identity_shards
         held = f"a window of {'all' if window is None else min(window, shards)} of the {shards} shards of identities"

@@ -87,11 +87,11 @@ def test_computing_is_no_stall_but_spinning_for_a_gpu_is(device, status):
     script = f"""
 import time
 from patchmill.ingest.base.progress import log_to_stderr
-from patchmill.train.job.watchdog import Watchdog, expect_work_on, working_on
+from patchmill.train.job.watchdog import Watchdog, expect_work_on, waiting_for
 log_to_stderr()
 with Watchdog(0.4, 1.0):
     expect_work_on({device!r})
-    with working_on("step 1", "steps"):
+    with waiting_for("step 1", "steps"):
         while time.thread_time() < 2: pass
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -39,27 +39,27 @@ def run(folder):
 @pytest.mark.parametrize(
     ("corpus", "flags", "path"),
     [
-        ("corpus", ["--preset", "recipe"], "fast path"),
-        ("corpus", [*AUGMENTED], "fast path"),
-        pytest.param("corpus", ["--preset", "cartesian"], "fast path", marks=pytest.mark.slow),
-        pytest.param("corpus", [*AUGMENTED, "--head", "fourier"], "fast path", marks=pytest.mark.slow),
-        ("masked/corpus", [*AUGMENTED, "--head", "harmonic", "--masks", "ignore"], "fast path"),
+        ("corpus", ["--preset", "recipe"], "the fast path"),
+        ("corpus", [*AUGMENTED], "the fast path"),
+        pytest.param("corpus", ["--preset", "cartesian"], "the fast path", marks=pytest.mark.slow),
+        pytest.param("corpus", [*AUGMENTED, "--head", "fourier"], "the fast path", marks=pytest.mark.slow),
+        ("masked/corpus", [*AUGMENTED, "--head", "harmonic", "--masks", "ignore"], "the fast path"),
         ("masked/corpus", ["--preset", "compact"], "eager PyTorch"),
         ("corpus", ["--preset", "tiny"], "eager PyTorch"),
         ("corpus", ["--preset", "precise"], "eager PyTorch"),
         ("corpus", ["--preset", "blobboards", "--width", "8"], "eager PyTorch"),
         ("corpus", ["--width", 8], "eager PyTorch"),
-        ("masked/corpus", [*AUGMENTED, "--recompute"], "fast path"),
+        ("masked/corpus", [*AUGMENTED, "--recompute"], "the fast path"),
         ("masked/corpus", [*AUGMENTED, "--width", 8, "--blur-pool"], "eager PyTorch"),
         ("corpus", ["--width", 8, "--optimizer", "sgd", "--precision", "fp32"], "eager PyTorch"),
     ],
     ids=lambda value: " ".join(map(str, value)) if isinstance(value, list) else None,
 )
 def test_each_preset_trains(folder, tmp_path, capsys, corpus, flags, path):
-    flags = *flags, "--kernels", "fast" if path == "fast path" else "auto"
+    flags = *flags, "--kernels", "fast" if path == "the fast path" else "auto"
     assert patchmill("train", folder / corpus, "--out", tmp_path, *ON_GPU, *STEADY, *flags) == 0
     *steps, validation = metrics(tmp_path)
-    assert f"running the {path}" in capsys.readouterr().err
+    assert f"running {path}" in capsys.readouterr().err
     assert [line["gradient_norm"] > 0 for line in steps] == [True] * 4 and 0 <= validation["top1"] <= 1
 
 

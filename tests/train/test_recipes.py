@@ -15,9 +15,9 @@ from patchmill.pipeline.augment import AUGMENTATIONS
 from patchmill.train import DescriptorNet, load_model
 from patchmill.train.engine import Engine
 from patchmill.train.fine_tuning import first_network
-from patchmill.train.muon import Muon, orthogonalised
 from patchmill.train.network.making import new_network
 from patchmill.train.network.operations import standardise, with_channels
+from patchmill.train.optimisers import Muon, orthogonalised
 from patchmill.train.run.checkpoint import Checkpoint
 from patchmill.train.settling import settle
 from patchmill.train.step import Trainer

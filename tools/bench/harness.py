@@ -1,7 +1,7 @@
 """How the benchmarks time a call and a whole process, and what they say of the machine. This imports no torch."""
 
+import os
 import platform
-import resource
 import statistics
 import subprocess
 import sys
@@ -59,17 +59,18 @@ def cost_of(module: str, *arguments: object) -> Cost:
     """Run a module in a fresh process. Its start counts too."""
     command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
     with tempfile.TemporaryFile() as output:
-        began, cpu_before, peak = time.perf_counter(), _cpu_of_children(), 0
+        began, before, peak = time.perf_counter(), os.times(), 0
         with subprocess.Popen(command, stdout=output, stderr=output) as process:
             while process.poll() is None:
                 private = _field(Path(f"/proc/{process.pid}/status"), "RssAnon", "0 kB")
                 peak = max(peak, 1024 * int(private.split()[0]))
                 time.sleep(SAMPLING_SECONDS)
-        cost = Cost(time.perf_counter() - began, _cpu_of_children() - cpu_before, peak)
+        seconds, after = time.perf_counter() - began, os.times()
         if process.returncode:
             output.seek(0)
             raise PatchmillError(f"`python -m {module}` failed:\n{output.read().decode(errors='replace')}")
-    return cost
+    cpu_seconds = after.children_user + after.children_system - before.children_user - before.children_system
+    return Cost(seconds, cpu_seconds, peak)
 
 
 @contextmanager
@@ -84,11 +85,6 @@ def machine() -> dict[str, object]:
         "cores": usable_cores(),
         "memory_bytes": psutil.virtual_memory().total,
     }
-
-
-def _cpu_of_children() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
 
 
 def _field(path: Path, name: str, default: str) -> str:

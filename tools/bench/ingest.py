@@ -25,10 +25,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     if not arguments.tracks:
         return _shuffled(arguments.gigabytes * 1e9, arguments.views, arguments.side, folder)
     _check_space(2 * GROWTH * arguments.tracks * 4 * SIDE * SIDE, folder, "--tracks")
-    small = _tracks(arguments.tracks, folder)
-    large = _tracks(GROWTH * arguments.tracks, folder)
-    growth = {name: large[name] / small[name] for name in ("patches", "ingest_seconds", "peak_private_bytes")}
-    return {"small": small, "large": large, "large_over_small": growth}
+    return {"small": _tracks(arguments.tracks, folder), "large": _tracks(GROWTH * arguments.tracks, folder)}
 
 
 def _shuffled(size: float, views: int, side: int, folder: Path) -> dict[str, float]:

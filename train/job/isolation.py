@@ -37,17 +37,13 @@ def isolated(function: Callable[..., Any], *arguments: object, seconds: float | 
         status = _run(folder, seconds)
         with (Path(folder) / "results").open("rb") as results, suppress(EOFError, pickle.UnpicklingError):
             while True:
-                yield _unless_error(pickle.load(results))
+                yield pickle.load(results)
+        if (Path(folder) / "failure").exists():
+            raise IsolatedError((Path(folder) / "failure").read_text().strip())
     if status is None:
         raise OutOfTimeError(f"did not finish in {seconds:.0f} s")
     if status:
         raise IsolatedError(f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}")
-
-
-def _unless_error(result: Any) -> Any:
-    if isinstance(result, IsolatedError):
-        raise result
-    return result
 
 
 def _run(folder: str, seconds: float | None) -> int | None:
@@ -73,14 +69,11 @@ def _serve(folder: Path) -> NoReturn:
             returned = function(*arguments)
             for result in returned if isinstance(returned, Generator) else [returned]:
                 results.write(pickle.dumps(result))
+        except PatchmillError as error:
+            (folder / "failure").write_text(f"was refused: {error}")
         except Exception as error:
-            # By its public name, since this module is __main__ here.
-            from patchmill.train.job.isolation import IsolatedError
-
-            if not (expected := isinstance(error, PatchmillError)):
-                traceback.print_exc()
-            cause = f"was refused: {error}" if expected else f"raised {type(error).__name__}: {error}"
-            results.write(pickle.dumps(IsolatedError(cause.strip())))
+            traceback.print_exc()
+            (folder / "failure").write_text(f"raised {type(error).__name__}: {error}")
     sys.stdout.flush()
     os._exit(0)  # unloading torch takes a second, and can hang on a GPU that has failed
 

@@ -31,20 +31,20 @@ class Lease:
         self._holder: dict[str, Any] = {"node": socket.gethostname(), "pid": os.getpid(), "token": uuid.uuid4().hex}
 
     def take(self) -> None:
-        if (seen := self._read()) is not None:
-            if self._is_alive(seen):
-                raise self._taken(self._read())
+        seen = self._read()
+        if seen is not None and not self._is_alive(seen):
             self.path.unlink(missing_ok=True)
-        try:
-            with self.path.open("xb") as file:
-                file.write(self._next_beat())
-        except FileExistsError:
-            raise self._taken(self._read()) from None
+        with suppress(FileExistsError), self.path.open("xb") as file:
+            file.write(self._next_beat())
+        self.confirm()
 
     def confirm(self) -> None:
-        seen = self._read()
-        if seen is None or seen.get("token") != self._holder["token"]:
-            raise self._taken(seen)
+        seen = self._read() or {}
+        if seen.get("token") != self._holder["token"]:
+            raise PatchmillError(
+                f"another training run is writing to {self.folder} (process {seen.get('pid', '?')} on "
+                f"{seen.get('node', 'some node')}); wait for it, or choose another folder"
+            )
 
     def renew(self, until: threading.Event) -> None:
         """A lease that has been lost is left alone, for the next checkpoint to report."""
@@ -58,7 +58,7 @@ class Lease:
     def _is_alive(self, holder: dict[str, Any]) -> bool:
         if holder.get("node") == self._holder["node"] and not psutil.pid_exists(holder["pid"]):
             return False
-        log.info(f"{self._describe(holder)} has held {self.folder}; watching {STALE_SECONDS:.0f} s for a sign of life")
+        log.info(f"another job has held {self.folder}; watching {STALE_SECONDS:.0f} s for a sign of life")
         deadline = time.monotonic() + STALE_SECONDS
         while (seen := self._read()) == holder and time.monotonic() < deadline:
             time.sleep(BEAT_SECONDS / 4)
@@ -78,16 +78,6 @@ class Lease:
         """Always the same length, or a reader could get the new text cut to the old size."""
         self._beats += 1
         return json.dumps(self._holder | {"beat": f"{self._beats:012}"}).encode()
-
-    def _taken(self, holder: dict[str, Any] | None) -> PatchmillError:
-        return PatchmillError(
-            f"another training run is writing to {self.folder} ({self._describe(holder or {})}); "
-            "wait for it, or choose another folder"
-        )
-
-    @staticmethod
-    def _describe(holder: dict[str, Any]) -> str:
-        return f"process {holder.get('pid', '?')} on {holder.get('node', 'some node')}"
 
 
 @contextmanager

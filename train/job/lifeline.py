@@ -10,6 +10,8 @@ import traceback
 from contextlib import suppress
 from typing import Any, NoReturn, Self
 
+from torch.distributed import DistError
+
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.train.job.stopping import RunError, Status, leave
 
@@ -69,12 +71,12 @@ class Lifeline:
             case None:
                 self._done.set()
                 self._thread.join()
-            case RunError():
-                self._fail(error.status, str(error))
             case PatchmillError() | OSError():
-                self._fail(Status.REFUSED, str(error))
+                self._fail(error.status if isinstance(error, RunError) else Status.REFUSED, str(error))
             case SystemExit() | KeyboardInterrupt():
                 self._fail(Status.STOPPED, "stopped by a signal; the same command carries on")
+            case RuntimeError() if isinstance(error, DistError) or "gloo" in str(error):  # gloo has no type of its own
+                self._fail(Status.RANK_LOST, f"another rank has died or cannot be reached ({error})")
             case _:
                 traceback.print_exception(error)
                 self._fail(Status.CRASHED, f"{type(error).__name__}: {error}")

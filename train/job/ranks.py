@@ -1,10 +1,9 @@
 """The ranks of a job, and all that passes between them. A rank that is alone exchanges nothing."""
 
 import os
-import re
 import socket
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -46,8 +45,7 @@ class Ranks:
         if self.size == 1:
             return tensor.detach()
         total = tensor.detach().clone(memory_format=torch.contiguous_format)
-        with _contact():
-            dist.all_reduce(total, group=self.group)
+        dist.all_reduce(total, group=self.group)
         return total
 
     def total(self, part: Tensor) -> Tensor:
@@ -77,23 +75,20 @@ class Ranks:
     def highest(self, number: int) -> int:
         value = torch.tensor(number)
         if self.size > 1:
-            with _contact():
-                dist.all_reduce(value, dist.ReduceOp.MAX)
+            dist.all_reduce(value, dist.ReduceOp.MAX)
         return int(value)
 
     def everyones(self, value: Value) -> list[Value]:
         values = [value] * self.size
         if self.size > 1:
-            with _contact():
-                dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value)
         return values
 
     def leaders(self, value: Value) -> Value:
         """Rank 0's value."""
         box = [value]
         if self.size > 1:
-            with _contact():
-                dist.broadcast_object_list(box, 0)
+            dist.broadcast_object_list(box, 0)
         return box[0]
 
     def insist_on_same(self, what: str, value: object) -> None:
@@ -118,27 +113,6 @@ class _Shared(torch.autograd.Function):
 
 
 @contextmanager
-def _contact(fault: str = "another rank has died or cannot be reached") -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        cause = re.sub(r"^\[.*?\] ", "", str(error).partition("\n")[0]).partition(". This is")[0]  # gloo adds much
-        raise RunError(f"{fault} ({cause})", Status.RANK_LOST) from error
-
-
-@contextmanager
-def noticing_lost_ranks() -> Iterator[None]:
-    """For a compiled step, whose exchanges run outside `Ranks` and among other things that may fail."""
-    try:
-        yield
-    except RuntimeError as error:
-        with _contact() if isinstance(error, dist.DistError) or "gloo" in str(error) else nullcontext():
-            raise
-
-
-@contextmanager
 def joined(launch: Launch, device: torch.device, stall_timeout: float) -> Iterator[Ranks]:
     """Meet the other ranks. From then on, a failure of any one ends them all, with its message and its status."""
     if launch.size == 1:
@@ -147,13 +121,16 @@ def joined(launch: Launch, device: torch.device, stall_timeout: float) -> Iterat
     os.environ.update(launch.meeting)
     patience = timedelta(seconds=2 * stall_timeout or 10**6)  # the watchdog speaks first
     place = "{MASTER_ADDR}:{MASTER_PORT}".format(**launch.meeting)
-    fault = f"the ranks could not meet at {place}; MASTER_ADDR and MASTER_PORT choose another place"
-    with phase(f"meeting the other ranks at {place}"), _contact(fault):
-        meeting, *_ = next(rendezvous("env://", launch.rank, launch.size, timeout=patience))
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)  # torchrun's store outlives a failed one
-        store: Any = dist.PrefixStore(f"patchmill/{attempt}", meeting)  # type: ignore[attr-defined]
-        choose_interface(launch, store)
-        dist.init_process_group("gloo", store=store, rank=launch.rank, world_size=launch.size, timeout=patience)
+    try:
+        with phase(f"meeting the other ranks at {place}"):
+            meeting, *_ = next(rendezvous("env://", launch.rank, launch.size, timeout=patience))
+            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)  # torchrun's store outlives a failed one
+            store: Any = dist.PrefixStore(f"patchmill/{attempt}", meeting)  # type: ignore[attr-defined]
+            choose_interface(launch, store)
+            dist.init_process_group("gloo", store=store, rank=launch.rank, world_size=launch.size, timeout=patience)
+    except RuntimeError as error:
+        fault = f"the ranks could not meet at {place}; MASTER_ADDR and MASTER_PORT choose another place ({error})"
+        raise RunError(fault, Status.RANK_LOST) from error
     with Lifeline(store.clone(), launch.rank, launch.size):
         ranks = Ranks(launch.rank, launch.size)
         ranks.insist_on_same("kind of device", device.type)

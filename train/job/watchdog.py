@@ -10,7 +10,7 @@ import time
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Self
@@ -39,8 +39,6 @@ class Watchdog:
         self.stall_seconds, self.timeout, self._prefix = stall_seconds, timeout, prefix
         self.seconds: dict[str, float] = defaultdict(float)
         """Where the time has gone, by account."""
-        self.usual_seconds = 0.0
-        """What a pass through the training loop takes. Three times that is no stall."""
         self.computes_on_cpu = False
         """Then a thread that uses the CPU is getting on. One that waits for a GPU uses it too, by spinning."""
         self._wait: _Wait | None = None
@@ -114,17 +112,6 @@ def phase(what: str, usual_seconds: float = 0.0, level: int = logging.DEBUG) -> 
     with waiting_for(what, usual_seconds=usual_seconds):
         yield
     log.debug(f"{what} took {time.monotonic() - began:.1f} s")
-
-
-def working_on(what: str, account: str) -> AbstractContextManager[None]:
-    """A wait for computation, which may take as long as it usually does."""
-    watchdog = _on_duty.get()
-    return waiting_for(what, account, watchdog.usual_seconds if watchdog else 0.0)
-
-
-def expect(seconds: float) -> None:
-    if watchdog := _on_duty.get():
-        watchdog.usual_seconds = seconds
 
 
 def expect_work_on(device_type: str) -> None:

@@ -17,13 +17,6 @@ from patchmill.train.kernels.caches import keep_builds_in
 Function = TypeVar("Function", bound=Callable[..., Tensor])
 
 
-class CompilerError(PatchmillError):
-    def __init__(self, cause: str) -> None:
-        advice = "It needs a C++ compiler on this node, and on a GPU Triton; or leave the flag out"
-        super().__init__(f"--kernels compiled cannot be had: {cause}. {advice}")
-        self.cause = cause
-
-
 def compiled(function: Function, what: str) -> Function:
     """It compiles on its first call, for that call's shapes. Dropout draws what it would draw eagerly."""
     keep_builds_in(kernel_cache(), "TRITON_CACHE_DIR")
@@ -42,7 +35,10 @@ def explaining_failure() -> Iterator[None]:
         if isinstance(cause := error.inner_exception, torch.OutOfMemoryError):
             raise cause from None
         first_line = str(cause).strip().partition("\n")[0]
-        raise CompilerError(f"torch.compile raised {type(cause).__name__}: {first_line}") from error
+        raise PatchmillError(
+            f"--kernels compiled cannot be had: torch.compile raised {type(cause).__name__}: {first_line}. "
+            "It needs a C++ compiler on this node, and on a GPU Triton"
+        ) from error
 
 
 def compiled_for_inference(net: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

@@ -1,8 +1,7 @@
 """The fast path proves itself once on each kind of GPU and version of the software, and remembers that it did."""
 
-import json
+import os
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -38,13 +37,11 @@ class SelfCheck:
     ) -> None:
         self.device, self.dtype, self.channels, self.wrap, self.head = device, dtype, channels, wrap, head
         keep_builds_in(kernel_cache(), "TRITON_CACHE_DIR")
-        self.subject: dict[str, object] = {"dtype": str(dtype), "channels": channels, "wrap": wrap, "head": head}
-        self.record = record_of("self-check", device, self.subject)
+        subject = {"dtype": str(dtype), "channels": channels, "wrap": wrap, "head": head}
+        self.record = record_of("self-check", device, subject)
 
     def has_passed(self) -> bool:
-        with suppress(OSError):
-            return self.record.is_file()
-        return False
+        return os.access(self.record, os.F_OK)
 
     def run(self) -> str | None:
         """What is wrong, if anything. An illegal address or a compiler's abort ends a process, so another is used."""
@@ -75,11 +72,9 @@ class SelfCheck:
         for what, error, allowed in comparisons:
             if not error <= allowed:
                 return f"it failed its check: {what} is off by {error:.2g}, where {allowed} is allowed"
-        errors = {what: error for what, error, _ in comparisons}
         try:
             self.record.parent.mkdir(parents=True, exist_ok=True)
-            # Only its being there is ever read, so ranks may write it at once.
-            self.record.write_text(json.dumps(self.subject | {"errors": errors}, indent=1))
+            self.record.write_text("{}")  # only its being there is read, so ranks may write it at once
         except OSError as error:
             log.warning(f"the check passed, but will be repeated: {error}; set PATCHMILL_CACHE to a writable folder")
         return None

@@ -2,7 +2,6 @@
 
 import io
 import os
-import pickle
 import textwrap
 import zipfile
 from contextlib import suppress
@@ -57,18 +56,15 @@ class Checkpoint:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        data = io.BytesIO(path.read_bytes())
-        if path.suffix != ".pt" and not zipfile.is_zipfile(data):
+        data = path.read_bytes()
+        if path.suffix != ".pt" and not zipfile.is_zipfile(path):
             raise PatchmillError(f"{path} is not a checkpoint; give a run's folder, or a .pt file from one")
         try:
-            if not zipfile.is_zipfile(data):
-                raise ValueError("not a whole zip file")
-            data.seek(0)
-            content = torch.load(data, map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError as error:
-            raise DamagedCheckpointError(f"{path} is damaged, or holds code, which is never loaded") from error
+            content = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
         except Exception as error:  # torch has no one type for a file that it cannot read
-            raise DamagedCheckpointError(f"{path} is damaged or cut short") from error
+            raise DamagedCheckpointError(
+                f"{path} is damaged or cut short, or holds code, which is never loaded"
+            ) from error
         if not isinstance(content, dict) or content.get("format") != FORMAT:
             raise DamagedCheckpointError(f"{path} is not a Patchmill checkpoint")
         if isinstance(version := content.get("version"), int) and version > VERSION:

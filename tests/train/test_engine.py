@@ -9,7 +9,7 @@ import pytest
 def test_memory_that_is_kept_is_not_faulted_in_again():
     program = """
 import resource
-from patchmill.train.job.allocators import keep_freed_memory
+from patchmill.train.engine import keep_freed_memory
 
 def faults():
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
