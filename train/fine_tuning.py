@@ -38,13 +38,16 @@ def first_network(settings: Settings, corpus: Corpus, own: str | Function | None
 def _start_from(init: Path, net: Network, settings: Settings) -> None:
     checkpoint = choose(init, "best")
     theirs, ours = asdict(checkpoint.settings), asdict(settings)
-    for name in () if settings.network or theirs["network"] else DESIGN:
+    if (theirs["network"] is None) != (ours["network"] is None):
+        remedy = "leave out --network" if ours["network"] else f"give --network, which was {theirs['network']!r} for it"
+        raise PatchmillError(f"--init {init} has another kind of network than this run; {remedy}")
+    for name in () if settings.network else DESIGN:
         if name not in WEIGHTLESS and theirs[name] != ours[name]:
             raise PatchmillError(f"--init {init} has {flag(name)} {theirs[name]}, but this run has {ours[name]}")
     old, new = ("{}x{}".format(*shape) for shape in (checkpoint.corpus["shape"], net.size))
     if old != new:
         raise PatchmillError(f"--init {init} has patches of {old}, but this run has {new}; use a corpus like its own")
-    if checkpoint.channels != net.channels and settings.network is None and theirs["network"] is None:
+    if checkpoint.channels != net.channels and settings.network is None:
         checkpoint = replace(checkpoint, model=_with_other_channels(checkpoint.model, net.channels))
     checkpoint.fill(net)
     log.info(f"starting from the model of {init}, step {checkpoint.step:,}")
