@@ -5,7 +5,6 @@ This process imports no torch, so it holds no GPU. The parts themselves are in `
 
 import argparse
 import json
-import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -71,7 +70,8 @@ def command(arguments: argparse.Namespace) -> int:
         trial = Trial(scratch, vars(arguments).get("device", "auto"), arguments.small)
         for name, result in _run_parts(trial, names, arguments.minutes):
             if arguments.json:  # one object in the end, with a line for each part
-                print("," if parts_with else '{"parts": {', f'"{name}":', json.dumps(_finite(result)), flush=True)
+                finite = json.loads(json.dumps(result), parse_constant=lambda _: None)  # a failing GPU may give NaN
+                print("," if parts_with else '{"parts": {', f'"{name}":', json.dumps(finite), flush=True)
             else:
                 print(outline({name: result}), flush=True)
             parts_with.setdefault(result["status"], []).append(name)
@@ -132,10 +132,3 @@ def _findings(module: str, name: str, trial: Trial) -> Findings:
     for variable in "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR":
         os.environ.pop(variable, None)
     yield from getattr(import_module(module), name)(trial)
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN, and a failing GPU may well give one."""
-    if isinstance(value, dict):
-        return {name: _finite(item) for name, item in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value

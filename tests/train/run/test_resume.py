@@ -181,7 +181,7 @@ def test_a_new_runs_validation_does_not_depend_on_its_batch(tmp_path, capsys):
     for identities in 2, 9:
         flags = *TINY, "--steps", 1, "--identities", identities
         assert patchmill("train", corpus, "--out", tmp_path / str(identities), *flags) == 0
-        assert "a fixed sample of 160 patches" in capsys.readouterr().err
+        assert "a sample of 160 patches" in capsys.readouterr().err
 
 
 def test_newer_formats_are_refused(corpus, unbroken, tmp_path, capsys):
