@@ -9,9 +9,12 @@ import sys
 import sysconfig
 import venv
 import zipfile
+from collections import defaultdict
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
+from training import TINY, make_corpus
 
 ROOT = Path(__file__).parent.parent
 LAYERS = ["ingest", "features", "pipeline", "train", "tools"]
@@ -69,12 +72,41 @@ def test_an_installed_copy_runs(wheel, repository, tmp_path, origin):
     assert before > 30 and after < before
 
 
+def imports():
+    """Each module and one that it imports, anywhere in its text, as paths like ("train", "run", "folder")."""
+    for path in (path for layer in LAYERS for path in (ROOT / layer).rglob("*.py")):
+        module = path.relative_to(ROOT).with_suffix("").parts
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("patchmill."):
+                for name in node.names:
+                    target = (*node.module.split(".")[1:], name.name)
+                    if not ROOT.joinpath(*target).with_suffix(".py").exists():
+                        target = target[:-1]
+                    yield module, (*target, "__init__") if ROOT.joinpath(*target).is_dir() else target
+
+
 def test_imports_run_one_way():
-    for rank, layer in enumerate(LAYERS):
-        for path in (ROOT / layer).rglob("*.py"):
-            for node in ast.walk(ast.parse(path.read_bytes())):
-                if isinstance(node, ast.ImportFrom) and node.module.startswith("patchmill."):
-                    assert LAYERS.index(node.module.split(".")[1]) <= rank, f"{path} imports {node.module}"
+    for module, target in imports():
+        assert LAYERS.index(target[0]) <= LAYERS.index(module[0]), f"{module} imports {target}"
+        assert {module[0], target[0]} != {"pipeline", "features"}
+
+
+def test_no_modules_or_folders_import_each_other():
+    """Among the entries of any one folder."""
+    graph = defaultdict(set)
+    for module, target in imports():
+        if module != target:
+            depth = next(n for n, (a, b) in enumerate(zip(module, target, strict=False), 1) if a != b)
+            graph[module[:depth]].add(target[:depth])
+    TopologicalSorter(graph).prepare()
+
+
+def test_training_on_a_local_corpus_loads_no_code_that_builds_or_fetches_one(tmp_path):
+    words = "train", make_corpus(tmp_path).path, "--out", tmp_path / "run", *TINY, "--steps", 1
+    script = "import sys; from patchmill.tools.cli import main; assert not main(); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script, *map(str, words)], text=True).split()
+    foreign = r"patchmill\.(ingest\.(sources|build|photos|remote)|features|train\.export)|h5py|cv2|requests"
+    assert "patchmill.train.loop" in loaded and not [name for name in loaded if re.match(foreign, name)]
 
 
 @pytest.mark.parametrize("command", ["patchmill.tools", "patchmill.ingest", "patchmill.train"])

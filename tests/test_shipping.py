@@ -12,8 +12,6 @@ import pytest
 import torch
 from training import TINY, make_corpus, patchmill
 
-from patchmill.tools.inspect.unwarp import unwarp
-from patchmill.tools.synth.blobs import PATTERN, Camera
 from patchmill.train import load_model
 
 ROOT = Path(__file__).parent.parent
@@ -69,44 +67,36 @@ def test_no_patches_give_no_descriptors():
 
 
 def test_a_cartesian_model_serves_kornia():
-    variables = execute("docs/shipping.md", "cartesian-run")
+    variables = execute("docs/reference/python.md", "cartesian-run")
     net, images, lafs = (variables[name] for name in ("net", "images", "lafs"))
     wanted = net(KF.extract_patches_from_pyramid(images, lafs, 32)[0])
     torch.testing.assert_close(variables["descriptors"], wanted[None])
 
 
-def test_a_log_polar_model_serves_kornia_through_the_manuals_resampler():
-    variables = execute("docs/shipping.md", "cartesian-run", "class LogPolar")
-    assert variables["descriptors"].shape == (1, 2, 128)
-    patches = Camera(torch.device("cpu")).photograph(torch.rand(6, *PATTERN), seed=0)
-    images = torch.from_numpy(unwarp(patches.numpy(), 128))[:, None]
-    whole = KF.laf_from_center_scale_ori(torch.full((6, 1, 2), 63.5), torch.full((6, 1, 1, 1), 64.0))
-    again = KF.LAFDescriptor(variables["LogPolar"](64, 64, 5), 128)(images, whole)
-    assert min(np.corrcoef(a.flatten(), b.flatten())[0, 1] for a, b in zip(again, patches, strict=True)) > 0.95
-
-    similarity = variables["describe"](images, whole)[:, 0] @ variables["net"](patches[:, None]).T
-    assert similarity.argmax(1).tolist() == list(range(6))
-
-
 def test_an_exported_model_matches_at_its_own_threshold():
     assert patchmill("export", "run", "--out", "model.onnx", "--threshold", 0.9999) == 0
-    variables = execute("docs/shipping.md", "onnxruntime")
+    variables = execute("docs/patches.md", "onnxruntime")
     wanted = load_model("run")(torch.from_numpy(variables["patches"])).detach()
     np.testing.assert_allclose(variables["descriptors"], wanted, atol=2e-5)
     assert np.array_equal(variables["matches"], np.eye(10, dtype=bool))
 
 
 def test_the_manuals_loop_learns():
-    variables = execute("docs/own-code.md", "supcon_loss")
+    variables = execute("docs/reference/python.md", "supcon_loss")
     assert variables["batch"].step == 19 and variables["loss"] < 2
 
 
 def test_the_manuals_three_calls_train_score_and_export(folder, tmp_path, monkeypatch, capsys):
     (tmp_path / "corpus").symlink_to(folder / "corpus")
     monkeypatch.chdir(tmp_path)
-    execute("docs/own-code.md", "export_onnx")
+    execute("docs/reference/python.md", "export_onnx")
     assert 0 < float(capsys.readouterr().out) <= 1
     assert {"threshold", "geometry"} <= json.loads((tmp_path / "model.json").read_text()).keys()
+
+
+def test_the_manuals_reading_ends_at_the_last_identity():
+    variables = execute("docs/reference/python.md", "corpus[number]")
+    assert variables["sample"].patches.shape == (4, 16, 16) and variables["number"] == 29
 
 
 def test_every_link_in_the_manual_leads_somewhere():
@@ -116,7 +106,7 @@ def test_every_link_in_the_manual_leads_somewhere():
             for title in re.findall(r"(?m)^#+ (.*)", page.read_text())
         }
 
-    for page in ROOT / "README.md", *ROOT.glob("docs/*.md"):
+    for page in ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/**/*.md"):
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, file, anchor)

@@ -185,7 +185,9 @@ def test_many_keypoints_keep_their_order():
 def test_the_manuals_calls_run():
     save(Path("a.jpg"), ROOM.photo(0))
     (snippet,) = re.findall(
-        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/photos.md").read_text(), re.DOTALL
+        r"```python\n(from patchmill.features.*?)```",
+        (Path(__file__).parents[2] / "docs/reference/python.md").read_text(),
+        re.DOTALL,
     )
     exec(snippet, found := {})
     np.testing.assert_allclose(found["again"], found["descriptors"][:100], atol=1e-5)

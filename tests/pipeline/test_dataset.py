@@ -164,9 +164,9 @@ def test_a_flipped_bit_on_the_server_is_named(corpus, server, tmp_path, monkeypa
 
 
 def test_the_manuals_loop_sees_every_patch_each_epoch(corpus, monkeypatch, capsys):
-    manual = (Path(__file__).parents[2] / "docs/webdataset.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/python.md").read_text()
     monkeypatch.chdir(corpus.path.parent)
-    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], {})
+    exec(re.search(r"```python\n(from torch.utils.data.*?)```", manual, re.DOTALL)[1], {})
     assert sum(map(int, re.findall(r"\[(\d+), 1, 16, 16\]", capsys.readouterr().out))) == 2 * (88 + 400)
 
 

@@ -48,7 +48,7 @@ CUDA = {
     "set_per_process_memory_fraction": lambda fraction, device=None: setattr(usage, "fraction", fraction),
     "empty_cache": lambda: None,
     # The GPU draws from the host's generator.
-    "get_rng_state": lambda device=None: None,
+    "get_rng_state": lambda device=None: torch.zeros(0, dtype=torch.uint8),
     "set_rng_state": lambda state, device=None: None,
 }
 
