@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.pipeline import Batch
 from patchmill.pipeline.sampling import chance
-from patchmill.train.job.ranks import ALONE, Ranks
 from patchmill.train.network.operations import unit_length
 from patchmill.train.settings import Settings
 from patchmill.train.tiling import anchors_at_once, for_each_anchor, mean_over_anchors
@@ -20,7 +19,7 @@ from patchmill.train.user_code import Function, blamed, load, name_of
 
 NEAREST, MARGIN, HARDEST_WEIGHT, SECOND_ORDER_WEIGHT = 8, 1.0, 2.0, 1.0
 
-Loss = Callable[[Tensor, Batch, Settings, Ranks], Tensor]
+Loss = Callable[[Tensor, Batch, Settings], Tensor]
 """From the whole batch's unit descriptors to a scalar. Every rank calls it with the same ones."""
 
 
@@ -67,7 +66,7 @@ def _logits(anchors: Tensor, z: Tensor, first: int) -> Tensor:
     return logits
 
 
-def batch_supcon_loss(z: Tensor, batch: Batch, settings: Settings, ranks: Ranks = ALONE) -> Tensor:
+def batch_supcon_loss(z: Tensor, batch: Batch, settings: Settings) -> Tensor:
     """`supcon_loss` of a training batch, in half of the passes over its logits. Its positives are adjacent rows."""
 
     def terms(z: Tensor, tile: slice) -> tuple[Tensor, Tensor]:
@@ -78,7 +77,7 @@ def batch_supcon_loss(z: Tensor, batch: Batch, settings: Settings, ranks: Ranks 
         repulsion = _LogPartition.apply(anchors, z, tile.start)  # type: ignore[no-untyped-call]
         return repulsion - attraction, batch.labels[tile] >= 0
 
-    return mean_over_anchors(terms, z, settings.labelled, ranks)
+    return mean_over_anchors(terms, z, settings.labelled)
 
 
 class _LogPartition(torch.autograd.Function):
@@ -97,7 +96,7 @@ class _LogPartition(torch.autograd.Function):
         return gradient[:, None] * (shares @ z), shares.T @ (gradient[:, None] * anchors), None
 
 
-def hard_supcon_loss(z: Tensor, batch: Batch, settings: Settings, ranks: Ranks = ALONE) -> Tensor:
+def hard_supcon_loss(z: Tensor, batch: Batch, settings: Settings) -> Tensor:
     """SupCon, and two terms on the wrong patches that are nearest to each view and to its partner, the next view.
 
     The partners are to be nearer to each other than to any wrong patch, by a margin (Mishchuk et al. 2017). And each
@@ -120,16 +119,16 @@ def hard_supcon_loss(z: Tensor, batch: Batch, settings: Settings, ranks: Ranks =
         similarities.masked_fill_(batch.labels[tile, None] == batch.labels[rows], -2)
         return rows.gather(1, similarities.topk(wanted).indices)
 
-    own, nearest = z[:labelled], for_each_anchor(nearest_wrong, labelled, len(z), ranks)
+    own, nearest = z[:labelled], for_each_anchor(nearest_wrong, labelled, len(z))
     partner, wrong = partners(own), torch.unflatten(z.index_select(0, nearest.flatten()), 0, nearest.shape)
     near, from_partner = distance(torch.stack([own, partner], 1) @ wrong.mT).unbind(1)
     lead = torch.minimum(near[:, 0], partners(near[:, 0])) - distance((own * partner).sum(1))
     second_order = ((near - from_partner).square().sum(1) + 1e-8).sqrt()
     terms = HARDEST_WEIGHT * torch.relu(MARGIN - lead) + SECOND_ORDER_WEIGHT * second_order
-    return batch_supcon_loss(z, batch, settings, ranks) + (terms * (lead > 0)).mean()
+    return batch_supcon_loss(z, batch, settings) + (terms * (lead > 0)).mean()
 
 
-def reference_loss(z: Tensor, batch: Batch, settings: Settings, ranks: Ranks = ALONE) -> Tensor:
+def reference_loss(z: Tensor, batch: Batch, settings: Settings) -> Tensor:
     """SupCon in which only references are anchors, and only image patches and confusers are set against them.
 
     Each identity's first row is its reference, and no other of its rows is one.
@@ -144,7 +143,7 @@ def reference_loss(z: Tensor, batch: Batch, settings: Settings, ranks: Ranks = A
             logits[:, : len(labels) : views] = torch.finfo(z.dtype).min
         return logits.logsumexp(1) - attraction, labels[rows] >= 0
 
-    return mean_over_anchors(terms, z, settings.identities, ranks)
+    return mean_over_anchors(terms, z, settings.identities)
 
 
 def collapsed_loss(settings: Settings) -> float | None:
@@ -185,7 +184,7 @@ def own_loss(given: str | Function | None, settings: Settings) -> Loss | None:
             "depends on the batch alone"
         )
 
-    def loss(descriptors: Tensor, batch: Batch, *_: object) -> Tensor:
+    def loss(descriptors: Tensor, batch: Batch, _: Settings) -> Tensor:
         # If it draws random numbers, they are the same on every rank, and after resuming.
         torch.manual_seed(chance.key(settings.seed, "loss", batch.step))
         # Each confuser has a negative label to itself, or a loss that knows nothing of them would pull them together.

@@ -18,8 +18,8 @@ from patchmill.train.job.ranks import ALONE, Ranks
 from patchmill.train.loss import LOSSES, Loss
 from patchmill.train.network.operations import averaged_down, with_channels
 from patchmill.train.optimisers import make_optimisers
-from patchmill.train.run.migration import RETIRED_AUGMENTATIONS
 from patchmill.train.settings import Settings
+from patchmill.train.tiling import shared_among
 
 Radii = tuple[float, float] | None
 
@@ -67,7 +67,7 @@ class Trainer:
         changes = self.augmenter.draw(seed, batch.step, rows) if self.augmenter else None
         torch.manual_seed(chance.key(seed, "dropout", batch.step) ^ rows.start)
         self.net.train()
-        with _tensor_cores(self.engine), self._explaining():
+        with _tensor_cores(self.engine), shared_among(self.ranks), self._explaining():
             loss = self._forward(batch, changes)
             torch.autograd.backward(loss)
         return loss
@@ -78,13 +78,13 @@ class Trainer:
         if self.augmenter is not None and changes is not None:
             patches = self.augmenter.apply(patches, changes)
         descriptors = self.ranks.gather(self.engine(patches), len(batch.labels))
-        return self.loss(descriptors, batch, self.settings, self.ranks)
+        return self.loss(descriptors, batch, self.settings)
 
 
 def _augmenter(engine: Engine, settings: Settings, radii: Radii) -> Augmenter | None:
     if settings.augment == "none":
         return None
-    limits = (AUGMENTATIONS | RETIRED_AUGMENTATIONS)[settings.augment]
+    limits = AUGMENTATIONS[settings.augment]
     if settings.max_rotation is not None:
         limits = replace(limits, rotation=math.radians(settings.max_rotation))
     # Only our own network is known to round its patches to bf16 anyway.
