@@ -18,6 +18,7 @@ from patchmill.train.job.ranks import ALONE, Ranks
 from patchmill.train.loss import LOSSES, Loss
 from patchmill.train.network.operations import averaged_down, with_channels
 from patchmill.train.optimisers import make_optimisers
+from patchmill.train.run.migration import RETIRED_AUGMENTATIONS
 from patchmill.train.settings import Settings
 from patchmill.train.tiling import shared_among
 
@@ -84,7 +85,7 @@ class Trainer:
 def _augmenter(engine: Engine, settings: Settings, radii: Radii) -> Augmenter | None:
     if settings.augment == "none":
         return None
-    limits = AUGMENTATIONS[settings.augment]
+    limits = (AUGMENTATIONS | RETIRED_AUGMENTATIONS)[settings.augment]
     if settings.max_rotation is not None:
         limits = replace(limits, rotation=math.radians(settings.max_rotation))
     # Only our own network is known to round its patches to bf16 anyway.
