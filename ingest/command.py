@@ -22,11 +22,7 @@ def add_read_arguments(parser: argparse.ArgumentParser) -> None:
     add("--patches-key", metavar="K", help="the array or column that holds the patches; join nested names with /")
     about = "the array or column that holds the labels; several make one composite label, whose first field is a board"
     add("--labels-key", metavar="K[,K…]", help=about)
-    add(
-        "--confusers-key",
-        metavar="K",
-        help="the array that holds the confusers, or the array or column that marks them",
-    )
+    add("--confusers-key", metavar="K", help="the array that holds the confusers, or the column that marks them")
     about = (
         "the order of the stored array's axes, such as nwh: n is the patch, c the channel, h the row (angle), "
         "w the column (radius) and v the view of one identity"
@@ -103,11 +99,7 @@ def split_choice(given: list[str], sources: list[str]) -> dict[str, str] | None:
     general = {text for text in given if "=" not in text}
     if len(general) > 1:
         raise PatchmillError("--split names several splits; say which source has which: --split SOURCE=NAME")
-    chosen = {}
-    for text in given:
-        if "=" in text:
-            source, _, name = text.rpartition("=")
-            chosen[source] = name
+    chosen = {source: name for source, equals, name in (text.rpartition("=") for text in given) if equals}
     for name in general:
         for source in sources:
             chosen.setdefault(source, name)

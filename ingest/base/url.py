@@ -22,14 +22,6 @@ class Url:
     """The host and the path."""
     query: str
 
-    @property
-    def name(self) -> str:
-        return self.address.rpartition("/")[2]
-
-    @property
-    def parent(self) -> "Url":
-        return Url(self.scheme, self.login, self.address.rpartition("/")[0], self.query)
-
     def absolute(self) -> "Url":
         return self
 

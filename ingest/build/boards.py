@@ -1,7 +1,7 @@
 """Boards that are held out of training whole: their references, their views and their confusers."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +14,6 @@ from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.sources.source import Labels, Part, Source
 
-LISTED_BOARDS = 100
-
 
 def held_boards(asked: Mapping[str, str], sources: Sequence[Source], base: Corpus | None) -> dict[str, str]:
     """The split of each board that is held out, by the flags or by the corpus that is appended to."""
@@ -26,7 +24,10 @@ def held_boards(asked: Mapping[str, str], sources: Sequence[Source], base: Corpu
     known = {board for board, _ in stored} | {board for s in sources for part in s.parts for board in boards_in(part)}
     for board, split in asked.items():
         if board not in known:
-            raise _unknown(board, split, sorted(filter(None, known)))
+            boards = (
+                some_of(sorted(filter(None, known)), 100) or "none; a board is the first field of a composite label"
+            )
+            raise PatchmillError(f"--{split}-boards names {board!r}, but the boards are {boards}")
         if others := sorted(other for name, other in stored if name == board and other != split):
             raise PatchmillError(
                 f"--{split}-boards names {board}, which the corpus already holds in {others[0]}; an append cannot "
@@ -35,24 +36,9 @@ def held_boards(asked: Mapping[str, str], sources: Sequence[Source], base: Corpu
     return dict(sorted((held | dict(asked)).items()))
 
 
-def _unknown(board: str, split: str, known: list[str]) -> PatchmillError:
-    if known:
-        return PatchmillError(f"--{split}-boards names {board!r}, but the boards are {some_of(known, LISTED_BOARDS)}")
-    return PatchmillError(
-        f"--{split}-boards names {board!r}, but the sources have no boards. A board is the first field of a "
-        "composite label, as with --labels-key BOARD,BLOB; --split holds out a whole source"
-    )
-
-
 def boards_in(part: Part) -> set[str | None]:
     of_labels = map(board_of, part.labels.values if part.labels else ())
     return {*of_labels, *map(str, part.boards.values if part.boards else ())}
-
-
-def torn_boards(placed: Iterable[tuple[str | None, str]]) -> list[str]:
-    """The boards that lie in several splits, given each sample's board and split."""
-    splits = Counter(board for board, _ in set(placed))
-    return sorted(board for board, count in splits.items() if board is not None and count > 1)
 
 
 def stored_boards(base: Corpus | None) -> set[tuple[str | None, str]]:

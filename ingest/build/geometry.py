@@ -1,7 +1,7 @@
 """A corpus's one geometry: log-polar or not, and its radii. What a source declares is believed, and all must agree."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.names import some_of
@@ -20,20 +20,23 @@ def is_log_polar(surveys: Sequence[Survey], flag: str | None, base: Manifest | N
     for entry in base.sources if base else ():
         if entry.patch_type:
             declared[entry.patch_type] = f"the corpus's source {entry.name}"
-    _check_agree([(patch_type, f"{place} has {patch_type} patches") for patch_type, place in declared.items()])
-
-    claims = [
-        (patch_type == "log-polar", f"{place} has {patch_type} patches") for patch_type, place in declared.items()
-    ]
+    kinds = [(patch_type, f"{place} has {patch_type} patches") for patch_type, place in declared.items()]
+    _check_agree(kinds)
+    claims = [(patch_type == "log-polar", claim) for patch_type, claim in kinds]
     if base is not None:
         claims.append((base.encoding.log_polar, f"the corpus has {_name(base.encoding.log_polar)} patches"))
     if flag is not None:
         claims.append((flag == "log-polar", f"--geometry says {flag}"))
     _check_agree(claims)
-    if flag is None:
-        claims += _claims_of_layouts(surveys, unless_doubtful=not declared)
-        _check_agree(claims, f"{_REMEDY}, or say with --geometry what they all are")
-    log_polar = claims[0][0] if claims else _judged(surveys)
+    votes: Counter[bool] = Counter()
+    for found in surveys:
+        layout = found.source.log_polar
+        votes[found.look in ("log-polar", "transposed") if layout is None else layout] += found.patches
+        # A layout may be borrowed for other patches, so it is in doubt until their look bears it out.
+        if flag is None and layout is not None and (declared or found.look == _name(layout).lower()):
+            claims.append((layout, f"{found.source.path} has the layout of {_name(layout)} patches"))
+    _check_agree(claims, f"{_REMEDY}, or say with --geometry what they all are")
+    log_polar = claims[0][0] if claims else votes.most_common(1)[0][0]
     if not (declared or flag or base):
         log.info(f"the patches are taken as {_name(log_polar)} (--geometry changes it)")
     return log_polar
@@ -50,9 +53,7 @@ def radii_of(surveys: Sequence[Survey], flag: Radii | None, base: Manifest | Non
     (radii, claim), *others = claims
     for other, rival in others:
         if not all(map(same_radius, radii, other)):
-            raise PatchmillError(
-                f"{claim}, but {rival}; one corpus has one scale, so ingest them into separate corpora"
-            )
+            raise PatchmillError(f"{claim}, but {rival}; {_REMEDY}")
     if (radii[0] > 0) != log_polar or radii[0] >= radii[1]:
         rule = "above 0 and below the outer one" if log_polar else "0"
         raise PatchmillError(f"{claim}, but the inner radius of {_name(log_polar)} patches is {rule}")
@@ -65,26 +66,10 @@ def radii_of(surveys: Sequence[Survey], flag: Radii | None, base: Manifest | Non
     return radii
 
 
-def _claims_of_layouts(surveys: Sequence[Survey], unless_doubtful: bool) -> Iterator[tuple[bool, str]]:
-    """A layout may be borrowed for other patches, so it is in doubt until their look bears it out."""
-    for found in surveys:
-        log_polar = found.source.log_polar
-        if log_polar is not None and (not unless_doubtful or found.look == _name(log_polar).lower()):
-            yield log_polar, f"{found.source.path} has the layout of {_name(log_polar)} patches"
-
-
 def _check_agree(claims: Sequence[tuple[object, str]], remedy: str = _REMEDY) -> None:
     for value, claim in claims:
         if value != claims[0][0]:
             raise PatchmillError(f"{claims[0][1]}, but {claim}; {remedy}")
-
-
-def _judged(surveys: Sequence[Survey]) -> bool:
-    votes: Counter[bool] = Counter()
-    for found in surveys:
-        known = found.source.log_polar
-        votes[found.look in ("log-polar", "transposed") if known is None else known] += found.patches
-    return votes.most_common(1)[0][0]
 
 
 def _name(log_polar: bool) -> str:

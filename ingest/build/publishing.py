@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,7 @@ from patchmill.ingest.build.plan import Plan
 from patchmill.ingest.build.request import Request
 from patchmill.ingest.build.shard_writer import Receipt
 from patchmill.ingest.corpus.index import index_shard, printable, write_file, write_table
-from patchmill.ingest.corpus.manifest import MANIFEST, Manifest, ShardEntry, SourceEntry
+from patchmill.ingest.corpus.manifest import MANIFEST, Manifest, SourceEntry
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.sources.source import Source
 from patchmill.ingest.sources.survey import Survey
@@ -39,7 +38,12 @@ def publish(
     files = {name: entry for receipt in receipts for name, entry in receipt.files.items()}
     skipped = len(reasons) + sum(len(source.bad_files) for source in sources)
     if skipped:
-        files |= _list_skipped(out / f"skipped-g{plan.generation:03}.jsonl", _skipped(plan, reasons, sources), skipped)
+        with atomic_write(path := out / f"skipped-g{plan.generation:03}.jsonl") as file:
+            file.writelines(json.dumps(entry).encode() + b"\n" for entry in _skipped(plan, reasons, sources))
+        files[path.name] = FileEntry.of(map_file(path))
+        first = next(_skipped(plan, reasons, sources))
+        example = f"{first['file']} ({first['reason']})"
+        log.warning(f"skipped {skipped:,} bad patches or files, the first in {example}; {path} lists them")
     if any(source.pairs for source in sources):
         files |= write_table(out / f"pairs-g{plan.generation:03}.arrow", _pairs_table(sources, plan.first_source))
     manifest = Manifest(
@@ -64,8 +68,11 @@ def _appended(out: Path, base: Corpus, replaced: set[str], new: Manifest) -> Man
     shards = [shard for shard in old.shards if shard.name not in replaced]
     files = {name: entry for name, entry in old.files.items() if name.split(".")[0] not in replaced}
     for shard in shards:
-        if shard.dali_index not in files:
-            files |= _add_dali_index(out, base, shard)
+        if shard.dali_index not in files:  # format version 1
+            tar = map_file(out / shard.tar)
+            if FileEntry.of(tar) != files[shard.tar]:
+                raise base.damage(f"{out / shard.tar} fails its checksum")
+            files |= write_file(out / shard.dali_index, index_shard(tar, shard.name, old.encoding).dali)
     return replace(
         new,
         ancestors=[*old.ancestors, old.fingerprint],
@@ -74,14 +81,6 @@ def _appended(out: Path, base: Corpus, replaced: set[str], new: Manifest) -> Man
         shards=shards + new.shards,
         files=files | new.files,
     )
-
-
-def _add_dali_index(out: Path, base: Corpus, shard: ShardEntry) -> dict[str, FileEntry]:
-    """Brings a shard of format version 1 up to date. Its own files stay as they are, for the runs that use them."""
-    tar = map_file(out / shard.tar)
-    if FileEntry.of(tar) != base.manifest.files[shard.tar]:
-        raise base.damage(f"{out / shard.tar} fails its checksum")
-    return write_file(out / shard.dali_index, index_shard(tar, shard.name, base.manifest.encoding).dali)
 
 
 def _source_entry(found: Survey, request: Request) -> SourceEntry:
@@ -115,13 +114,3 @@ def _skipped(plan: Plan, reasons: dict[int, str], sources: Sequence[Source]) -> 
     for position in sorted(reasons):
         ((number, file, key, (row,)),) = plan.rows.origins(np.array([position]))
         yield {"source": number, "file": file, "key": key, "row": row, "reason": reasons[position]}
-
-
-def _list_skipped(path: Path, entries: Iterator[Mapping[str, object]], count: int) -> dict[str, FileEntry]:
-    first = next(entries)
-    with atomic_write(path) as file:
-        file.writelines(json.dumps(entry).encode() + b"\n" for entry in chain([first], entries))
-    place = ", ".join(filter(None, [str(first["file"]), str(first.get("key", ""))]))
-    row = f", row {first['row']}" if "row" in first else ""
-    log.warning(f"skipped {count:,} bad patches or files, such as {place}{row} ({first['reason']}); {path} lists them")
-    return {path.name: FileEntry.of(map_file(path))}

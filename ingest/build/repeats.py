@@ -16,7 +16,7 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.labels import Label, last_field
 from patchmill.ingest.base.names import some_of
 from patchmill.ingest.base.progress import log
-from patchmill.ingest.build.plan import Plan, SourceRows
+from patchmill.ingest.build.plan import Plan
 from patchmill.ingest.corpus.reading import Corpus, Indices
 
 Digests = NDArray[np.uint64]
@@ -52,11 +52,13 @@ def find_repeats(plan: Plan, contents: Contents) -> Flags:
     old, repeats = len(keys) - len(rows), np.zeros(len(rows), bool)
     if np.diff(np.sort(keys)).all():
         return repeats
-    first = _first_alike(keys)
-    part_of = np.concatenate([_stored_parts(plan.base), old + np.arange(len(rows.parts)).repeat(np.diff(rows.starts))])
+    _, firsts, kinds = np.unique(keys, return_index=True, return_inverse=True)
+    first = firsts[kinds]
+    del firsts, kinds
+    part_of = np.concatenate([stored_parts(plan.base), old + np.arange(len(rows.parts)).repeat(np.diff(rows.starts))])
     sizes, distinct = np.bincount(part_of), np.bincount(part_of[first == np.arange(len(keys))], minlength=1)
     file_starts: dict[object, int] = {}
-    holders: dict[str, str] = {}
+    examples: dict[str, None] = {}
     for (number, _, part), (start, stop) in zip(rows.parts, pairwise(rows.starts.tolist()), strict=True):
         originals, bad, flat = first[old + start : old + stop], contents.bad[start:stop], contents.flat[start:stop]
         known = (originals < old + file_starts.setdefault((number, part.file), start)) & ~bad
@@ -65,7 +67,8 @@ def find_repeats(plan: Plan, contents: Contents) -> Flags:
         earlier, shared = np.unique(part_of[np.unique(originals[known])], return_counts=True)
         # Blank patches are alike by chance, so they prove nothing, unless they are as many too.
         telling, original = part_of[originals[known & ~flat]], int(originals[np.argmax(known)])
-        splits = _splits(plan, original - old, start + int(np.argmax(known))) if original >= old else []
+        twins = [original - old, start + int(np.argmax(known))] if original >= old else []
+        splits = sorted({plan.samples.splits[sample] for sample in plan.sample_of_row[twins]})
         if len(splits) > 1 and part.labels is not None and not part.labels.values:
             continue  # splits may be meant to share their confusers
         if (known | bad).all() and (len(telling) or part.rows in sizes[earlier]):
@@ -79,9 +82,12 @@ def find_repeats(plan: Plan, contents: Contents) -> Flags:
             repeats[start:stop] = known
         else:
             continue
-        holders.setdefault(str(part.file), _file_of(plan, original, old))
+        examples[f"{part.file} has the patches of {_file_of(plan, original, old)}"] = None
     _keep_own_references(plan, repeats)
-    _report(rows, repeats, contents.bad, holders)
+    if repeats.any():
+        if (repeats | contents.bad).all():
+            raise RepeatedSourceError(f"there is nothing new to add: {some_of(list(examples), 1)}")
+        log.warning(f"left out {repeats.sum():,} of {len(rows):,} patches as repeats: {some_of(list(examples), 3)}")
     return repeats
 
 
@@ -103,12 +109,7 @@ def _keys(plan: Plan, contents: Contents) -> Digests:
     return np.concatenate([stored, keys])
 
 
-def _first_alike(keys: Digests) -> Indices:
-    _, firsts, kinds = np.unique(keys, return_index=True, return_inverse=True)
-    return firsts[kinds]
-
-
-def _stored_parts(base: Corpus | None) -> Indices:
+def stored_parts(base: Corpus | None) -> Indices:
     """A number for each array, table or image that a corpus's patches came from."""
     if base is None:
         return np.empty(0, np.int64)
@@ -125,23 +126,8 @@ def _file_of(plan: Plan, row: int, old: int) -> str:
     return plan.rows.origins(np.array([row - old]))[0].file
 
 
-def _splits(plan: Plan, *rows: int) -> list[str]:
-    return sorted({plan.samples.splits[plan.sample_of_row[row]] for row in rows})
-
-
 def _keep_own_references(plan: Plan, repeats: Flags) -> None:
     """An identity that joins no other source's cannot borrow its reference."""
     alone = np.array([scope is not None for scope in plan.samples.scopes])
     alone &= np.bincount(plan.sample_of_row[~repeats], minlength=len(alone)) > 0
     repeats[plan.rows.is_reference & alone[plan.sample_of_row]] = False
-
-
-def _report(rows: SourceRows, repeats: Flags, bad: Flags, holders: dict[str, str]) -> None:
-    if not repeats.any():
-        return
-    file, holder = next(iter(holders.items()))
-    example = f"{file} has the patches of {holder}"
-    if (repeats | bad).all():
-        raise RepeatedSourceError(f"there is nothing new to add: {example}")
-    others = f"; the others are in {some_of(list(holders)[1:], 3)}" if len(holders) > 1 else ""
-    log.warning(f"left out {repeats.sum():,} of {len(rows):,} patches as repeats: {example}{others}")

@@ -48,7 +48,7 @@ class Request:
                 raise PatchmillError(f"{name} cannot be {value!r}; choose from {', '.join(choices)}")
         if self.size is not None and not all(1 <= side <= MAX_SIDE for side in self.size):
             raise PatchmillError(f"--size must be from 1 to {MAX_SIDE} pixels a side")
-        if self.radii is not None and not (len(self.radii) == 2 and 0 <= self.radii[0] < self.radii[1] < math.inf):
+        if self.radii is not None and not 0 <= self.radii[0] < self.radii[1] < math.inf:
             raise PatchmillError("--radii must be an inner radius of 0 or more and a larger outer one, like 2,96")
         if both := [board for board in self.val_boards if board in self.test_boards]:
             raise PatchmillError(f"--val-boards and --test-boards both name {both[0]}; give it to one")
@@ -85,10 +85,9 @@ class Request:
         self.check_paths([source.path for source in sources], out)
         for source in sources:
             if source.bad_files and not self.skip_bad:
-                more = f" ({len(source.bad_files) - 1} more files are bad)" if len(source.bad_files) > 1 else ""
                 file, reason = source.bad_files[0]
                 cause = reason if str(file) in reason else f"{file}: {reason}"
-                raise PatchmillError(f"{cause}{more}. Mend it, or leave it out with --skip-bad")
+                raise PatchmillError(f"{cause}. Mend it, or leave it out with --skip-bad")
             if not any(part.rows for part in source.parts):
                 raise PatchmillError(f"{source.path} holds no patches; leave it out")
 

@@ -8,7 +8,7 @@ import numpy as np
 from patchmill.ingest.base.labels import board_of
 from patchmill.ingest.base.names import some_of
 from patchmill.ingest.base.progress import format_bytes, log
-from patchmill.ingest.build.boards import stored_boards, torn_boards
+from patchmill.ingest.build.boards import stored_boards
 from patchmill.ingest.build.plan import Plan
 from patchmill.ingest.build.request import Request
 from patchmill.ingest.corpus.files import table_from
@@ -35,7 +35,8 @@ def announce(plan: Plan, sources: Sequence[Source], request: Request) -> None:
             log.warning(f"{part.file} declares the split {', '.join(held)}, but --split puts it into train")
     if any(part.is_reference for _, _, part in plan.rows.parts) or (plan.base and plan.base.has_references):
         placed = set(zip(map(board_of, samples.labels), samples.splits, strict=True))
-        if torn := some_of(torn_boards(placed | stored_boards(plan.base))):
+        counts = Counter(board for board, _ in placed | stored_boards(plan.base))
+        if torn := some_of(sorted(board for board, count in counts.items() if board is not None and count > 1)):
             log.warning(
                 f"the boards {torn} lie in several splits, but a reference serves only its own; see --val-boards"
             )
@@ -45,18 +46,11 @@ def announce(plan: Plan, sources: Sequence[Source], request: Request) -> None:
     if alike := spaced_alike(plan.labels):
         pairs = some_of([f"{a!r} and {b!r}" for a, b in alike], 3)
         log.warning(f"these labels differ only in their spaces, and are separate identities: {pairs}")
-    if len(sources) == 1 and plan.base is None:
-        return
-    if all(source.local_labels for source in sources):
-        log.info("these labels only count their own source's identities, so they join no other source's")
-        return
-    if request.equal_labels == "distinct":
-        log.info("equal labels in different sources are distinct identities (--equal-labels same would join them)")
-        return
-    log.info("equal labels in different sources of a split are one identity (--equal-labels distinct keeps them apart)")
-    for source in sources:
-        if source.local_labels:
-            log.info(f"the labels of {source.path} only count its own identities, so they join no other source's")
+    if (len(sources) > 1 or plan.base) and request.equal_labels == "same":
+        if not all(source.local_labels for source in sources):
+            log.info("equal labels in different sources of a split are one identity (see --equal-labels)")
+        if local := some_of([str(source.path) for source in sources if source.local_labels]):
+            log.info(f"the labels of {local} only count their own identities, so they join no other source's")
 
 
 def last_look(corpus: Corpus) -> Iterator[str]:
@@ -91,9 +85,7 @@ def _odd_views(views: Indices) -> Iterator[str]:
             "the rows, choose others with --labels-key; if the views lie along another axis, name it with --axes"
         )
     elif len(views) and largest >= NEARLY_ALL * views.sum():
-        alone = views.max() >= NEARLY_ALL * views.sum()
-        few = f"one identity holds {views.max():,}" if alone else f"two identities hold {largest:,}"
         yield (
-            f"{few} of the {views.sum():,} labelled patches. If the labels are a flag or a class, choose others with "
-            "--labels-key, or mark confusers with --confusers-key; if a row holds several views, say so with --axes"
+            f"one or two identities hold {largest:,} of the {views.sum():,} labelled patches. If the labels are a flag "
+            "or a class, choose others with --labels-key or --confusers-key; if a row holds several views, give --axes"
         )

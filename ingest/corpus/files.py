@@ -1,6 +1,6 @@
 """A corpus's files, which are read in the same way from a folder and from a URL."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
@@ -31,9 +31,6 @@ class LocalFolder:
         if name.endswith((".samples.arrow", ".patches.arrow")):
             remedy = f"an index can be made again with `patchmill verify {self.path} --rebuild-index`"
         raise DamagedCorpusError(f"{path} is {'missing' if data is None else 'damaged'}; {remedy}")
-
-    def read_all(self, names: Sequence[str]) -> list[Bytes]:
-        return [self.read(name) for name in names]
 
     def read_unchecked(self, name: str) -> Bytes | None:
         """What is there, right or wrong, or None if the file is missing."""

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from patchmill.ingest.base.checksums import FileEntry, checksum, map_file
 from patchmill.ingest.base.durable import atomic_write, write_atomically
 from patchmill.ingest.corpus.manifest import Encoding, ShardEntry
-from patchmill.ingest.corpus.sample import MEMBERS, Bytes, Extent, Sample, decode, extents
+from patchmill.ingest.corpus.sample import MEMBERS, Bytes, Sample, decode, extents
 
 SAMPLES = pa.schema(
     {
@@ -60,66 +60,30 @@ def index_shard(tar: Bytes, name: str, encoding: Encoding) -> Indexes:
 
 
 class Indexer:
-    """Takes the samples of a tar one after another."""
+    """Takes the samples of a tar one after another, into columns that cost little memory."""
 
     def __init__(self) -> None:
         self.size = 0
         """The bytes of the samples so far, and so the offset of the next."""
-        self._samples, self._patches, self._dali = _SampleColumns(), _PatchColumns(), bytearray()
+        self._names: list[str | int | None] = []
+        self._places, self._checksums, self._dali = array("q"), array("Q"), bytearray()
+        self._origins: list[str] = []
+        self._sources, self._counts, self._rows = array("i"), array("q"), array("q")
+        self._digests, self._flat, self._is_reference, self._angles = (bytearray() for _ in range(4))
 
     def add(self, sample: Sample, stored: Bytes) -> None:
-        extent = next(extents(stored))
-        self._samples.add(sample, extent, self.size, checksum(stored))
-        self._patches.add(sample)
-        self._dali += _dali_line(extent, self.size)
-        self.size += len(stored)
-
-    def indexes(self, name: str) -> Indexes:
-        samples = self._samples.table(name)
-        return Indexes(samples, self._patches.table(), f"v1.2 {len(samples)}\n".encode() + self._dali)
-
-
-class _SampleColumns:
-    def __init__(self) -> None:
-        self._keys: list[str] = []
-        self._labels: list[str | None] = []
-        self._boards: list[str | None] = []
-        self._scopes: list[int | None] = []
-        self._splits: list[str] = []
-        self._places, self._checksums = array("q"), array("Q")
-
-    def add(self, sample: Sample, extent: Extent, offset: int, checksum: int) -> None:
-        """The extent counts from the sample's own start, which is at `offset` in the tar."""
-        self._keys.append(sample.key)
-        self._labels.append(None if sample.label is None else json.dumps(sample.label, ensure_ascii=True))
-        self._boards.append(None if sample.board is None else intern(printable(sample.board)))
-        self._scopes.append(sample.scope)
-        self._splits.append(intern(sample.split))
+        extent, offset = next(extents(stored)), self.size
+        label = None if sample.label is None else json.dumps(sample.label)
+        board = sample.board and intern(printable(sample.board))
+        self._names += sample.key, label, board, sample.scope, intern(sample.split)
         self._places.extend([offset, extent.stop, len(sample)])
         self._places.extend([offset + extent.members[m].start if m in extent.members else -1 for m in MEMBERS])
-        self._checksums.append(checksum)
-
-    def table(self, shard: str) -> pa.Table:
-        offset, size, views, *members = np.frombuffer(self._places, np.int64).reshape(len(self._keys), -1).T.copy()
-        names = [self._keys, self._labels, self._boards, self._scopes, self._splits, [shard] * len(self._keys)]
-        return pa.table(
-            [*names, offset, size, views, np.frombuffer(self._checksums, np.uint64), *members], schema=SAMPLES
-        )
-
-
-class _PatchColumns:
-    def __init__(self) -> None:
-        self._files: list[str] = []
-        self._keys: list[str] = []
-        self._sources, self._counts = array("i"), array("q")
-        """Like the files and the keys, one for each origin."""
-        self._rows, self._digests, self._angles = array("q"), bytearray(), bytearray()
-        self._flat, self._is_reference = bytearray(), bytearray()
-
-    def add(self, sample: Sample) -> None:
+        self._checksums.append(checksum(stored))
+        # The line that DALI's `wds2idx` writes.
+        members = (f"{suffix} {offset + at} {size} {extent.key}.{suffix}" for suffix, at, size in extent.files)
+        self._dali += f"{' '.join(members)}\n".encode()
         for source, file, key, rows in sample.origins:
-            self._files.append(intern(file))
-            self._keys.append(intern(key))
+            self._origins += intern(file), intern(key)
             self._sources.append(source)
             self._counts.append(len(rows))
             self._rows.extend(rows)
@@ -128,12 +92,17 @@ class _PatchColumns:
         self._flat += _are_flat(pixels).tobytes()
         self._is_reference += sample.is_reference.tobytes()
         self._angles += sample.angles.tobytes()
+        self.size += len(stored)
 
-    def table(self) -> pa.Table:
-        columns = {
+    def indexes(self, name: str) -> Indexes:
+        count = len(self._checksums)
+        offset, size, views, *members = np.frombuffer(self._places, np.int64).reshape(count, -1).T.copy()
+        names = [self._names[column::5] for column in range(5)]
+        samples = [*names, [name] * count, offset, size, views, np.frombuffer(self._checksums, np.uint64), *members]
+        patches = {
             "source": np.repeat(self._sources, self._counts),
-            "file": _repeated(self._files, self._counts),
-            "key": _repeated(self._keys, self._counts),
+            "file": _repeated(self._origins[0::2], self._counts),
+            "key": _repeated(self._origins[1::2], self._counts),
             "row": np.frombuffer(self._rows, np.int64),
             "digest": np.frombuffer(self._digests, np.uint64),
             "flat": np.frombuffer(self._flat, bool),
@@ -141,22 +110,16 @@ class _PatchColumns:
         # These two columns are left out of a shard that has no use for them.
         is_reference, angles = np.frombuffer(self._is_reference, bool), np.frombuffer(self._angles, np.float32)
         if is_reference.any():
-            columns["reference"] = is_reference
+            patches["reference"] = is_reference
         if not np.isnan(angles).all():
-            columns["angle"] = pa.array(angles, mask=np.isnan(angles))
-        return pa.table(columns)
+            patches["angle"] = pa.array(angles, mask=np.isnan(angles))
+        return Indexes(pa.table(samples, schema=SAMPLES), pa.table(patches), f"v1.2 {count}\n".encode() + self._dali)
 
 
 def _repeated(names: Sequence[str], counts: Sequence[int]) -> pa.Array:
     codes: dict[str, int] = {}
     indices = np.fromiter((codes.setdefault(printable(name), len(codes)) for name in names), np.int32)
     return pa.DictionaryArray.from_arrays(indices.repeat(counts), pa.array(codes, pa.string()))
-
-
-def _dali_line(extent: Extent, offset: int) -> bytes:
-    """What DALI's `wds2idx` writes for a sample."""
-    members = (f"{suffix} {offset + at} {size} {extent.key}.{suffix}" for suffix, at, size in extent.files)
-    return f"{' '.join(members)}\n".encode()
 
 
 def _are_flat(rows: NDArray[Any]) -> NDArray[np.bool_]:

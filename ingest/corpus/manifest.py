@@ -93,6 +93,10 @@ class ShardEntry:
         """The oldest corpora of version 1 have none."""
         return f"{self.name}.idx"
 
+    @property
+    def files(self) -> tuple[str, ...]:
+        return self.tar, self.sample_index, self.patch_index, self.dali_index
+
 
 @dataclass(frozen=True, kw_only=True)
 class SourceEntry:
@@ -204,10 +208,8 @@ class Manifest:
         )
         # A manifest may come from anywhere, and these become paths.
         for name, entry in manifest.files.items():
-            if not (CORPUS_FILE.fullmatch(name) and re.fullmatch(r"[0-9a-f]{16}", entry.xxh3)):
-                raise ValueError(f"it lists {name!r} with a name or a checksum that ingest does not give")
-            if type(entry.size) is not int or entry.size < 0:
-                raise ValueError(f"it gives no size for {name}")
+            if not (CORPUS_FILE.fullmatch(name) and re.fullmatch(r"[0-9a-f]{16} \d+", f"{entry.xxh3} {entry.size!r}")):
+                raise ValueError(f"it lists {name!r} with a name, a checksum or a size that ingest does not give")
         for shard in manifest.shards:
             if not {shard.tar, shard.sample_index, shard.patch_index} <= manifest.files.keys():
                 raise ValueError(f"it does not list the files of {shard.name!r}")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from patchmill.ingest.base.checksums import FileEntry, checksum, map_file
 from patchmill.ingest.base.errors import DamagedCorpusError, PatchmillError
 from patchmill.ingest.base.labels import Label
+from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.base.url import Url, place_of
 from patchmill.ingest.corpus.files import LocalFolder, folder_at, table_from
 from patchmill.ingest.corpus.gather import Indices as Indices
@@ -25,13 +26,8 @@ from patchmill.ingest.corpus.lz4_blocks import block_bound
 from patchmill.ingest.corpus.manifest import Manifest
 from patchmill.ingest.corpus.sample import MEMBERS, Bytes, Sample, decode, extents, label_from_json
 
-READ_BYTES = 16 * 2**20
-
-
-class _Mapped(NamedTuple):
-    path: str
-    stamp: tuple[int, ...]
-    data: Bytes
+INDEXES_AT_ONCE = 16
+"""From a URL."""
 
 
 class Corpus:
@@ -54,8 +50,8 @@ class Corpus:
         self.splits = manifest.splits
         """For each split, its counts of `patches`, `identities` and `confusers`."""
 
-        for shard in range(len(manifest.shards)):
-            self._check_size(shard)
+        for shard in () if self.remote else manifest.shards:
+            self._stamp(shard.tar)
         tables = self._tables([shard.sample_index for shard in manifest.shards])
         self.index: pa.Table = pa.concat_tables(tables)
         """A row for each sample."""
@@ -68,7 +64,7 @@ class Corpus:
         self._at = {name: self.index[name].to_numpy() for name in columns}
         self._checksums = self.index["checksum"].to_numpy()
         self._verified = np.zeros(len(self), bool)
-        self._maps: dict[int, _Mapped] = {}
+        self._maps: dict[int, tuple[object, Bytes]] = {}
         self._doubts = 0
         self._tar_of: Callable[[int], Bytes] | None = None
 
@@ -167,15 +163,14 @@ class Corpus:
 
     def read_shard(self, shard: int, into: Bytes) -> None:
         """Read a whole tar, in sequence, into the start of `into`. `served_from` checks samples as they are used."""
-        name, size, done = self._tar_name(shard), self.shard_size(shard), 0
+        name, size = self._tar_name(shard), self.shard_size(shard)
         if len(into) < size:
             raise ValueError(f"a buffer of {len(into):,} bytes for a shard of {size:,}")
-        self._check_size(shard)
+        if not self.remote:
+            self._stamp(name)
         with self.folder.open(name) as file:
-            while count := file.readinto(into[done : min(done + READ_BYTES, size)].data):  # type: ignore[attr-defined]
-                done += count
-        if done < size:
-            raise self.damage(f"{self.path / name} should have {size:,} bytes")
+            if file.readinto(into[:size].data) < size:  # type: ignore[attr-defined]
+                raise self.damage(f"{self.path / name} should have {size:,} bytes")
 
     def served_from(self, tar_of: Callable[[int], Bytes]) -> "Corpus":
         """This corpus, with each shard's bytes asked of `tar_of` whenever they are needed. See `distrust`."""
@@ -249,40 +244,37 @@ class Corpus:
         return np.flatnonzero(np.array(wanted)[self.shard_of])
 
     def _tables(self, names: list[str]) -> list[pa.Table]:
-        return [table_from(data) for data in self.folder.read_all(names)]
+        read = self.folder.read
+        files = ordered_map(read, names, INDEXES_AT_ONCE, len(names)) if self.remote else map(read, names)
+        return [table_from(data) for data in files]
 
     def _tar_name(self, shard: int) -> str:
         return self.manifest.shards[shard].tar
 
-    def _check_size(self, shard: int) -> None:
-        tar, size = self.path / self._tar_name(shard), self.shard_size(shard)
-        if isinstance(tar, Url):
-            return
-        if not tar.is_file():
-            raise self.damage(f"{tar} is missing")
-        if tar.stat().st_size != size:
-            raise self.damage(f"{tar} should have {size:,} bytes")
+    def _stamp(self, name: str) -> tuple[int, ...]:
+        """What changes whenever a local tar is written to or replaced. A missing or cut one is refused."""
+        try:
+            found = os.stat(f"{self.location}/{name}")  # noqa: PTH116 (once a shard and a batch)
+        except FileNotFoundError:
+            raise self.damage(f"{self.path / name} is missing") from None
+        if found.st_size != (size := self.manifest.files[name].size):
+            raise self.damage(f"{self.path / name} should have {size:,} bytes")
+        return found.st_ino, found.st_mtime_ns, found.st_ctime_ns
 
     def _tar(self, shard: int) -> Bytes:
         if self._tar_of is not None:
             return self._tar_of(shard)[: self.shard_size(shard)]
-        # Touching a mapping past the end of its file is SIGBUS, so the file is looked at before each use.
-        if (mapped := self._maps.get(shard)) and _stamp(mapped.path) == mapped.stamp:
-            return mapped.data
         name = self._tar_name(shard)
         if not isinstance(self.folder, LocalFolder):
             return self.folder.map(name)  # not kept, since the cache cannot evict what is mapped
-        whole_path = f"{self.location}/{name}"
-        stamp = _stamp(whole_path)
-        if stamp is None:
-            raise self.damage(f"{self.path / name} has been deleted since the corpus was opened")
-        data = map_file(Path(whole_path))
-        if len(data) != self.shard_size(shard):
-            raise self.damage(f"{self.path / name} has changed since the corpus was opened")
-        if mapped:
-            self.distrust(shard)
-        self._maps[shard] = _Mapped(whole_path, stamp, data)
-        return data
+        # Touching a mapping past the end of its file is SIGBUS, so the file is looked at before each use.
+        stamp, mapped = self._stamp(name), self._maps.get(shard)
+        if mapped is None or mapped[0] != stamp:
+            data = map_file(Path(self.location, name))
+            if mapped:
+                self.distrust(shard)
+            self._maps[shard] = mapped = stamp, data
+        return mapped[1]
 
     def _stored(self, sample: int, tar: Bytes) -> Bytes:
         """Just the bytes that the sample's checksum covers: its neighbour's header may be damaged."""
@@ -302,15 +294,6 @@ class Corpus:
         return DamagedCorpusError(
             f"{what}. `patchmill verify {self.path}` lists the damage; restore those files or ingest again"
         )
-
-
-def _stamp(path: str) -> tuple[int, ...] | None:
-    """What changes whenever a file is written to or replaced."""
-    try:
-        found = os.stat(path)  # noqa: PTH116 (once a shard and a batch)
-    except FileNotFoundError:
-        return None
-    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
 def groups(keys: NDArray[Any]) -> Iterator[tuple[int, Indices]]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from patchmill.ingest.base.durable import sole_writer, write_atomically
-from patchmill.ingest.base.progress import format_bytes, log
+from patchmill.ingest.base.progress import log
 from patchmill.ingest.base.url import Place, folder_to_change
 from patchmill.ingest.corpus.manifest import Manifest, corpus_files, digest_of
 
@@ -53,32 +53,30 @@ def _note_of(corpus: Path, run: Path) -> Path:
     return corpus / f".run-{digest_of(run.resolve())}.json"
 
 
-def _unlisted(folder: Path, manifest: Manifest) -> dict[Path, int]:
-    """The files of earlier generations that `manifest` no longer lists, with their sizes."""
+def prunable(folder: Path, manifest: Manifest) -> dict[Path, int]:
+    """The files of earlier generations that neither `manifest` lists nor an unfinished run needs, with their sizes."""
+    kept = {*manifest.files, *(shard.dali_index for shard in manifest.shards)}  # the user may have made an .idx
+    kept.update(*(note.files for note in _run_notes(folder)))
     old = (path for path, generation in corpus_files(folder).items() if generation <= manifest.generation)
-    # Where format version 1 has no .idx, the user may have made one.
-    kept = manifest.files.keys() | {shard.dali_index for shard in manifest.shards}
     return {path: path.stat().st_size for path in old if path.name not in kept}
 
 
-def prunable(folder: Path, manifest: Manifest) -> dict[Path, int]:
-    """The unlisted files that no unfinished run needs."""
-    needed = {name for note in _run_notes(folder) for name in note.files}
-    return {path: size for path, size in _unlisted(folder, manifest).items() if path.name not in needed}
-
-
-def remove_unlisted(folder: Path, manifest: Manifest) -> int:
-    """Delete the prunable files, and return the bytes freed."""
+def remove_unlisted(folder: Path, manifest: Manifest, force: bool = False) -> int:
+    """Delete the prunable files, and return the bytes freed. With `force`, unfinished runs are given up."""
+    for note in _run_notes(folder):
+        if note.files <= manifest.files.keys():
+            continue
+        if force:
+            log.warning(f"the unfinished run {note.run} can no longer resume")
+            note.path.unlink(missing_ok=True)
+        else:
+            log.warning(
+                f"spared the replaced shards of the unfinished run {note.run}. Prune once it has finished; or give it "
+                f"up by deleting {note.path}, or all runs with `patchmill prune --force`"
+            )
     sizes = prunable(folder, manifest)
     for path in sizes:
         path.unlink()
-    left = _unlisted(folder, manifest)
-    for note in _run_notes(folder):
-        if spared := sum(size for path, size in left.items() if path.name in note.files):
-            log.warning(
-                f"spared {format_bytes(spared)} of replaced shards for the unfinished run {note.run}. Prune once it "
-                f"has finished; or give it up by deleting {note.path}, or all runs with `patchmill prune --force`"
-            )
     return sum(sizes.values())
 
 
@@ -87,9 +85,4 @@ def prune(corpus: str | os.PathLike[str], *, force: bool = False) -> int:
     folder = folder_to_change(corpus, "prune the folder that was uploaded, and sync it again")
     Manifest.of_corpus(folder)  # refuses a wrong path before the lock would create it
     with sole_writer(folder, "ingest"):
-        manifest = Manifest.of_corpus(folder)
-        for note in _run_notes(folder) if force else ():
-            if not note.files <= manifest.files.keys():
-                log.warning(f"the unfinished run {note.run} can no longer resume")
-                note.path.unlink(missing_ok=True)
-        return remove_unlisted(folder, manifest)
+        return remove_unlisted(folder, Manifest.of_corpus(folder), force)

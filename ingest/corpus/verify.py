@@ -3,30 +3,28 @@
 import json
 import os
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import zip_longest
 from typing import Any
-
-import pyarrow as pa
 
 from patchmill.ingest.base.checksums import FileEntry, checksum, map_file
 from patchmill.ingest.base.durable import sole_writer, write_atomically
 from patchmill.ingest.base.errors import DamagedCorpusError
+from patchmill.ingest.base.labels import Label
 from patchmill.ingest.base.progress import Progress
 from patchmill.ingest.base.threads import default_workers, ordered_map
 from patchmill.ingest.base.url import Place, folder_to_change, place_of
 from patchmill.ingest.corpus.files import folder_at, table_from
 from patchmill.ingest.corpus.index import index_shard, write_indexes
 from patchmill.ingest.corpus.manifest import MANIFEST, Manifest, ShardEntry, manifest_bytes, manifest_text
-from patchmill.ingest.corpus.sample import Bytes
-
-REBUILD = "--rebuild-index makes it again from the shard"
+from patchmill.ingest.corpus.sample import Bytes, label_from_json
 
 
 @dataclass(frozen=True)
 class Damage:
     file: str
     what: str
-    identities: list[str] = field(default_factory=list)
-    """The labels affected, as JSON."""
+    identities: list[Label | None] = field(default_factory=list)
     confusers: int = 0
 
 
@@ -41,14 +39,11 @@ def verify(corpus: str | os.PathLike[str]) -> list[Damage]:
     found = []
     if written != manifest_text(json.loads(written)):
         found.append(Damage(MANIFEST, "has changed since it was written, though it still says the same"))
-    of_shards = {name for shard in manifest.shards for name in _files_of(shard, manifest)}
-    for name in sorted(manifest.files.keys() - of_shards):
+    for name in sorted(manifest.files.keys() - {name for shard in manifest.shards for name in shard.files}):
         if fault := _fault(folder_at(folder, manifest.files).read_unchecked(name), manifest.files[name]):
             found.append(Damage(name, fault))
     with Progress("verifying", len(manifest.shards), "shards") as progress:
-        for damage in ordered_map(
-            lambda shard: _verify_shard(folder, manifest, shard), manifest.shards, default_workers()
-        ):
+        for damage in ordered_map(partial(_verify_shard, folder, manifest), manifest.shards, default_workers()):
             found += damage
             progress.advance()
     return found
@@ -72,60 +67,42 @@ def rebuild_indexes(corpus: str | os.PathLike[str]) -> list[str]:
     return rebuilt
 
 
-def _files_of(shard: ShardEntry, manifest: Manifest) -> dict[str, FileEntry]:
-    names = shard.tar, shard.sample_index, shard.patch_index, shard.dali_index
-    return {name: manifest.files[name] for name in names if name in manifest.files}
-
-
 def _fault(data: Bytes | None, entry: FileEntry) -> str | None:
     if data is None:
         return "is missing"
-    if len(data) > entry.size:
-        return f"has more than the {entry.size:,} bytes that it should have"
-    if len(data) < entry.size:
-        return f"has {len(data):,} bytes where it should have {entry.size:,}"
+    if len(data) != entry.size:
+        return f"does not have the {entry.size:,} bytes that it should have"
     return None if FileEntry.of(data) == entry else "fails its checksum"
 
 
 def _verify_shard(folder: Place, manifest: Manifest, shard: ShardEntry) -> list[Damage]:
-    entries = _files_of(shard, manifest)
-    found = {name: folder_at(folder, entries).read_unchecked(name) for name in entries}
-    faults = {}
-    for name, data in found.items():
-        if fault := _fault(data, entries[name]):
-            faults[name] = fault
-    whole = {name: data for name, data in found.items() if data is not None and name not in faults}
-    if fault := faults.pop(shard.tar, None):
-        index = whole.get(shard.sample_index)
-        lost = [] if index is None else _failing_samples(found[shard.tar], table_from(index))
-        return [_damage(shard.tar, fault, lost), *(Damage(name, what) for name, what in faults.items())]
+    files = manifest.files
+    found = {name: folder_at(folder, files).read_unchecked(name) for name in shard.files if name in files}
+    faults = {name: _fault(data, files[name]) for name, data in found.items()}
+    whole = {name: data for name, data in found.items() if data is not None and not faults[name]}
 
-    damage, disagrees = [], f"disagrees with {shard.tar}; {REBUILD}"
+    def listed() -> list[dict[str, Any]]:
+        return table_from(whole[shard.sample_index]).to_pylist() if shard.sample_index in whole else []
+
+    if fault := faults.pop(shard.tar):
+        lost = listed()
+        if (tar := found[shard.tar]) is not None:
+            lost = [row for row in lost if checksum(tar[row["offset"] :][: row["size"]]) != row["checksum"]]
+        return [_damage(shard.tar, fault, lost), *(Damage(name, what) for name, what in faults.items() if what)]
+
     samples, patches, dali = index_shard(whole[shard.tar], shard.name, manifest.encoding)
-    for name, true in (shard.sample_index, samples), (shard.patch_index, patches):
-        if name in faults:
-            damage.append(_damage(name, f"{faults[name]}; {REBUILD}", samples.to_pylist()))
-            continue
-        stored = table_from(whole[name])
-        if not stored.equals(true):
-            listed = {row.get("offset"): row for row in stored.to_pylist()} if true is samples else {}
-            wrong = [row for row in samples.to_pylist() if listed.get(row["offset"]) != row]
-            damage.append(_damage(name, disagrees, wrong))
-    name = shard.dali_index
-    if name in faults:
-        damage.append(Damage(name, f"{faults[name]}; {REBUILD}"))
-    elif name in whole and whole[name].tobytes() != dali:
-        damage.append(Damage(name, disagrees))
+    truth = {shard.sample_index: samples, shard.patch_index: patches, shard.dali_index: dali}
+    damage = []
+    for name, fault in faults.items():
+        read = bytes if name == shard.dali_index else table_from
+        if fault or read(whole[name]) != truth[name]:
+            what = fault or f"disagrees with {shard.tar}"
+            rows = zip_longest(samples.to_pylist(), listed() if name == shard.sample_index else [])
+            wrong = [true for true, row in rows if true and true != row]
+            damage.append(_damage(name, f"{what}; --rebuild-index makes it again from the shard", wrong))
     return damage
 
 
-def _failing_samples(tar: Bytes | None, index: pa.Table) -> list[dict[str, Any]]:
-    rows: list[dict[str, Any]] = index.to_pylist()
-    if tar is None:
-        return rows
-    return [row for row in rows if checksum(tar[row["offset"] : row["offset"] + row["size"]]) != row["checksum"]]
-
-
 def _damage(file: str, what: str, samples: list[dict[str, Any]]) -> Damage:
-    labels = [sample["label"] for sample in samples if sample["label"] is not None]
+    labels = [label_from_json(json.loads(sample["label"])) for sample in samples if sample["label"] is not None]
     return Damage(file, what, labels, sum(sample["views"] for sample in samples if sample["label"] is None))

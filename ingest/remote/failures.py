@@ -16,9 +16,6 @@ CUT = "the connection was cut"
 PASSING_STATUSES = (408, 425, 429)
 """Beside the 500s, those that are worth another try."""
 
-# OpenSSL's X509_V_ERR codes.
-OUT_OF_DATE, UNKNOWN_AUTHORITY, OTHER_HOST = (9, 10), (2, 18, 19, 20, 21), (62, 64)
-
 
 class TransferError(Exception):
     """A failure that may pass, though not within `seconds`, if the server has said so."""
@@ -60,15 +57,10 @@ def refused(url: Url, reason: str) -> PatchmillError:
 
 
 def bad_certificate(url: Url, error: ssl.SSLCertVerificationError, authorities: str) -> PatchmillError:
-    if error.verify_code in UNKNOWN_AUTHORITY:
-        remedy = f"if you trust the server, name its authority's certificate in {authorities}"
-    elif error.verify_code in OTHER_HOST:
-        remedy = "call the server by the name in its certificate"
-    elif error.verify_code in OUT_OF_DATE:
-        remedy = "check this machine's clock, or have the certificate renewed"
-    else:
-        remedy = "have the server's certificate, or its authority's, issued again"
-    return PatchmillError(f"{url}: bad certificate ({error.verify_message}); {remedy}")
+    return PatchmillError(
+        f"{url}: bad certificate ({error.verify_message}); it must be in date, bear the server's name, and come from "
+        f"an authority that the system trusts or that {authorities} names"
+    )
 
 
 def reason(url: Url, error: object) -> str:

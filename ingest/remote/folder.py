@@ -24,8 +24,7 @@ from patchmill.ingest.remote.cache import Cache
 from patchmill.ingest.remote.failures import MissingFileError, NoRangesError
 from patchmill.ingest.remote.transfer import download
 
-SMALL_FILES_AT_ONCE = 16
-SHARDS_AT_ONCE = 4
+SAMPLES_AT_ONCE, SHARDS_AT_ONCE = 16, 4
 MAX_MANIFEST_BYTES = 2**28
 
 LARGEST_SHARE = 1 / 8
@@ -54,9 +53,6 @@ class RemoteFolder:
     def read(self, name: str) -> Bytes:
         with self.open(name) as file:  # copied, so that the cache is free to evict it
             return np.frombuffer(file.read(), np.uint8)
-
-    def read_all(self, names: Sequence[str]) -> list[Bytes]:
-        return list(ordered_map(self.read, names, SMALL_FILES_AT_ONCE, ahead=len(names)))
 
     def read_unchecked(self, name: str) -> Bytes | None:
         """The server's own copy, whatever the cache holds."""
@@ -118,7 +114,7 @@ class RemoteFolder:
             copies[name][start : start + entry.size] = np.frombuffer(into.getvalue(), np.uint8)
 
         try:
-            list(ordered_map(fetch, [(name, span) for name in copies for span in wanted[name]], SMALL_FILES_AT_ONCE))
+            list(ordered_map(fetch, [(name, span) for name in copies for span in wanted[name]], SAMPLES_AT_ONCE))
         except NoRangesError:
             return {}
         return copies

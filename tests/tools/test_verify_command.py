@@ -34,7 +34,7 @@ def test_a_flipped_bit_names_its_shard_and_its_identity(corpus, captures):
     status, text, _ = patchmill("verify", corpus, "--against", captures)
     assert status == 1
     assert f"{tar} fails its checksum\n  affects 1 identity: Zoë3\n" in text
-    assert f"{captures} was not compared" in text
+    assert "compared with no source" in text
 
 
 def test_text_names_some_identities_and_json_names_all(corpus):

@@ -45,7 +45,7 @@ def test_slips_are_refused(tmp_path, tracks, flags, message):
 
 
 def test_a_source_without_boards_is_told_what_they_are(tmp_path):
-    with pytest.raises(PatchmillError, match="have no boards"):
+    with pytest.raises(PatchmillError, match="none; a board is the first field"):
         ingest(save_npz(tmp_path / "a.npz", floats(4, 8, 8)), tmp_path / "corpus", val_boards="0")
 
 

@@ -15,7 +15,7 @@ ROWS = np.arange(40)
         (ROWS, "40 of 40 identities have one view", "--axes"),
         (ROWS.clip(1), "38 of 39 identities have one view", "--labels-key"),
         (ROWS % 2, "two identities hold 40 of the 40", "--labels-key"),
-        (ROWS.clip(37), "one identity holds 38 of the 40", "--confusers-key"),
+        (ROWS.clip(37), "one or two identities hold 39 of the 40", "--confusers-key"),
     ],
 )
 def test_odd_labels_get_a_notice_that_names_the_flag(tmp_path, caplog, labels, words, flag):

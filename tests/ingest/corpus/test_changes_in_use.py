@@ -19,8 +19,8 @@ def corpus(tmp_path):
     ("change", "words"),
     [
         (lambda tar, at: flip_bit(tar, at), "fails its checksum"),
-        (lambda tar, at: os.truncate(tar, 0), "has changed since"),
-        (lambda tar, at: tar.unlink(), "has been deleted since"),
+        (lambda tar, at: os.truncate(tar, 0), "should have"),
+        (lambda tar, at: tar.unlink(), "is missing"),
     ],
 )
 def test_a_shard_that_changes_after_its_first_use_is_never_read(corpus, read, change, words):

@@ -1,6 +1,5 @@
 """Any damage is found and named, and no damaged byte is handed out."""
 
-import json
 import os
 import shutil
 from dataclasses import replace
@@ -68,7 +67,7 @@ def samples_in(corpus, file, start, stop):
 
 def assert_names(damage, corpus, samples):
     labels = [corpus.label(sample) for sample in samples]
-    assert damage.identities == [json.dumps(label) for label in labels if label is not None]
+    assert damage.identities == [label for label in labels if label is not None]
     assert damage.confusers == sum(corpus.views[n] for n, label in zip(samples, labels, strict=True) if label is None)
 
 
@@ -125,7 +124,7 @@ def test_an_index_that_disagrees_with_its_shard(copy, whole):
     files = whole.manifest.files | write_table(copy / name, wrong)
     (copy / "manifest.json").write_bytes(replace(whole.manifest, files=files).to_bytes())
     (damage,) = verify(copy)
-    assert (damage.file, damage.identities) == (name, labels[:2])
+    assert (damage.file, damage.identities) == (name, [whole.label(0), whole.label(1)])
     assert "disagrees" in damage.what
     assert rebuild_indexes(copy) == [whole.manifest.shards[0].tar]
     assert files_of(copy) == files_of(whole.path)

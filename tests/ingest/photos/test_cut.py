@@ -136,7 +136,7 @@ def test_an_append_cuts_only_what_is_new_and_as_the_corpus_was_cut(tmp_path, cap
     (source / "photo 0.png").rename(source / "renamed.png")
     shutil.copy(plain_photos(source, [2]) / "photo 2.png", source / "same again.png")
     for flag, value, cause in (
-        ("--radii", "1,8", "--radii gives radii of 1 to 8 sigmas; one corpus has one scale"),
+        ("--radii", "1,8", "--radii gives radii of 1 to 8 sigmas; one corpus has one geometry"),
         ("--size", "24", "an append cannot change it"),
         ("--geometry", "cartesian", "an append cannot change it"),
     ):

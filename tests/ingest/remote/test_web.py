@@ -165,9 +165,9 @@ def test_a_labs_own_authority_is_trusted_once_it_is_named(served, original, tmp_
         assert Corpus(plain.url).manifest == original.manifest
 
 
-@pytest.mark.parametrize(("flaw", "remedy"), [({"days": -1}, "renewed"), ({"address": "127.0.0.2"}, "by the name in")])
-def test_a_trusted_authority_excuses_no_flaw(served, tmp_path, monkeypatch, fresh_authorities, flaw, remedy, logged):
+@pytest.mark.parametrize(("flaw", "cause"), [({"days": -1}, "expired"), ({"address": "127.0.0.2"}, "mismatch")])
+def test_a_trusted_authority_excuses_no_flaw(served, tmp_path, monkeypatch, fresh_authorities, flaw, cause, logged):
     monkeypatch.setenv("SSL_CERT_FILE", (server := Server(served)).secure(tmp_path, **flaw))
-    with running(server), pytest.raises(PatchmillError, match=f"bad certificate.*{remedy}"):
+    with running(server), pytest.raises(PatchmillError, match=f"bad certificate.*{cause}"):
         Corpus(server.url)
     assert not logged()

@@ -148,8 +148,8 @@ def test_ids_that_the_corpus_keeps_apart_are_pointed_out(tmp_path, path, out, lo
     ("changes", "difference"),
     [
         ({"view_angles": np.radians([89, 15, 6])}, "row 0: its viewing angle is 6°, but the corpus's is 5°"),
-        ({"view_angles": None}, "row 0: its viewing angle is unknown"),
-        ({"is_anchor": 1}, "row 0: it is a reference, unlike the corpus's patch"),
+        ({"view_angles": None}, "row 0: its viewing angle is nan"),
+        ({"is_anchor": 1}, "row 0: it is a reference in only one"),
         ({"scale": 32}, "its scale is 32, but the corpus's outer radius is 96"),
         ({"patch_type": "cartesian"}, "declared cartesian, unlike the corpus's"),
     ],
