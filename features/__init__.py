@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from patchmill.ingest.base.lazy import loader
+from patchmill.ingest.base import loader
 
 __all__ = ["describe", "describe_photos", "match", "match_photos", "open_model"]
 

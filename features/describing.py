@@ -15,8 +15,8 @@ from patchmill.features.opening import open_model
 from patchmill.ingest.base import arguments
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import DETECTED_SIDE, KEYPOINTS
-from patchmill.ingest.base.names import some_of
 from patchmill.ingest.base.progress import Progress, log
+from patchmill.ingest.base.text import some_of
 from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.corpus.manifest import Radii, same_radius
 from patchmill.ingest.photos.cutter import Geometry, cut

@@ -14,8 +14,7 @@ from patchmill.features.neighbours import Matches
 from patchmill.features.outputs import check_output
 from patchmill.ingest.base.durable import atomic_path
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.names import composed, natural_order, printable, some_of
-from patchmill.ingest.base.text import read_text
+from patchmill.ingest.base.text import composed, natural_order, printable, read_text, some_of
 from patchmill.ingest.photos.keypoints import Keypoints, keypoints_from
 from patchmill.ingest.photos.reading import Photo
 

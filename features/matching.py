@@ -11,8 +11,8 @@ from patchmill.features.colmap import new_database, unknown_camera, verify_match
 from patchmill.features.hloc import FeatureFile, read_pairs, write_matches, writing
 from patchmill.features.neighbours import RATIO, Matches, match
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.names import some_of
 from patchmill.ingest.base.progress import Progress, log
+from patchmill.ingest.base.text import some_of
 from patchmill.ingest.base.threads import default_workers, ordered_map
 
 Location = str | os.PathLike[str]

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from patchmill.ingest.base.lazy import loader
+from patchmill.ingest.base import loader
 
 __all__ = ["DescriptorNet", "describe", "export_onnx", "load_model", "score", "supcon_loss", "train"]
 

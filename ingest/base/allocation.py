@@ -1,9 +1,12 @@
-"""What this process has been given, which under SLURM or in a container is far less than the node has."""
+"""The cores and memory that this process has been given, which under SLURM are far less than the node has."""
 
+import ctypes
 import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+
+import numpy as np
 
 MEMBERSHIP, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
@@ -55,3 +58,14 @@ def _groups(controller: str, membership: Path, root: Path) -> Iterator[tuple[Pat
         if not controllers or controller in controllers.split(","):
             inner = Path(group.lstrip("/"))
             yield from ((root / controllers / level, not controllers) for level in (inner, *inner.parents))
+
+
+def reuse_freed_memory() -> None:
+    """Once glibc has seen a buffer this large freed, it reuses smaller ones instead of faulting each in afresh."""
+    np.empty(31 * 2**20, np.uint8)
+
+
+def return_freed_memory() -> None:
+    """Under glibc, what threads have freed stays in their own heaps, and the next phase would add to it."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

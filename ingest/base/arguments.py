@@ -10,7 +10,7 @@ import numpy as np
 
 from patchmill.ingest.base.environment import byte_size
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.names import composed
+from patchmill.ingest.base.text import composed
 
 Value = TypeVar("Value")
 

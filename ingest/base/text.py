@@ -1,10 +1,15 @@
-"""Bytes to text, for the files that people write and save: lists, tables and settings."""
+"""Text that people wrote: the lists, tables and settings that they saved, and the names of their files."""
 
 import json
+import os
 import re
+import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
 
 from patchmill.ingest.base.progress import log
+
+_DIGITS = re.compile(r"([0-9]+)")
 
 
 def read_text(path: Path) -> str:
@@ -20,3 +25,25 @@ def read_text(path: Path) -> str:
         f"{path} is not Unicode, and was read as Windows-1252, as in {word!r}; if that is wrong, save it as UTF-8"
     )
     return text
+
+
+def printable(name: str) -> str:
+    """A file's name with any bytes that are not UTF-8 spelled out, so that it can be stored and shown."""
+    return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
+
+
+def composed(name: str) -> str:
+    """One spelling of each accent: macOS decomposes them, and other systems do not."""
+    return unicodedata.normalize("NFC", name)
+
+
+def natural_order(name: str) -> tuple[list[int | str], str, str]:
+    """`2.png` comes before `10.png`."""
+    pieces = _DIGITS.split(composed(name).casefold())
+    return [int(piece) if odd % 2 else piece for odd, piece in enumerate(pieces)], composed(name), name
+
+
+def some_of(names: Sequence[str], shown: int = 5) -> str:
+    """The first few names, and how many more there are."""
+    rest = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return ", ".join(map(printable, names[:shown])) + rest

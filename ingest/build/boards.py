@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.labels import CONFUSER, Label, board_of
-from patchmill.ingest.base.names import some_of
 from patchmill.ingest.base.progress import log
+from patchmill.ingest.base.text import some_of
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.sources.source import Labels, Part, Source
 

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.names import some_of
 from patchmill.ingest.base.progress import log
+from patchmill.ingest.base.text import some_of
 from patchmill.ingest.corpus.manifest import Manifest, Radii, same_radius
 from patchmill.ingest.sources.survey import Survey
 

@@ -11,11 +11,10 @@ from typing import Literal
 import numpy as np
 
 from patchmill.ingest.base import arguments
-from patchmill.ingest.base.allocation import usable_cores
+from patchmill.ingest.base.allocation import return_freed_memory, usable_cores
 from patchmill.ingest.base.arguments import converted
 from patchmill.ingest.base.durable import sole_writer
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.heap import return_freed_memory
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.base.url import folder_to_change

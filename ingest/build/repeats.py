@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.labels import Label, last_field
-from patchmill.ingest.base.names import some_of
 from patchmill.ingest.base.progress import log
+from patchmill.ingest.base.text import some_of
 from patchmill.ingest.build.plan import Plan
 from patchmill.ingest.corpus.reading import Corpus, Indices
 

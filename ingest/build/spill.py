@@ -18,9 +18,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from patchmill.ingest.base.allocation import reuse_freed_memory
 from patchmill.ingest.base.checksums import map_file
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.heap import reuse_freed_memory
 from patchmill.ingest.base.page_cache import write_buffers
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.threads import ordered_map

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from patchmill.ingest.base.labels import board_of
-from patchmill.ingest.base.names import some_of
 from patchmill.ingest.base.progress import format_bytes, log
+from patchmill.ingest.base.text import some_of
 from patchmill.ingest.build.boards import stored_boards
 from patchmill.ingest.build.plan import Plan
 from patchmill.ingest.build.request import Request

@@ -1,4 +1,4 @@
-"""A corpus's patches, put back in the order of its sources."""
+"""A corpus's patches by their rows in its sources: in that order, and in a benchmark's pairs."""
 
 import re
 from pathlib import Path
@@ -9,8 +9,9 @@ import pyarrow.csv
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.durable import atomic_write
-from patchmill.ingest.base.names import natural_order
-from patchmill.ingest.corpus.reading import Corpus, Indices
+from patchmill.ingest.base.text import natural_order
+from patchmill.ingest.corpus.files import table_from
+from patchmill.ingest.corpus.reading import Corpus, Indices, groups
 
 
 def source_order(corpus: Corpus, split: str | None = None) -> Indices:
@@ -58,3 +59,28 @@ def _natural_rank(names: pa.ChunkedArray) -> Indices:
     steps = [[natural_order(step) for step in name.split("/")] for name in coded.dictionary.to_pylist()]
     ranks: Indices = np.argsort(sorted(range(len(steps)), key=steps.__getitem__))[coded.indices.to_numpy()]
     return ranks
+
+
+def pairs_of(corpus: Corpus) -> dict[str, Indices]:
+    """Each list, under `SOURCE/NAME`, as (pairs, 2) rows of `patch_index`. A pair with a skipped patch is left out."""
+    found = {}
+    for file in corpus.manifest.files:
+        if re.fullmatch(r"pairs-g\d+\.arrow", file):
+            table = table_from(corpus.folder.read(file))
+            rows = np.column_stack([table["a"].to_numpy(), table["b"].to_numpy()])
+            names = table["name"].combine_chunks().dictionary_encode()
+            for source, of_source in groups(table["source"].to_numpy()):
+                patch_of_row = _patch_of_row(corpus, source)
+                for name, among in groups(names.indices.to_numpy()[of_source]):
+                    pairs = patch_of_row[rows[of_source[among]]]
+                    if patch_of_row.max() >= 0:  # or else the source only repeated another
+                        title = f"{corpus.manifest.sources[source].name}/{names.dictionary[name]}"
+                        found[title] = pairs[pairs.min(1) >= 0]
+    return found
+
+
+def _patch_of_row(corpus: Corpus, source: int) -> Indices:
+    patches = np.flatnonzero(corpus.patch_index["source"].to_numpy() == source)
+    patch_of_row = np.full(corpus.manifest.sources[source].rows, -1)
+    patch_of_row[corpus.patch_index["row"].to_numpy()[patches]] = patches
+    return patch_of_row

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
+from patchmill.ingest.base.allocation import return_freed_memory
 from patchmill.ingest.base.durable import sole_writer
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.heap import return_freed_memory
-from patchmill.ingest.base.names import some_of
 from patchmill.ingest.base.progress import Progress, log
+from patchmill.ingest.base.text import some_of
 from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.base.wording import counted
 from patchmill.ingest.build.boards import stored_boards

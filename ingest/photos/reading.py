@@ -14,8 +14,8 @@ from PIL.ExifTags import Base as Tag
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import MAX_PHOTO_PIXELS, MAX_PHOTO_SIDE
-from patchmill.ingest.base.names import some_of
 from patchmill.ingest.base.progress import log
+from patchmill.ingest.base.text import some_of
 from patchmill.ingest.photos.keypoints import Gray, Keypoints, carried, homography, keypoints_at, positions
 from patchmill.ingest.sources.folders import Folder, walk
 from patchmill.ingest.sources.image_files import has_image_suffix

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from patchmill.ingest.base.errors import AmbiguousSourceError, DamagedSourceError, NoPatchesError, PatchmillError
-from patchmill.ingest.base.names import natural_order, printable, some_of
+from patchmill.ingest.base.text import natural_order, printable, some_of
 from patchmill.ingest.sources.folders import walk
 from patchmill.ingest.sources.formats import find_reader, remedy_for
 from patchmill.ingest.sources.inventory import BOOKKEEPING, believed

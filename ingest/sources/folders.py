@@ -9,7 +9,7 @@ from pathlib import Path
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import MAX_NESTING
-from patchmill.ingest.base.names import natural_order
+from patchmill.ingest.base.text import natural_order
 from patchmill.ingest.sources.image_files import SIGNATURE_BYTES, has_image_suffix, image_format
 
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found", "icon\r"}

@@ -12,9 +12,9 @@ import numpy as np
 from patchmill.ingest.base.progress import format_bytes
 from patchmill.ingest.base.wording import Report, bounded, counted, first_few, holdings, origin, section, table, written
 from patchmill.ingest.build.boards import stored_boards
-from patchmill.ingest.corpus.pairs import pairs_of
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.corpus.runs import prunable
+from patchmill.ingest.corpus.source_order import pairs_of
 from patchmill.tools.inspect.hazards import find_hazards
 from patchmill.tools.inspect.tables import angle_bands, angle_table, split_table
 

@@ -8,8 +8,8 @@ import torch
 
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.base.wording import Report
-from patchmill.ingest.corpus.pairs import pairs_of
 from patchmill.ingest.corpus.reading import Corpus, Indices, groups
+from patchmill.ingest.corpus.source_order import pairs_of
 from patchmill.pipeline.sampling.sampler import join
 from patchmill.train.evaluate.describing import Describe
 from patchmill.train.evaluate.gallery import NO_PAIR, ONE, Gallery, pieces

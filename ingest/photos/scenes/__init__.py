@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from patchmill.ingest.base.names import some_of
 from patchmill.ingest.base.progress import log
+from patchmill.ingest.base.text import some_of
 from patchmill.ingest.photos.reading import folders_of, no_photos
 from patchmill.ingest.photos.scenes.colmap import ColmapScene
 from patchmill.ingest.photos.scenes.planar import SequenceScene, WarpedPhoto

@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from patchmill.ingest.base.names import composed, printable
+from patchmill.ingest.base.text import composed, printable
 from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.photos.cutter import Geometry
 from patchmill.ingest.photos.detector import detect

@@ -7,7 +7,7 @@ import numpy as np
 
 from patchmill.ingest.base.errors import NoPatchesError, PatchmillError
 from patchmill.ingest.base.labels import CONFUSER
-from patchmill.ingest.base.names import some_of
+from patchmill.ingest.base.text import some_of
 from patchmill.ingest.sources.arrays import axes
 from patchmill.ingest.sources.arrays.axes import LEGEND, Stack
 from patchmill.ingest.sources.arrays.blocks import read_blocks, read_pieces

@@ -16,7 +16,7 @@ from numpy.lib import format as npy
 
 from patchmill.ingest.base.errors import AmbiguousSourceError, DamagedSourceError, PatchmillError
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES, MAX_NESTING
-from patchmill.ingest.base.names import some_of
+from patchmill.ingest.base.text import some_of
 from patchmill.ingest.sources.arrays.candidates import is_stack
 from patchmill.ingest.sources.arrays.container import source_of
 from patchmill.ingest.sources.arrays.flat import ByteSource, FileBytes, Flat, MemberBytes

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import AmbiguousSourceError, DamagedSourceError, PatchmillError
-from patchmill.ingest.base.names import composed, printable, some_of
+from patchmill.ingest.base.text import composed, printable, some_of
 from patchmill.ingest.sources.arrays.container import source_of
 from patchmill.ingest.sources.arrays.keys import Keys, Pick
 from patchmill.ingest.sources.arrays.tree import Array, Group, Node, ReadError, Unreadable, listed

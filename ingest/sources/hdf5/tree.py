@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import MAX_NESTING
-from patchmill.ingest.base.names import natural_order
+from patchmill.ingest.base.text import natural_order
 from patchmill.ingest.sources.arrays.axes import MAX_CHANNELS
 from patchmill.ingest.sources.arrays.tree import (
     Array,

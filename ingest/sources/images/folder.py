@@ -10,7 +10,7 @@ import numpy as np
 
 from patchmill.ingest.base.errors import AmbiguousSourceError, PatchmillError
 from patchmill.ingest.base.labels import Label
-from patchmill.ingest.base.names import composed, natural_order, printable, some_of
+from patchmill.ingest.base.text import composed, natural_order, printable, some_of
 from patchmill.ingest.sources.folders import Folder, walk
 from patchmill.ingest.sources.images.cells import Layout, Preview, merged, spread
 from patchmill.ingest.sources.images.decoding import CUT_PHOTOS

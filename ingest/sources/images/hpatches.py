@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
-from patchmill.ingest.base.names import composed, printable, some_of
+from patchmill.ingest.base.text import composed, printable, some_of
 from patchmill.ingest.sources.folders import entries, is_folder
 from patchmill.ingest.sources.image_files import has_image_suffix
 from patchmill.ingest.sources.images.cells import Layout

@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
-from patchmill.ingest.base.names import some_of
-from patchmill.ingest.base.text import read_text
+from patchmill.ingest.base.text import read_text, some_of
 from patchmill.ingest.sources.folders import entries, is_folder
 from patchmill.ingest.sources.image_files import has_image_suffix
 from patchmill.ingest.sources.images.cells import Layout

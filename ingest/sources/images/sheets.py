@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES
-from patchmill.ingest.base.names import printable
+from patchmill.ingest.base.text import printable
 from patchmill.ingest.sources.images.cells import Layout
 from patchmill.ingest.sources.images.decoding import UnreadableError, decode
 from patchmill.ingest.sources.source import BLOCK_BYTES, BadRows, Block, Labels, Part

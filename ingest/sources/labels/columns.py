@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import MAX_LABEL_CHARACTERS
-from patchmill.ingest.base.names import composed
+from patchmill.ingest.base.text import composed
 from patchmill.ingest.sources.splits import checked_split, split_named
 
 _YES = {"1", "1.0", "true", "t", "yes", "y", "x", "confuser"}

@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from patchmill.ingest.base.errors import AmbiguousSourceError
-from patchmill.ingest.base.names import some_of
+from patchmill.ingest.base.text import some_of
 
 
 class Role(Enum):

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from urllib.parse import unquote
 
-from patchmill.ingest.base.names import printable
+from patchmill.ingest.base.text import printable
 from patchmill.ingest.sources.labels.names import Role, role_of
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from patchmill.ingest.base.errors import AmbiguousSourceError
-from patchmill.ingest.base.names import some_of
+from patchmill.ingest.base.text import some_of
 from patchmill.ingest.sources.labels.columns import NO, Column, text_of
 from patchmill.ingest.sources.labels.names import folded, name_in
 from patchmill.ingest.sources.splits import hints_held_back

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import AmbiguousSourceError
 from patchmill.ingest.base.labels import CONFUSER, Label
-from patchmill.ingest.base.names import some_of
+from patchmill.ingest.base.text import some_of
 from patchmill.ingest.sources.labels.columns import Column, Fields, as_flag, as_label, as_split
 from patchmill.ingest.sources.labels.unused import Unused, check_not_row_numbers, held_back
 from patchmill.ingest.sources.source import BadRows, Block, Labels, Part, Piece, ReadOptions

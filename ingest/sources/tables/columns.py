@@ -8,7 +8,7 @@ from itertools import repeat
 from pathlib import Path
 
 from patchmill.ingest.base.errors import AmbiguousSourceError, PatchmillError
-from patchmill.ingest.base.names import composed, some_of
+from patchmill.ingest.base.text import composed, some_of
 from patchmill.ingest.sources.labels.columns import Column
 from patchmill.ingest.sources.labels.names import Role, choose_labels, folded, name_in, role_of
 from patchmill.ingest.sources.labels.partitions import partition_of

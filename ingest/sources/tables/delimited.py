@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.names import composed
-from patchmill.ingest.base.text import read_text
+from patchmill.ingest.base.text import composed, read_text
 from patchmill.ingest.sources.image_files import SUFFIXES, has_image_suffix
 from patchmill.ingest.sources.tables.columns import PATCHES, has_telling_name, is_named
 from patchmill.ingest.sources.tables.listed_paths import Finder

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.names import composed
+from patchmill.ingest.base.text import composed
 from patchmill.ingest.sources.images.cells import spread
 from patchmill.ingest.sources.source import BadRows
 

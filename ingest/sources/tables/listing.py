@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.names import some_of
+from patchmill.ingest.base.text import some_of
 from patchmill.ingest.sources.image_files import has_image_suffix
 from patchmill.ingest.sources.images.cells import Layout, Preview, merged, spread
 from patchmill.ingest.sources.labels.names import unclear_labels

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from patchmill.ingest.base.errors import DamagedSourceError, NoPatchesError, PatchmillError
 from patchmill.ingest.base.limits import MAX_SIDE
-from patchmill.ingest.base.names import some_of
+from patchmill.ingest.base.text import some_of
 from patchmill.ingest.sources.images.cells import Cell, Layout, Preview, merged
 from patchmill.ingest.sources.images.decoding import UnreadableError
 from patchmill.ingest.sources.labels.columns import hashable

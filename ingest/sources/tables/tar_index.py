@@ -12,7 +12,7 @@ from io import BufferedIOBase
 from pathlib import Path
 
 from patchmill.ingest.base.errors import DamagedSourceError, PatchmillError
-from patchmill.ingest.base.names import printable
+from patchmill.ingest.base.text import printable
 from patchmill.ingest.sources.folders import is_litter
 from patchmill.ingest.sources.image_files import SIGNATURE_BYTES, has_image_suffix, image_format
 from patchmill.ingest.sources.images.cells import NPY_SIGNATURE, load_npy

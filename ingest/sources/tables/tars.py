@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import AmbiguousSourceError, PatchmillError
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES
-from patchmill.ingest.base.names import some_of
+from patchmill.ingest.base.text import some_of
 from patchmill.ingest.sources.images.cells import Cell, Layout, Preview, merged
 from patchmill.ingest.sources.labels.unused import chooses_rows
 from patchmill.ingest.sources.source import BadRows, Block, Part, ReadOptions, Source
