@@ -71,7 +71,7 @@ def remove_unlisted(folder: Path, manifest: Manifest, force: bool = False) -> in
             note.path.unlink(missing_ok=True)
         else:
             log.warning(
-                f"spared the replaced shards of the unfinished run {note.run}. Prune once it has finished; or give it "
+                f"spared replaced shards for the unfinished run {note.run}. Prune once it has finished; or give it "
                 f"up by deleting {note.path}, or all runs with `patchmill prune --force`"
             )
     sizes = prunable(folder, manifest)
