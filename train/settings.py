@@ -62,13 +62,6 @@ class Settings(_Checked):
     confusers: int = _setting(2048, "confusers in a batch", least=0)
     window: int | None = _setting(None, "shards to draw from at a time (default: all that fit)", kind=int, least=1)
     augment: str = _setting("none", "none, log-polar, log-polar-sharp, log-polar-mild or cartesian")
-    max_rotation: float | None = _setting(
-        None,
-        f"of the augmentation (default: 180; 15 if it is cartesian, and {UPRIGHT_ROTATION:g} with --head upright)",
-        kind=float,
-        least=0,
-        metavar="DEGREES",
-    )
     init: str | None = _setting(None, "fine-tune this run's best model, or this checkpoint", kind=str, metavar="RUN")
     masks: str = _setting("use", "whether the model takes the corpus's validity masks", choices=("use", "ignore"))
     network: str | None = _setting(None, "your own (channels, size) → nn.Module", kind=str, metavar="FILE.py:NAME")
@@ -78,6 +71,13 @@ class Settings(_Checked):
     blur_pool: bool = _setting(False, "blur before subsampling, in place of strided convolutions")
     head: str = _setting(
         "max", "max, fourier or harmonic; upright for photos that are never rotated; grid for Cartesian patches"
+    )
+    max_rotation: float | None = _setting(
+        None,
+        f"of the augmentation (default: 180; 15 if it is cartesian, and {UPRIGHT_ROTATION:g} with --head upright)",
+        kind=float,
+        least=0,
+        metavar="DEGREES",
     )
     descriptor_length: int = _setting(128, "values in a descriptor", least=1)
     dropout: float = _setting(0.1, "dropout before the head", least=0, below=1)

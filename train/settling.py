@@ -81,7 +81,7 @@ def check_resumes(out: Path, stored: Checkpoint, settings: Settings, corpus: Cor
     if differences:
         longer = "" if extends or settings.steps == old.steps else "; --extend lets a run go on to more steps"
         raise PatchmillError(
-            f"{out} holds another run: {'; '.join(differences)}. "
+            f"{out} holds a run that was begun differently: {'; '.join(differences)}. "
             f"To resume it, give its corpus and leave its settings out. To start afresh, give another --out{longer}"
         )
     if extends:

@@ -138,7 +138,7 @@ def _hold_out(jobs: Sequence[Job]) -> None:
         if held.total() < wanted and held.total() + size <= 2 * wanted:
             held[board] = size
     boards = list(held) or [min(sizes, key=sizes.__getitem__)]
-    log.info(f"held out for validation: {some_of(boards)} (--val-boards chooses others, and --split train none)")
+    log.info(f"held out for validation: {some_of(boards)} (--val-boards chooses others; --split train holds none out)")
     for job in jobs:
         if job.board in boards:
             job.split = "val"

@@ -46,6 +46,6 @@ def command(arguments: argparse.Namespace) -> None:
     source = synthetic_source(*counts, arguments.seed, resolve_device(arguments.device), arguments.hard)
     if as_file:
         write_hdf5(source, out)
-        print(f"{out}: {patches + arguments.confusers:,} patches and confusers")
+        print(f"{out}: {patches:,} labelled patches and {arguments.confusers:,} confusers")
     else:
         print(summary(build([source], out, Request(overwrite=arguments.overwrite))))

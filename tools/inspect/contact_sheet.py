@@ -25,7 +25,7 @@ MAX_PIXELS = 50_000_000
 """Tiles shrink to keep a sheet under this, which common viewers still open."""
 
 TILE, UNWARPED_TILE, TILES_A_LINE = 64, 128, 10
-GAP, MARGIN, TEXT_HEIGHT, WIDEST_CAPTION = 2, 12, 20, 400
+GAP, MARGIN, TEXT_HEIGHT, WIDEST_CAPTION = 2, 48, 20, 400
 BACKGROUND, INVALID = (246, 243, 234), (230, 30, 30)
 
 # Labels are often names, and Pillow's own font has no accented, Greek or Cyrillic letters. So these are tried first.

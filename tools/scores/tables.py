@@ -30,9 +30,7 @@ def score_lines(models: dict[str, Report], differences: dict[str, Report], score
         yield from section(f"By viewing angle: {name}", _groups("degrees", "patches", scores.get("angles", {})))
         if len(scores["boards"]) > 1:
             heads, *boards = _groups("board", "identities", dict(worst_first(scores["boards"])))
-            yield from section(
-                f"By board, worst first, with FPR95 within each: {name}", [heads, *bounded(boards, "boards")]
-            )
+            yield from section(f"By board, lowest mAP first: {name}", [heads, *bounded(boards, "boards")])
         yield from section(f"PhotoTour: {name}", _groups("list", "pairs", scores["pair_lists"]))
         if task := scores["hpatches"]:
             over = f"{counted(task['image_pairs'], 'image pair')} of {counted(task['sequences'], 'sequence')}"
@@ -51,8 +49,8 @@ def scene_lines(report: Report) -> list[str]:
         gain = f"{total / baseline - 1:+.0%}" if baseline else "none"
         rows.append([written(name), *(scene["right"][name] for scene in scenes.values()), total, gain])
     pairs = counted(sum(scene["pairs"] for scene in scenes.values()), "pair")
-    title = f"correct mutual matches in {pairs} of photos, at the same {report['keypoints']:,} keypoints at most"
-    return [title, *table([["", *map(written, scenes), "total", "gain"], *rows])]
+    title = f"correct mutual matches in {pairs} of photos, with up to {report['keypoints']:,} keypoints a photo"
+    return [title, *table([["", *map(written, scenes), "total", "over RootSIFT"], *rows])]
 
 
 def _side_by_side(columns: dict[str, Report]) -> list[str]:

@@ -29,7 +29,7 @@ class Scores:
     threshold: float | None = None
 
     def __str__(self) -> str:
-        return f"FPR95 {self.fpr95:.2%}, top-1 {self.top1:.1%}"
+        return f"FPR95 {self.fpr95:.3%}, top-1 {self.top1:.1%}"
 
     def no_worse_than(self, other: "Scores") -> bool:
         return (self.fpr95, -self.top1) <= (other.fpr95, -other.top1)

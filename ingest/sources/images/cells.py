@@ -180,5 +180,5 @@ class Preview:
         rows = "radius" if self.layout.transposed else "angle"
         return [
             f"pixels, by a sample of {self.shapes.total()}: {self}",
-            f"colour becomes gray, EXIF orientations are applied, and the stored rows are {rows} (--axes)",
+            f"colour becomes gray, EXIF orientations are applied, and the stored rows run along the {rows} (--axes)",
         ]

@@ -73,7 +73,7 @@ def open_source(path: Path, options: ReadOptions) -> Source:
     levels_taken = ",".join(str(level + 1) for level in levels) or "none"
     confusers = ["/".join(place.folder.steps) or "." for place in places if place.confusers]
     reading = [
-        f"labels: the folders' names, at the levels {levels_taken} (--labels-key chooses others)",
+        f"labels: the folders' names (levels: {levels_taken}; --labels-key chooses others)",
         f"confusers: the images in {some_of(confusers) or 'no folder'} (--confusers-key names another)",
     ]
     if doubtful := [place.fields[-1] for place in named if place.fields and split_named(place.fields[-1])]:

@@ -143,7 +143,7 @@ def test_a_run_keeps_its_corpus_until_it_finishes_or_is_given_up(corpus, unbroke
     assert len(list(grown.glob(".run-*"))) == 1
     assert prune(grown) == 0 < prune(grown, force=True)
     assert patchmill("train", grown, "--out", tmp_path / "pruned", *SHORT) == 2
-    assert {"append": "since been pruned", "overwrite": "holds another run"}[change] in capsys.readouterr().err
+    assert {"append": "since been pruned", "overwrite": "begun differently"}[change] in capsys.readouterr().err
 
 
 def test_a_checkpoint_cannot_run_code(tmp_path):
