@@ -54,7 +54,7 @@ def add_corpus_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", required=True, metavar="CORPUS", help="the folder to write the corpus into")
     about = (
         "put every source, or the one named, into this split: train, val or test "
-        "(default: the split that a source declares or is named after, and otherwise train)"
+        "(default: the split that a source declares or is named after, or else train, of which cut holds some out)"
     )
     add("--split", action="append", metavar="[SOURCE=]NAME", help=about)
     for split in "val", "test":

@@ -34,7 +34,7 @@ class Recorder:
         best: Checkpoint | None,
     ) -> None:
         self.trainer, self.writer, self.corpus = trainer, writer, describe_corpus(corpus)
-        self.presets = list(presets or ["recipe"])
+        self.presets = [name for name in presets if name != "recipe"]
         self.step, self.skipped_in_a_row = (last.step, last.skipped_in_a_row) if last else (0, 0)
         self.best = Scores(**best.scores) if best and best.scores else None
         self.note, self._collapsed_in_a_row = "", 0

@@ -134,7 +134,7 @@ class Placement(_Checked):
     )
     kernels: str = _setting(
         "auto",
-        "fast is Triton, reference is eager PyTorch, and compiled is torch.compile; auto times them on a GPU",
+        "fast is Triton, reference is eager PyTorch, and compiled is torch.compile; training on a GPU times them",
         choices=("auto", "fast", "reference", "compiled"),
     )
     recompute: bool = _setting(False, "recompute the fast path's activations to halve its memory; automatic if needed")

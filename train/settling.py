@@ -21,15 +21,23 @@ CODE = "network", "loss"
 
 
 def settle(
-    presets: Sequence[str], given: Mapping[str, Any], corpus: Corpus, stored: Checkpoint | None = None
+    presets: Sequence[str],
+    given: Mapping[str, Any],
+    corpus: Corpus,
+    stored: Checkpoint | None = None,
+    begun: Settings | None = None,
 ) -> tuple[Settings, Sampler]:
     """The settings, with the batch that this corpus can fill and the run's length in steps; and their sampler.
 
-    `given` are the flags over the config file. `stored` is the checkpoint of the run that is to resume.
+    `given` are the flags over the config file. `stored` is the checkpoint of the run that is to resume. `begun` are the
+    settings of a run that ended before its first checkpoint, which starts again with them unless any others are named.
     """
     given = {**given, **{name: name_of(given[name]) for name in CODE if given.get(name)}}
-    if stored and set(presets) <= set(stored.presets):  # whatever those presets have since become
+    same_presets = not presets or (stored is not None and set(presets) - {"recipe"} == set(stored.presets))
+    if stored and same_presets:  # whatever those presets have since become
         values = merged(asdict(stored.settings), given)
+    elif begun and not presets and given.keys().isdisjoint(asdict(begun)):
+        values = asdict(begun)
     else:
         values = merged(_inherited(given.get("init"), stored), *(PRESETS[name] for name in presets), given)
     for name in CODE:

@@ -69,7 +69,8 @@ def run_training(
             last, best = ranks.leaders(run.checkpoints() if ranks.leads else (None, None))
             stored, done = last or best, last.step if last else 0
         with phase("settling the settings"):
-            settings, sampler = settle(presets, given, corpus, stored)
+            begun = ranks.leaders(run.settings() if ranks.leads and not stored and run.has_begun() else None)
+            settings, sampler = settle(presets, given, corpus, stored, begun)
             ranks.insist_on_same("settings", settings)
         if stored:
             check_resumes(out, stored, settings, corpus, placement.extend)

@@ -336,5 +336,9 @@ def test_eval_counts_correct_matches_beside_root_sift(capsys):
     assert patchmill("eval", "run", "scenes/wall", "--pairs", 1) == 0
     _, heads, *rows = (said := capsys.readouterr()).out.splitlines()
     assert "hardly a match is correct" in said.err
-    assert heads.split() == ["wall", "total", "over", "RootSIFT"] and len(rows) == 3 and all(int(r.split()[-2]) < 5 for r in rows)
+    assert (
+        heads.split() == ["wall", "total", "over", "RootSIFT"]
+        and len(rows) == 3
+        and all(int(r.split()[-2]) < 5 for r in rows)
+    )
     assert "no homographies or COLMAP model" in refusal(capsys, "eval", "run", "plain")

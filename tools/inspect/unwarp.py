@@ -25,7 +25,8 @@ def add_octaves_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def octaves_between(radii: tuple[float, float] | None) -> float:
-    return OCTAVES if radii is None else math.log2(radii[1] / radii[0])
+    """The inner radius of Cartesian patches is 0, and those are never unwarped."""
+    return math.log2(radii[1] / radii[0]) if radii and radii[0] > 0 else OCTAVES
 
 
 def disc(side: int) -> NDArray[np.bool_]:

@@ -39,7 +39,7 @@ class Checkpoint:
     step: int
     settings: Settings
     presets: list[str] = field(default_factory=list)
-    """The names of those that the run began with."""
+    """The names of those that the run began with, other than the default."""
     corpus: dict[str, Any]
     """Its `fingerprint`, `shape`, `channels`, `log_polar`, `radii` and counts."""
     model: dict[str, Tensor]

@@ -43,6 +43,9 @@ class RunFolder:
                     "Patchmill reads; upgrade Patchmill"
                 )
 
+    def has_begun(self) -> bool:
+        return (self.path / RUN).is_file() and (self.path / SETTINGS).is_file()
+
     def settings(self) -> Settings:
         if not (self.path / SETTINGS).is_file():
             raise PatchmillError(f"{self.path} is not a run; give the --out folder of a `patchmill train`")

@@ -25,15 +25,13 @@ UNSTORED: dict[str, Any] = {
 """Each setting that format 1 lacks, with the value that runs had before it existed."""
 
 MARKS_OF_PRESETS = {
-    "recipe": ("head", "max"),
+    "cartesian": ("head", "grid"),
     "tiny": ("body", "tiny"),
     "compact": ("body", "light"),
     "precise": ("body", "deep"),
     "blobboards": ("head", "fourier"),
-    "cartesian": ("head", "grid"),
-    "small": ("views", 2),
 }
-"""Formats 1 and 2 do not name their presets, so each is told by a setting that it gave."""
+"""Formats 1 and 2 do not name their presets. A run is taken to have had the first one here whose setting it has."""
 
 RETIRED_AUGMENTATIONS = {"log-polar-twins": Augmentation(log_polar=True, rotation=math.pi, twins=True)}
 """A stored run may name these, but a new one may not."""
@@ -53,6 +51,8 @@ def stored_settings(stored: Mapping[str, Any]) -> Settings:
 def migrated(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     """The content of a checkpoint of any format, as today's."""
     settings = stored_settings(checkpoint["settings"])
-    presets = [preset for preset, (name, value) in MARKS_OF_PRESETS.items() if getattr(settings, name) == value]
+    presets = [preset for preset, (name, value) in MARKS_OF_PRESETS.items() if getattr(settings, name) == value][:1]
+    if settings.views == 2 and (settings.identities == 96 or settings.validate_every == 250):
+        presets.append("small")
     corpus = {"radii": None} | checkpoint["corpus"]
     return {"presets": presets, **checkpoint, "settings": settings, "corpus": corpus}

@@ -174,3 +174,9 @@ def test_without_system_fonts_no_letter_is_a_box(monkeypatch, request):
 def test_a_label_that_cannot_be_printed_is_written_as_its_escapes(tmp_path):
     corpus = corpus_of(source(tmp_path / "a.npz", noise(1), ["a\u2029\nb"]))
     assert show(corpus)[1] == [r"a\u2029\nb  train, 1 view"]
+
+
+def test_cartesian_patches_with_radii_are_shown_and_reported(tmp_path):
+    ingest(source(tmp_path / "a.npz", TRAIN, np.arange(36) // 4), tmp_path / "corpus", radii=(0, 6))
+    assert len(corners(show(tmp_path / "corpus")[0])) == 36
+    assert patchmill("report", "pixels", "--corpus", tmp_path / "corpus", "--out", tmp_path / "page.html").status == 0

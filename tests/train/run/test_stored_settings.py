@@ -54,6 +54,22 @@ def test_another_preset_than_the_runs_own_is_refused(corpus, tmp_path, capsys, o
     assert f"--body was light and is now {body}" in capsys.readouterr().err
 
 
+def test_leaving_out_one_of_two_presets_is_refused(corpus, tmp_path, capsys):
+    flags = corpus, "--out", tmp_path, "--preset", "compact", "--steps", 1, *ON_CPU
+    assert patchmill("train", *flags, "--preset", "small") == 0
+    assert patchmill("train", *flags) == 2
+    assert "--views was 2 and is now 10" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("flags", "body"), [([], "light"), (["--steps", 2], "recipe")])
+def test_a_run_without_a_checkpoint_keeps_its_settings_unless_others_are_named(corpus, tmp_path, flags, body):
+    assert patchmill("train", corpus, "--out", tmp_path, "--preset", "compact", *TINY, "--steps", 1) == 0
+    for checkpoint in tmp_path.glob("*.pt"):
+        checkpoint.unlink()
+    assert patchmill("train", corpus, "--out", tmp_path, *flags, *ON_CPU) == 0
+    assert Checkpoint.load(tmp_path / "last.pt").settings.body == body
+
+
 @pytest.mark.parametrize(("flag", "code"), [("--network", OWN_NETWORK), ("--loss", OWN_LOSS)])
 def test_code_that_only_the_checkpoint_names_is_never_run(corpus, tmp_path, capsys, flag, code):
     flags = corpus, "--out", tmp_path, *TINY, "--steps", 2
