@@ -90,7 +90,7 @@ class Stopper:
             raise KeyboardInterrupt
         if not self._armed:
             self._signal = number  # so that a second one cannot cut the exit short
-            raise SystemExit(_stopped_early(number))
+            raise SystemExit(Status.STOPPED)  # a handler must not log, since it may have interrupted a write
         self._signal, self._signalled = number, time.monotonic()
 
     def _overhear(self, pipe: int) -> None:
@@ -131,6 +131,8 @@ class Stopper:
 
     def __exit__(self, *_: object) -> None:
         self._done.set()
+        if self._signal and not self._armed:
+            _stopped_early(self._signal)
         signal.set_wakeup_fd(self._usual_wakeup)
         os.close(self._wakeup)
         for number, handler in self._usual.items():

@@ -106,8 +106,8 @@ def test_a_signal_during_start_up_is_a_stop_too(corpus, tmp_path):
     with start_training(corpus, "--out", tmp_path, *ENDLESS, "--verbose") as process:
         assert "importing torch" in process.stderr.readline()
         process.send_signal(signal.SIGUSR1)
-        assert "Traceback" not in process.communicate()[1]
-    assert process.returncode == 75
+        said = process.stderr.read()
+    assert process.returncode == 75 and "Traceback" not in said and "stopped by SIGUSR1 before the first step" in said
 
 
 def test_a_stall_past_the_timeout_ends_the_process():
