@@ -6,7 +6,7 @@ import re
 import secrets
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 from pathlib import Path
@@ -71,21 +71,24 @@ _tidy_once = lru_cache(remove_abandoned)
 
 @contextmanager
 def atomic_write(path: Path, *, keep_old_as: Path | None = None) -> Iterator[BinaryIO]:
-    with atomic_path(path, keep_old_as=keep_old_as) as partial, partial.open("xb") as file:
+    def rename(partial: Path, path: Path) -> None:
+        if keep_old_as is not None and path.exists():
+            path.replace(keep_old_as)
+        partial.replace(path)
+
+    with atomic_path(path, rename=rename) as partial, partial.open("xb") as file:
         yield file
 
 
 @contextmanager
-def atomic_path(path: Path, *, keep_old_as: Path | None = None) -> Iterator[Path]:
+def atomic_path(path: Path, *, rename: Callable[[Path, Path], object] = Path.replace) -> Iterator[Path]:
     """Write beside `path`, sync, and only then take its name. Of several writers, the last to finish stays, whole."""
     _tidy_once(path.parent)
     partial = path.with_name(f".{path.name[:50]}.{claim()}.partial")  # a name has at most 255 bytes
     try:
         yield partial
         _sync(partial)
-        if keep_old_as is not None and path.exists():
-            path.replace(keep_old_as)
-        partial.replace(path)
+        rename(partial, path)
     except OSError as error:
         if error.filename in (None, str(partial)):
             error.filename = str(path)

@@ -26,6 +26,11 @@ def at_least(minimum: int) -> Callable[[str], int]:
     return whole_number
 
 
+def add_overwrite(parser: argparse.ArgumentParser) -> None:
+    about = "replace the output even if another program wrote it, or it holds work that this command will not redo"
+    parser.add_argument("--overwrite", action="store_true", help=about)
+
+
 def run(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) -> int:
     """Parse, and call the `command` that the parser holds as a default."""
     arguments = parser.parse_args(argv)
