@@ -6,12 +6,21 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from patchmill.ingest.base.allocation import usable_cores
 from patchmill.ingest.base.limits import DETECTED_SIDE
 from patchmill.ingest.photos.keypoints import Gray, Keypoints, Warp, carried, locations_of
 
 CONTRAST = 0.02
 """Half of OpenCV's threshold, which would leave a dull photo with too few keypoints."""
 LAYERS, BASE_SIGMA = 3, 1.6
+
+
+def use_threads(count: int | None) -> None:
+    """Limit OpenCV's own threads to `count`, and to the job's cores. By itself it knows of no flag and not of SLURM.
+
+    The setting is the whole process's, so only a command may call this: in Python it belongs to the caller.
+    """
+    cv2.setNumThreads(min(count or usable_cores(), usable_cores()))
 
 
 def reduced(image: Gray, side: int = DETECTED_SIDE) -> Gray:

@@ -9,7 +9,7 @@ from photo_scenes import painting
 
 from patchmill.ingest import PatchmillError
 from patchmill.ingest.photos.cutter import Geometry, cut
-from patchmill.ingest.photos.detector import detect, root_sift
+from patchmill.ingest.photos.detector import detect, root_sift, use_threads
 from patchmill.ingest.photos.keypoints import carried, homography, keypoints_from, one_per_location
 from patchmill.ingest.photos.linking import near_pairs
 from patchmill.tools.inspect.unwarp import unwarp
@@ -63,6 +63,17 @@ def test_a_blob_is_found_at_its_place_and_scale_in_a_reduced_copy():
 def test_the_most_counts_spots_and_keeps_the_strongest():
     every, some = (one_per_location(detect(painting(0), most)) for most in (None, 50))
     np.testing.assert_array_equal(some, every[:50])
+
+
+@pytest.mark.parametrize(("count", "granted"), [(1, "64"), (None, "1"), (8, "1")])
+def test_opencv_keeps_to_the_flag_and_to_the_jobs_cores(monkeypatch, count, granted):
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", granted)
+    before = cv2.getNumThreads()
+    cv2.setNumThreads(5)
+    use_threads(count)
+    after = cv2.getNumThreads()
+    cv2.setNumThreads(before)
+    assert after == 1
 
 
 def test_root_sift_is_opencvs_own_at_its_keypoints():
