@@ -65,6 +65,8 @@ def add_corpus_arguments(parser: argparse.ArgumentParser) -> None:
     add("--shard-size", type=shard_size, default=Request.shard_size, metavar="S", help=about)
     about = "leave out bad patches and files instead of stopping, and list them in the corpus's skipped-g*.jsonl"
     add("--skip-bad", action="store_true", help=about)
+    about = "do not check against the pixels that the views of an identity show one thing, in one split"
+    add("--trust-identities", action="store_true", help=about)
     add("--append", action="store_true", help="add to an existing corpus; what it already holds is left out")
     add("--overwrite", action="store_true", help="replace an existing corpus, once the new one is complete")
     about = (

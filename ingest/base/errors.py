@@ -20,6 +20,10 @@ class DamagedSourceError(PatchmillError):
     """A source, or a part of it that is needed, cannot be read whatever the flags."""
 
 
+class RefusedPatchesError(PatchmillError):
+    """Sources that were read to their end cannot enter a corpus as they are, so there is nothing to carry on with."""
+
+
 class DamagedCorpusError(PatchmillError):
     """Stored bytes differ from what the manifest or the index recorded."""
 

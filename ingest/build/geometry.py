@@ -62,7 +62,10 @@ def radii_of(surveys: Sequence[Survey], flag: Radii | None, base: Manifest | Non
     if base is not None and held is None:
         silent.append("the corpus")
     if flag is None and silent:
-        log.warning(f"{claim}; the same are assumed for {some_of(silent)} (--radii confirms them)")
+        raise PatchmillError(
+            f"{claim}, but those of {some_of(silent)} are unknown. If they are the same, say so with "
+            f"--radii {radii[0]:g},{radii[1]:g}; otherwise ingest them into separate corpora"
+        )
     return radii
 
 

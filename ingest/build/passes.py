@@ -14,14 +14,15 @@ from patchmill.ingest.base import arguments
 from patchmill.ingest.base.allocation import return_freed_memory, usable_cores
 from patchmill.ingest.base.arguments import converted
 from patchmill.ingest.base.durable import sole_writer
-from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.errors import PatchmillError, RefusedPatchesError
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.base.url import folder_to_change
 from patchmill.ingest.build.boards import held_boards
+from patchmill.ingest.build.identities import check_identities
 from patchmill.ingest.build.plan import Plan
 from patchmill.ingest.build.publishing import publish
-from patchmill.ingest.build.repeats import RepeatedSourceError, find_repeats
+from patchmill.ingest.build.repeats import find_repeats
 from patchmill.ingest.build.request import Request
 from patchmill.ingest.build.shard_writer import Receipt, write_shard, writers_that_fit
 from patchmill.ingest.build.spill import Spill
@@ -59,6 +60,7 @@ def ingest(
     track_ids: Literal["global", "per-sequence"] | None = None,
     negative_labels: Literal["confusers", "identities"] | None = None,
     equal_labels: str = "same",
+    trust_identities: bool = False,
     skip_bad: bool = False,
     append: bool = False,
     overwrite: bool = False,
@@ -94,6 +96,7 @@ def ingest(
         val_boards=converted("val_boards", arguments.boards, val_boards) or (),
         test_boards=converted("test_boards", arguments.boards, test_boards) or (),
         equal_labels=equal_labels,
+        trust_identities=bool(trust_identities),
         skip_bad=bool(skip_bad),
         append=bool(append),
         overwrite=bool(overwrite),
@@ -126,8 +129,12 @@ def build(sources: Sequence[Source], out: Path, request: Request, workers: int |
     try:
         with sole_writer(out, "ingest"):
             workspace = Workspace(out, request.job(surveys), append=request.append, overwrite=request.overwrite)
-            if not workspace.finished:
-                _write_generation(surveys, workspace, request, workers or min(usable_cores(), MOST_WORKERS))
+            try:
+                if not workspace.finished:
+                    _write_generation(surveys, workspace, request, workers or min(usable_cores(), MOST_WORKERS))
+            except RefusedPatchesError:
+                workspace.end()
+                raise
             return_freed_memory()
             corpus = Corpus(out)
             if request.overwrite:
@@ -192,6 +199,8 @@ def _write_generation(surveys: Sequence[Survey], workspace: Workspace, request: 
     receipts = {number: Receipt.load(workspace.folder, number, out) for number in range(len(plan.shards))}
     missing = [number for number, receipt in receipts.items() if receipt is None]
     spill = spill or spilled(plan, missing)
+    if len(missing) == len(receipts) and not request.trust_identities:
+        check_identities(spill)
     return_freed_memory()
     write = partial(write_shard, out, spill, np.fromiter(spill.reasons, np.int64))
     with (
@@ -206,11 +215,7 @@ def _write_generation(surveys: Sequence[Survey], workspace: Workspace, request: 
 
 def _settle_repeats(spill: Spill, workspace: Workspace) -> Spill | None:
     """Find and record the rows to leave out. Returns the spill if the shards can still be written from it."""
-    try:
-        repeats = find_repeats(spill.plan, spill.contents)
-    except RepeatedSourceError:
-        workspace.end()
-        raise
+    repeats = find_repeats(spill.plan, spill.contents)
     usable = bool(spill.rows) and not repeats.any()
     if not usable:
         spill.clear()

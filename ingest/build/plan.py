@@ -20,7 +20,7 @@ from patchmill.ingest.corpus.manifest import Encoding
 from patchmill.ingest.corpus.reading import Corpus, Indices, groups
 from patchmill.ingest.corpus.sample import ALIGNMENT, Origin
 from patchmill.ingest.sources.source import Labels, Source
-from patchmill.ingest.sources.splits import checked_split, split_of_part
+from patchmill.ingest.sources.splits import checked_split, chosen_split, split_of_part
 
 
 @dataclass
@@ -119,11 +119,12 @@ class Plan:
             for name, rows in _rows_by_split(split_of_part(source.path, part, split), by_board):
                 if repeats is not None:
                     rows = np.arange(part.rows)[rows][~repeats[start : start + part.rows][rows]]
-                number_of_row[start : start + part.rows][rows] = numbering.of_rows(part, rows, name, scope)
+                follow = name == "train" and chosen_split(source.path, split) is None
+                number_of_row[start : start + part.rows][rows] = numbering.of_rows(part, rows, name, scope, follow)
         met, self.respelled, self.repeats = numbering.samples, numbering.respelled, repeats
+        self.labels, self.splits, self.namesakes = met.labels, met.splits, numbering.namesakes
+        """Of every sample by its number. The base corpus's identities come first."""
         del numbering
-        self.labels = met.labels
-        """Every label, those of the base corpus included."""
 
         old = base.identities() if base else np.empty(0, np.intp)
         shard_of_old = base.shard_of[old] if base else old
@@ -136,7 +137,8 @@ class Plan:
         is_written = np.ones(len(met), bool)
         is_written[: len(old)] = np.isin(shard_of_old, replaced)
         numbers = met.order()
-        numbers = numbers[is_written[numbers]]
+        self.numbers = numbers = numbers[is_written[numbers]]
+        """Those of the samples that are written, in their order."""
         self.samples = met.take(numbers)
         self.carried: Indices = np.r_[old, -1][numbers.clip(max=len(old))]
         """For each sample, the one of the base corpus that moves into it, or -1."""

@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.errors import RefusedPatchesError
 from patchmill.ingest.base.labels import Label, last_field
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.base.text import some_of
@@ -21,10 +21,6 @@ from patchmill.ingest.corpus.reading import Corpus, Indices
 
 Digests = NDArray[np.uint64]
 Flags = NDArray[np.bool_]
-
-
-class RepeatedSourceError(PatchmillError):
-    """Leaving the repeats out is no remedy: nothing would be left, or it is unclear which to keep."""
 
 
 class Contents(NamedTuple):
@@ -74,7 +70,7 @@ def find_repeats(plan: Plan, contents: Contents) -> Flags:
         if (known | bad).all() and (len(telling) or part.rows in sizes[earlier]):
             repeats[start:stop] = True
             if len(splits) > 1:
-                raise RepeatedSourceError(
+                raise RefusedPatchesError(
                     f"{part.file} repeats the patches of {_file_of(plan, original, old)}, so they would be in both "
                     f"{' and '.join(splits)}; leave one of the two out"
                 )
@@ -86,7 +82,7 @@ def find_repeats(plan: Plan, contents: Contents) -> Flags:
     _keep_own_references(plan, repeats)
     if repeats.any():
         if (repeats | contents.bad).all():
-            raise RepeatedSourceError(f"there is nothing new to add: {some_of(list(examples), 1)}")
+            raise RefusedPatchesError(f"there is nothing new to add: {some_of(list(examples), 1)}")
         log.warning(f"left out {repeats.sum():,} of {len(rows):,} patches as repeats: {some_of(list(examples), 3)}")
     return repeats
 

@@ -38,6 +38,7 @@ class Request:
     val_boards: tuple[str, ...] = ()
     test_boards: tuple[str, ...] = ()
     equal_labels: str = "same"
+    trust_identities: bool = False
     skip_bad: bool = False
     append: bool = False
     overwrite: bool = False

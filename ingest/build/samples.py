@@ -62,6 +62,8 @@ class Numbering:
         self.samples = Samples([], [], [])
         self.respelled: dict[Label, Label] = {}
         """Labels that join an identity whose label reads the same but has another type, each with that label."""
+        self.namesakes: dict[int, int] = {}
+        """Identities whose label another split has too, each with the first identity of that label."""
         self._tracks = tracks
         self._numbers: defaultdict[int | None, defaultdict[str, dict[Label, int]]]
         self._numbers = defaultdict(lambda: defaultdict(dict))
@@ -74,8 +76,12 @@ class Numbering:
                 label, split, scope = base.label(sample), splits[base.shard_of[sample]], scopes[sample]
                 assert label is not None
                 self._numbers[scope][split][plain_label(label)] = self._new(label, split, scope)
+        self._stored = len(self.samples)
 
-    def of_rows(self, part: Part, rows: Indices | slice, split: str, scope: int | None) -> NDArray[np.int32]:
+    def of_rows(
+        self, part: Part, rows: Indices | slice, split: str, scope: int | None, follow: bool
+    ) -> NDArray[np.int32]:
+        """With `follow`, the views of an identity that the corpus holds in another split go there."""
         if part.labels is None:
             raise PatchmillError(f"{part.file} has patches but no labels; {part.remedy_unlabelled}")
         codes = part.labels.codes[rows]
@@ -87,16 +93,22 @@ class Numbering:
                 raise PatchmillError(f"{where}: the label is past the limit of {MAX_LABEL_CHARACTERS} characters")
             if part.global_ids and scope is None:
                 label = self._tracks.get(label, label)
-            lookup[code] = self._of_identity(label, split, scope)
+            lookup[code] = self._of_identity(label, split, scope, follow)
         numbers, loose = lookup[codes], np.flatnonzero(codes == CONFUSER)
         numbers[loose] = self._of_confusers(len(loose), split)
         return numbers
 
-    def _of_identity(self, label: Label, split: str, scope: int | None) -> int:
+    def _of_identity(self, label: Label, split: str, scope: int | None, follow: bool) -> int:
         plain, by_split = plain_label(label), self._numbers[scope]
         if (number := by_split[split].get(plain)) is None:
-            elsewhere = (self.samples.labels[known[plain]] for known in by_split.values() if plain in known)
-            number = by_split[split][plain] = self._new(next(elsewhere, label), split, scope)
+            namesake = min((known[plain] for known in by_split.values() if plain in known), default=None)
+            if namesake is None:
+                number = by_split[split][plain] = self._new(label, split, scope)
+            elif follow and namesake < self._stored:
+                number = namesake
+            else:
+                number = by_split[split][plain] = self._new(self.samples.labels[namesake], split, scope)
+                self.namesakes[number] = namesake
         if (spelled := self.samples.labels[number]) not in (label, None):
             self.respelled[label] = spelled
         return number

@@ -1,0 +1,98 @@
+"""The labels that files or splits share, checked against the pixels before any shard is written."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchmill.ingest.base.errors import RefusedPatchesError
+from patchmill.ingest.base.text import some_of
+from patchmill.ingest.build.likeness import Numbers, are_alike, misfits
+from patchmill.ingest.build.plan import Plan
+from patchmill.ingest.build.spill import Spill
+
+INSIST = "--trust-identities takes the labels as they are"
+
+
+class _Views:
+    """The first and the last view of each identity that the corpus already holds, and then the sources' rows."""
+
+    def __init__(self, spill: Spill) -> None:
+        self._spill, self._records, plan = spill, cache(spill.records), spill.plan
+        old = plan.base.identities() if plan.base else np.empty(0, int)
+        last = plan.base.views[old] - 1 if plan.base else old
+        several = np.flatnonzero(last)
+        self._samples, self._views = np.r_[old, old[several]], np.r_[0 * last, last[several]]
+        self.stored = len(self._samples)
+
+        is_identity = np.array([plan.labels[number] is not None for number in plan.numbers])
+        new = np.append(np.where(is_identity, plan.numbers, -1), -1).astype(np.int32)[plan.sample_of_row]
+        new[list(spill.reasons)] = -1
+        self.identities = np.concatenate([np.arange(len(old)), several, new], dtype=np.int32)
+        """A position in the plan's labels, or -1."""
+        self.is_reference = np.r_[np.zeros(self.stored, bool), plan.rows.is_reference]
+        if plan.base:
+            self.is_reference[: self.stored] = plan.base.is_reference(self._samples, self._views)
+
+    def read(self, views: Numbers) -> NDArray[Any]:
+        plan = self._spill.plan
+        patches = np.empty((len(views), *plan.encoding.shape), plan.encoding.pixels)
+        stored, new = views[views < self.stored], np.flatnonzero(views >= self.stored)
+        if plan.base and len(stored):
+            patches[views < self.stored] = plan.base.gather(self._samples[stored], self._views[stored]).pixels
+        rows = views[new] - self.stored
+        for place, row, shard in zip(new, rows, plan.shard_of_sample[plan.sample_of_row[rows]].tolist(), strict=True):
+            patches[place] = self._records(shard)["pixels"][self._spill.rows[shard].searchsorted(row)]
+        return patches
+
+
+def check_identities(spill: Spill) -> None:
+    plan = spill.plan
+    if plan.base or plan.namesakes or len(plan.rows.parts) > 1:
+        views = _Views(spill)
+        _check_joins(plan, views)
+        _check_splits(plan, views)
+
+
+def _check_joins(plan: Plan, views: _Views) -> None:
+    """A label that several files use makes one identity of their views."""
+    names = {"the corpus": 0} if plan.base else {}
+    of_parts = []
+    for _, source, part in plan.rows.parts:
+        # Only a file of tracks says of its own parts that they share their labels.
+        name = source.path if source.local_labels else part.place if part.global_ids else part.file
+        of_parts.append(names.setdefault(str(name), len(names)))
+    origins = np.repeat(np.array([0, *of_parts], np.int32), [views.stored, *np.diff(plan.rows.starts)])
+
+    # Most identities have one origin. Sorting their views would take time and memory, for nothing.
+    one_origin, is_shared = np.zeros(len(plan.labels) + 1, np.int32), np.zeros(len(plan.labels) + 1, bool)
+    one_origin[views.identities] = origins
+    is_shared[views.identities[one_origin[views.identities] != origins]] = True
+    shared = np.flatnonzero(is_shared[views.identities] & (views.identities >= 0))
+
+    labels, log_polar = views.identities[shared], plan.encoding.log_polar
+    if found := misfits(labels, origins[shared], lambda rows: views.read(shared[rows]), log_polar):
+        culprits = some_of(np.array(list(names))[found].tolist(), 3)
+        raise RefusedPatchesError(
+            f"the patches of {culprits} are no more like others with the same labels than strangers are. If each "
+            "file numbers its identities afresh, give the files one by one with --equal-labels distinct, or "
+            f"--track-ids per-sequence for a .tracks file. If some are transposed, see --axes. {INSIST}"
+        )
+
+
+def _check_splits(plan: Plan, views: _Views) -> None:
+    """A label that several splits use is harmless if each split numbers its own identities."""
+    if not plan.namesakes:
+        return
+    first_of = np.full(len(plan.labels) + 1, -1)
+    first_of[list(plan.namesakes.values())] = first_of[list(plan.namesakes)] = list(plan.namesakes.values())
+    shared = np.flatnonzero((first_of[views.identities] >= 0) & ~views.is_reference)  # each split needs its own
+    identities = views.identities[shared]
+    splits, origins = np.unique(np.array(plan.splits)[identities], return_inverse=True)
+    if are_alike(first_of[identities], origins, lambda rows: views.read(shared[rows]), plan.encoding.log_polar):
+        raise RefusedPatchesError(
+            f"{' and '.join(splits)} share {len(plan.namesakes):,} labels, such as {plan.labels[min(plan.namesakes)]!r}"
+            ", and the patches show the same things, so a model would be scored on what it has learnt. Give each "
+            f"identity one split, as --val-boards or --split train does. {INSIST}"
+        )
