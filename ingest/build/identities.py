@@ -89,10 +89,11 @@ def _check_splits(plan: Plan, views: _Views) -> None:
     first_of[list(plan.namesakes.values())] = first_of[list(plan.namesakes)] = list(plan.namesakes.values())
     shared = np.flatnonzero((first_of[views.identities] >= 0) & ~views.is_reference)  # each split needs its own
     identities = views.identities[shared]
-    splits, origins = np.unique(np.array(plan.splits)[identities], return_inverse=True)
+    origins = np.unique(plan.splits, return_inverse=True)[1][identities]
     if are_alike(first_of[identities], origins, lambda rows: views.read(shared[rows]), plan.encoding.log_polar):
+        later, first = min(plan.namesakes.items())
         raise RefusedPatchesError(
-            f"{' and '.join(splits)} share {len(plan.namesakes):,} labels, such as {plan.labels[min(plan.namesakes)]!r}"
-            ", and the patches show the same things, so a model would be scored on what it has learnt. Give each "
-            f"identity one split, as --val-boards or --split train does. {INSIST}"
+            f"{len(plan.namesakes):,} identities are in several splits, as {plan.labels[first]!r} is in "
+            f"{plan.splits[first]} and {plan.splits[later]}, and their patches show the same things. A model would be "
+            f"scored on what it has learnt, so give each one split, as --val-boards or --split train does. {INSIST}"
         )

@@ -94,7 +94,7 @@ def _pairs_across(labels: Numbers, origins: Numbers, most: int, reach: int) -> N
     later = later[np.argsort(origins[rows[later]], kind="stable")]
     later = later[_places_in_runs(origins[rows[later]]) < most]
     earlier = later - 1 - rng.integers(np.minimum(before[later], reach))
-    return rows[np.stack([earlier, later], 1)]
+    return np.stack([rows[earlier], rows[later]], 1)
 
 
 def _places_in_runs(ascending: Numbers) -> Numbers:
