@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.base.allocation import usable_cores
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.progress import log
-from patchmill.ingest.corpus.manifest import Radii, same_radius
+from patchmill.ingest.corpus.manifest import Radii
+from patchmill.ingest.patch_kind import PatchKind
 
 Array = Any
 """A NumPy array or a torch tensor. Tensors pass through a model as they are, so they stay on their GPU."""
@@ -71,16 +71,10 @@ class Model:
     def descriptor_length(self, shape: Shape, channels: int = 1) -> int:
         return self.length or int(self(np.zeros((2, channels, *shape), np.float32)).shape[1])
 
+    @property
+    def kind(self) -> PatchKind:
+        """The patches that it is for. Its checks refuse any others."""
+        return PatchKind(self.shape, self.log_polar, self.radii)
+
     def check_patches(self, source: object, shape: Shape, log_polar: bool | None, radii: Radii | None) -> None:
-        """Refuse the patches of `source` if they have another size, and warn if they were cut in another way."""
-        if self.shape is not None and shape != self.shape:
-            ours, theirs = ("x".join(map(str, sides)) for sides in (self.shape, shape))
-            raise PatchmillError(
-                f"{self.name} takes {ours} patches, but those of {source} are {theirs}; read their source with "
-                f"--size {ours}"
-            )
-        if None not in (log_polar, self.log_polar) and log_polar != self.log_polar:
-            ours, theirs = ("Cartesian", "log-polar") if log_polar else ("log-polar", "Cartesian")
-            log.warning(f"{self.name} learnt from {ours} patches, but those of {source} seem to be {theirs}")
-        elif radii and self.radii and not all(map(same_radius, radii, self.radii)):
-            log.warning(f"{self.name} learnt from patches with the radii {self.radii}, but {source} has {radii}")
+        self.kind.check(self.name, PatchKind(shape, log_polar, radii), source)

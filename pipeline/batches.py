@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from patchmill.ingest.corpus.reading import Corpus
+from patchmill.ingest.patch_kind import PatchKind
 from patchmill.pipeline.augment import AUGMENTATIONS, Augmenter, check_augmentation
 from patchmill.pipeline.devices import resolve_device, upload
 from patchmill.pipeline.sampling.sampler import Sampler
@@ -83,6 +84,9 @@ class Batches:
     ) -> None:
         check_augmentation(augment, "augment")
         self.corpus = corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
+        if augment != "none":
+            suited = PatchKind(log_polar=AUGMENTATIONS[augment].log_polar)
+            suited.check_corpus(f"the augmentation {augment}", corpus, "choose another")
         sampler = Sampler(
             corpus,
             identities=identities,

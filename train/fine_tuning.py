@@ -44,9 +44,6 @@ def _start_from(init: Path, net: Network, settings: Settings) -> None:
     for name in () if settings.network else DESIGN:
         if name not in WEIGHTLESS and theirs[name] != ours[name]:
             raise PatchmillError(f"--init {init} has {flag(name)} {theirs[name]}, but this run has {ours[name]}")
-    old, new = ("{}x{}".format(*shape) for shape in (checkpoint.corpus["shape"], net.size))
-    if old != new:
-        raise PatchmillError(f"--init {init} has patches of {old}, but this run has {new}; use a corpus like its own")
     if checkpoint.channels != net.channels and settings.network is None:
         checkpoint = replace(checkpoint, model=_with_other_channels(checkpoint.model, net.channels))
     checkpoint.fill(net)

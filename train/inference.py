@@ -63,9 +63,7 @@ def geometry_of(net: Network) -> tuple[bool | None, Radii | None]:
     """Whether the patches that it learnt from are log-polar, and their radii, as far as that is known."""
     if (corpus := net.trained_on) is None:
         return None, None
-    log_polar = corpus["log_polar"] and getattr(net, "head", None) != "grid"  # ingest may only have guessed
-    radii = corpus.get("radii")
-    return log_polar, (radii[0], radii[1]) if radii else None
+    return corpus["log_polar"], corpus["radii"]
 
 
 def _module_model(module: Callable[[Tensor], Any], device: str | torch.device | None) -> Model:

@@ -115,6 +115,15 @@ class Settings(_Checked):
     def batch_size(self) -> int:
         return self.labelled + self.confusers
 
+    def geometries(self) -> dict[str, bool]:
+        """The flags that suit only one geometry, each with whether that is log-polar."""
+        found = {} if self.augment == "none" else {f"--augment {self.augment}": self.augment != "cartesian"}
+        if self.network is None and self.head in ("fourier", "harmonic", "grid"):
+            found[f"--head {self.head}"] = self.head != "grid"
+        if self.network is None and self.wrap:
+            found["--wrap"] = True
+        return found
+
     def learning_rate_at(self, step: int) -> float:
         """After so many steps."""
         return self.learning_rate * (1 - step / self.last_step)

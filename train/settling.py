@@ -9,6 +9,7 @@ from typing import Any
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus
+from patchmill.ingest.patch_kind import PatchKind
 from patchmill.pipeline.augment import check_augmentation
 from patchmill.pipeline.sampling.sampler import Sampler
 from patchmill.train.evaluate.holdout import training_sampler
@@ -51,7 +52,7 @@ def settle(
     wanted = Settings.among(values)
     if not stored:
         check_augmentation(wanted.augment, "--augment")
-    _warn_of_geometry(wanted, corpus)
+        _check_geometry(wanted, corpus)
 
     sampler = training_sampler(corpus, wanted)
     steps = wanted.steps or wanted.epochs * sampler.steps_per_epoch
@@ -67,11 +68,13 @@ def _inherited(init: str | None, stored: Checkpoint | None) -> dict[str, Any]:
     return values | {name: getattr(origin.settings, name) for name in (*DESIGN, "masks")}
 
 
-def _warn_of_geometry(settings: Settings, corpus: Corpus) -> None:
-    if (settings.wrap or settings.augment.startswith("log-polar")) and not corpus.log_polar:
-        log.warning("these settings are for log-polar patches, but the corpus's are Cartesian; see --preset cartesian")
-    if (settings.head == "grid" or settings.augment == "cartesian") and corpus.log_polar:
-        log.warning("these settings are for Cartesian patches, but the corpus is marked log-polar by its --geometry")
+def _check_geometry(settings: Settings, corpus: Corpus) -> None:
+    if settings.init is not None:
+        choose(Path(settings.init), "best").kind.check_corpus(f"--init {settings.init}", corpus)
+    for given, log_polar in settings.geometries().items():
+        if not (settings.init and given.startswith("--head")):  # that one comes with the weights
+            preset = "cartesian" if log_polar else "compact"
+            PatchKind(log_polar=log_polar).check_corpus(given, corpus, f"use --preset {preset} for those")
 
 
 def check_resumes(out: Path, stored: Checkpoint, settings: Settings, corpus: Corpus, extend: bool) -> None:
@@ -92,6 +95,7 @@ def check_resumes(out: Path, stored: Checkpoint, settings: Settings, corpus: Cor
             f"{out} holds a run that was begun differently: {'; '.join(differences)}. "
             f"To resume it, give its corpus and leave its settings out. To start afresh, give another --out{longer}"
         )
+    stored.kind.check_corpus(out, corpus, "to resume it, give its own corpus")  # the same pixels, declared anew
     if extends:
         log.info(
             f"extending the run from {old.steps:,} to {settings.steps:,} steps: the learning rate goes on from "

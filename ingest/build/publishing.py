@@ -92,7 +92,7 @@ def _source_entry(found: Survey, request: Request) -> SourceEntry:
         signature=found.signature,
         options=asdict(request.options),
         resized=request.size is not None,
-        patch_type=next((part.patch_type for part in parts if part.patch_type), None),
+        patch_type=next((part.patch_type for part in parts if part.patch_type), request.geometry),
         annotated=any(
             part.is_reference or part.angles is not None or (part.global_ids and part.boards) for part in parts
         ),

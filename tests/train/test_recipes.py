@@ -132,7 +132,8 @@ def test_muon_follows_torchs_own_to_within_its_bf16():
 @pytest.mark.parametrize("preset", ["tiny", "cartesian", "compact", "blobboards"])
 def test_a_preset_learns_and_resumes_exactly(tmp_path, preset):
     assert patchmill("synth", "--out", tmp_path / "blobs.h5", "--identities", 8, "--views", 3, "--confusers", 4) == 0
-    assert patchmill("ingest", tmp_path / "blobs.h5", "--out", tmp_path / "corpus", "--size", 32) == 0
+    geometry = "cartesian" if preset == "cartesian" else "log-polar"
+    ingest(tmp_path / "blobs.h5", tmp_path / "corpus", size=32, geometry=geometry)
     flags = tmp_path / "corpus", *TINY, "--preset", preset, "--steps", 30, "--validate-every", 15
     assert patchmill("train", *flags, "--out", tmp_path / "whole") == 0
     losses = [line["loss"] for line in metrics(tmp_path / "whole") if "loss" in line]
@@ -159,10 +160,9 @@ def test_other_patch_sizes_train(tmp_path, side, flags):
     assert metrics(tmp_path / "run")[0]["loss"] > 0 and load_model(tmp_path / "run").size == (side, side)
 
 
-def test_presets_combine_and_one_for_another_geometry_gets_a_warning(corpus, tmp_path, capsys):
+def test_presets_combine(corpus, tmp_path):
     presets = "--preset", "cartesian", "--preset", "small"
     assert patchmill("train", corpus, "--out", tmp_path, *presets, "--steps", 1) == 0
-    assert "are for Cartesian patches, but the corpus is marked log-polar" in capsys.readouterr().err
     settings = Checkpoint.load(tmp_path / "last.pt").settings
     assert (settings.views, settings.head) == (2, "grid")
 

@@ -52,7 +52,7 @@ def _embed_corpus(model: Model, arguments: argparse.Namespace) -> int:
         raise PatchmillError(f"{corpus.path} is a corpus; leave out --size and the flags that say how to read a source")
     if arguments.split not in (None, *corpus.splits):
         raise PatchmillError(f"{corpus.path} has no split {arguments.split!r}; choose from {', '.join(corpus.splits)}")
-    model.check_patches(corpus.path, corpus.shape, corpus.log_polar, corpus.radii)
+    model.kind.check_corpus(model.name, corpus)
     _check_out(model, corpus.shape, out)
     if labels is not None:
         check_output(labels, starts_with(rb'"label","split","file","key","row"\n'), out)
@@ -74,10 +74,10 @@ def _embed_source(model: Model, arguments: argparse.Namespace) -> int:
         raise PatchmillError(f"--split and --labels are for a corpus; leave them out, or ingest {source.path} first")
     if (shape := arguments.size or model.shape) is None:
         raise PatchmillError(f"{model.name} does not record the size of its patches; give it with --size")
-    model.check_patches(source.path, shape, source.log_polar, None)
     _check_out(model, shape, out)
     Request(skip_bad=arguments.skip_bad).check([source], out)
     found = survey(source)
+    model.kind.check_source(model.name, found, shape)
     for line in found.report():
         log.info(line)
     for line in found.warnings():

@@ -43,7 +43,7 @@ def open_scored(path: Path, **options: Any) -> Scored:
 
 def check_corpus(model: Scored, corpus: Corpus) -> None:
     if isinstance(model, Model):
-        model.check_patches(corpus.path, corpus.shape, corpus.log_polar, corpus.radii)
+        model.kind.check_corpus(model.name, corpus)
 
 
 def describers(model: Scored, corpus: Corpus, split: str, device: torch.device) -> tuple[Describe, Describe | None]:
@@ -58,6 +58,7 @@ def describers(model: Scored, corpus: Corpus, split: str, device: torch.device) 
 
 def by_model(model: Model, corpus: Corpus, device: torch.device) -> Describe:
     """The galleries are on `device`."""
+    check_corpus(model, corpus)
     store = MappedStore(corpus, torch.device(model.device or device))
     length, batch = model.descriptor_length(corpus.shape, corpus.channels), model.batch_size(corpus.shape)
     return partial(_gallery, lambda samples, views: model(store.fetch(samples, views).decode()), length, batch, device)

@@ -82,7 +82,7 @@ class Lease:
 
 @contextmanager
 def leased(folder: Path) -> Iterator[Lease]:
-    with sole_writer(folder, "training run", has_fallback=True):
+    with _removed_if_unused(folder), sole_writer(folder, "training run", has_fallback=True):
         lease, done = Lease(folder), threading.Event()
         lease.take()
         beating = threading.Thread(target=lease.renew, args=[done], name="lease", daemon=True)
@@ -95,3 +95,15 @@ def leased(folder: Path) -> Iterator[Lease]:
             with suppress(PatchmillError, OSError):
                 lease.confirm()
                 lease.path.unlink()
+
+
+@contextmanager
+def _removed_if_unused(folder: Path) -> Iterator[None]:
+    """A run that is refused leaves no empty folders."""
+    new = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            for path in new:
+                path.rmdir()

@@ -16,6 +16,7 @@ from torch import Tensor
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.manifest import is_corpus
+from patchmill.ingest.patch_kind import PatchKind
 from patchmill.train.network.base import Network
 from patchmill.train.network.making import new_network
 from patchmill.train.run.migration import migrated
@@ -41,7 +42,7 @@ class Checkpoint:
     presets: list[str] = field(default_factory=list)
     """The names of those that the run began with, other than the default."""
     corpus: dict[str, Any]
-    """Its `fingerprint`, `shape`, `channels`, `log_polar`, `radii` and counts."""
+    """Its `fingerprint`, `shape`, `channels`, `log_polar`, whether that was `declared`, `radii` and counts."""
     model: dict[str, Tensor]
     optimizer: dict[int, dict[str, Tensor]] = field(default_factory=dict)
     skipped_in_a_row: int = 0
@@ -82,6 +83,15 @@ class Checkpoint:
         """The model's: 2 if it has learnt to use masks."""
         return 1 if self.settings.masks == "ignore" else int(self.corpus["channels"])
 
+    @property
+    def kind(self) -> PatchKind:
+        """The patches that the model learnt from."""
+        log_polar, radii = self.corpus["log_polar"], self.corpus["radii"]
+        # Ingest assumes Cartesian patches where nothing speaks for log-polar ones, so only the settings bear that out.
+        meant = set(self.settings.geometries().values()) or {True}
+        known = self.corpus["declared"] or meant == {log_polar}
+        return PatchKind(tuple(self.corpus["shape"]), log_polar if known else None, radii and tuple(radii))
+
     def network(self, own: str | Function | None = None) -> Network:
         """A checkpoint never runs code, so a user's `own` network must be given again."""
         if own is None and (recorded := self.settings.network) is not None:
@@ -94,7 +104,7 @@ class Checkpoint:
         with torch.random.fork_rng(devices=[]):
             net = new_network(self.settings, self.corpus["channels"], self.corpus["shape"], own)
         self.fill(net)
-        net.trained_on = self.corpus
+        net.trained_on = self.corpus | asdict(self.kind)
         return net
 
     def fill(self, net: Network) -> None:

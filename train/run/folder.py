@@ -12,6 +12,7 @@ from patchmill.ingest.base.url import place_of
 from patchmill.ingest.corpus.manifest import Manifest
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.corpus.runs import is_noted
+from patchmill.ingest.patch_kind import declares_geometry
 from patchmill.train.run.checkpoint import BEST, Checkpoint, if_whole, latest
 from patchmill.train.run.migration import stored_settings
 from patchmill.train.settings import Settings, read_config
@@ -24,7 +25,8 @@ RUN, SETTINGS, MANIFEST, TIMING = "run.json", "settings.toml", "corpus-manifest.
 
 def describe_corpus(corpus: Corpus) -> dict[str, Any]:
     facts = {"fingerprint": corpus.fingerprint, "shape": corpus.shape, "channels": corpus.channels}
-    return facts | {"log_polar": corpus.log_polar, "radii": corpus.radii} | corpus.manifest.counts()
+    facts |= {"log_polar": corpus.log_polar, "declared": declares_geometry(corpus), "radii": corpus.radii}
+    return facts | corpus.manifest.counts()
 
 
 class RunFolder:

@@ -74,6 +74,6 @@ def test_a_layout_that_its_patches_bear_out_counts_as_declared(tmp_path):
     with h5py.File(blobs := tmp_path / "b.h5", "w") as file:
         file.update(patches=log_polar(32).transpose(0, 2, 1), board_uid=["a"] * 32, blob_id=np.arange(32) // 2)
     ingest(save_npz(tmp_path / "a.npz", floats(4, 16, 16)), out := tmp_path / "corpus", geometry="cartesian")
-    with pytest.raises(PatchmillError, match=r"the corpus has Cartesian patches, but .* the layout of log-polar"):
+    with pytest.raises(PatchmillError, match=r"has cartesian patches, but .* the layout of log-polar"):
         ingest(blobs, out, append=True)
     assert not ingest(blobs, out, append=True, geometry="cartesian").log_polar
