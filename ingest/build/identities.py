@@ -49,10 +49,23 @@ class _Views:
 
 def check_identities(spill: Spill) -> None:
     plan = spill.plan
-    if plan.base or plan.namesakes or len(plan.rows.parts) > 1:
-        views = _Views(spill)
-        _check_joins(plan, views)
-        _check_splits(plan, views)
+    if not (plan.base or plan.namesakes or plan.spaced_alike or len(plan.rows.parts) > 1):
+        return
+    views = _Views(spill)
+    _check_joins(plan, views)
+    if _are_one(plan, views, plan.namesakes):  # otherwise each split merely numbers its own identities
+        later, first = min(plan.namesakes.items())
+        raise RefusedPatchesError(
+            f"{len(plan.namesakes):,} identities are in several splits, as {plan.labels[first]!r} is in "
+            f"{plan.splits[first]} and {plan.splits[later]}, and their patches show the same things. A model would be "
+            f"scored on what it has learnt, so give each one split, as --val-boards or --split train does. {INSIST}"
+        )
+    if _are_one(plan, views, plan.spaced_alike):
+        later, first = min(plan.spaced_alike.items())
+        raise RefusedPatchesError(
+            f"{len(plan.spaced_alike):,} labels differ from others only in their spaces, as {plan.labels[later]!r} "
+            f"does from {plan.labels[first]!r}, and their patches show the same things. Spell them alike. {INSIST}"
+        )
 
 
 def _check_joins(plan: Plan, views: _Views) -> None:
@@ -81,19 +94,13 @@ def _check_joins(plan: Plan, views: _Views) -> None:
         )
 
 
-def _check_splits(plan: Plan, views: _Views) -> None:
-    """A label that several splits use is harmless if each split numbers its own identities."""
-    if not plan.namesakes:
-        return
-    first_of = np.full(len(plan.labels) + 1, -1)
-    first_of[list(plan.namesakes.values())] = first_of[list(plan.namesakes)] = list(plan.namesakes.values())
-    shared = np.flatnonzero((first_of[views.identities] >= 0) & ~views.is_reference)  # each split needs its own
-    identities = views.identities[shared]
-    origins = np.unique(plan.splits, return_inverse=True)[1][identities]
-    if are_alike(first_of[identities], origins, lambda rows: views.read(shared[rows]), plan.encoding.log_polar):
-        later, first = min(plan.namesakes.items())
-        raise RefusedPatchesError(
-            f"{len(plan.namesakes):,} identities are in several splits, as {plan.labels[first]!r} is in "
-            f"{plan.splits[first]} and {plan.splits[later]}, and their patches show the same things. A model would be "
-            f"scored on what it has learnt, so give each one split, as --val-boards or --split train does. {INSIST}"
-        )
+def _are_one(plan: Plan, views: _Views, twins: dict[int, int]) -> bool:
+    """Whether identities show the same things as the earlier ones that they are mapped to."""
+    if not twins:
+        return False
+    first_of = np.full(len(plan.labels) + 1, -1, np.int32)
+    first_of[list(twins.values())] = first_of[list(twins)] = list(twins.values())
+    chosen = np.flatnonzero((first_of[views.identities] >= 0) & ~views.is_reference)  # splits may share references
+    firsts = first_of[views.identities[chosen]]
+    is_later = (firsts != views.identities[chosen]).astype(np.int8)
+    return are_alike(firsts, is_later, lambda rows: views.read(chosen[rows]), plan.encoding.log_polar)

@@ -19,6 +19,7 @@ from patchmill.ingest.build.track_ids import track_spellings
 from patchmill.ingest.corpus.manifest import Encoding
 from patchmill.ingest.corpus.reading import Corpus, Indices, groups
 from patchmill.ingest.corpus.sample import ALIGNMENT, Origin
+from patchmill.ingest.sources.labels.values import spaced_alike
 from patchmill.ingest.sources.source import Labels, Source
 from patchmill.ingest.sources.splits import checked_split, chosen_split, split_of_part
 
@@ -148,6 +149,10 @@ class Plan:
         self.shards = self._deal(shard_size)
         lengths = [*(len(shard.samples) for shard in self.shards), 1]
         self.shard_of_sample = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+
+    @cached_property
+    def spaced_alike(self) -> dict[int, int]:
+        return spaced_alike(self.labels)
 
     def rows_by_shard(self) -> list[Indices]:
         """Each shard's rows, in the order of reading."""

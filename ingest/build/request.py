@@ -107,6 +107,8 @@ class Request:
             self.check_append(old)
             shape, channels, pixels, codec = old.shape, max(channels, old.channels), old.pixels, old.codec
         log_polar = is_log_polar(surveys, self.geometry, base)
+        for survey in surveys if log_polar else ():
+            survey.check_axes(self.options)
         radii = radii_of(surveys, self.radii, base, log_polar)
         return Encoding(shape=shape, channels=channels, log_polar=log_polar, pixels=pixels, codec=codec, radii=radii)
 

@@ -13,7 +13,6 @@ from patchmill.ingest.build.plan import Plan
 from patchmill.ingest.build.request import Request
 from patchmill.ingest.corpus.files import table_from
 from patchmill.ingest.corpus.reading import Corpus, Indices
-from patchmill.ingest.sources.labels.values import spaced_alike
 from patchmill.ingest.sources.source import Source
 from patchmill.ingest.sources.splits import chosen_split
 
@@ -43,8 +42,8 @@ def announce(plan: Plan, sources: Sequence[Source], request: Request) -> None:
     if plan.respelled:
         label, spelled = next(iter(plan.respelled.items()))
         log.warning(f"{len(plan.respelled):,} labels join others that read the same, as {label!r} joins {spelled!r}")
-    if alike := spaced_alike(plan.labels):
-        pairs = some_of([f"{a!r} and {b!r}" for a, b in alike], 3)
+    if plan.spaced_alike:
+        pairs = some_of([f"{plan.labels[a]!r} and {plan.labels[b]!r}" for b, a in plan.spaced_alike.items()], 3)
         log.warning(f"these labels differ only in their spaces, and are separate identities: {pairs}")
     if (len(sources) > 1 or plan.base) and request.equal_labels == "same":
         if not all(source.local_labels for source in sources):

@@ -9,10 +9,13 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from patchmill.ingest.base.errors import AmbiguousSourceError
 from patchmill.ingest.base.labels import last_field, plain_label
 from patchmill.ingest.sources.geometry import Look, look_of
 from patchmill.ingest.sources.patches import blocks_of, prepare
-from patchmill.ingest.sources.source import Source
+from patchmill.ingest.sources.source import ReadOptions, Source
+
+TRANSPOSED = "the patches look log-polar with the angle along the columns; swap h and w in --axes"
 
 GLIMPSE = 256
 """How many patches are looked at."""
@@ -51,13 +54,21 @@ class Survey:
             lines.append(f"the first patches' values span {self.span[0]:.4g} to {self.span[1]:.4g}")
         return [lines[0], *(f"  {line}" for line in lines[1:])]
 
+    def check_axes(self, options: ReadOptions) -> None:
+        """Transposed patches would train and be described without a sign, only worse."""
+        if self.look == "transposed" and not options.axes:
+            raise AmbiguousSourceError(
+                f"{self.source.path}: {TRANSPOSED}, as in --axes nwh. If they are right as they are, give --axes "
+                "in the order that `patchmill inspect` shows"
+            )
+
     def warnings(self) -> list[str]:
         found = [f"left out {what}" for what in self.source.left_out]
         found += dict.fromkeys(warning for part in self.source.parts for warning in part.warnings)
         if self.unlabelled:
             found.append(f"{self.unlabelled:,} rows lack a label or a split, and cannot be ingested")
         if self.look == "transposed":
-            found.append("the patches look log-polar with the angle along the columns; swap h and w in --axes")
+            found.append(TRANSPOSED)
         if self.look == "cartesian" and self.source.log_polar:
             found.append(
                 "this layout holds log-polar patches, but these do not wrap around the angle; "

@@ -75,7 +75,9 @@ def flat_column(array: Array) -> Column:
 
 
 def values_in(vector: Array) -> Iterator[Hashable]:
-    """The values that occur in a vector that is not needed, as far as they can be read and compared."""
+    """The entries of a vector that is not needed, as far as they can be read and compared."""
     with suppress(*_UNREADABLE):
         for values in vector.slices():
-            yield from dict.fromkeys(values.tolist())
+            entries = values.tolist()
+            hash(tuple(entries))
+            yield from entries

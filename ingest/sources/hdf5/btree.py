@@ -23,10 +23,16 @@ _NO_CHUNKS = 2**64 - 1
 _NODE = struct.Struct("<5sBH16x")
 
 
-def count_chunks(raw: RawFile, header: int) -> int | None:
-    """None for the other kinds of index, which `libver="latest"` writes."""
+def count_chunks(raw: RawFile, header: int, shape: tuple[int, ...], chunk: tuple[int, ...]) -> int | None:
+    """None for the other kinds of index, which `libver="latest"` writes, and which have checksums."""
     layout = raw.message(header, LAYOUT)
-    return sum(map(len, _leaves(raw, layout))) if layout.startswith(_CHUNKS_IN_A_BTREE) else None
+    if not layout.startswith(_CHUNKS_IN_A_BTREE):
+        return None
+    corners = np.concatenate([np.empty((0, layout[2]), int), *(leaf["corner"] for leaf in _leaves(raw, layout))])
+    # HDF5 reads zeros where a damaged entry hides a chunk. The last axis runs over a value's bytes.
+    corners = corners[((corners >= 0) & (corners < (*shape, 1)) & (corners % (*chunk, 1) == 0)).all(1), :-1]
+    cells = np.ravel_multi_index(tuple((corners // chunk).T), _grid(shape, chunk))
+    return int(np.count_nonzero(np.diff(cells, prepend=-1) > 0))
 
 
 def chunk_places(raw: RawFile, header: int, shape: tuple[int, ...], chunk: tuple[int, ...]) -> Places | None:
@@ -34,7 +40,7 @@ def chunk_places(raw: RawFile, header: int, shape: tuple[int, ...], chunk: tuple
     layout = raw.message(header, LAYOUT)
     if not layout.startswith(_CHUNKS_IN_A_BTREE):
         return None
-    places = np.zeros([math.ceil(side / length) for side, length in zip(shape, chunk, strict=True)], PLACE)
+    places = np.zeros(_grid(shape, chunk), PLACE)
     try:
         for leaf in _leaves(raw, layout):
             cells = tuple((leaf["corner"][:, :-1] // chunk).T)  # the last axis runs over a value's bytes
@@ -43,6 +49,10 @@ def chunk_places(raw: RawFile, header: int, shape: tuple[int, ...], chunk: tuple
     except IndexError:  # a chunk lies outside the array
         return None
     return places if places["size"].all() else None
+
+
+def _grid(shape: tuple[int, ...], chunk: tuple[int, ...]) -> list[int]:
+    return [math.ceil(side / length) for side, length in zip(shape, chunk, strict=True)]
 
 
 def _leaves(raw: RawFile, layout: bytes) -> Iterator[NDArray[np.void]]:

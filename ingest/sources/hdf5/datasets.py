@@ -109,9 +109,11 @@ class Datasets:
     def _single_chunk(self, dataset: Dataset, settings: Any) -> Flat | None:
         chunk = settings.get_chunk()
         expected = math.prod(-(-side // part) for side, part in zip(dataset.shape, chunk, strict=True))
-        written = count_chunks(self.raw, header_of(dataset.id)) or dataset.id.get_num_chunks()
+        written = count_chunks(self.raw, header_of(dataset.id), dataset.shape, chunk)
+        if written is None:
+            written = dataset.id.get_num_chunks()
         if written < expected:
-            raise ReadError(f"only {written:,} of its {expected:,} chunks were ever written to the file")
+            raise ReadError(f"only {written:,} of its {expected:,} chunks were ever written, or its index is damaged")
         filters = chunks.filters_of(settings)
         if chunk == dataset.shape and chunks.can_stream(filters) and not dataset.dtype.hasobject:
             return chunks.streamed_chunk(self.raw, dataset.id.get_chunk_info(0)[1:], filters, chunk, dataset.dtype)

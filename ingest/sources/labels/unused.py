@@ -3,10 +3,14 @@
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
 
+import numpy as np
+
 from patchmill.ingest.base.errors import AmbiguousSourceError
+from patchmill.ingest.base.labels import CONFUSER
 from patchmill.ingest.base.text import some_of
 from patchmill.ingest.sources.labels.columns import NO, Column, text_of
-from patchmill.ingest.sources.labels.names import folded, name_in
+from patchmill.ingest.sources.labels.names import Role, folded, name_in, role_of
+from patchmill.ingest.sources.source import Labels
 from patchmill.ingest.sources.splits import hints_held_back
 
 Unused = Mapping[str, Callable[[], Iterable[Hashable]]]
@@ -51,6 +55,23 @@ def _few_values(cells: Iterable[Hashable]) -> list[Hashable]:
         if len(values) > _MOST_SPLITS:
             return []
     return list(values)
+
+
+def check_not_by_board(key: str, labels: Labels, unused: Unused, locate: Callable[[int], str]) -> None:
+    """A label that recurs on several boards may start again on each."""
+    for board, cells in unused.items():
+        if role_of(name_in(board)) not in (Role.BOARD, Role.BOARD_UID):
+            continue
+        boards = Column.of(board, cells()).codes
+        if len(boards) != len(labels.codes):
+            continue
+        one_board = np.zeros(len(labels.values) + 1, np.int32)
+        one_board[labels.codes] = boards
+        if len(rows := np.flatnonzero((one_board[labels.codes] != boards) & (labels.codes != CONFUSER))):
+            raise AmbiguousSourceError(
+                f"{locate(int(rows[0]))}: the label {labels.values[labels.codes[rows[0]]]!r} is on several boards. If "
+                f"it names another identity on each, say --labels-key {board},{key}; if the same, --labels-key {key}"
+            )
 
 
 def check_not_row_numbers(label: Column, unused: Unused, locate: Callable[[int], str]) -> None:

@@ -15,7 +15,7 @@ from patchmill.ingest.base.errors import AmbiguousSourceError
 from patchmill.ingest.base.labels import CONFUSER, Label
 from patchmill.ingest.base.text import some_of
 from patchmill.ingest.sources.labels.columns import Column, Fields, as_flag, as_label, as_split
-from patchmill.ingest.sources.labels.unused import Unused, check_not_row_numbers, held_back
+from patchmill.ingest.sources.labels.unused import Unused, check_not_by_board, check_not_row_numbers, held_back
 from patchmill.ingest.sources.source import BadRows, Block, Labels, Part, Piece, ReadOptions
 
 NO_CONFUSERS = "none"
@@ -107,6 +107,8 @@ def label_rows(
 
     confuser[list(faults)] = True
     found = _identities(labels, fields, confuser, len(faults))
+    if len(labels) == 1 and unused and not options.labels_key:
+        check_not_by_board(keys[0], found, unused, locate)
     reading = [f"confusers: marked by {some_of([*(flag.key for flag in flags), 'their label'])} (--confusers-key)"]
     if split is not None:
         reading.append(f"splits: {some_of(sorted(set(splits or ())))}, from {split.key} (--split)")
@@ -176,8 +178,8 @@ def _under(name: str, label: Label) -> Label:
     return (name, *label) if isinstance(label, tuple) else (name, label)
 
 
-def spaced_alike(labels: Sequence[Label | None]) -> list[tuple[Label, Label]]:
-    """Pairs of labels that differ only in their spaces, which nobody can see in a spreadsheet."""
+def spaced_alike(labels: Sequence[Label | None]) -> dict[int, int]:
+    """Where a label differs from an earlier one only in its spaces, which nobody can see in a spreadsheet."""
 
     def fields(label: Label) -> tuple[str, ...]:
         return tuple(map(str, label)) if isinstance(label, tuple) else (str(label),)
@@ -185,14 +187,12 @@ def spaced_alike(labels: Sequence[Label | None]) -> list[tuple[Label, Label]]:
     def seen(label: Label) -> tuple[str, ...]:
         return tuple(" ".join(_INVISIBLE.sub("", field).split()) for field in fields(label))
 
-    named = [label for label in labels if label is not None]
-    odd = {seen(label) for label in named if seen(label) != fields(label)}
-    if not odd:
-        return []
-    first: dict[tuple[str, ...], Label] = {}
-    pairs = []
-    for label in dict.fromkeys(label for label in named if seen(label) in odd):
-        other = first.setdefault(seen(label), label)
-        if fields(other) != fields(label):
-            pairs.append((other, label))
-    return pairs
+    odd = {seen(label) for label in labels if label is not None and seen(label) != fields(label)}
+    firsts: dict[tuple[str, ...], tuple[int, Label]] = {}
+    earlier = {}
+    for number, label in enumerate(labels if odd else ()):
+        if label is not None and seen(label) in odd:
+            first, spelled = firsts.setdefault(seen(label), (number, label))
+            if fields(spelled) != fields(label):
+                earlier[number] = first
+    return earlier

@@ -64,10 +64,15 @@ def test_radii_that_fit_no_cartesian_patch_are_refused(tmp_path, plain, radii):
     assert (outcome.status, "--radii" in outcome.err) == (2, True)
 
 
-def test_a_source_that_does_not_say_is_taken_to_be_like_the_others(tmp_path, plain, logged):
-    corpus = ingest([plain, save_tracks(tmp_path / "a.tracks", CLIPS)], tmp_path / "corpus")
-    assert (corpus.log_polar, corpus.radii) == (True, (2, 96))
-    assert f"the same are assumed for {plain}" in logged()
+@pytest.mark.parametrize("order", ["together", "known first", "unknown first"])
+def test_unknown_radii_join_known_ones_only_when_confirmed(tmp_path, plain, order):
+    sources, out = [plain, save_tracks(tmp_path / "a.tracks", CLIPS)], tmp_path / "corpus"
+    append = order != "together"
+    if append:
+        ingest(sources.pop(order == "known first"), out, geometry="log-polar")
+    with pytest.raises(PatchmillError, match=r"are unknown.*--radii 2,96"):
+        ingest(sources, out, append=append)
+    assert ingest(sources, out, append=append, radii=(2, 96)).radii == (2, 96)
 
 
 def test_a_layout_that_its_patches_bear_out_counts_as_declared(tmp_path):

@@ -49,5 +49,5 @@ def test_ingest_goes_by_the_look_unless_told(tmp_path, caplog):
     assert not ingest(save_npz(tmp_path / "b.npz", SQUARE), tmp_path / "b").log_polar
     assert ingest(tmp_path / "b.npz", tmp_path / "c", geometry="log-polar").log_polar
     assert not caplog.text
-    ingest(save_npz(tmp_path / "d.npz", LOG_POLAR.transpose(0, 2, 1)), tmp_path / "d")
+    ingest(save_npz(tmp_path / "d.npz", LOG_POLAR.transpose(0, 2, 1)), tmp_path / "d", axes="nhw")
     assert "swap h and w in --axes" in caplog.text

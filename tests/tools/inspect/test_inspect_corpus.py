@@ -89,6 +89,8 @@ def test_only_the_transposed_source_is_named(tmp_path):
     corpus = corpus_of(
         source(tmp_path / "right.npz", log_polar(60), labels),
         source(tmp_path / "wrong.npz", log_polar(60, seed=1).transpose(0, 2, 1), labels),
+        axes="nhw",
+        trust_identities=True,
     )
     count, [[(_, file, _)]] = harms(corpus)["transposed_sources"]
     assert (count, file) == (1, "wrong.npz")

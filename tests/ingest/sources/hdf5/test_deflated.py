@@ -164,3 +164,12 @@ def test_damage_to_the_index_never_gives_wrong_pixels(path, at):
                 assert_array_equal(block.pixels, VALUES[row : row + len(block)])
             row += len(block)
         assert row == piece.rows.stop
+
+
+@pytest.mark.parametrize(("at", "bits"), [(32, 1), (39, 128), (40, 1), (56, 1)])
+def test_a_chunk_whose_place_is_damaged_is_not_read_as_zeros(path, at, bits):
+    stored = bytearray(save(path, BY_PATCH).read_bytes())
+    stored[stored.rindex(b"TREE\x01\x00") + at] ^= bits
+    path.write_bytes(stored)
+    with pytest.raises(PatchmillError, match="index is damaged"):
+        open_source(path)

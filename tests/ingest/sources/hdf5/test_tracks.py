@@ -129,7 +129,7 @@ def test_an_old_file_gives_bare_ids(path, out):
 
 def test_a_corpus_of_bare_global_ids_knows_its_source_and_joins_later_ones(tmp_path, path, out):
     """Version 1 read every file as an old one."""
-    corpus = ingest(save_tracks(path, REFERENCES, **OLD), out, track_ids="global")
+    corpus = ingest(save_tracks(path, REFERENCES, **OLD), out, track_ids="global", radii=(2, 96))
     assert_faithful(corpus, save_tracks(path, REFERENCES))
     with pytest.raises(PatchmillError, match="already holds"):
         ingest(path, out, append=True)
@@ -139,7 +139,7 @@ def test_a_corpus_of_bare_global_ids_knows_its_source_and_joins_later_ones(tmp_p
 
 
 def test_ids_that_the_corpus_keeps_apart_are_pointed_out(tmp_path, path, out, logged):
-    ingest(save_tracks(path, REFERENCES, **OLD), out)
+    ingest(save_tracks(path, REFERENCES, **OLD), out, radii=(2, 96))
     ingest(save_tracks(tmp_path / "b.tracks", CLIPS), out, append=True)
     assert "4 track ids recur in the corpus" in logged()
 
