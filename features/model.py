@@ -50,6 +50,8 @@ class Model:
     """Of a descriptor."""
     checkpoint: Any = None
     """That of a run. Only the layers above look into it."""
+    metadata: dict[str, str] = field(default_factory=dict)
+    """That of an ONNX file."""
 
     device: str | None = None
     """Where it computes, or None if it does so wherever the patches are."""

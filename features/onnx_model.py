@@ -1,6 +1,9 @@
 """Any ONNX model of patches, ours or another program's, run by ONNX Runtime."""
 
+import io
+import math
 import re
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,36 +12,66 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from patchmill.features.model import CPU_PIXELS, GPU_PIXELS, Array, Model, default_threads, on_host
+from patchmill.features.onnx_seal import PRODUCER, is_damaged
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.progress import log
+from patchmill.ingest.corpus.manifest import Radii
+
+VERSION_KEY, VERSION = "patchmill_format_version", 1
+"""In an exported file's metadata. The first files of version 1 lack the key."""
+LOG_POLAR = {"log-polar": True, "cartesian": False}
+RESTORE = "export it again, or restore it from a copy"
 
 CUDA = "CUDAExecutionProvider"
 INPUT_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(double)": np.float64}
 
 
 def open_session(model: bytes | Path, device: str = "cpu", threads: int | None = None) -> onnxruntime.InferenceSession:
-    """`device` is auto, cpu, cuda or cuda:N. Where ONNX Runtime cannot use a GPU, it runs on the CPU."""
+    """`device` is auto, cpu, cuda or cuda:N. Only auto may end on the CPU for want of a GPU."""
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+        raise PatchmillError(f"the device cannot be {device!r}; choose from auto, cpu, cuda and cuda:N")
+    has_cuda, refusal = CUDA in onnxruntime.get_available_providers(), f"--device {device} needs a GPU, but"
+    if device.startswith("cuda") and not has_cuda:
+        raise PatchmillError(
+            f"{refusal} this ONNX Runtime was built without CUDA; install onnxruntime-gpu in its place, or use "
+            "--device cpu"
+        )
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or default_threads()
     options.log_severity_level = 4  # its errors are raised as well
     providers: list[Any] = ["CPUExecutionProvider"]
-    if device != "cpu" and CUDA in onnxruntime.get_available_providers():
-        onnxruntime.preload_dlls()  # finds the CUDA libraries that pip installed for torch, without importing torch
-        providers.insert(0, (CUDA, {"device_id": device.partition(":")[2] or "0"}))
-    return onnxruntime.InferenceSession(model, options, providers=providers)
+    with redirect_stdout(io.StringIO()) as printed:  # which would spoil the output of --json
+        if device != "cpu" and has_cuda:
+            onnxruntime.preload_dlls()  # finds the CUDA libraries that pip installed, without importing torch
+            providers.insert(0, (CUDA, {"device_id": int(device.partition(":")[2] or 0)}))
+        session = onnxruntime.InferenceSession(model, options, providers=providers)
+    # Where CUDA fails, ONNX Runtime moves to the CPU without an error: as it starts, and again in any later call.
+    session.disable_fallback()
+    if device.startswith("cuda") and CUDA not in session.get_providers():
+        raise PatchmillError(
+            f"{refusal} ONNX Runtime cannot start on that one; check its number, and that CUDA and cuDNN suit "
+            f"onnxruntime-gpu {onnxruntime.__version__}, or use --device cpu\n{printed.getvalue()}".strip()
+        )
+    return session
 
 
 def open_onnx(path: Path, device: object, threads: int | None) -> Model:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device := str(device)):
-        raise PatchmillError(f"the device cannot be {device!r}; choose from auto, cpu, cuda and cuda:N")
-    path.stat()  # names a missing file more plainly than ONNX Runtime would
+    if is_damaged(path.read_bytes()):
+        raise PatchmillError(
+            f"{path} is damaged: it fails its checksum; {RESTORE}. To change a model on purpose, load and save it "
+            "with an ONNX tool, which drops the checksum"
+        )
     try:
-        session = open_session(path, device, threads)
-    except Exception as error:  # ONNX Runtime's errors share no type
+        return _model_of(path, open_session(path, str(device), threads), threads)
+    except PatchmillError:
+        raise
+    except Exception as error:  # ONNX Runtime's errors share no type, and it decodes a name only when asked for it
         raise PatchmillError(f"ONNX Runtime cannot load {path}: {str(error).strip()}") from error
-    on_gpu = CUDA in session.get_providers()
-    if device.startswith("cuda") and not on_gpu:
-        log.warning(f"{path} runs on the CPU, because ONNX Runtime can use no GPU here; it needs onnxruntime-gpu")
+
+
+def _model_of(path: Path, session: onnxruntime.InferenceSession, threads: int | None) -> Model:
+    about = session.get_modelmeta()
+    metadata = about.custom_metadata_map
+    log_polar, radii = _geometry(path, metadata, about.producer_name == PRODUCER)
 
     inputs, outputs = session.get_inputs(), [output.name for output in session.get_outputs()]
     if len(outputs) > 1 and "descriptors" not in outputs:
@@ -74,17 +107,42 @@ def open_onnx(path: Path, device: object, threads: int | None) -> Model:
         batches = np.resize(values, (-(-len(values) // batch), batch, *values.shape[1:]))
         return np.concatenate([run(some) for some in batches])[: len(values)]
 
-    facts, radii = session.get_modelmeta().custom_metadata_map, None
-    if "outer_radius_sigmas" in facts:
-        radii = float(facts["inner_radius_sigmas"]), float(facts["outer_radius_sigmas"])
     return Model(
         name=str(path),
         function=function,
         shape=(height, width) if height and width else None,
-        log_polar={"log-polar": True, "cartesian": False}.get(facts.get("geometry")),
+        log_polar=log_polar,
         radii=radii,
         takes_masks=channels == 2,
+        metadata=metadata,
         device="cpu",  # ONNX Runtime takes its input from the host, even for a GPU
-        batch_pixels=GPU_PIXELS if on_gpu else CPU_PIXELS,
+        batch_pixels=GPU_PIXELS if CUDA in session.get_providers() else CPU_PIXELS,
         threads=threads or default_threads(),
     )
+
+
+def _geometry(path: Path, metadata: dict[str, str], is_ours: bool) -> tuple[bool | None, Radii | None]:
+    """A file without a checksum may be damaged unnoticed, so nothing in its metadata is taken on trust."""
+
+    def damaged(key: str) -> PatchmillError:
+        return PatchmillError(f"{path} has damaged metadata: its {key} cannot be {metadata.get(key)!r:.40}; {RESTORE}")
+
+    def number(key: str) -> float:
+        with suppress(KeyError, ValueError):
+            if 0 <= (value := float(metadata[key])) < math.inf:
+                return value
+        raise damaged(key)
+
+    if VERSION_KEY in metadata and number(VERSION_KEY) > VERSION:
+        raise PatchmillError(
+            f"{path} has model format version {metadata[VERSION_KEY]}, which is newer than the {VERSION} that this "
+            "Patchmill reads; upgrade Patchmill"
+        )
+    if is_ours and metadata.get("geometry") not in (None, *LOG_POLAR):  # others may mean something else by the word
+        raise damaged("geometry")
+    log_polar, inner, outer = LOG_POLAR.get(metadata.get("geometry", "")), "inner_radius_sigmas", "outer_radius_sigmas"
+    if inner not in metadata and outer not in metadata:
+        return log_polar, None
+    if number(inner) >= number(outer):
+        raise damaged(outer)
+    return log_polar, (number(inner), number(outer))

@@ -15,13 +15,14 @@ from patchmill.ingest.base.errors import PatchmillError, needing_the_extra
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.pipeline.devices import resolve_device
-from patchmill.train.evaluate.describing import by_model
+from patchmill.train.evaluate.describing import by_model, check_corpus
 from patchmill.train.evaluate.evaluation import assess, eval_set_for
 from patchmill.train.export.facts import facts_of
 from patchmill.train.export.threshold import Threshold
 from patchmill.train.network.base import Network
 from patchmill.train.network.folding import fold
 from patchmill.train.network.making import UserNet
+from patchmill.train.run.fingerprints import WEIGHTS, weights_fingerprint
 
 Location = str | os.PathLike[str]
 
@@ -54,6 +55,7 @@ def score(
     if isinstance(model, Network):  # as `eval` runs it
         model = fold(model).to(device)
     opened = open_model(model, device=device)
+    check_corpus(opened, corpus)
     if masks == "ignore":
         opened = replace(opened, takes_masks=False)
     scores = assess(by_model(opened, corpus, device), corpus, eval_set, patches, threshold=threshold).scores
@@ -68,11 +70,15 @@ def export_onnx(
     channels: int = 1,
     threshold: float | None = None,
     precision: str = "fp32",
+    overwrite: bool = False,
 ) -> None:
     """Write any module as an ONNX file that has been checked against it, and gives descriptors of unit length.
 
     It takes patches of `channels` and `size`, which Patchmill's own models know. `precision` may be "fp16".
+    Without `overwrite`, it replaces only an export of the same weights, or of the run that the model was loaded from.
     """
+    if threshold is not None and not -1 <= (threshold := float(threshold)) <= 1:
+        raise PatchmillError(f"the threshold is a similarity from -1 to 1, so it cannot be {threshold}")
     net = copy.deepcopy(model).cpu().float()
     sides = (size, size) if isinstance(size, int) else size
     if not isinstance(net, Network):
@@ -84,9 +90,17 @@ def export_onnx(
             f"the model takes patches of shape {(net.channels, *net.size)}; leave out size and channels"
         )
     with needing_the_extra("export"):
+        from patchmill.train.export.model_files import ModelFiles
         from patchmill.train.export.onnx_file import export
 
-        if threshold is None:
-            log.warning(f"{out} records no threshold; score(model, corpus)['threshold'] gives one, for threshold=")
-        given = Threshold(threshold, "unknown" if threshold is None else "given on export")
-        export(net, Path(out), facts_of(net, channels, given, None), precision)
+    files = ModelFiles(Path(out), _fingerprints(net), overwrite)
+    if threshold is None:
+        log.warning(f"{out} records no threshold; score(model, corpus)['threshold'] gives one, for threshold=")
+    given = Threshold(threshold, "unknown" if threshold is None else "given on export")
+    export(net, files, facts_of(net, channels, given, None), precision)
+
+
+def _fingerprints(net: Network) -> dict[str, str]:
+    """A model that has been changed since it was loaded is no longer one that its run could give again."""
+    weights = weights_fingerprint(net.state_dict())
+    return net.fingerprints if net.fingerprints and net.fingerprints[WEIGHTS] == weights else {WEIGHTS: weights}

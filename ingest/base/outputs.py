@@ -28,6 +28,8 @@ class Output:
     overwrite: bool = False
     others: Sequence[Path] = ()
     """The command's inputs and its other outputs, which not even `overwrite` replaces."""
+    companion: "Output | None" = None
+    """A file that describes this one, and takes its name next. The old one goes first, so the two never disagree."""
 
     def __post_init__(self) -> None:
         if any(_is_same(self.path, other) for other in self.others):
@@ -47,6 +49,10 @@ class Output:
             partial.write_bytes(data)
 
     def _rename(self, partial: Path, target: Path) -> None:
+        if self.companion:
+            self._check()
+            self.companion._check()
+            self.companion.path.resolve().unlink(missing_ok=True)
         try:
             target.hardlink_to(partial)  # of several writers, on any nodes, this succeeds for only one
         except OSError:  # the name is taken, or the file system has no links

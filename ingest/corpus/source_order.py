@@ -1,14 +1,12 @@
 """A corpus's patches by their rows in its sources: in that order, and in a benchmark's pairs."""
 
 import re
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 from numpy.typing import NDArray
 
-from patchmill.ingest.base.durable import atomic_write
 from patchmill.ingest.base.text import natural_order
 from patchmill.ingest.corpus.files import table_from
 from patchmill.ingest.corpus.reading import Corpus, Indices, groups
@@ -29,22 +27,6 @@ def source_order(corpus: Corpus, split: str | None = None) -> Indices:
             part = np.unique(part * (rank.max() + 1) + rank, return_inverse=True)[1]
     order = np.lexsort((row, part, kind))
     return order[kind[order] >= 0]
-
-
-def write_labels(corpus: Corpus, patches: Indices, out: Path) -> None:
-    """A CSV with a line for each of these rows of `patch_index`."""
-    samples = corpus.index.select(["label", "split"]).take(corpus.locate(patches)[0])
-    origins = corpus.patch_index.select(["file", "key", "row"]).take(patches)
-    columns = [*samples.columns, _as_text(origins["file"]), _as_text(origins["key"]), origins["row"]]
-    with atomic_write(out) as file:
-        pyarrow.csv.write_csv(pa.table(columns, samples.schema.names + origins.schema.names), file)
-
-
-def _as_text(names: pa.ChunkedArray) -> pa.Array:
-    """An apostrophe goes before what a spreadsheet would run as a formula. No JSON label starts like one."""
-    coded = names.combine_chunks()
-    texts = [f"'{name}" if re.match(r"\s*[-+=@]|['\t\r]", name) else name for name in coded.dictionary.to_pylist()]
-    return pa.DictionaryArray.from_arrays(coded.indices, pa.array(texts, pa.string()))
 
 
 def _repeats(group: Indices, row: Indices) -> NDArray[np.bool_]:

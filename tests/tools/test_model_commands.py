@@ -78,7 +78,7 @@ def test_synth_writes_the_same_log_polar_patches_to_a_file_and_to_a_corpus(tmp_p
     counts = "--identities", 60, "--views", 3, "--confusers", 40, "--device", device
     for out in "corpus", "source.h5":
         assert patchmill("synth", "--out", tmp_path / out, *counts) == 0
-        assert patchmill("synth", "--out", tmp_path / out, *counts) == 2
+        assert patchmill("synth", "--out", tmp_path / out, *counts, "--seed", 1) == 2
     direct, through_file = Corpus(tmp_path / "corpus"), ingest(tmp_path / "source.h5", tmp_path / "again")
     assert direct.splits == {"train": {"patches": 180, "identities": 60, "confusers": 40}}
     for ours, theirs in zip(direct, through_file, strict=True):

@@ -12,6 +12,7 @@ from importlib import import_module
 from time import monotonic
 from typing import Any
 
+from patchmill.ingest.base.handing_on import without_folders
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.base.wording import outline
 from patchmill.tools.bench.harness import scratch_folder
@@ -122,7 +123,7 @@ def _run_part(name: str, trial: Trial, seconds: float) -> Result:
         status = "skipped"
     result: Result = {"status": status, "seconds": monotonic() - began}
     if failures or gaps:
-        result["why"] = "; ".join(failures + gaps)
+        result["why"] = without_folders("; ".join(failures + gaps), trial.scratch)
     return result | figures
 
 

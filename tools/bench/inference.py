@@ -17,7 +17,8 @@ from patchmill.train import export_onnx
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     with needing_the_extra("export"):
         from patchmill.features.onnx_model import open_session
-    device = device_of({name: value for name, value in vars(arguments).items() if name in ("device", "threads")})
+    flags = {name: value for name, value in vars(arguments).items() if name in ("device", "threads")}
+    device, asked = device_of(flags), flags.get("device", "auto")
     patches = torch.rand(arguments.batch, 1, 64, 64)
     models, runs = {}, {}
     for preset in arguments.presets:
@@ -26,7 +27,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
             with FlopCounterMode(display=False) as counter:
                 net(patches[:1])
             export_onnx(net, file, threshold=0.5, precision=arguments.precision)
-            session = open_session(file, str(device), torch.get_num_threads())
+            session = open_session(file, asked, torch.get_num_threads())
             models[preset] = {"mflop": counter.get_total_flops() / 1e6, "file_mb": file.stat().st_size / 1e6}
             runs[preset] = partial(session.run, None, {"patches": patches.numpy()})
 

@@ -14,6 +14,7 @@ import torch
 
 from patchmill.ingest import Corpus
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.handing_on import without_folders
 from patchmill.ingest.base.progress import log
 from patchmill.pipeline import Batch, Batches
 from patchmill.pipeline.devices import device_name
@@ -56,7 +57,7 @@ def compare_steps(corpus: Corpus, flags: Flags, baselines: Sequence[str], rounds
                 try:
                     steppers[kernels], ways[kernels] = _start(corpus, {**flags, "kernels": kernels}, first)
                 except (PatchmillError, torch.OutOfMemoryError) as error:  # it may need a compiler, or more memory
-                    ways[kernels] = {"not_measured": str(error)}
+                    ways[kernels] = {"not_measured": without_folders(str(error))}
 
         log.info(f"timing the steps: {', '.join(steppers)}")
         steps = {kernels: partial(_next_step, stepper, stream) for kernels, stepper in steppers.items()}

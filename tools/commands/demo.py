@@ -4,6 +4,7 @@ import argparse
 import logging
 from pathlib import Path
 
+from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.build.passes import ingest
 from patchmill.ingest.command import summary
 from patchmill.ingest.corpus.manifest import MANIFEST
@@ -28,7 +29,8 @@ def command(arguments: argparse.Namespace) -> int:
     with Watchdog(Placement.stall_seconds):
         with phase("importing torch"):
             from patchmill.pipeline.devices import resolve_device
-            from patchmill.tools.synth.source import synthetic_source, write_hdf5
+            from patchmill.tools.synth.file import flags_for, flags_in, hdf5_output, write_hdf5
+            from patchmill.tools.synth.source import synthetic_source
             from patchmill.train.engine import choose_engine
             from patchmill.train.evaluate.holdout import validation_set
             from patchmill.train.evaluate.validation import Validation
@@ -40,14 +42,17 @@ def command(arguments: argparse.Namespace) -> int:
         device = resolve_device(vars(arguments).get("device", "auto"))
         counts, presets, steps = SCALES[device.type]
         source, folder, run = (arguments.out / name for name in ("blobs.h5", "corpus", "run"))
+        # It carries on with what it finds, and must never do that with a user's own corpus and run.
+        if any(path.exists() for path in (source, folder, run)) and flags_in(source) is None:
+            raise PatchmillError(f"{arguments.out} holds files that this demo did not make; choose another --out")
         given = {} if (run / LAST).exists() else {"steps": steps}
         if "steps" in arguments:
             given["steps"] = arguments.steps
         placement = Placement(device=str(device))
         if not source.exists():
-            arguments.out.mkdir(parents=True, exist_ok=True)
+            flags = flags_for(*counts, seed=0)
             with phase(f"rendering {source}", level=logging.INFO):
-                write_hdf5(synthetic_source(*counts, seed=0, device=device), source)
+                write_hdf5(synthetic_source(*counts, seed=0, device=device), flags, hdf5_output(source, flags))
         corpus = Corpus(folder) if (folder / MANIFEST).exists() else ingest(source, folder)
         print(summary(corpus), flush=True)
 

@@ -1,20 +1,21 @@
 """Describe every patch of a source or a corpus: a row for each in the source's order, then one for each confuser."""
 
 import argparse
+from contextlib import ExitStack
 from pathlib import Path
 
-from patchmill.features.model import Model, Shape
+from patchmill.features.model import Model
 from patchmill.features.opening import open_model
-from patchmill.features.outputs import check_output, starts_with
 from patchmill.ingest.base.arguments import patch_size
+from patchmill.ingest.base.entry import add_overwrite
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.base.url import place_of
 from patchmill.ingest.build.request import Request
 from patchmill.ingest.command import add_read_arguments, read_options
-from patchmill.ingest.corpus.manifest import is_corpus
+from patchmill.ingest.corpus.manifest import digest_of, is_corpus
 from patchmill.ingest.corpus.reading import Corpus
-from patchmill.ingest.corpus.source_order import source_order, write_labels
+from patchmill.ingest.corpus.source_order import source_order
 from patchmill.ingest.sources import open_source
 from patchmill.ingest.sources.source import ReadOptions
 from patchmill.ingest.sources.survey import survey
@@ -26,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SOURCE|CORPUS", help="anything that ingest reads, labelled or not; or a corpus or its URL")
     add("--out", type=Path, required=True, metavar="D.npy", help="the file to write: float32, a row for each patch")
+    add_overwrite(parser)
     add = parser.add_argument_group("for a corpus").add_argument
     add("--split", metavar="NAME", help="the split to describe (default: all of them)")
     add("--labels", type=Path, metavar="L.csv", help="also write each row's label, split and origin")
@@ -45,48 +47,70 @@ def command(arguments: argparse.Namespace) -> None:
 
 
 def _embed_corpus(model: Model, arguments: argparse.Namespace) -> int:
+    from patchmill.train.export.descriptor_files import Provenance, labels_csv, labels_output
     from patchmill.train.export.embedding import embed_corpus
 
-    corpus, out, labels = Corpus(arguments.source), arguments.out, arguments.labels
+    corpus, split, inputs = Corpus(arguments.source), arguments.split, _model_files(arguments)
     if arguments.size not in (None, corpus.shape) or read_options(arguments) != ReadOptions():
         raise PatchmillError(f"{corpus.path} is a corpus; leave out --size and the flags that say how to read a source")
-    if arguments.split not in (None, *corpus.splits):
-        raise PatchmillError(f"{corpus.path} has no split {arguments.split!r}; choose from {', '.join(corpus.splits)}")
+    if split not in (None, *corpus.splits):
+        raise PatchmillError(f"{corpus.path} has no split {split!r}; choose from {', '.join(corpus.splits)}")
     model.kind.check_corpus(model.name, corpus)
-    _check_out(model, corpus.shape, out)
-    if labels is not None:
-        check_output(labels, starts_with(rb'"label","split","file","key","row"\n'), out)
-    elif corpus.manifest.skipped:
-        log.warning("ingest skipped patches, so rows will not line up with the source's; --labels says which is which")
+    if corpus.manifest.skipped and arguments.labels is None:
+        raise PatchmillError(
+            f"{corpus.path} lacks the patches that ingest skipped, so its rows would not line up with the source's; "
+            "add --labels to learn which is which, or embed the source itself with --skip-bad"
+        )
 
-    order = source_order(corpus, arguments.split)
-    rows = embed_corpus(model, corpus, order, out)
-    if labels is not None:
-        write_labels(corpus, order, labels)
+    order, labels = source_order(corpus, split), None
+    states = corpus.fingerprint, *corpus.manifest.ancestors
+    provenance = Provenance(model, [digest_of([state, split]) for state in states])
+    with ExitStack() as stack:
+        if arguments.labels is not None:
+            lines = labels_csv(corpus, order)
+            labels = labels_output(arguments.labels, lines, arguments.out, arguments.overwrite, inputs)
+        table = provenance.output(arguments.out, arguments.overwrite, inputs, labels)
+        if labels is not None:
+            stack.enter_context(labels.partial()).write_bytes(lines)
+        with table.partial() as partial:
+            rows = embed_corpus(model, corpus, order, partial)
+            provenance.append_to(partial)
     return rows
 
 
 def _embed_source(model: Model, arguments: argparse.Namespace) -> int:
+    from patchmill.train.export.descriptor_files import Provenance
     from patchmill.train.export.embedding import embed_source
 
-    source, out = open_source(arguments.source, read_options(arguments)), arguments.out
+    source, size = open_source(arguments.source, read_options(arguments)), arguments.size
     if arguments.split is not None or arguments.labels is not None:
         raise PatchmillError(f"--split and --labels are for a corpus; leave them out, or ingest {source.path} first")
-    if (shape := arguments.size or model.shape) is None:
+    if (shape := size or model.shape) is None:
         raise PatchmillError(f"{model.name} does not record the size of its patches; give it with --size")
-    _check_out(model, shape, out)
-    Request(skip_bad=arguments.skip_bad).check([source], out)
+    listed = (file for part in source.parts for file in part.other_files() if file.name == arguments.out.name)
+    inputs = [*_model_files(arguments), source.path, *listed]
+    Request(skip_bad=arguments.skip_bad).check([source], arguments.out)
     found = survey(source)
     model.kind.check_source(model.name, found, shape)
+    if found.look == "transposed" and model.log_polar and arguments.axes is None:
+        raise PatchmillError(
+            f"the patches of {source.path} look log-polar with the angle along the columns, but the model wants it "
+            "along the rows; give their order with --axes, such as nwh (`patchmill inspect` shows how they are read)"
+        )
+    provenance = Provenance(model, [found.signature])
+    table = provenance.output(arguments.out, arguments.overwrite, inputs)
+
     for line in found.report():
         log.info(line)
     for line in found.warnings():
         log.warning(line)
     for file, reason in source.bad_files:
         log.warning(f"passed over {file}: {reason}")
-    return embed_source(model, source, shape, out, resize=arguments.size is not None, skip_bad=arguments.skip_bad)
+    with table.partial() as partial:
+        rows = embed_source(model, source, shape, partial, resize=size is not None, skip_bad=arguments.skip_bad)
+        provenance.append_to(partial)
+    return rows
 
 
-def _check_out(model: Model, shape: Shape, out: Path) -> None:
-    header = rb"\x93NUMPY.{4}\{'descr': '<f4', 'fortran_order': False, 'shape': \(\d+, %d\)"
-    check_output(out, starts_with(header % model.descriptor_length(shape)))
+def _model_files(arguments: argparse.Namespace) -> list[Path]:
+    return [arguments.model, *([Path(arguments.network.rpartition(":")[0])] if arguments.network else [])]

@@ -65,15 +65,14 @@ def _score_photos(arguments: argparse.Namespace, source: Path) -> None:
 
 
 def _score_corpus(arguments: argparse.Namespace) -> None:
-    from patchmill.train.engine import start_device
+    from patchmill.tools.scoring_device import scoring_device
     from patchmill.train.evaluate.describing import check_corpus, describers, open_scored
     from patchmill.train.evaluate.evaluation import assess, eval_set_for
     from patchmill.train.evaluate.holdout import leak
     from patchmill.train.run.folder import RunFolder
 
-    device = start_device(placement_of(arguments))
-    options = model_options(arguments) | {"device": str(device)}
-    models = [open_scored(path, **options) for path in dict.fromkeys(arguments.models)]
+    device = scoring_device(placement_of(arguments), arguments.models)
+    models = [open_scored(path, **model_options(arguments)) for path in dict.fromkeys(arguments.models)]
     runs = [RunFolder(model.name) for model in models if model.checkpoint]
     corpus, split = Corpus(arguments.corpus), arguments.split or "val"
     if runs and split not in corpus.splits:  # held-out identities are those of the corpus as the run knew it

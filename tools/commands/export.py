@@ -4,6 +4,7 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
+from patchmill.ingest.base.entry import add_overwrite
 from patchmill.ingest.base.errors import PatchmillError, needing_the_extra
 from patchmill.ingest.base.progress import log
 from patchmill.tools.commands.model_arguments import (
@@ -20,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run", type=Path, metavar="RUN", help="a run's folder or a checkpoint")
     add("--out", type=Path, required=True, metavar="MODEL.onnx", help="the file to write; MODEL.json goes beside it")
+    add_overwrite(parser)
     add_checkpoint(parser)
     add("--network", metavar="FILE.py:NAME", help=OWN_NETWORK)
     about = "fp16 halves the weights for a GPU, and keeps the input and the output in float32 (default: fp32)"
@@ -39,11 +41,13 @@ def command(arguments: argparse.Namespace) -> None:
     from patchmill.train.run.checkpoint import choose
 
     with needing_the_extra("export"):
+        from patchmill.train.export.model_files import ModelFiles
         from patchmill.train.export.onnx_file import export
 
     # The check runs on the CPU. Only computing a threshold takes a GPU.
     start_device(replace(placement_of(arguments), device="cpu"))
     out, channels, checkpoint = arguments.out, arguments.channels, choose(arguments.run, arguments.checkpoint)
+    files = ModelFiles(out, checkpoint.fingerprints(arguments.run), arguments.overwrite)
     net = checkpoint.network(arguments.network)
     if channels > net.channels:
         raise PatchmillError("the model was trained without masks, so it takes one channel; leave out --channels 2")
@@ -54,7 +58,7 @@ def command(arguments: argparse.Namespace) -> None:
         threshold = find_threshold(arguments.run, checkpoint, channels, model_options(arguments))
     else:
         threshold = Threshold(arguments.threshold, "given with --threshold")
-    difference = export(net, out, facts_of(net, channels, threshold, checkpoint), arguments.file_precision)
+    difference = export(net, files, facts_of(net, channels, threshold, checkpoint), arguments.file_precision)
     shape = ", ".join(map(str, (channels, *checkpoint.corpus["shape"])))
     print(f"{out}: the model of step {checkpoint.step:,}, for (batch, {shape}), within {difference:.1g} of PyTorch")
     if threshold.value is not None:

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from patchmill.ingest.base.entry import at_least
+from patchmill.ingest.base.entry import add_overwrite, at_least
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.url import place_of
 from patchmill.ingest.base.wording import counted
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.tools.inspect import strips
-from patchmill.tools.inspect.contact_sheet import write_sheet
+from patchmill.tools.inspect.contact_sheet import sheet_output, write_sheet
 from patchmill.tools.inspect.unwarp import add_octaves_argument, octaves_between
 
 IDENTITIES, VIEWS, CONFUSERS = 24, 10, 128
@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("corpus", type=place_of, metavar="CORPUS", help="the corpus's folder or URL")
     add("--out", type=Path, required=True, metavar="SHEET.png", help="the picture to write")
+    add_overwrite(parser)
     about = "draw this identity, such as 12, or 07c/1 for a label of two parts; it may be given several times"
     add("--identity", action="append", metavar="LABEL", help=about)
     add("--identities", type=at_least(1), metavar="N", help=f"draw N random identities (default: {IDENTITIES})")
@@ -47,8 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def command(arguments: argparse.Namespace) -> None:
     given = {name: getattr(arguments, name) for name in ("identities", "views", "confusers", "seed")}
     given = {name: value for name, value in given.items() if value is not None}
-    if arguments.out.suffix.lower() != ".png":
-        raise PatchmillError(f"the sheet is a PNG, so --out must end in .png, unlike {arguments.out}")
+    out = sheet_output(arguments.out, arguments.overwrite)
     if arguments.identity and arguments.identities:
         raise PatchmillError("--identity names identities and --identities draws random ones; give one of the two")
     if arguments.step and (arguments.identity or arguments.split):
@@ -64,7 +64,7 @@ def command(arguments: argparse.Namespace) -> None:
     corpus, shown = _batch(corpus, arguments, given) if arguments.step else (corpus, _chosen(corpus, arguments))
     samples = np.concatenate([strip.samples for strip in shown])
     octaves = arguments.octaves or octaves_between(corpus.radii)
-    write_sheet(arguments.out, corpus.excerpt(samples), shown, octaves if arguments.unwarp else None)
+    write_sheet(out, corpus.excerpt(samples), shown, octaves if arguments.unwarp else None)
     print(f"{arguments.out}: {counted(len(samples), 'patch', 'patches')}")
 
 

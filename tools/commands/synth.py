@@ -4,7 +4,7 @@ import argparse
 import shutil
 from pathlib import Path
 
-from patchmill.ingest.base.entry import at_least
+from patchmill.ingest.base.entry import add_overwrite, at_least
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import format_bytes
 from patchmill.ingest.build.passes import build
@@ -22,21 +22,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=at_least(0), default=0, metavar="N", help="different seeds share no identity (default: 0)")
     add("--hard", action="store_true", help="render steep, noisy and partly hidden views, which tell good models apart")
     add("--device", default="auto", help="where to render: auto, cpu, cuda or cuda:N (default: auto)")
-    add("--overwrite", action="store_true", help="replace an existing corpus or file")
+    add_overwrite(parser)
     parser.set_defaults(command=command)
 
 
 def command(arguments: argparse.Namespace) -> None:
     from patchmill.pipeline.devices import resolve_device
     from patchmill.tools.synth.blobs import SIDE
-    from patchmill.tools.synth.source import synthetic_source, write_hdf5
+    from patchmill.tools.synth.file import flags_for, hdf5_output, write_hdf5
+    from patchmill.tools.synth.source import synthetic_source
 
     out, counts = arguments.out, (arguments.identities, arguments.views, arguments.confusers)
     as_file, patches = out.suffix.lower() in (".h5", ".hdf5"), arguments.identities * arguments.views
     if out.suffix.lower() in (".jld2", ".npy", ".npz", ".parquet", ".tar"):
         raise PatchmillError(f"synth cannot write {out.suffix}; name a .h5 file, or a folder for a corpus")
-    if as_file and out.exists() and not arguments.overwrite:
-        raise PatchmillError(f"{out} exists; replace it with --overwrite, or choose another name")
+    flags = flags_for(*counts, arguments.seed, arguments.hard)
+    file = hdf5_output(out, flags, arguments.overwrite) if as_file else None
     out.parent.mkdir(parents=True, exist_ok=True)
     size = (patches + arguments.confusers) * SIDE * SIDE * (4 if as_file else 1)
     free = shutil.disk_usage(out.parent).free
@@ -44,8 +45,8 @@ def command(arguments: argparse.Namespace) -> None:
         raise PatchmillError(f"{out} needs {format_bytes(size)}, but its disk has {format_bytes(free)} free")
 
     source = synthetic_source(*counts, arguments.seed, resolve_device(arguments.device), arguments.hard)
-    if as_file:
-        write_hdf5(source, out)
+    if file:
+        write_hdf5(source, flags, file)
         print(f"{out}: {patches:,} labelled patches and {arguments.confusers:,} confusers")
     else:
         print(summary(build([source], out, Request(overwrite=arguments.overwrite))))

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 from PIL.PngImagePlugin import PngInfo
 
-from patchmill.ingest.base.durable import atomic_write
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.outputs import Output, unless_signed
 from patchmill.ingest.base.wording import written
 from patchmill.ingest.corpus.reading import Corpus, Rows
 from patchmill.ingest.corpus.sample import VALID, dequantise
@@ -31,10 +31,18 @@ BACKGROUND, INVALID = (246, 243, 234), (230, 30, 30)
 # Labels are often names, and Pillow's own font has no accented, Greek or Cyrillic letters. So these are tried first.
 FONTS = ("DejaVuSans.ttf", "NotoSans-Regular.ttf", "LiberationSans-Regular.ttf", "Arial Unicode.ttf", "Arial.ttf")
 
+SIGNATURE = "Patchmill contact sheet"
+
 Size = tuple[int, int]
 
 
-def write_sheet(out: Path, corpus: Corpus, strips: Sequence[Strip], octaves: float | None) -> None:
+def sheet_output(path: Path, overwrite: bool) -> Output:
+    if path.suffix.lower() != ".png":
+        raise PatchmillError(f"the sheet is a PNG, so --out must end in .png, unlike {path}")
+    return Output(path, unless_signed(b"tEXtSoftware\0" + SIGNATURE.encode(), within=128), overwrite)
+
+
+def write_sheet(out: Output, corpus: Corpus, strips: Sequence[Strip], octaves: float | None) -> None:
     """Draw `strips` into a PNG, unwarped over `octaves` if that is given. The file's description has the captions."""
     if (patches := sum(len(strip.views) for strip in strips)) > MAX_PATCHES:
         raise PatchmillError(
@@ -67,10 +75,10 @@ def write_sheet(out: Path, corpus: Corpus, strips: Sequence[Strip], octaves: flo
         description.append(f"{caption}  ({', '.join(tag or '-' for tag in tags)})" if any(tags) else caption)
 
     info = PngInfo()
+    info.add_text("Software", SIGNATURE)
     info.add_itxt("Description", "\n".join(description), zip=True)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_write(out) as file:
-        sheet.save(file, "PNG", pnginfo=info, compress_level=1)
+    with out.partial() as partial:
+        sheet.save(partial, "PNG", pnginfo=info, compress_level=1)
 
 
 def layout(lines: int, tiles_a_line: int, tile: Size, caption_width: int) -> tuple[Size, Size, Size]:

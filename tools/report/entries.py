@@ -10,7 +10,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from patchmill.ingest.base.handing_on import bare_name, inner_path
 from patchmill.ingest.base.wording import counted
+from patchmill.train.export.facts import handed_on
 from patchmill.train.run.folder import RunFolder
 from patchmill.train.run.metrics import METRICS
 
@@ -30,7 +32,11 @@ class Entry:
         self.run = RunFolder(path) if path.is_dir() else None
         if self.run:
             self.settings = asdict(self.run.settings())
-            self.seconds = {phase: spent for phase, spent in self.run.timing().items() if 0 < spent < math.inf}
+            self.shown_settings = handed_on(self.run.settings())
+            self.seconds: dict[str, float] = defaultdict(float)
+            for phase, spent in self.run.timing().items():
+                if 0 < spent < math.inf:
+                    self.seconds[phase.partition(" at ")[0]] += spent  # ranks meet at a host
             self._read_metrics(path / METRICS)
             self._note_progress(self.settings["steps"] or 0)
 
@@ -68,9 +74,10 @@ class Entry:
 
 
 def entries_of(paths: Sequence[Path]) -> list[Entry]:
-    """Models go by the names of their folders and files, or by their paths where those are alike."""
-    names = [(path.resolve() if path.is_dir() else path).name for path in paths]
+    """Models go by their own names. Those that are alike go by their relative paths, and failing that by number."""
+    names = [bare_name(path) for path in paths]
+    names = [name if names.count(name) == 1 else inner_path(str(path)) for name, path in zip(names, paths, strict=True)]
     return [
-        Entry(path, name if names.count(name) == 1 else str(path), STYLES[number % len(STYLES)])
+        Entry(path, name if names.count(name) == 1 else f"{name} ({number + 1})", STYLES[number % len(STYLES)])
         for number, (path, name) in enumerate(zip(paths, names, strict=True))
     ]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from patchmill.ingest.base.handing_on import inner_path
 from patchmill.ingest.base.wording import Report, origin, written
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.pipeline.sampling.sampler import Draw
@@ -65,5 +66,6 @@ class Mistakes:
             (tile.convert("L") if rows.mask is None else tile).save(png, "PNG")
             pngs.append(base64.b64encode(png.getvalue()).decode())
         (place,) = corpus.patch_index.slice(int(corpus.first_patch[samples[0]] + views[0]), 1).to_pylist()
+        place["key"] = inner_path(place["key"])  # a list of files may name them from anywhere
         name = "a confuser" if label is None else written(label)
         return {"role": role, "pngs": pngs, "name": name, "origin": origin(place)}

@@ -29,7 +29,8 @@ def page(entries: Sequence[Entry], results: Sequence[Results], threshold: float 
         lstrip_blocks=True,
     )
     runs = [entry for entry in entries if entry.run]
-    settings = {name: [str(run.settings[name]) for run in runs] for name in (runs[0].settings if runs else ())}
+    settings = {name: [str(run.shown_settings[name]) for run in runs] for name in (runs[0].settings if runs else ())}
+    differing = {name for name in settings if len({run.settings[name] for run in runs}) > 1}
     phases = sorted({phase for run in runs for phase in run.seconds})
     # A page outlives its command line, so it has the number in place of the flag.
     names = {score: name.replace("--threshold", str(threshold)) for score, name in SCORE_NAMES.items()}
@@ -45,8 +46,8 @@ def page(entries: Sequence[Entry], results: Sequence[Results], threshold: float 
         training_charts=_training_charts(runs),
         matching_charts=_matching_charts(results),
         seconds={phase: [f"{run.seconds.get(phase, 0):,.1f}" for run in runs] for phase in phases},
-        differing_settings={name: values for name, values in settings.items() if len(set(values)) > 1},
-        shared_settings={name: values[0] for name, values in settings.items() if len(set(values)) == 1},
+        differing_settings={name: values for name, values in settings.items() if name in differing},
+        shared_settings={name: values[0] for name, values in settings.items() if name not in differing},
     )
 
 
@@ -82,6 +83,7 @@ def _matching_charts(results: Sequence[Results]) -> Iterator[Chart]:
     corners = EDGES.repeat(2)[1:-1]
     for found in results:
         lines = [Line(kind, PAIR_STYLES[kind], corners, shares.repeat(2)) for kind, shares in found.histograms.items()]
-        x, y = np.full(2, found.scores["threshold"]), np.array([0, np.max([line.y for line in lines])])
-        lines.append(Line(f"threshold {figure(found.scores, 'threshold')}", "c0 dotted", x, y))
-        yield Chart(f"Pairs by similarity: {found.name}", lines, "cosine similarity", "percent")
+        x, y = np.full(2, found.operating["threshold"]), np.array([0, np.max([line.y for line in lines])])
+        lines.append(Line(f"threshold {figure(found.operating, 'threshold')}", "c0 dotted", x, y))
+        pairs = "Pairs with a reference" if found.by_references else "Pairs"
+        yield Chart(f"{pairs} by similarity: {found.name}", lines, "cosine similarity", "percent")

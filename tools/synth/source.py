@@ -4,13 +4,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-import h5py
 import numpy as np
 import torch
 from torch import Tensor
 
-from patchmill.ingest.base.durable import atomic_write
-from patchmill.ingest.base.progress import Progress
 from patchmill.ingest.sources.source import BadRows, Block, Labels, Part, Source
 from patchmill.pipeline.sampling import chance
 from patchmill.tools.synth.blobs import EASY, HARD, PATTERN, SIDE, Camera
@@ -58,21 +55,3 @@ def _render(
         views = camera.photograph(patterns(first, min(first + chunk, rows)), chance.key(seed, first))
         pixels = torch.empty(views.shape, pin_memory=on_gpu).copy_(views).numpy()[max(0, start - first) :]
         yield from (Block(pixels[n : n + BLOCK_ROWS]) for n in range(0, len(pixels), BLOCK_ROWS))
-
-
-def write_hdf5(source: Source, path: Path) -> None:
-    """In the layout that Julia writes, whose last axis is the angle when h5py reads it."""
-    labels = source.parts[0].labels
-    assert labels is not None
-    boards, blobs = zip(*(label for label in labels.values if isinstance(label, tuple)), strict=True)
-    total = sum(part.rows for part in source.parts)
-    with atomic_write(path) as target, h5py.File(target.name, "w") as file, Progress("rendering", total) as progress:
-        file.create_dataset("board_uid", data=np.array(boards, object)[labels.codes], dtype=h5py.string_dtype())
-        file["blob_id"] = np.array(blobs, np.int32)[labels.codes]
-        for part in source.parts:
-            dataset, row = file.create_dataset(part.key, (part.rows, SIDE, SIDE), np.float32), 0
-            for block in part.read(0):
-                assert isinstance(block, Block)
-                dataset[row : row + len(block)] = block.pixels.transpose(0, 2, 1)
-                row += len(block)
-                progress.advance(len(block))

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from patchmill.features.model import Model, Shape
-from patchmill.ingest.base.durable import atomic_path
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.labels import CONFUSER
 from patchmill.ingest.base.progress import Progress, log
@@ -31,7 +30,7 @@ Piece = tuple[NDArray[Any], Bytes | None]
 
 
 def embed_corpus(model: Model, corpus: Corpus, patches: Indices, out: Path) -> int:
-    """Write a .npy with a row for each of these rows of `patch_index`, read as they are stored. Returns the rows."""
+    """Make `out` a .npy with a row for each of these rows of `patch_index`. Returns the rows."""
     places, size = np.argsort(patches), model.batch_size(corpus.shape)
     with closing(MappedStore(corpus, torch.device(model.device or "cpu"))) as store:
         chunks = (corpus.locate(patches[places[start : start + size]]) for start in range(0, len(places), size))
@@ -40,7 +39,7 @@ def embed_corpus(model: Model, corpus: Corpus, patches: Indices, out: Path) -> i
 
 
 def embed_source(model: Model, source: Source, shape: Shape, out: Path, *, resize: bool, skip_bad: bool) -> int:
-    """Write a .npy with a row for each patch in the source's order, then one for each confuser. Returns the rows."""
+    """Make `out` a .npy with the patches' rows in the source's order, then the confusers'. Returns the rows."""
     bad: list[int] = []
 
     def read(work: tuple[Part, int, Iterable[Numbered]]) -> list[Piece]:
@@ -83,10 +82,10 @@ def _embed(
         table[places[progress.done : progress.done + len(descriptors)]] = descriptors.numpy()
         progress.advance(len(descriptors))
 
-    with atomic_path(out) as path, Progress("describing", len(places)) as progress, closing(parcels):
-        table = np.lib.format.open_memmap(path, "w+", "<f4", (len(places), model.descriptor_length(shape)))
-        with path.open("r+b") as file:  # a full disk is an error now, where amid writing to a map it would be a crash
-            os.posix_fallocate(file.fileno(), 0, path.stat().st_size)
+    with Progress("describing", len(places)) as progress, closing(parcels):
+        table = np.lib.format.open_memmap(out, "w+", "<f4", (len(places), model.descriptor_length(shape)))
+        with out.open("r+b") as file:  # a full disk is an error now, where amid writing to a map it would be a crash
+            os.posix_fallocate(file.fileno(), 0, out.stat().st_size)
         for _ in ordered_map(write, described(), 1, ahead=1):
             pass
         table[places[bad]] = np.nan

@@ -1,21 +1,15 @@
 """How an exported model is to be used. It goes into the ONNX file and, since Julia cannot read that, beside it."""
 
-import json
-from contextlib import suppress
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-from patchmill.ingest.base.durable import write_atomically
-from patchmill.ingest.base.progress import log
+from patchmill.ingest.base.handing_on import bare_name
 from patchmill.train.export.threshold import Threshold
 from patchmill.train.inference import geometry_of
 from patchmill.train.network.base import Network
 from patchmill.train.network.descriptor_net import DescriptorNet
 from patchmill.train.run.checkpoint import Checkpoint
-from patchmill.train.settings import DESIGN
-
-FORMAT, VERSION = "patchmill-model", 1
+from patchmill.train.settings import DESIGN, Settings
 
 Facts = dict[str, Any]
 
@@ -33,7 +27,7 @@ def facts_of(net: Network, channels: int, threshold: Threshold, checkpoint: Chec
         run["corpus_fingerprint"] = net.trained_on["fingerprint"]
     if checkpoint is not None:
         idle = (*DESIGN, "dropout") if checkpoint.settings.network else ()
-        settings = {name: value for name, value in asdict(checkpoint.settings).items() if name not in idle}
+        settings = {name: value for name, value in handed_on(checkpoint.settings).items() if name not in idle}
         run |= {"step": checkpoint.step, "settings": settings}
     masks = {
         (2, 1): "trained with masks; every pixel is taken as valid",
@@ -64,16 +58,7 @@ def facts_of(net: Network, channels: int, threshold: Threshold, checkpoint: Chec
     return {name: value for name, value in (facts | run).items() if value is not None}
 
 
-def write_beside(model: Path, facts: Facts) -> None:
-    """As MODEL.json, unless another program's file has that name."""
-    path = model.with_suffix(".json")
-    if path == model or (path.exists() and not _is_ours(path)):
-        log.warning(f"{path} is not Patchmill's to replace, so the model's facts go into {model}.json")
-        path = Path(f"{model}.json")
-    write_atomically(path, json.dumps({"format": FORMAT, "version": VERSION} | facts, indent=1).encode() + b"\n")
-
-
-def _is_ours(path: Path) -> bool:
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        return bool(json.loads(path.read_bytes())["format"] == FORMAT)
-    return False
+def handed_on(settings: Settings) -> Facts:
+    """--init, --network and --loss keep the names of their files, and lose the folders."""
+    values = asdict(settings)
+    return values | {name: bare_name(value) for name, value in values.items() if isinstance(value, str)}

@@ -1,10 +1,8 @@
 """A network as one ONNX file that says how it is to be used, and has been checked against PyTorch."""
 
-import json
 import logging
 import warnings
 from importlib.metadata import version
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -16,9 +14,10 @@ from onnxscript.optimizer import optimize
 from torch import Tensor, nn
 
 from patchmill.features.onnx_model import open_session
-from patchmill.ingest.base.durable import write_atomically
+from patchmill.features.onnx_seal import PRODUCER
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.train.export.facts import Facts, write_beside
+from patchmill.train.export.facts import Facts
+from patchmill.train.export.model_files import ModelFiles
 from patchmill.train.network.base import Network
 from patchmill.train.network.descriptor_net import DescriptorNet
 from patchmill.train.network.folding import fold
@@ -43,23 +42,17 @@ TOLERANCES = {"fp32": 1e-4, "fp16": 5e-3}
 """For each element of a descriptor. Rounding costs about 1e-6 and 5e-4, and a misplaced tap 1e-2 or more."""
 
 
-def export(net: Network, out: Path, facts: Facts, precision: str = "fp32") -> float:
+def export(net: Network, files: ModelFiles, facts: Facts, precision: str = "fp32") -> float:
     """Write the file if it passes its check, and return its largest difference from `net`, which is on the CPU."""
-    if out.is_dir() or (out.exists() and out.suffix != ".onnx"):
-        raise PatchmillError(f"{out} exists and is not an .onnx file; choose another name")
     if precision not in TOLERANCES:
         raise PatchmillError(f"the precision cannot be {precision!r}; choose {' or '.join(TOLERANCES)}")
     model, facts = to_onnx(net, facts["channels"]), facts | {"precision": precision}
     if precision == "fp16":
         model = _to_float16(model)
-    metadata = {name: value if isinstance(value, str) else json.dumps(value) for name, value in facts.items()}
-    onnx.helper.set_model_props(model, metadata)
-    onnx.checker.check_model(model, full_check=True)
-    data = model.SerializeToString()
+    data, beside = files.contents(model, facts)
+    onnx.checker.check_model(data, full_check=True)
     difference = check(data, net.eval(), facts["channels"], precision)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(out, data)
-    write_beside(out, facts)
+    files.write(data, beside)
     return difference
 
 
@@ -96,7 +89,7 @@ def to_onnx(net: Network, channels: int) -> onnx.ModelProto:
     assert program is not None
     ClearMetadataAndDocStringPass()(program.model)  # each node has a stack trace, with this machine's paths
     model = program.model_proto
-    model.ir_version, model.producer_name, model.producer_version = IR_VERSION, "patchmill", version("patchmill")
+    model.ir_version, model.producer_name, model.producer_version = IR_VERSION, PRODUCER, version("patchmill")
     return model
 
 

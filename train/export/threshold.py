@@ -38,10 +38,12 @@ def find_threshold(run: Path, checkpoint: Checkpoint, channels: int, options: di
         corpus = _corpus_of(run, checkpoint)
         eval_set = eval_set_for(checkpoint, corpus, "val")
     except (PatchmillError, OSError) as error:
-        log.warning(f"no threshold can be computed ({error}); get one from `patchmill eval`, and give --threshold")
         validated = (checkpoint.scores or {}).get("threshold")
+        remedy = "get one from `patchmill eval`, and give --threshold"
         if validated is None or channels != checkpoint.channels:  # the validation did not see what the file will
+            log.warning(f"no threshold can be computed ({error}), so the file records none; {remedy}")
             return Threshold(None, "unknown: `patchmill eval` gives it")
+        log.warning(f"the threshold is the validation's, from a small sample ({error}); for a closer one, {remedy}")
         return Threshold(validated, f"95% recall in the small sample of the validation of step {checkpoint.step}")
     references = checkpoint.settings.follows_references and eval_set.has_references(corpus)
     identities = References(corpus).paired(eval_set.shuffled()) if references else eval_set.shuffled()

@@ -13,6 +13,8 @@ class Network(nn.Module):
     descriptor_length: int
     trained_on: dict[str, Any] | None = None
     """What its checkpoint says of the corpus, if it came from one."""
+    fingerprints: dict[str, str] | None = None
+    """Those of its run and of its weights, as `load_model` gave it."""
 
     def __init__(self, channels: int, size: int | tuple[int, int]) -> None:
         super().__init__()

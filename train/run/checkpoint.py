@@ -19,6 +19,7 @@ from patchmill.ingest.corpus.manifest import is_corpus
 from patchmill.ingest.patch_kind import PatchKind
 from patchmill.train.network.base import Network
 from patchmill.train.network.making import new_network
+from patchmill.train.run.fingerprints import fingerprints_of
 from patchmill.train.run.migration import migrated
 from patchmill.train.settings import Settings
 from patchmill.train.user_code import Function
@@ -91,6 +92,10 @@ class Checkpoint:
         meant = set(self.settings.geometries().values()) or {True}
         known = self.corpus["declared"] or meant == {log_polar}
         return PatchKind(tuple(self.corpus["shape"]), log_polar if known else None, radii and tuple(radii))
+
+    def fingerprints(self, run: Path) -> dict[str, str]:
+        """`run` is the folder or the file that it was read from."""
+        return fingerprints_of(run, self.settings, self.corpus["fingerprint"], self.model)
 
     def network(self, own: str | Function | None = None) -> Network:
         """A checkpoint never runs code, so a user's `own` network must be given again."""
@@ -188,4 +193,7 @@ def load_model(
 
     It is a `DescriptorNet`, unless the run trained a user's own `network`, which must be given again.
     """
-    return choose(Path(run), checkpoint).network(network).to(device).eval()
+    chosen = choose(Path(run), checkpoint)
+    net = chosen.network(network)
+    net.fingerprints = chosen.fingerprints(Path(run))
+    return net.to(device).eval()

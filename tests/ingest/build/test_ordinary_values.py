@@ -9,7 +9,8 @@ from corpora import assert_faithful, files_of, floats, save_npz
 
 from patchmill.ingest import PatchmillError, ingest
 from patchmill.ingest.build import publishing
-from patchmill.ingest.corpus.source_order import source_order, write_labels
+from patchmill.ingest.corpus.source_order import source_order
+from patchmill.train.export.descriptor_files import labels_csv
 
 
 @pytest.fixture
@@ -59,8 +60,7 @@ def test_damaged_notes_of_an_unfinished_ingest_do_no_harm(tmp_path, source, monk
 @pytest.mark.parametrize("name", ["=1+1", "+1", "-1+1", "@SUM(1)", " =1", "'a"])
 def test_names_and_labels_stay_text_in_a_spreadsheet(tmp_path, name):
     corpus = ingest(save_npz(tmp_path / f"{name}.npz", floats(2, 8, 8), ["=2+2"] * 2), tmp_path / "corpus")
-    write_labels(corpus, source_order(corpus), tmp_path / "labels.csv")
-    line = next(csv.DictReader((tmp_path / "labels.csv").read_text().splitlines()))
+    line = next(csv.DictReader(labels_csv(corpus, source_order(corpus)).decode().splitlines()))
     assert line == {"label": '"=2+2"', "split": "train", "file": f"'{name}.npz", "key": "patches", "row": "0"}
 
 

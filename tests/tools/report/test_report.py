@@ -309,3 +309,12 @@ def test_a_browser_shows_it_on_narrow_and_wide_screens(folder, tmp_path):
         assert (seen["overflow"], seen["underlined"], seen["heading"]) == (0, 0, f"plain, {MARKUP}{LONG}")
         assert min(seen["pictures"]) >= 16
         assert len(seen["lines"]) == 4 * 2 + 2 * 4 and min(seen["lines"]) > 0
+
+
+def test_the_marked_threshold_is_the_exported_one_under_the_reference_loss(tracks, tmp_path):
+    assert patchmill("export", tracks / "run", "--out", tmp_path / "model.onnx", "--device", "cpu") == 0
+    exported = json.loads((tmp_path / "model.json").read_text())["threshold"]
+    page = report(tmp_path, tracks / "run", tmp_path / "model.onnx")
+    marked = [float(value) for value in re.findall(r"threshold (-?\d\.\d+)", page.source)]
+    assert len(marked) >= 2 and marked == pytest.approx([exported] * len(marked), abs=1e-4)
+    assert "Pairs with a reference by similarity: run" in page.charts()

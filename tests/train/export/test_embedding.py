@@ -33,7 +33,8 @@ def embed(run, tmp_path, monkeypatch):
 
     def descriptors(source, *flags, device="cpu"):
         out = tmp_path / "d.npy"
-        assert patchmill("embed", run, source, "--out", out, "--device", device, "--precision", "fp32", *flags) == 0
+        flags = "--overwrite", "--device", device, "--precision", "fp32", *flags
+        assert patchmill("embed", run, source, "--out", out, *flags) == 0
         return np.load(out)
 
     return descriptors
@@ -123,12 +124,16 @@ def test_every_precision_writes_float32(run, embed, tmp_path, precision, error):
     assert found.dtype == np.float32 and 0 < np.abs(found - described(run, patches[:, None]).numpy()).max() < error
 
 
-def test_skipped_patches_have_no_row_and_a_warning(run, embed, tmp_path, capsys):
+def test_skipped_patches_have_no_row_so_the_labels_must_be_asked_for(run, embed, tmp_path, capsys):
     patches = floats(12, 16, 16)
     patches[4, 0, 0] = np.nan
     corpus = ingest(save_npz(tmp_path / "a.npz", patches), tmp_path / "corpus", pixels="float32", skip_bad=True)
-    np.testing.assert_allclose(embed(corpus.path), described(run, np.delete(patches, 4, 0)[:, None]), atol=1e-5)
-    assert "will not line up" in capsys.readouterr().err
+    assert patchmill("embed", run, corpus.path, "--out", tmp_path / "d.npy") == 2
+    assert "would not line up" in capsys.readouterr().err
+    found = embed(corpus.path, "--labels", tmp_path / "rows.csv")
+    rows = [int(line["row"]) for line in csv.DictReader((tmp_path / "rows.csv").read_text().splitlines())]
+    assert len(rows) == 11
+    np.testing.assert_allclose(found, described(run, patches[rows, None]), atol=1e-5)
 
 
 def test_mistakes_are_named_and_leave_no_file(run, tmp_path, capsys):
@@ -137,7 +142,7 @@ def test_mistakes_are_named_and_leave_no_file(run, tmp_path, capsys):
     for arguments, cause in [
         ([corpus.path, "--split", "test"], "no split 'test'; choose from train"),
         ([corpus.path, "--axes", "nwh"], "is a corpus"),
-        ([corpus.path, "--labels", corpus.path / "manifest.json"], "another kind of file"),
+        ([corpus.path, "--labels", corpus.path / "manifest.json"], "one of the files of a corpus"),
         ([corpus.path, "--labels", out], "is given twice"),
         ([make_corpus(tmp_path / "b", side=8).path], "--size 16x16"),
         ([tmp_path / "a/train.h5", "--split", "train"], "are for a corpus"),

@@ -1,3 +1,4 @@
+import hashlib
 import itertools
 import json
 import shutil
@@ -216,15 +217,12 @@ def test_the_threshold_is_computed_or_else_the_validations_or_else_left_out(tmp_
     assert "trained without masks" in capsys.readouterr().err
 
 
-def test_the_facts_lie_beside_the_model_and_replace_no_strangers_file(run, tmp_path):
+def test_the_facts_lie_beside_the_model(run, tmp_path):
     for threshold in 0.25, 0.5:
         assert export(run, tmp_path / "model.onnx", "--threshold", threshold) == 0
     facts = json.loads((tmp_path / "model.json").read_text())
     assert (facts["threshold"], facts["height"], facts["axes"]) == (0.5, 16, "batch, channel, angle, log-radius")
-    (tmp_path / "model.json").write_text('{"mine": 1}')
-    assert export(run, tmp_path / "model.onnx", "--threshold", 0.5) == 0
-    assert (tmp_path / "model.json").read_text() == '{"mine": 1}'
-    assert json.loads((tmp_path / "model.onnx.json").read_text()) == facts
+    assert facts["onnx_sha256"] == hashlib.sha256((tmp_path / "model.onnx").read_bytes()).hexdigest()
 
 
 @pytest.mark.parametrize("preset", [name if name == "recipe" else slow(name) for name in PRESETS if name != "small"])
@@ -284,14 +282,14 @@ def test_a_wrong_graph_fails_the_check_and_replaces_nothing(run, tmp_path, monke
 
     monkeypatch.setattr(onnx_file, "to_onnx", wrongly_wrapped)
     (tmp_path / "model.onnx").write_text("an older model")
-    assert export(run, tmp_path / "model.onnx", "--threshold", 0.5) == 2
+    assert export(run, tmp_path / "model.onnx", "--threshold", 0.5, "--overwrite") == 2
     assert "failed its check" in capsys.readouterr().err
     assert (tmp_path / "model.onnx").read_text() == "an older model" and len(list(tmp_path.iterdir())) == 2
 
 
 def test_export_refuses_a_diverged_model_and_to_overwrite_a_checkpoint(run, tmp_path, capsys):
     assert export(run, run / "best.pt") == 2
-    assert "not an .onnx file" in capsys.readouterr().err
+    assert "must end in .onnx" in capsys.readouterr().err
     weights = Checkpoint.load(run / "best.pt").model
     rewrite(run / "best.pt", model=weights | {"project.weight": weights["project.weight"] * torch.nan})
     assert export(run, tmp_path / "model.onnx", "--threshold", 0.5) == 2
