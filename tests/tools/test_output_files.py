@@ -197,6 +197,8 @@ def test_descriptors_are_replaced_only_by_those_of_the_same_patches(capsys):
     assert embed("corpus", "d.npy", "--split", "val") == embed("val.h5", "d.npy") == 2
     assert capsys.readouterr().err.count("other patches") == 2
     assert embed("corpus", "v.npy", "--split", "val", "--labels", "rows.csv") == 2
+    Path("rows.csv").write_text(Path("rows.csv").read_text().replace('"val"', '"test"', 1))
+    assert embed("corpus", "d.npy", "--labels", "rows.csv") == 2
     assert embed("val.h5", "v.npy") == embed("val.h5", "v.npy") == 0 and embed("train.h5", "v.npy") == 2
 
 

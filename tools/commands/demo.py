@@ -43,7 +43,8 @@ def command(arguments: argparse.Namespace) -> int:
         counts, presets, steps = SCALES[device.type]
         source, folder, run = (arguments.out / name for name in ("blobs.h5", "corpus", "run"))
         # It carries on with what it finds, and must never do that with a user's own corpus and run.
-        if any(path.exists() for path in (source, folder, run)) and flags_in(source) is None:
+        ours = [flags_for(*scale[0], seed=0) for scale in SCALES.values()]
+        if any(path.exists() for path in (source, folder, run)) and flags_in(source) not in ours:
             raise PatchmillError(f"{arguments.out} holds files that this demo did not make; choose another --out")
         given = {} if (run / LAST).exists() else {"steps": steps}
         if "steps" in arguments:

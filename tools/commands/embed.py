@@ -1,7 +1,6 @@
 """Describe every patch of a source or a corpus: a row for each in the source's order, then one for each confuser."""
 
 import argparse
-from contextlib import ExitStack
 from pathlib import Path
 
 from patchmill.features.model import Model
@@ -47,7 +46,7 @@ def command(arguments: argparse.Namespace) -> None:
 
 
 def _embed_corpus(model: Model, arguments: argparse.Namespace) -> int:
-    from patchmill.train.export.descriptor_files import Provenance, labels_csv, labels_output
+    from patchmill.train.export.descriptor_files import DescriptorFiles, labels_csv
     from patchmill.train.export.embedding import embed_corpus
 
     corpus, split, inputs = Corpus(arguments.source), arguments.split, _model_files(arguments)
@@ -62,24 +61,16 @@ def _embed_corpus(model: Model, arguments: argparse.Namespace) -> int:
             "add --labels to learn which is which, or embed the source itself with --skip-bad"
         )
 
-    order, labels = source_order(corpus, split), None
-    states = corpus.fingerprint, *corpus.manifest.ancestors
-    provenance = Provenance(model, [digest_of([state, split]) for state in states])
-    with ExitStack() as stack:
-        if arguments.labels is not None:
-            lines = labels_csv(corpus, order)
-            labels = labels_output(arguments.labels, lines, arguments.out, arguments.overwrite, inputs)
-        table = provenance.output(arguments.out, arguments.overwrite, inputs, labels)
-        if labels is not None:
-            stack.enter_context(labels.partial()).write_bytes(lines)
-        with table.partial() as partial:
-            rows = embed_corpus(model, corpus, order, partial)
-            provenance.append_to(partial)
-    return rows
+    order = source_order(corpus, split)
+    labels = None if arguments.labels is None else (arguments.labels, labels_csv(corpus, order))
+    states = [digest_of([state, split]) for state in (corpus.fingerprint, *corpus.manifest.ancestors)]
+    files = DescriptorFiles(arguments.out, model, states, overwrite=arguments.overwrite, inputs=inputs, labels=labels)
+    with files.partial() as table:
+        return embed_corpus(model, corpus, order, table)
 
 
 def _embed_source(model: Model, arguments: argparse.Namespace) -> int:
-    from patchmill.train.export.descriptor_files import Provenance
+    from patchmill.train.export.descriptor_files import DescriptorFiles
     from patchmill.train.export.embedding import embed_source
 
     source, size = open_source(arguments.source, read_options(arguments)), arguments.size
@@ -97,8 +88,7 @@ def _embed_source(model: Model, arguments: argparse.Namespace) -> int:
             f"the patches of {source.path} look log-polar with the angle along the columns, but the model wants it "
             "along the rows; give their order with --axes, such as nwh (`patchmill inspect` shows how they are read)"
         )
-    provenance = Provenance(model, [found.signature])
-    table = provenance.output(arguments.out, arguments.overwrite, inputs)
+    files = DescriptorFiles(arguments.out, model, [found.signature], overwrite=arguments.overwrite, inputs=inputs)
 
     for line in found.report():
         log.info(line)
@@ -106,10 +96,8 @@ def _embed_source(model: Model, arguments: argparse.Namespace) -> int:
         log.warning(line)
     for file, reason in source.bad_files:
         log.warning(f"passed over {file}: {reason}")
-    with table.partial() as partial:
-        rows = embed_source(model, source, shape, partial, resize=size is not None, skip_bad=arguments.skip_bad)
-        provenance.append_to(partial)
-    return rows
+    with files.partial() as table:
+        return embed_source(model, source, shape, table, resize=size is not None, skip_bad=arguments.skip_bad)
 
 
 def _model_files(arguments: argparse.Namespace) -> list[Path]:

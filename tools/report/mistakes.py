@@ -66,6 +66,6 @@ class Mistakes:
             (tile.convert("L") if rows.mask is None else tile).save(png, "PNG")
             pngs.append(base64.b64encode(png.getvalue()).decode())
         (place,) = corpus.patch_index.slice(int(corpus.first_patch[samples[0]] + views[0]), 1).to_pylist()
-        place["key"] = inner_path(place["key"])  # a list of files may name them from anywhere
+        place |= {name: inner_path(place[name]) for name in ("file", "key")}  # a list may name files anywhere
         name = "a confuser" if label is None else written(label)
         return {"role": role, "pngs": pngs, "name": name, "origin": origin(place)}

@@ -7,8 +7,10 @@ header's shape tells them to, and both refuse a header with a further key.
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.csv
@@ -26,32 +28,69 @@ LONGEST_LINE = 512
 LABELS_HEADER = b'"label","split","file","key","row"\n'
 
 
-class Provenance:
-    """`patches` are digests of what is described: as it is now, and then as it was before each append."""
+class DescriptorFiles:
+    """Make this before any work. It replaces only descriptors of the same patches by the same model.
 
-    def __init__(self, model: Model, patches: Sequence[str]) -> None:
-        self.model, self.patches = _fingerprints(model), patches
+    `patches` are digests of what is described: as it is now, and then as it was before each append. `labels` are a
+    CSV's path and its lines.
+    """
 
-    def output(self, path: Path, overwrite: bool, inputs: Sequence[Path], labels: Output | None = None) -> Output:
-        check_place(path)
-        return Output(path, self._loss, overwrite, inputs, companion=labels)
+    def __init__(
+        self,
+        out: Path,
+        model: Model,
+        patches: Sequence[str],
+        *,
+        overwrite: bool,
+        inputs: Sequence[Path],
+        labels: tuple[Path, bytes] | None = None,
+    ) -> None:
+        self.out, self.model, self.patches = out, _fingerprints(model), patches
+        self.labels, self.lines = None, b""
+        check_place(out)
+        if labels is not None:
+            path, self.lines = labels
+            check_place(path)
+            self.labels = Output(path, self._loss_of_labels, overwrite, [out, *inputs])
+        self.table = Output(out, self._loss_of_table, overwrite, inputs, companion=self.labels)
 
-    def append_to(self, table: Path) -> None:
-        line = json.dumps({"format": FORMAT, "version": VERSION, "model": self.model, "patches": self.patches[0]})
-        with table.open("a") as file:
-            file.write(f"\n{line}\n")
+    @contextmanager
+    def partial(self) -> Iterator[Path]:
+        """A path for the block to write the .npy to."""
+        with ExitStack() as stack:
+            about = {"format": FORMAT, "version": VERSION, "model": self.model, "patches": self.patches[0]}
+            if self.labels is not None:
+                stack.enter_context(self.labels.partial()).write_bytes(self.lines)
+                about["labels"] = FileEntry.of(self.lines).xxh3
+            table = stack.enter_context(self.table.partial())
+            yield table
+            with table.open("a") as file:
+                file.write(f"\n{json.dumps(about)}\n")
 
-    def _loss(self, table: Path) -> str | None:
-        with table.open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - LONGEST_LINE))
-            said = json.loads(file.read().splitlines()[-1])
-        if said["format"] != FORMAT:
+    def _loss_of_table(self, table: Path) -> str | None:
+        about = _last_line(table)
+        if about["format"] != FORMAT:
             return FOREIGN
-        if said["version"] > VERSION:
+        if about["version"] > VERSION:
             return "was written by a newer Patchmill"
-        if set(said["model"]).isdisjoint(self.model):
+        if set(about["model"]).isdisjoint(self.model):
             return "holds the descriptors of another model"
-        return None if said["patches"] in self.patches else "holds the descriptors of other patches"
+        return None if about["patches"] in self.patches else "holds the descriptors of other patches"
+
+    def _loss_of_labels(self, path: Path) -> str | None:
+        """None for the same lines, and for those that were written with the table that is being replaced."""
+        if not (lines := path.read_bytes()).startswith(LABELS_HEADER):
+            return FOREIGN
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            if lines == self.lines or _last_line(self.out)["labels"] == FileEntry.of(lines).xxh3:
+                return None
+        return "has been edited, or lists the rows of other descriptors"
+
+
+def _last_line(table: Path) -> Any:
+    with table.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - LONGEST_LINE))
+        return json.loads(file.read().splitlines()[-1])
 
 
 def _fingerprints(model: Model) -> list[str]:
@@ -61,19 +100,6 @@ def _fingerprints(model: Model) -> list[str]:
     if recorded := [facts[name][:32] for name in (RUN, WEIGHTS) if name in facts]:
         return recorded
     return [FileEntry.of(map_file(path)).xxh3 if path.is_file() else model.name]
-
-
-def labels_output(path: Path, labels: bytes, table: Path, overwrite: bool, inputs: Sequence[Path]) -> Output:
-    """It replaces the same lines, or those of the `table` that is replaced with it."""
-    check_place(path)
-    replaces_table = table.is_file()
-
-    def loss(old: Path) -> str | None:
-        if not (lines := old.read_bytes()).startswith(LABELS_HEADER):
-            return FOREIGN
-        return None if replaces_table or lines == labels else "lists the rows of other descriptors"
-
-    return Output(path, loss, overwrite, [table, *inputs])
 
 
 def labels_csv(corpus: Corpus, patches: Indices) -> bytes:
