@@ -1,6 +1,6 @@
 """Keypoints: rows of x, y, the scale σ, and the angle in degrees from +x towards +y. A pixel's centre is whole."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cv2
@@ -16,7 +16,10 @@ Gray = NDArray[np.uint8]
 Warp = Callable[[Points], Points]
 
 KORNIA_SIGMAS = 6.0
-"""The radius of a frame from kornia's detectors."""
+"""The radius of a frame from kornia's scale-space detectors."""
+KORNIA_LEVEL_RADIUS, KORNIA_LEVEL_SIGMA = 22.0, 1.35
+"""`SIFTFeature` and KeyNet search each level of a pyramid at one scale. In that level's pixels, these are the radius
+of every frame, and the σ that OpenCV gives to the blobs that `SIFTFeature` finds there."""
 
 
 def positions(keypoints: Keypoints) -> Points:
@@ -67,15 +70,13 @@ def inside(points: Points, size: tuple[int, int], margin: float = 0.0) -> NDArra
 def keypoints_from(given: Any) -> Keypoints:
     """From OpenCV's, from kornia's frames, or from rows of x, y, σ and optionally the angle."""
     if isinstance(given, list | tuple) and all(isinstance(point, cv2.KeyPoint) for point in given):
-        rows = [(*point.pt, point.size / 2, max(point.angle, 0)) for point in given]  # -1 is no angle
-        given = np.reshape(rows, (-1, 4))
+        given = _from_opencv(given)
     try:
         values = np.asarray(given.detach().cpu().float() if hasattr(given, "detach") else given, np.float32)
     except (TypeError, ValueError) as error:
         raise PatchmillError(f"the keypoints are not an array of numbers: {error}") from error
     if values.shape[-2:] == (2, 3) and (values.ndim == 3 or values.shape[:-3] == (1,)):
-        (a, b, x), (c, d, y) = values.reshape(-1, 2, 3).transpose(1, 2, 0)
-        values = keypoints_at(x + 1j * y, np.sqrt(abs(a * d - b * c)) / KORNIA_SIGMAS, np.rad2deg(np.arctan2(c, a)))
+        values = _from_kornia(values.reshape(-1, 2, 3))
     if values.ndim != 2 or values.shape[1] not in (3, 4):
         raise PatchmillError(
             f"keypoints of shape {values.shape} cannot be described; give rows of x, y, the scale σ and optionally the "
@@ -85,3 +86,30 @@ def keypoints_from(given: Any) -> Keypoints:
         row = bad.argmax()
         raise PatchmillError(f"keypoint {row} is {values[row].tolist()}, but it must be finite, with a scale above 0")
     return np.pad(values, [(0, 0), (0, 4 - values.shape[1])])
+
+
+def _from_opencv(points: Sequence[cv2.KeyPoint]) -> NDArray[Any]:
+    """SIFT's size is 2σ. ORB's is the side of its descriptor's window, 31 pixels of the keypoint's level."""
+    if points and all(point.response and abs(point.size / 1.2 ** (point.octave & 255) - 31) < 0.01 for point in points):
+        raise PatchmillError(
+            "these keypoints are ORB's, whose size is a window and not a scale; give rows of x, y, σ and the angle, "
+            "like [(*k.pt, k.size / 12, k.angle) for k in keypoints]"
+        )
+    return np.reshape([(*point.pt, point.size / 2, max(point.angle, 0)) for point in points], (-1, 4))  # -1 is no angle
+
+
+def _from_kornia(frames: NDArray[np.float32]) -> Keypoints:
+    """Without the frames of zeros that fill a detector's unused slots."""
+    (a, b, x), (c, d, y) = frames[frames.any((1, 2))].transpose(1, 2, 0)
+    radii = np.sqrt(abs(a * d - b * c))
+    sigmas_in_radius = KORNIA_LEVEL_RADIUS / KORNIA_LEVEL_SIGMA if _are_of_levels(radii) else KORNIA_SIGMAS
+    return keypoints_at(x + 1j * y, radii / sigmas_in_radius, np.rad2deg(np.arctan2(c, a)))
+
+
+def _are_of_levels(radii: NDArray[np.float32]) -> bool:
+    """Levels lie √2 apart. Their sides are rounded down, which makes their pixels slightly larger than that."""
+    if len(radii) < 3 or not (np.isfinite(radii) & (radii > 0)).all():
+        return False
+    levels = 2 * np.log2(radii / KORNIA_LEVEL_RADIUS)
+    excess = levels - np.rint(levels)
+    return bool(-0.01 < excess.min() < 0.04 and excess.max() < 0.2)

@@ -92,6 +92,29 @@ def test_kornias_frames_give_kornias_patches():
     assert np.corrcoef(ours.ravel(), theirs.ravel())[0, 1] > 0.98
 
 
+@pytest.mark.parametrize("feature", [kornia.feature.SIFTFeature, kornia.feature.SIFTFeatureScaleSpace])
+def test_kornias_detectors_give_opencvs_scale_and_no_padding(feature):
+    image = painting(0, (160, 120))
+    frames, _ = feature(2000, upright=True).detector(torch.tensor(image)[None, None] / 255)
+    theirs, ours = keypoints_from(frames), detect(image)
+    assert len(theirs) == frames.flatten(2).any(2).sum() < 2000
+    one, other = np.nonzero(np.linalg.norm(theirs[:, None, :2] - ours[:, :2], axis=2) < 1)
+    assert len(one) > 20 and np.median(theirs[one, 2] / ours[other, 2]) == pytest.approx(1, abs=0.25)
+
+
+@pytest.mark.parametrize("radius", [12, 16, 24, 32, 64])
+def test_frames_made_by_hand_are_six_sigmas(radius):
+    frames = np.float32([[[radius, 0, 9], [0, radius, 9]]] * 5)
+    np.testing.assert_allclose(keypoints_from(frames)[:, 2], radius / 6, rtol=1e-6)
+    assert keypoints_from(0 * frames).shape == (0, 4)
+
+
+def test_orbs_window_is_not_taken_for_a_scale():
+    with pytest.raises(PatchmillError, match="ORB's"):
+        keypoints_from(cv2.ORB.create().detect(painting(0)))
+    assert keypoints_from([cv2.KeyPoint(5, 6, 31)]).tolist() == [[5, 6, 15.5, 0]]
+
+
 def test_carried_keypoints_are_those_found_in_the_warped_image():
     image = painting(0, (181, 181))
     ours = carried(detect(image, 40), homography(np.array([[0, 1, 0], [-1, 0, 180], [0, 0, 1.0]])))
