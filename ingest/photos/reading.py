@@ -4,25 +4,24 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
-from PIL.ExifTags import Base as Tag
+from PIL import Image
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import MAX_PHOTO_PIXELS, MAX_PHOTO_SIDE
-from patchmill.ingest.base.progress import log
-from patchmill.ingest.base.text import some_of
+from patchmill.ingest.photos.gray import eight_bits
 from patchmill.ingest.photos.keypoints import Gray, Keypoints, carried, homography, keypoints_at, positions
 from patchmill.ingest.sources.folders import Folder, walk
-from patchmill.ingest.sources.image_files import has_image_suffix
-from patchmill.ingest.sources.images.decoding import UnreadableError, decode, read_header
-from patchmill.ingest.sources.pixels import luma
+from patchmill.ingest.sources.image_files import FORMATS, has_image_suffix
+from patchmill.ingest.sources.images.channels import Decoded, orientation_of
+from patchmill.ingest.sources.images.decoding import UnreadableError, check_whole, decode
 
-UNREAD_SUFFIXES = tuple(f".{kind}" for kind in "arw avif cr2 cr3 dng gif heic heif jxl nef orf raf rw2 webp".split())  # noqa: SIM905
+UNREAD_SUFFIXES = tuple(f".{kind}" for kind in "arw cr2 cr3 dng heic heif jp2 jxl nef orf pef raf rw2".split())  # noqa: SIM905
 """Many raw formats are TIFFs whose first page is a thumbnail, so photos are known by their suffixes."""
 
 
@@ -49,32 +48,37 @@ class Photo:
     @classmethod
     def read(cls, file: Path) -> Self:
         with _naming(file):
-            pixels, orientation = decode(file, _check_size)
-            return cls(_eight_bits(pixels), orientation)
+            return cls._of_decoded(decode(file, _check_size))
 
     @classmethod
     def of(cls, image: Any) -> Self:
-        """From a path, a Pillow image, a gray or RGB array, or a tensor with its channels first."""
+        """From a path, a Pillow image, an array of gray or RGB and any alpha, or a tensor with its channels first."""
         if isinstance(image, cls):
             return image
         if isinstance(image, str | os.PathLike):
             return cls.read(Path(image))
         if isinstance(image, Image.Image):
-            upright = ImageOps.exif_transpose(image)  # which loads it: a TIFF has then rotated itself
-            gray = upright if image.mode.startswith(("I", "F")) else upright.convert("L")
-            return cls(cls.of(np.asarray(gray)).pixels, image.getexif().get(Tag.Orientation, 1))
+            _check_size(image.height, image.width)
+            decoded = Decoded.of_pillow(image)  # which loads it: a TIFF has then rotated itself
+            return cls._of_decoded(decoded.rotated(orientation_of(image)))
         if hasattr(image, "detach"):
-            image = (image.float() if image.is_floating_point() else image).detach().cpu()
-            image = (image.movedim(-3, -1) if image.ndim > 2 and image.shape[-3] <= 4 else image).squeeze(0)
+            narrow = image.is_floating_point() and image.element_size() < 4  # NumPy has no bfloat16
+            image = (image.float() if narrow else image).detach().cpu()
+            image = (image.movedim(-3, -1) if image.ndim > 2 and image.shape[-3] in (1, 3, 4) else image).squeeze(0)
         pixels = np.asarray(image)
-        if pixels.dtype.kind not in "buif" or pixels.ndim < 2 or pixels.shape[2:] not in ((), (1,), (3,), (4,)):
+        if pixels.dtype.kind not in "buif" or pixels.ndim < 2 or pixels.shape[2:] not in ((), (1,), (2,), (3,), (4,)):
             raise PatchmillError(
                 f"an image is a path, or numbers of shape (height, width) or (height, width, 3), not "
                 f"{type(image).__name__} of shape {pixels.shape}"
             )
         _check_size(*pixels.shape[:2])
-        pixels = np.atleast_3d(pixels)
-        return cls(_eight_bits(luma(pixels) if pixels.shape[2] > 1 else pixels[..., 0]))
+        if pixels.dtype.kind == "f" and not np.isfinite(pixels).any():
+            raise PatchmillError("none of the image's pixels are finite")
+        return cls._of_decoded(Decoded.of(pixels))
+
+    @classmethod
+    def _of_decoded(cls, decoded: Decoded) -> Self:
+        return cls(eight_bits(decoded.pixels, decoded.shown), decoded.orientation)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -102,22 +106,28 @@ class Photo:
 
 
 def check_photo(file: Path) -> None:
-    """What its header alone can show."""
+    """What shows without decoding it: a bad header, a size past the limit, or a missing end."""
     with _naming(file):
-        _check_size(*read_header(file).shape)
+        check_whole(file, _check_size)
 
 
 def folders_of(root: Path) -> list[Folder]:
-    """The folders under `root`, where only photos count as images."""
+    """The folders under `root`, where only photos count as images.
+
+    A HEIC or raw file is a photo that cannot be read, unless a copy with the same stem stands in for it.
+    """
     if not root.exists():
         raise PatchmillError(f"{root} does not exist; check the path")
+    found = list(walk(root))
+    stems = {Path(name).stem for folder in found for name in folder.images if has_image_suffix(name)}
+
+    def is_photo(name: str) -> bool:
+        return has_image_suffix(name) or (name.lower().endswith(UNREAD_SUFFIXES) and Path(name).stem not in stems)
+
     folders = []
-    for folder in walk(root):
-        others = [name for name in folder.images if not has_image_suffix(name)] + folder.others
-        folders.append(Folder(folder.steps, list(filter(has_image_suffix, folder.images)), others))
-    names = (folder.path_of(name) for folder in folders for name in folder.others)
-    if unread := [name for name in names if name.lower().endswith(UNREAD_SUFFIXES)]:
-        log.warning(f"{root}: left out {some_of(unread)}; to use them, save them as JPEG, PNG or TIFF")
+    for folder in found:
+        names = folder.images + folder.others
+        folders.append(Folder(folder.steps, list(filter(is_photo, names)), list(filterfalse(is_photo, names))))
     return folders
 
 
@@ -131,11 +141,13 @@ def photos_in(path: Path) -> dict[str, Path]:
 
 
 def no_photos(path: Path) -> PatchmillError:
-    return PatchmillError(f"{path} holds no photos: no JPEG, PNG, TIFF, BMP or PGM files")
+    return PatchmillError(f"{path} holds no photos: no {FORMATS} files")
 
 
 @contextmanager
 def _naming(file: Path) -> Iterator[None]:
+    if file.name.lower().endswith(UNREAD_SUFFIXES):
+        raise BadPhotoError(file, f"{file.suffix} files are not read; save it as JPEG, PNG or TIFF")
     try:
         yield
     except UnreadableError as error:
@@ -148,22 +160,3 @@ def _check_size(height: int, width: int) -> None:
             f"the image is {width}×{height}, and a photo has from one pixel to {MAX_PHOTO_PIXELS // 10**6} megapixels, "
             f"and at most {MAX_PHOTO_SIDE:,} a side; shrink it"
         )
-
-
-def _eight_bits(pixels: NDArray[Any]) -> Gray:
-    """Values that fill a usual range keep their brightness. Others, such as 12 bits in 16, are stretched."""
-    if pixels.dtype == np.uint8:
-        return np.ascontiguousarray(pixels)
-    low, high = float(pixels.min()), float(pixels.max())
-    if not np.isfinite([low, high]).all():
-        raise UnreadableError("some of the image's pixels are not finite; fill them in")
-    if low >= 0:
-        bright = 4 * float(np.percentile(pixels[::3, ::3].astype(float), 99.9, method="lower"))
-        if 0 < bright < high:  # a few hot pixels must not darken all the others
-            high = float(pixels.max(initial=0, where=pixels <= bright))
-        for white in 1, 255, 65535:
-            if white / 4 < high <= white:
-                low, high = 0, white
-    values = np.subtract(pixels, low, dtype=np.float32)
-    values *= 255 / (high - low or 1)
-    return np.ascontiguousarray(np.rint(values.clip(0, 255, out=values), out=values), np.uint8)

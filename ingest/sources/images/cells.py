@@ -98,7 +98,7 @@ class Layout:
     def _decoded(self, cell: Cell, *, masks: bool) -> NDArray[Any]:
         if isinstance(stored := _loaded(cell), np.ndarray):
             return self.planes(stored[None], masks=masks)
-        pixels, _ = decode(stored)
+        pixels = decode(stored).pixels
         return (pixels.T if self.transposed else pixels)[None, None]
 
 

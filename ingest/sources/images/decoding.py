@@ -1,36 +1,36 @@
-"""Encoded images to gray arrays, at the depth that they were saved in.
+"""Encoded images to upright gray arrays, at the depth that they were saved in.
 
 Pillow decodes them, but alone it keeps only 8 bits of 16-bit colour, and refuses or misreads signed and 64-bit TIFFs,
 which go to tifffile. imagecodecs reads them all, but installs 80 MB and cannot give a size without decoding.
 """
 
+import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
-from importlib.util import find_spec
+from contextlib import contextmanager, suppress
 from io import BytesIO
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ImageOps
+from PIL.AvifImagePlugin import AvifImageFile
 from PIL.BmpImagePlugin import BmpImageFile
 from PIL.ExifTags import Base as Tag
+from PIL.Image import Exif
 from PIL.ImageFile import ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 from PIL.PpmImagePlugin import PpmImageFile
 from PIL.TiffImagePlugin import TiffImageFile
+from PIL.WebPImagePlugin import WebPImageFile
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import MAX_SIDE
-from patchmill.ingest.sources.image_files import SIGNATURE_BYTES, image_format
-from patchmill.ingest.sources.pixels import luma
+from patchmill.ingest.sources.image_files import FORMATS, SIGNATURE_BYTES, image_format
+from patchmill.ingest.sources.images.channels import Decoded, orientation_of, upright, valid_orientation
+from patchmill.ingest.sources.pixels import as_numbers
 
 CUT_PHOTOS = "To make patches from whole photos, use `patchmill cut`"
-
-_PLUGINS = {plugin.format: plugin for plugin in (PngImageFile, JpegImageFile, BmpImageFile, PpmImageFile)}
 
 
 class UnreadableError(PatchmillError):
@@ -44,8 +44,31 @@ class Header(NamedTuple):
     kind: str
 
 
-Decoded = tuple[NDArray[Any], int]
-"""Upright pixels, and the EXIF orientation that they were stored in."""
+class _Opened(NamedTuple):
+    header: Header
+    decode: Callable[[], Decoded]
+    looks_whole: Callable[[], bool]
+
+
+class _Jpeg(JpegImageFile):
+    def getexif(self) -> Exif:
+        """Pillow looks for the resolution here as it opens a file, and fails on an odd one."""
+        return Exif()
+
+
+class _Tiff(TiffImageFile):
+    def getexif(self) -> Exif:
+        """Pillow rotates a TIFF by this as it loads it, and fails on odd tags that it has no use for."""
+        exif = Exif()
+        exif[Tag.Orientation] = self.tag_v2.get(Tag.Orientation, 1)
+        return exif
+
+
+_PLUGINS = {
+    kind.format: kind for kind in (PngImageFile, _Jpeg, BmpImageFile, PpmImageFile, WebPImageFile, AvifImageFile)
+}
+_ENDINGS: dict[str | None, bytes] = {"JPEG": b"\xff\xd9", "PNG": b"IEND", "WEBP": b"", "AVIF": b""}
+"""What follows the pixels. A WebP or an AVIF that is cut short does not open at all."""
 
 
 def check_patch_size(height: int, width: int) -> None:
@@ -56,30 +79,35 @@ def check_patch_size(height: int, width: int) -> None:
 
 
 def read_header(source: Path | bytes) -> Header:
-    with _opened(source) as (header, _):
-        return header
+    with _opened(source) as image:
+        return image.header
 
 
 def decode(source: Path | bytes, check_size: Callable[[int, int], None] = check_patch_size) -> Decoded:
     """`check_size` is given the height and the width before anything is decoded."""
-    with _opened(source) as (header, pixels):
-        check_size(*header.shape)
-        return pixels()
+    with _opened(source) as image:
+        check_size(*image.header.shape)
+        return image.decode()
+
+
+def check_whole(source: Path, check_size: Callable[[int, int], None]) -> None:
+    """Refuse a file that is cut short. Only one that may be so is decoded, and the decoder has the last word."""
+    with _opened(source) as image:
+        check_size(*image.header.shape)
+        if not image.looks_whole():
+            image.decode()
 
 
 @contextmanager
-def _opened(source: Path | bytes) -> Iterator[tuple[Header, Callable[[], Decoded]]]:
+def _opened(source: Path | bytes) -> Iterator[_Opened]:
     try:
         if isinstance(source, Path) and not source.is_file():
             raise UnreadableError("the file is missing; restore it or correct its path")
         with source.open("rb") if isinstance(source, Path) else BytesIO(source) as stream:
             name = image_format(stream.read(SIGNATURE_BYTES))
             if name is None:
-                raise UnreadableError(
-                    "it is not a PNG, JPEG, TIFF, BMP or PGM image, or is empty; copy or save it again"
-                )
-            image = _sound_tiff(stream) if name == "TIFF" else _reopened(stream, _PLUGINS[name])
-            yield _with_tifffile(stream) if image is None else _with_pillow(stream, image)
+                raise UnreadableError(f"it is not a {FORMATS} image, or is empty; copy or save it again")
+            yield _open_tiff(stream) if name == "TIFF" else _open_with_pillow(stream, _PLUGINS[name])
     except UnreadableError:
         raise
     except PermissionError as error:
@@ -88,105 +116,152 @@ def _opened(source: Path | bytes) -> Iterator[tuple[Header, Callable[[], Decoded
         raise UnreadableError(f"it is cut short or damaged ({error}); copy or save it again") from error
 
 
+def _check_one_page(pages: int) -> None:
+    if pages > 1:
+        raise UnreadableError(f"it has {pages} pages or frames; save each as an image of its own")
+
+
+def _header(height: int, width: int, orientation: int, kind: str) -> Header:
+    return Header((width, height) if orientation > 4 else (height, width), kind)
+
+
 def _reopened(stream: IO[bytes], plugin: type[ImageFile]) -> ImageFile:
     stream.seek(0)
     return plugin(stream)
 
 
-def _check_one_page(pages: int) -> None:
-    if pages > 1:
-        raise UnreadableError(f"it has {pages} pages or frames; save each patch as an image of its own")
-
-
-def _sound_tiff(stream: IO[bytes]) -> ImageFile | None:
-    """None for one that Pillow refuses or would misread: signed, wide, or 16-bit with a plane for each channel."""
-    stream.seek(0)
-    try:
-        image = TiffImageFile(stream)
-    except SyntaxError:
-        return None
-    tags = image.tag_v2
-    if image.mode == "F":
-        return image if tags.prefix == b"II" else None
-    bits = max(tags.get(Tag.BitsPerSample, (1,)))
-    unsigned = set(tags.get(Tag.SampleFormat, (1,))) == {1}
-    plain = tags.get(Tag.PlanarConfiguration, 1) == 1 and tags.get(Tag.PhotometricInterpretation) in (1, 2)
-    return image if unsigned and (bits <= 8 or (bits <= 16 and plain)) else None
-
-
-def _with_pillow(stream: IO[bytes], image: ImageFile) -> tuple[Header, Callable[[], Decoded]]:
+def _open_with_pillow(stream: IO[bytes], plugin: type[ImageFile]) -> _Opened:
+    image = _reopened(stream, plugin)
+    start = stream.tell()  # past any thumbnail, which has an ending of its own
     _check_one_page(getattr(image, "n_frames", 1))
-    width, height = image.size
-    if "exif" in image.info and image.format != "TIFF" and image.getexif().get(Tag.Orientation) in (5, 6, 7, 8):
-        width, height = height, width
+    if image.format == "PPM" and image.mode == "RGB" and image.tile[0].codec_name != "raw":
+        arguments: Any = image.tile[0].args
+        if arguments[-1] > 255:
+            raise UnreadableError("16-bit colour PPM is not read; save it as PNG or TIFF")
+    layout = _deep_layout(image)
+    dtype = "float32" if image.mode == "F" else "uint16" if layout or image.mode.startswith("I") else "uint8"
+
+    def decode() -> Decoded:
+        loaded = image
+        if image.format == "PNG":
+            image.verify()  # decoding alone skips the checksums
+            loaded = _reopened(stream, plugin)
+        if layout:
+            decoded = Decoded.of(_deep_colour(stream, loaded, layout), loaded.info.get("transparency"))
+        else:
+            decoded = Decoded.of_pillow(loaded)
+        return decoded._replace(pixels=np.asarray(decoded.pixels, dtype)).rotated(orientation_of(loaded))
+
+    def looks_whole() -> bool:
+        if (ending := _ENDINGS.get(image.format)) is None:
+            return False
+        stream.seek(-SIGNATURE_BYTES, os.SEEK_END)
+        if ending in stream.read():
+            return True
+        stream.seek(start)
+        return ending in stream.read()  # phones append data of their own
+
+    header = _header(image.height, image.width, orientation_of(image), f"{dtype} {image.format}")
+    return _Opened(header, decode, looks_whole)
+
+
+def _deep_layout(image: ImageFile) -> str:
+    """Such as RGB;16B, if the image has several channels of 16 bits."""
+    if image.format not in ("PNG", "TIFF") or len(image.getbands()) == 1:
+        return ""
     arguments: Any = image.tile[0].args
-    layout = arguments[0] if isinstance(arguments, tuple) else arguments  # such as RGB;16B
-    if image.format == "PPM" and image.mode == "RGB" and image.tile[0].codec_name != "raw" and arguments[-1] > 255:
-        raise UnreadableError("16-bit colour PPM is not read; save it as PNG or TIFF")
-    deep = image.mode.startswith("I") or (";16" in layout and image.format != "BMP")  # a BMP's 16 bits hold 3 colours
-    dtype = "uint16" if deep else "uint8"
-    if image.mode == "F":
-        dtype = "float32"
-    return Header((height, width), f"{dtype} {image.format}"), partial(_pillow_pixels, stream, image, layout, dtype)
+    layout: str = arguments[0] if isinstance(arguments, tuple) else arguments
+    return layout.replace("RGBa", "RGBA") if ";16" in layout else ""
 
 
-def _pillow_pixels(stream: IO[bytes], image: ImageFile, layout: str, dtype: str) -> Decoded:
-    if image.format == "PNG":
-        image.verify()  # decoding alone skips the checksums
-        image = _reopened(stream, PngImageFile)
-    orientation = image.getexif().get(Tag.Orientation, 1)  # rotating the pixels removes it
-    if dtype == "uint16" and len(image.getbands()) > 1:
-        return _deep_colour_pixels(stream, type(image), layout.replace("RGBa", "RGBA")), orientation
-    ImageOps.exif_transpose(image, in_place=True)
-    image.info.pop("transparency", None)  # ignored like alpha, and converting would warn of it
-    return np.asarray(image.convert("L") if dtype == "uint8" and image.mode != "L" else image, dtype), orientation
-
-
-def _deep_colour_pixels(stream: IO[bytes], plugin: type[ImageFile], layout: str) -> NDArray[Any]:
+def _deep_colour(stream: IO[bytes], image: ImageFile, layout: str) -> NDArray[Any]:
     """Pillow keeps the high byte of each 16-bit colour sample. Told the other byte order, it keeps the low one."""
 
-    def decoded_as(raw_mode: str) -> NDArray[np.uint16]:
-        image = _reopened(stream, plugin)
+    def decoded_as(image: ImageFile, raw_mode: str) -> NDArray[np.uint16]:
         image.tile = [
             tile._replace(args=(raw_mode, *tile.args[1:]) if isinstance(tile.args, tuple) else raw_mode)
             for tile in image.tile
         ]
-        return np.asarray(ImageOps.exif_transpose(image), np.uint16)
+        return np.asarray(image, np.uint16)
 
     if layout == "LA;16B":
-        four_bytes = decoded_as("RGBA")
-        return four_bytes[..., 0] << 8 | four_bytes[..., 1]
+        four_bytes = decoded_as(image, "RGBA")
+        return four_bytes[..., ::2] << 8 | four_bytes[..., 1::2]
     big_endian = layout.endswith("B") or (layout.endswith("N") and not np.little_endian)
-    return luma(decoded_as(layout) << 8 | decoded_as(layout[:-1] + ("L" if big_endian else "B")))
+    high = decoded_as(image, layout)
+    return high << 8 | decoded_as(_reopened(stream, type(image)), layout[:-1] + ("L" if big_endian else "B"))
 
 
-def _with_tifffile(stream: IO[bytes]) -> tuple[Header, Callable[[], Decoded]]:
+def _open_tiff(stream: IO[bytes]) -> _Opened:
     import tifffile
 
-    pages: Any = tifffile.TiffFile(stream, offset=0).pages
-    page = pages[0]
-    _check_one_page(len(pages))
-    if page.photometric not in (0, 1, 2) or page.imagedepth > 1 or page.samplesperpixel > 4:
+    file = tifffile.TiffFile(stream, offset=0)
+    page, mask = _picture_and_mask(file)
+    image = _tiff_in_pillow(stream, page)
+    if image is None and (page.photometric not in (0, 1, 2) or page.imagedepth > 1 or page.samplesperpixel > 4):
         raise UnreadableError("it is neither a gray nor an RGB image; save it as one")
-    orientation = int(page.tags.valueof("Orientation", 1))
-    shape = (page.imagewidth, page.imagelength) if orientation > 4 else (page.imagelength, page.imagewidth)
-    return Header(shape, f"{page.dtype.name} TIFF"), partial(_tifffile_pixels, page, orientation)
+    orientation = valid_orientation(page.tags.valueof("Orientation"))
+
+    def decode() -> Decoded:
+        no_data = None
+        with suppress(TypeError, ValueError):
+            no_data = float(page.tags.valueof("GDAL_NODATA"))
+        if image is None:
+            decoded = Decoded.of(upright(_tiff_channels(page), orientation), no_data)
+        elif layout := _deep_layout(image):
+            decoded = Decoded.of(_deep_colour(stream, image, layout), no_data)
+        else:
+            decoded = Decoded.of_pillow(image)
+            if no_data is not None:
+                decoded = decoded.within((np.atleast_3d(np.asarray(image)) != no_data).any(2))
+        if mask is not None:
+            decoded = decoded.within(upright(_tiff_channels(mask)[..., 0] > 0, orientation))
+        return decoded._replace(pixels=np.asarray(decoded.pixels, dtype), orientation=orientation)
+
+    def looks_whole() -> bool:
+        return bool(np.add(page.dataoffsets, page.databytecounts).max() <= file.filehandle.size)
+
+    dtype = "uint8" if page.dtype.kind == "b" else page.dtype.name
+    return _Opened(_header(page.imagelength, page.imagewidth, orientation, f"{dtype} TIFF"), decode, looks_whole)
 
 
-def _tifffile_pixels(page: Any, orientation: int) -> Decoded:
+def _picture_and_mask(file: Any) -> tuple[Any, Any]:
+    """A TIFF's largest page, and its mask if it has one. Overviews and thumbnails are not always marked as such."""
+    pages = [*file.pages, *(file.pages[0].pages or ())]
+    pictures = [page for page in pages if not page.is_mask]
+    largest = max(pictures, key=lambda page: page.imagewidth * page.imagelength)
+    size = largest.imagelength, largest.imagewidth
+    _check_one_page(sum(not page.is_reduced and page.imagewidth > 0.6 * size[1] for page in pictures))
+    return largest, next((page for page in pages if page.is_mask and page.shape == size), None)
+
+
+def _tiff_in_pillow(stream: IO[bytes], page: Any) -> ImageFile | None:
+    """None for one that Pillow refuses or would misread: signed, wide, or 16-bit with a plane for each channel."""
+    if page.index != 0 or page.is_subifd or page.compression == 50001:  # WebP, which its wheels' libtiff lacks
+        return None
     try:
-        pixels = page.asarray(maxworkers=1)
-    except (ValueError, ImportError) as error:
-        if page.compression == 1 or find_spec("imagecodecs"):
+        image = _reopened(stream, _Tiff)
+    except SyntaxError:
+        return None
+    if page.dtype.kind == "f":
+        return image if image.mode == "F" and page.parent.byteorder == "<" else None
+    plain = page.planarconfig == 1 and page.photometric in (1, 2)
+    return image if page.dtype.kind in "bu" and page.dtype.itemsize <= (2 if plain else 1) else None
+
+
+def _tiff_channels(page: Any) -> NDArray[Any]:
+    try:
+        channels = page.asarray(maxworkers=1)
+    except (ValueError, ImportError, NotImplementedError) as error:
+        if not any(words in str(error) for words in ("imagecodecs", "not supported", "not a known")):
             raise
-        raise UnreadableError(f"{error}; this kind of TIFF may need `pip install 'patchmill[tiff]'`") from error
-    if "S" in page.axes:
-        pixels = np.moveaxis(pixels, page.axes.index("S"), -1)
-        pixels = luma(pixels) if pixels.shape[-1] > 2 else pixels[..., 0]
-    if page.photometric == 0 and pixels.dtype.kind == "u":
-        pixels = ~pixels  # white is zero
-    if orientation > 4:
-        pixels = pixels.T
-    down = -1 if orientation in (3, 4, 7, 8) else 1
-    across = -1 if orientation in (2, 3, 6, 7) else 1
-    return pixels[::down, ::across], orientation
+        raise UnreadableError(
+            f"its codec is missing ({error}); `pip install 'patchmill[tiff]'`, or save it with another compression"
+        ) from error
+    channels = np.moveaxis(channels, page.axes.index("S"), -1) if "S" in page.axes else channels[..., None]
+    if channels.shape[2] in (2, 4) and page.extrasamples[-1:] == (0,):  # not alpha, but such as near infrared
+        channels = channels[..., :-1]
+    channels = as_numbers(channels)
+    if page.photometric == 0 and channels.dtype.kind == "u":
+        channels[..., 0] = ~channels[..., 0]  # white is zero
+    return channels

@@ -22,7 +22,7 @@ def tiles_of(file: Path, shape: tuple[int, int], side: int) -> NDArray[Any]:
         if height * width > MAX_DECODED_BYTES:
             raise UnreadableError(f"its {height}×{width} pixels exceed {MAX_DECODED_BYTES >> 20} MB; cut it up")
 
-    sheet, _ = decode(file, check_size)
+    sheet = decode(file, check_size).pixels
     return sheet.reshape(-1, side, shape[1] // side, side).swapaxes(1, 2).reshape(-1, side, side)
 
 
