@@ -5,6 +5,7 @@ import logging
 import os
 import platform
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
@@ -23,6 +24,7 @@ from patchmill.train.job.watchdog import phase, waiting_for
 from patchmill.train.kernels.recognition import unrecognised
 from patchmill.train.network.base import Network
 from patchmill.train.network.descriptor_net import DescriptorNet
+from patchmill.train.precision import convolutions
 from patchmill.train.settings import Placement
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
@@ -60,6 +62,10 @@ class Engine:
     @property
     def chunk(self) -> int:
         return chunk_size(self.device, self.net.size)
+
+    def convolving(self) -> AbstractContextManager[None]:
+        """Around its passes, so that float32 is not TF32."""
+        return convolutions(tf32=self.dtype != torch.float32) if self.device.type == "cuda" else nullcontext()
 
     @cached_property
     def _compiled_net(self) -> Callable[[Tensor], Tensor]:
@@ -142,10 +148,8 @@ def choose_engine(
         log.debug(f"not on the fast path: {obstacle}")
     fast = not (obstacle or failure)
 
-    # cuDNN's search pays on the narrow layers of eager PyTorch, but may choose differently in each process. It starts
-    # again for each new batch size, and in inference every photo has its own.
-    torch.backends.cudnn.benchmark = training and not fast and not placement.deterministic
-    torch.backends.cudnn.allow_tf32 = precision != "fp32"
+    if training:  # cuDNN's search pays on eager PyTorch's narrow layers, but may choose differently in each process
+        torch.backends.cudnn.benchmark = not fast and not placement.deterministic
     net.to(device, torch.promote_types(DTYPES[precision], torch.float32))
     return Engine(net, device, DTYPES[precision], fast, compiled=placement.kernels == "compiled")
 

@@ -54,7 +54,12 @@ def engine_model(engine: Engine) -> Model:
     """BatchNorm is folded into the convolutions, except on the fast path, which fuses its own."""
     if not engine.fast:
         engine = replace(engine, net=fold(engine.net).to(engine.device))
-    model = _model(engine.net.eval(), engine, engine.device)
+
+    def forward(patches: Tensor) -> Tensor:
+        with engine.convolving():
+            return engine(patches)
+
+    model = _model(engine.net.eval(), forward, engine.device)
     # The fast path needs larger batches, so that the GPU works for longer than Python takes to launch its kernels.
     return replace(model, batch_pixels=engine.chunk * math.prod(engine.net.size) * (2 if engine.fast else 1))
 

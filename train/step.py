@@ -1,8 +1,8 @@
 """One training step, from a batch to new weights. It never waits for the GPU."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -18,6 +18,7 @@ from patchmill.train.job.ranks import ALONE, Ranks
 from patchmill.train.loss import LOSSES, Loss
 from patchmill.train.network.operations import averaged_down, with_channels
 from patchmill.train.optimisers import make_optimisers
+from patchmill.train.precision import products
 from patchmill.train.run.migration import RETIRED_AUGMENTATIONS
 from patchmill.train.settings import Settings
 from patchmill.train.tiling import shared_among
@@ -68,7 +69,9 @@ class Trainer:
         changes = self.augmenter.draw(seed, batch.step, rows) if self.augmenter else None
         torch.manual_seed(chance.key(seed, "dropout", batch.step) ^ rows.start)
         self.net.train()
-        with _tensor_cores(self.engine), shared_among(self.ranks), self._explaining():
+        # Float32 products may use the tensor cores where the network computes in bf16, which is coarser still.
+        tf32 = self.engine.device.type == "cuda" and self.engine.dtype == torch.bfloat16
+        with products(tf32=tf32), self.engine.convolving(), shared_among(self.ranks), self._explaining():
             loss = self._forward(batch, changes)
             torch.autograd.backward(loss)
         return loss
@@ -91,18 +94,6 @@ def _augmenter(engine: Engine, settings: Settings, radii: Radii) -> Augmenter | 
     # Only our own network is known to round its patches to bf16 anyway.
     dtype = torch.bfloat16 if engine.dtype == torch.bfloat16 and not settings.network else torch.float32
     return Augmenter(limits, engine.net.working_size, engine.device, radii, settings.views, dtype)
-
-
-@contextmanager
-def _tensor_cores(engine: Engine) -> Iterator[None]:
-    """Let float32 products use them where the network computes in bf16, which is coarser still."""
-    products = torch.backends.cuda.matmul
-    usual = products.allow_tf32
-    products.allow_tf32 = engine.device.type == "cuda" and engine.dtype == torch.bfloat16
-    try:
-        yield
-    finally:
-        products.allow_tf32 = usual
 
 
 def _running_statistics(net: nn.Module) -> list[list[Tensor]]:

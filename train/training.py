@@ -14,6 +14,7 @@ from patchmill.ingest.corpus.reading import Corpus
 from patchmill.train.job.launch import Launch
 from patchmill.train.job.stopping import Stopper
 from patchmill.train.job.watchdog import Watchdog
+from patchmill.train.precision import products
 from patchmill.train.run.checkpoint import load_model
 from patchmill.train.settings import PRESETS, Placement, check_values, seconds_in
 from patchmill.train.start import run_training
@@ -52,14 +53,16 @@ def train(
 
 @contextmanager
 def _leaving_torch_as_it_was() -> Iterator[None]:
-    threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
-    cudnn = torch.backends.cudnn
-    switches = cudnn.benchmark, cudnn.deterministic, cudnn.allow_tf32
+    threads, cudnn = torch.get_num_threads(), torch.backends.cudnn
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    memory: Any = torch.utils.deterministic
+    switches = cudnn.benchmark, cudnn.deterministic, memory.fill_uninitialized_memory
     try:
-        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        with torch.random.fork_rng(devices=[]), torch.enable_grad(), products(tf32=False):
             yield
     finally:
         torch.set_num_threads(threads)
-        if deterministic != torch.are_deterministic_algorithms_enabled():
-            torch.use_deterministic_algorithms(deterministic)
-        cudnn.benchmark, cudnn.deterministic, cudnn.allow_tf32 = switches
+        if deterministic or torch.are_deterministic_algorithms_enabled():  # the call imports the compiler
+            torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
+        cudnn.benchmark, cudnn.deterministic, memory.fill_uninitialized_memory = switches

@@ -22,6 +22,7 @@ from patchmill.train.kernels.stem import stem
 from patchmill.train.network.bodies import Layer
 from patchmill.train.network.descriptor_net import DescriptorNet
 from patchmill.train.network.operations import standardise, wrapped
+from patchmill.train.precision import convolutions, products
 
 Cell = tuple[int, int]
 Errors = dict[str, float]
@@ -42,7 +43,8 @@ def trial_conditions(device: torch.device) -> Iterator[None]:
     """True float32, gradients, and a fixed seed that leaves the caller's random state as it was."""
     with (
         torch.random.fork_rng([device] if device.type == "cuda" else []),
-        torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
+        products(tf32=False),
+        convolutions(tf32=False),
         torch.enable_grad(),
     ):
         torch.manual_seed(0)

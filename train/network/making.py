@@ -56,8 +56,9 @@ class UserNet(Network):
             raise PatchmillError(f"{name} must give a torch.nn.Module, not {type(module).__name__}")
         self.module = module
         like = next((p for p in module.parameters() if p.is_floating_point()), torch.zeros(()))
+        patches = torch.zeros(3, channels, *size, dtype=like.dtype, device=like.device)
         with blamed(f"{name}, given patches of shape {(3, channels, *size)},"), evaluating(module), torch.no_grad():
-            found = module(like.new_zeros(3, channels, *size))  # which also gives lazy layers their weights
+            found = module(patches)  # which also gives lazy layers their weights
         if (
             not isinstance(found, Tensor)
             or found.ndim < 2
