@@ -35,6 +35,14 @@ def first_network(settings: Settings, corpus: Corpus, own: str | Function | None
     return net
 
 
+def first_settings(settings: Settings) -> Settings:
+    """Those under which a run's first weights compute what the model of `--init` does."""
+    if settings.init is None or settings.network:
+        return settings
+    theirs = choose(Path(settings.init), "best").settings
+    return replace(settings, **{name: getattr(theirs, name) for name in WEIGHTLESS})
+
+
 def _start_from(init: Path, net: Network, settings: Settings) -> None:
     checkpoint = choose(init, "best")
     theirs, ours = asdict(checkpoint.settings), asdict(settings)

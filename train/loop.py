@@ -7,6 +7,7 @@ from patchmill.ingest.base.progress import Progress, log
 from patchmill.pipeline import Batch
 from patchmill.train.engine import COMPILING_SECONDS
 from patchmill.train.evaluate.validation import Validation
+from patchmill.train.fine_tuning import first_settings
 from patchmill.train.job.stopping import Stopper
 from patchmill.train.job.watchdog import expect_work_on, phase, seconds_spent, waiting_for
 from patchmill.train.recorder import Recorder
@@ -29,6 +30,8 @@ def train_steps(
     first, last = recorder.step + 1, settings.last_step
     began, longest = time.monotonic(), 0.0
     expect_work_on(device.type)
+    if validation and settings.init and first == 1:
+        recorder.validate(validation, first_settings(settings))
     with Progress("training", last, "steps", recorder.step) as progress:
         for step in range(first, last + 1):
             asked = time.monotonic()
@@ -46,8 +49,10 @@ def train_steps(
                         recorder.follow(trainer.step(batch))
             was_slow = time.monotonic() - fetched > SLOW_SECONDS
 
-            if validation and (step % settings.validate_every == 0 or step == last):
+            if validation and (step % (settings.validate_every or last) == 0 or step == last):
                 recorder.validate(validation)
+            if step == last:
+                recorder.check_outcome()
 
             # The first step is a guide to the next only until there has been a second.
             longest = max(time.monotonic() - asked, longest if step > first + 1 else 0)

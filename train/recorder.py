@@ -17,10 +17,17 @@ from patchmill.train.optimisers import state_of
 from patchmill.train.run.checkpoint import Checkpoint
 from patchmill.train.run.folder import describe_corpus
 from patchmill.train.run.writer import Writer
+from patchmill.train.settings import Settings
 from patchmill.train.step import Trainer
 
 MOST_SKIPPED = 10
 COLLAPSED_STEPS, COLLAPSED_MARGIN = 20, 0.005
+USELESS_FPR95 = 0.9
+"""Chance gives 0.95."""
+AFTER_COLLAPSE = (
+    "Look at the patches and their labels with `patchmill show`; if they are right, try a lower --learning-rate or "
+    "--temperature"
+)
 
 
 class Recorder:
@@ -37,6 +44,7 @@ class Recorder:
         self.presets = [name for name in presets if name != "recipe"]
         self.step, self.skipped_in_a_row = (last.step, last.skipped_in_a_row) if last else (0, 0)
         self.best = Scores(**best.scores) if best and best.scores else None
+        self.best_step = best.step if best else None
         self.note, self._collapsed_in_a_row = "", 0
         self._pending: tuple[Tensor, torch.cuda.Event | None] | None = None
         self._scores: Scores | None = None
@@ -76,25 +84,36 @@ class Recorder:
         self.skipped_in_a_row += 1
         self._write(loss=None, skipped=True)
         log.warning(f"step {self.step:,} was skipped: its loss or gradient is not finite")
-        if self.skipped_in_a_row >= MOST_SKIPPED:
+        if self.skipped_in_a_row >= min(MOST_SKIPPED, self.trainer.settings.last_step):
             raise RunError(
-                f"{MOST_SKIPPED} steps in a row had a non-finite loss or gradient, so the run ends at step "
+                f"{self.skipped_in_a_row} steps in a row had a non-finite loss or gradient, so the run ends at step "
                 f"{self.step:,}. Try a lower --learning-rate, a higher --temperature or --precision fp32",
                 Status.DIVERGED,
             )
 
-    def validate(self, validation: Validation) -> None:
+    def validate(self, validation: Validation, settings: Settings | None = None) -> None:
+        """With `settings`, it is of the network that those make of the present weights."""
         self.catch_up()
+        settings, other = settings or self.trainer.settings, None
+        if settings != self.trainer.settings:
+            other = replace(self._snapshot(), settings=settings).network()
         with waiting_for(f"the validation of step {self.step:,}", "validation"):
-            self._scores = scores = validation.scores()
-        self._write(**asdict(scores))
+            self._scores = scores = validation.scores(other)
+        if not validation.is_trained_on:
+            self._write(**asdict(scores))
         if improved := self.best is None or scores.no_worse_than(self.best):
-            self.best = scores
+            self.best, self.best_step = scores, self.step
             if self.writer:
                 with self._saving():
-                    self.writer.save_best(self._snapshot())
+                    self.writer.save_best(replace(self._snapshot(), settings=settings))
         line = f"{self.note}, {scores}" if self.note else str(scores)
         log.info(f"step {self.step:,}: {line}{' (the best yet)' if improved else ''}")
+
+    def check_outcome(self) -> None:
+        """A run may recover from a collapse, so only one that ends in it has failed."""
+        self.catch_up()
+        if self._collapsed_in_a_row >= COLLAPSED_STEPS and (self.best is None or self.best.fpr95 > USELESS_FPR95):
+            raise RunError(f"the run ends with its descriptors collapsed. {AFTER_COLLAPSE}", Status.DIVERGED)
 
     def checkpoint(self) -> None:
         self.catch_up()
@@ -123,8 +142,7 @@ class Recorder:
         if self._collapsed_in_a_row == COLLAPSED_STEPS:
             log.warning(
                 f"the descriptors have collapsed: for {COLLAPSED_STEPS} steps the loss has sat at {chance:.2f}, where "
-                "a patch is no nearer to its own identity than to any other. Look at the patches and their labels with "
-                "`patchmill show`; if they are right, try a lower --learning-rate or --temperature"
+                f"a patch is no nearer to its own identity than to any other. {AFTER_COLLAPSE}"
             )
 
     def _snapshot(self) -> Checkpoint:

@@ -12,7 +12,7 @@ from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.patch_kind import PatchKind
 from patchmill.pipeline.augment import check_augmentation
 from patchmill.pipeline.sampling.sampler import Sampler
-from patchmill.train.evaluate.holdout import training_sampler
+from patchmill.train.evaluate.holdout import leak, training_sampler, validation_set
 from patchmill.train.run.checkpoint import Checkpoint, choose
 from patchmill.train.settings import DESIGN, PRESETS, UPRIGHT_ROTATION, Settings, flag, merged
 from patchmill.train.user_code import name_of, same_name
@@ -53,6 +53,7 @@ def settle(
     if not stored:
         check_augmentation(wanted.augment, "--augment")
         _check_geometry(wanted, corpus)
+        _check_validation(wanted, corpus)
 
     sampler = training_sampler(corpus, wanted)
     steps = wanted.steps or wanted.epochs * sampler.steps_per_epoch
@@ -75,6 +76,15 @@ def _check_geometry(settings: Settings, corpus: Corpus) -> None:
         if not (settings.init and given.startswith("--head")):  # that one comes with the weights
             preset = "cartesian" if log_polar else "compact"
             PatchKind(log_polar=log_polar).check_corpus(given, corpus, f"use --preset {preset} for those")
+
+
+def _check_validation(settings: Settings, corpus: Corpus) -> None:
+    eval_set = validation_set(corpus) if settings.validate_every and "train" in corpus.splits else None
+    if eval_set is not None and (flaw := leak(corpus, eval_set)):
+        raise PatchmillError(
+            f"{eval_set.description} cannot validate: {flaw}. Ingest the sources again with --split train, so that "
+            "identities are held out; or train with --validate-every 0"
+        )
 
 
 def check_resumes(out: Path, stored: Checkpoint, settings: Settings, corpus: Corpus, extend: bool) -> None:

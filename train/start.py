@@ -38,12 +38,18 @@ from patchmill.train.step import Trainer
 class Ending:
     step: int
     best: Scores | None
+    best_step: int | None
     stopped_by: str | None = None
 
     def __str__(self) -> str:
         if self.stopped_by:
             return f"stopped by {self.stopped_by} after step {self.step:,}; the same command resumes"
-        return f"{self.step:,} steps" + (f"; best validation {self.best}" if self.best else "")
+        parts = [f"{self.step:,} steps"]
+        if self.best and self.best.threshold is not None:
+            parts.append(f"best validation {self.best}")
+        if self.best_step == 0:
+            parts.append("none improved on the model of --init, which stays the best (try a lower --learning-rate)")
+        return "; ".join(parts)
 
 
 def run_training(
@@ -65,6 +71,8 @@ def run_training(
             corpus = run.open_corpus(location)
             ranks.insist_on_same("corpus", corpus.fingerprint)
         with phase("looking for a checkpoint"):
+            if ranks.leads:
+                run.refuse_foreign_files()
             lease = stack.enter_context(leased(out)) if ranks.leads else None
             last, best = ranks.leaders(run.checkpoints() if ranks.leads else (None, None))
             stored, done = last or best, last.step if last else 0
@@ -77,7 +85,7 @@ def run_training(
         if done == settings.last_step:
             log.info(f"{out} has already finished")
             forget_run(corpus.path, out)
-            return Ending(done, Scores(**best.scores) if best and best.scores else None)
+            return Ending(done, Scores(**best.scores) if best and best.scores else None, best.step if best else None)
 
         loss, network = own_loss(given.get("loss"), settings), given.get("network")
         net = last.network(network) if last else first_network(settings, corpus, network)
@@ -118,4 +126,4 @@ def run_training(
         recorder.finish()
         if ranks.leads and not reason:
             forget_run(corpus.path, out)
-        return Ending(recorder.step, recorder.best, name_of(reason) if reason else None)
+        return Ending(recorder.step, recorder.best, recorder.best_step, name_of(reason) if reason else None)

@@ -10,9 +10,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from training import AUGMENTED, TINY, assert_same_run, make_corpus, metrics, patchmill, settings_of, write_source
 
-from patchmill.ingest import Corpus, ingest
+from patchmill.ingest import Corpus, PatchmillError, ingest
 from patchmill.pipeline.augment import AUGMENTATIONS
-from patchmill.train import DescriptorNet, load_model
+from patchmill.train import DescriptorNet, load_model, train
 from patchmill.train.engine import Engine
 from patchmill.train.fine_tuning import first_network
 from patchmill.train.network.making import new_network
@@ -200,8 +200,15 @@ def test_fine_tuning_goes_between_masks_and_none(corpus, tmp_path, capsys, befor
     assert new.channels == 3 - old.channels == load_model(tuned).channels
 
 
-def test_collapse_is_named_in_plain_words(corpus, tmp_path, capsys):
+def test_a_run_that_ends_in_a_collapse_has_failed(corpus, tmp_path, capsys):
+    def flat(_channels, _size):
+        layers = torch.nn.Flatten(), torch.nn.LazyLinear(4), torch.nn.Threshold(1e9, 1)
+        return torch.nn.Sequential(*layers)
+
+    assert patchmill("train", corpus, "--out", tmp_path / "hot", *TINY, "--steps", 25, "--temperature", 1000) == 0
+    assert capsys.readouterr().err.count("the descriptors have collapsed: for 20 steps the loss has sat at 3.04") == 1
     assert patchmill("train", corpus, "--out", tmp_path / "sound", *TINY, "--steps", 25) == 0
     assert "collapsed" not in capsys.readouterr().err
-    assert patchmill("train", corpus, "--out", tmp_path / "flat", *TINY, "--steps", 25, "--temperature", 1000) == 0
-    assert capsys.readouterr().err.count("the descriptors have collapsed: for 20 steps the loss has sat at 3.04") == 1
+    for _ in range(2):
+        with pytest.raises(PatchmillError, match="ends with its descriptors collapsed"):
+            train(corpus, tmp_path / "flat", network=flat, identities=6, views=3, steps=25, device="cpu")

@@ -11,6 +11,7 @@ from patchmill.train.evaluate.assessment import Assessment
 from patchmill.train.evaluate.benchmarks import benchmark_scores
 from patchmill.train.evaluate.describing import Describe
 from patchmill.train.evaluate.holdout import EvalSet, split_set, validation_set
+from patchmill.train.precision import products
 from patchmill.train.run.checkpoint import Checkpoint
 
 MANY_PAIRS = 2**32
@@ -31,6 +32,7 @@ def eval_set_for(checkpoint: Checkpoint | None, corpus: Corpus, split: str) -> E
     return split_set(corpus, split)
 
 
+@products(tf32=False)
 def assess(
     describe: Describe,
     corpus: Corpus,
@@ -73,4 +75,6 @@ def size_of(corpus: Corpus, eval_set: EvalSet) -> int:
 
 def _identities(corpus: Corpus, eval_set: EvalSet) -> Indices:
     """A split's identities with one view cannot be looked for, but they can be found by mistake."""
-    return eval_set.identities if eval_set.held_out else corpus.identities(eval_set.split)
+    if eval_set.held_out:
+        return eval_set.identities
+    return np.setdiff1d(corpus.identities(eval_set.split), eval_set.left_out)

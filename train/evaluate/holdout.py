@@ -1,9 +1,11 @@
 """Which identities train, and which score the training. It depends on the corpus alone, so seeds compare."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.wording import counted
@@ -28,6 +30,8 @@ class EvalSet:
     split: str
     held_out: bool
     description: str
+    left_out: Indices = field(default_factory=lambda: np.empty(0, np.int64))
+    """The split's identities that are in train too."""
 
     def sample(self, corpus: Corpus, patches: int, references: bool = False) -> Draw:
         """A fixed sample of at most `patches`: up to four views an identity, and up to a fifth confusers.
@@ -60,7 +64,12 @@ def split_set(corpus: Corpus, split: str) -> EvalSet:
     identities = drawable(corpus, split)
     if len(identities) < 2:
         raise PatchmillError(f"the {split} split of {corpus.path} needs two identities with two views to be scored")
-    return EvalSet(identities, corpus.confuser_blocks(split), split, False, f"the {split} split")
+    blocks, learnt = corpus.confuser_blocks(split), _in_train_too(corpus, split)
+    unseen = np.setdiff1d(identities, learnt)
+    if not len(learnt) or len(unseen) < max(2, len(identities) / 2):  # the rest would no longer stand for the split
+        return EvalSet(identities, blocks, split, False, f"the {split} split")
+    description = f"the {split} split, but for the {len(learnt):,} of its identities that are in train too"
+    return EvalSet(unseen, blocks, split, False, description, learnt)
 
 
 def validation_set(corpus: Corpus) -> EvalSet | None:
@@ -115,12 +124,31 @@ def training_sampler(corpus: Corpus, settings: Settings) -> Sampler:
 
 
 def leak(corpus: Corpus, eval_set: EvalSet) -> str | None:
-    """A warning, if some of another split's identities have a namesake in train."""
-
-    def names(samples: Indices) -> set[tuple[object, ...]]:
-        return set(zip(*(corpus.index[name].take(samples).to_pylist() for name in ("label", "scope")), strict=True))
-
-    if "train" not in corpus.splits or eval_set.split == "train":
-        return None
-    shared = len(names(eval_set.identities) & names(corpus.identities("train")))
+    """What to say of a set whose identities are in train too, and were too many to leave out."""
+    shared = np.isin(eval_set.identities, _in_train_too(corpus, eval_set.split)).sum()
     return f"{shared:,} of its identities are in train too, which flatters a model trained there" if shared else None
+
+
+def _in_train_too(corpus: Corpus, split: str) -> Indices:
+    """A split's identities that have a namesake in train, unless the pixels show that each numbers its own."""
+
+    def by_name(split: str) -> dict[tuple[object, ...], int]:
+        samples = corpus.identities(split)
+        names = zip(*(corpus.index[name].take(samples).to_pylist() for name in ("label", "scope")), strict=True)
+        return dict(zip(names, samples.tolist(), strict=True))
+
+    def read(rows: NDArray[Any]) -> NDArray[Any]:
+        samples = pairs.ravel()[rows]
+        return corpus.excerpt(samples).gather(samples, corpus.views[samples] - 1).pixels
+
+    none = np.empty(0, np.int64)
+    if split == "train" or "train" not in corpus.splits:
+        return none
+    trained = by_name("train")
+    pairs = np.array([(trained[name], sample) for name, sample in by_name(split).items() if name in trained])
+    if not len(pairs):
+        return none
+    from patchmill.ingest.build.likeness import are_alike  # here, since most runs need none of ingest's code
+
+    labels, origins = np.divmod(np.arange(pairs.size), 2)
+    return pairs[:, 1] if are_alike(labels, origins, read, corpus.log_polar) else none

@@ -1,6 +1,6 @@
 """The scores of a fixed sample during training. They are `eval`'s own, without the intervals."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,11 +13,12 @@ from patchmill.pipeline.sampling.sampler import Draw
 from patchmill.pipeline.stores.mapped import MappedStore
 from patchmill.train.engine import Engine
 from patchmill.train.evaluate.gallery import Gallery, keep
-from patchmill.train.evaluate.holdout import leak, validation_set
+from patchmill.train.evaluate.holdout import EvalSet, leak, split_set, validation_set
 from patchmill.train.evaluate.pairs import Pairs
 from patchmill.train.evaluate.scores import RECALL, rates, retrieval
 from patchmill.train.evaluate.tally import tally
 from patchmill.train.job.ranks import ALONE, Ranks
+from patchmill.train.network.base import Network
 from patchmill.train.network.operations import with_channels
 from patchmill.train.settings import Settings
 
@@ -27,6 +28,7 @@ class Scores:
     fpr95: float
     top1: float
     threshold: float | None = None
+    """None where the scores say nothing of unseen identities."""
 
     def __str__(self) -> str:
         return f"FPR95 {self.fpr95:.3%}, top-1 {self.top1:.1%}"
@@ -49,11 +51,14 @@ def scores_from(descriptors: Tensor, labels: Indices, is_reference: NDArray[np.b
 @torch.no_grad()
 def describe(engine: Engine, patches: Tensor) -> Tensor:
     engine.net.eval()
-    return engine(with_channels(patches, engine.net.channels))
+    with engine.convolving():
+        return engine(with_channels(patches, engine.net.channels))
 
 
 class Validation:
     """A fixed sample of a corpus, kept on the device as stored, on which an engine is scored. Ranks share it out."""
+
+    is_trained_on = False
 
     def __init__(
         self, corpus: Corpus, draw: Draw, engine: Engine, chunk: int, ranks: Ranks = ALONE, references: bool = False
@@ -65,29 +70,45 @@ class Validation:
         store = MappedStore(corpus.excerpt(samples), engine.device)
         self._parcels = [store.fetch(samples[n : n + chunk], views[n : n + chunk]) for n in range(0, len(views), chunk)]
 
-    def scores(self) -> Scores:
-        descriptors = [torch.empty(0, self.engine.net.descriptor_length, device=self.engine.device)]
-        for parcel in self._parcels:
-            descriptors.append(describe(self.engine, parcel.decode()).float())
-        return scores_from(self.ranks.gather(torch.cat(descriptors), len(self.labels)), self.labels, self._is_reference)
+    def scores(self, net: Network | None = None) -> Scores:
+        """Of the engine's own network, or of another in its place."""
+        engine = self.engine
+        if net is not None:
+            engine = replace(engine, net=net.to(engine.device, next(engine.net.parameters()).dtype), fast=False)
+        descriptors = [torch.empty(0, engine.net.descriptor_length, device=engine.device)]
+        descriptors += [describe(engine, parcel.decode()).float() for parcel in self._parcels]
+        gathered = self.ranks.gather(torch.cat(descriptors), len(self.labels))
+        scores = scores_from(gathered, self.labels, self._is_reference)
+        return replace(scores, threshold=None) if self.is_trained_on else scores
 
 
 def open_validation(corpus: Corpus, engine: Engine, settings: Settings, ranks: Ranks) -> Validation | None:
-    if not settings.validate_every:
+    if (eval_set := _eval_set(corpus, settings)) is None:
         return None
-    if (eval_set := validation_set(corpus)) is None:
-        log.warning("there is no validation split, and too few identities to hold any out: training without validation")
-        return None
-    if eval_set.held_out:
-        reason = "the val split has too few identities" if "val" in corpus.splits else "there is no validation split"
-        log.warning(f"{reason}, so training holds out {eval_set.description}")
-    if warning := leak(corpus, eval_set):
-        log.warning(f"{eval_set.description}: {warning}")
     references = settings.follows_references and eval_set.has_references(corpus)
     if settings.follows_references and not references:
         log.warning(f"{eval_set.description} has too few references, so validation scores all of its pairs")
     draw = eval_set.sample(corpus, settings.validation_patches, references)
+    when = f"every {settings.validate_every} steps" if settings.validate_every else "the first and the last model"
     pairs = ", from references to images" if references else ""
-    log.info(f"validating every {settings.validate_every} steps on a sample of {len(draw.labels):,} patches{pairs}")
+    log.info(f"validating {when} on a sample of {len(draw.labels):,} patches of {eval_set.description}{pairs}")
     chunk = min(engine.chunk, settings.batch_size // ranks.size)
-    return Validation(corpus, draw, engine.for_inference(), chunk, ranks, references)
+    validation = Validation(corpus, draw, engine.for_inference(), chunk, ranks, references)
+    validation.is_trained_on = eval_set.split == "train" and not eval_set.held_out
+    return validation
+
+
+def _eval_set(corpus: Corpus, settings: Settings) -> EvalSet | None:
+    if not (settings.validate_every or settings.init):
+        return None
+    eval_set = validation_set(corpus)
+    if eval_set is None or (eval_set.held_out and not settings.validate_every):
+        if settings.init:  # even these show whether it does harm
+            return replace(split_set(corpus, "train"), description="the train split itself, since nothing is held out")
+        log.warning("there is no validation split, and too few identities to hold any out: training without validation")
+    elif eval_set.held_out:
+        reason = "the val split has too few identities" if "val" in corpus.splits else "there is no validation split"
+        log.warning(f"{reason}, so training holds out {eval_set.description}")
+    elif flaw := leak(corpus, eval_set):  # a new run is refused for this, but an old one must resume
+        log.warning(f"{eval_set.description}: {flaw}")
+    return eval_set

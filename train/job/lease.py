@@ -34,8 +34,13 @@ class Lease:
         seen = self._read()
         if seen is not None and not self._is_alive(seen):
             self.path.unlink(missing_ok=True)
-        with suppress(FileExistsError), self.path.open("xb") as file:
-            file.write(self._next_beat())
+        try:
+            with suppress(FileExistsError), self.path.open("xb") as file:
+                file.write(self._next_beat())
+        except OSError as error:  # a full disk leaves an empty file, which the next job would have to wait out
+            self.path.unlink(missing_ok=True)
+            error.filename = str(self.folder)
+            raise
         self.confirm()
 
     def confirm(self) -> None:

@@ -145,7 +145,7 @@ def if_whole(path: Path) -> Checkpoint | None:
 
 
 def latest(run: Path) -> Checkpoint | None:
-    """A run's newest whole checkpoint. A kill between two renames leaves only the previous one."""
+    """The newest whole checkpoint, to resume from. A kill between two renames leaves only the previous one."""
     damage = []
     for path in run / LAST, run / PREVIOUS:
         try:
@@ -174,9 +174,14 @@ def choose(run: Path, which: str) -> Checkpoint:
         return Checkpoint.load(run)
     if which == "best" and (run / BEST).exists():
         return Checkpoint.load(run / BEST)
-    checkpoint = latest(run)
+    try:
+        checkpoint: Checkpoint | None = Checkpoint.load(run / LAST)  # if it is damaged, no older model stands in
+    except FileNotFoundError:
+        checkpoint = latest(run)
     if checkpoint is None:
         raise PatchmillError(f"{run} holds no {which} checkpoint; give the --out folder of a `patchmill train`")
+    if which == "best" and checkpoint.scores:
+        raise PatchmillError(f"{run} has lost its {BEST}; restore that, or name {run / LAST} to use the last model")
     if which == "best":
         log.warning(f"{run} has not been validated, so it has no best checkpoint; using the last")
     return checkpoint

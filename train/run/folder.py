@@ -2,18 +2,23 @@
 
 import json
 import os
+import zipfile
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from patchmill.ingest.base.errors import DamagedCorpusError, PatchmillError
+from patchmill.ingest.base.outputs import unless_signed
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.base.url import place_of
-from patchmill.ingest.corpus.manifest import Manifest
+from patchmill.ingest.corpus.manifest import Manifest, is_corpus
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.corpus.runs import is_noted
 from patchmill.ingest.patch_kind import declares_geometry
-from patchmill.train.run.checkpoint import BEST, Checkpoint, if_whole, latest
+from patchmill.train.run.checkpoint import BEST, LAST, PREVIOUS, Checkpoint, DamagedCheckpointError, latest
+from patchmill.train.run.checkpoint import FORMAT as CHECKPOINT_FORMAT
+from patchmill.train.run.metrics import METRICS
 from patchmill.train.run.migration import stored_settings
 from patchmill.train.settings import Settings, read_config
 
@@ -34,7 +39,10 @@ class RunFolder:
         self.path = Path(path)
         if (self.path / RUN).is_file():
             try:
-                version = int(json.loads((self.path / RUN).read_bytes())["version"])
+                about = json.loads((self.path / RUN).read_bytes())
+                version = int(about["version"])
+                if about["format"] != FORMAT:
+                    raise ValueError(about["format"])
             except (ValueError, KeyError, TypeError) as error:
                 raise PatchmillError(
                     f"{self.path / RUN} is damaged or not Patchmill's; restore or remove it"
@@ -47,6 +55,33 @@ class RunFolder:
 
     def has_begun(self) -> bool:
         return (self.path / RUN).is_file() and (self.path / SETTINGS).is_file()
+
+    def refuse_foreign_files(self) -> None:
+        """A run writes `run.json` first, so without one, a file under any of its names is somebody else's."""
+        if is_corpus(self.path):
+            raise PatchmillError(f"{self.path} is a corpus; give the run a folder of its own with --out")
+        if not self._is_a_run():
+            for name in SETTINGS, MANIFEST, TIMING, METRICS:
+                if os.path.lexists(self.path / name):
+                    raise self._foreign(name)
+        self.refuse_foreign_checkpoints(BEST, LAST, PREVIOUS)
+
+    def refuse_foreign_checkpoints(self, *names: str) -> None:
+        for name in names:
+            path = self.path / name
+            if path.exists() and not _is_signed(path):
+                # Damage may take the signature too. Only the best checkpoint cannot be made again.
+                may_be_damaged = name != BEST and path.is_file() and self._is_a_run() and not zipfile.is_zipfile(path)
+                if not may_be_damaged:
+                    raise self._foreign(name)
+
+    def _is_a_run(self) -> bool:
+        return (self.path / RUN).is_file() or ((self.path / MANIFEST).is_file() and _is_signed(self.path / LAST))
+
+    def _foreign(self, name: str) -> PatchmillError:
+        return PatchmillError(
+            f"{self.path / name} is damaged or not a run's, and would be overwritten; move it, or choose another --out"
+        )
 
     def settings(self) -> Settings:
         if not (self.path / SETTINGS).is_file():
@@ -66,7 +101,7 @@ class RunFolder:
         return {}
 
     def started_with(self) -> Manifest | None:
-        return Manifest.read(self.path / MANIFEST) if (self.path / MANIFEST).is_file() else None
+        return Manifest.read(self.path / MANIFEST) if self._is_a_run() and (self.path / MANIFEST).is_file() else None
 
     def open_corpus(self, path: str | os.PathLike[str]) -> Corpus:
         """The corpus at `path`: as it was when this run started, if it has been appended to or overwritten since."""
@@ -92,7 +127,16 @@ class RunFolder:
 
     def checkpoints(self) -> tuple[Checkpoint | None, Checkpoint | None]:
         """The latest and the best, where there are any."""
-        best = if_whole(self.path / BEST)
-        if best is None and (self.path / BEST).exists():
-            log.warning(f"{self.path / BEST} is damaged; the next validation will replace it")
+        try:
+            best = Checkpoint.load(self.path / BEST) if (self.path / BEST).exists() else None
+        except DamagedCheckpointError as error:
+            raise DamagedCheckpointError(
+                f"{error}; restore a copy, or delete it to choose the best model among the steps that remain"
+            ) from error
+        if best and best.step == 0 and self.has_begun():  # the model of --init, whose design may not be the run's
+            best = replace(best, settings=self.settings())
         return latest(self.path), best
+
+
+def _is_signed(checkpoint: Path) -> bool:
+    return checkpoint.is_file() and unless_signed(CHECKPOINT_FORMAT.encode())(checkpoint) is None

@@ -21,7 +21,7 @@ class MetricsLog:
     def __init__(self, run: Path, step: int) -> None:
         """Carry on after `step`, dropping what a killed process wrote past its last checkpoint."""
         path, kept = run / METRICS, []
-        for line in path.read_bytes().splitlines() if path.exists() else ():
+        for line in path.read_bytes().splitlines() if step and path.exists() else ():
             with suppress(ValueError, KeyError, TypeError):
                 if json.loads(line)["step"] <= step:
                     kept.append(line + b"\n")
@@ -32,7 +32,8 @@ class MetricsLog:
             # TensorBoard reads the files in the order of their names.
             self._events = (run / f"events.out.tfevents.{time.time():017.6f}").open("xb")
             _write_event(self._events, file_version="brain.Event:2")
-            _write_event(self._events, step=step + 1, session_log={"status": "START"})  # so it drops those steps too
+            # So that it drops those steps too.
+            _write_event(self._events, step=step + 1 if step else 0, session_log={"status": "START"})
 
     def write(self, step: int, **values: float | None) -> None:
         with _naming(self._lines):

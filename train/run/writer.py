@@ -6,15 +6,13 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from patchmill.ingest.base.durable import atomic_write, write_atomically
-from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.corpus.manifest import is_corpus
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.corpus.runs import note_run
 from patchmill.train.job.lease import Lease
 from patchmill.train.job.watchdog import seconds_spent
 from patchmill.train.run.checkpoint import BEST, LAST, PREVIOUS, Checkpoint, if_whole
 from patchmill.train.run.folder import FORMAT, MANIFEST, RUN, SETTINGS, TIMING, VERSION, RunFolder
-from patchmill.train.run.metrics import METRICS, MetricsLog
+from patchmill.train.run.metrics import MetricsLog
 from patchmill.train.settings import Settings
 
 
@@ -22,8 +20,8 @@ class Writer:
     """It begins the run, or carries it on after `step`."""
 
     def __init__(self, run: RunFolder, lease: Lease, settings: Settings, corpus: Corpus, step: int = 0) -> None:
-        self.path, self._lease = run.path, lease
-        self._refuse_a_foreign_folder()
+        self.path, self._run, self._lease = run.path, run, lease
+        RunFolder(run.path).refuse_foreign_files()  # again, since starting may have taken minutes
         about = {"format": FORMAT, "version": VERSION, "corpus": corpus.location}
         lease.confirm()
         write_atomically(self.path / RUN, json.dumps(about).encode() + b"\n")
@@ -47,6 +45,7 @@ class Writer:
 
         def save() -> None:
             self._lease.confirm()
+            self._run.refuse_foreign_checkpoints(BEST)
             write_atomically(self.path / BEST, data)
 
         self._in_background(save)
@@ -59,6 +58,7 @@ class Writer:
         def save() -> None:
             self.metrics.sync()  # a checkpoint must never be ahead of the log
             self._lease.confirm()
+            self._run.refuse_foreign_checkpoints(LAST, PREVIOUS)
             # A damaged last checkpoint must not push out the good previous one.
             previous = self.path / PREVIOUS if self._last_is_whole else None
             with atomic_write(self.path / LAST, keep_old_as=previous) as file:
@@ -86,12 +86,3 @@ class Writer:
 
         self.wait()
         self._written = self._thread.submit(timed)
-
-    def _refuse_a_foreign_folder(self) -> None:
-        if (self.path / RUN).exists() or (self.path / LAST).exists():
-            return
-        if is_corpus(self.path):
-            raise PatchmillError(f"{self.path} is a corpus; give the run a folder of its own with --out")
-        for file in self.path / SETTINGS, self.path / TIMING, self.path / METRICS:
-            if file.exists():
-                raise PatchmillError(f"{file} is not a run's, and would be overwritten; choose another --out")

@@ -1,8 +1,10 @@
+import json
+
 import numpy as np
 import pytest
 import torch
 from sklearn.metrics import roc_curve
-from training import make_corpus, write_source
+from training import TINY, make_corpus, patchmill, write_source
 
 from patchmill.ingest import ingest
 from patchmill.train.evaluate.gallery import TILES
@@ -61,3 +63,30 @@ def test_the_sample_of_a_val_split_is_fixed_bounded_and_without_repeats(tmp_path
     assert (draw.labels == -1).sum() == 20
     assert {corpus[n].split for n in draw.samples} == {"val"}
     assert set(np.unique(draw.labels[:-20], return_counts=True)[1]) == {2, 3, 4}
+
+
+def corpus_with_namesakes(folder, shared, alike=True):
+    """The first `shared` of val's 60 labels are in train too."""
+    rng = np.random.default_rng(0)
+    patterns = rng.random((180, 16, 16))
+    for name, first in ("train", 0), ("val", 60 - shared):
+        labels = first + np.arange(60).repeat(2)
+        shown = patterns[labels + (0 if alike or name == "train" else 60)]
+        np.savez(folder / f"{name}.npz", patches=np.float32(rng.normal(shown, 0.05)), labels=labels)
+    return ingest([folder / "train.npz", folder / "val.npz"], folder / "corpus", trust_identities=True)
+
+
+@pytest.mark.parametrize(("shared", "alike", "scored"), [(25, True, 35), (25, False, 60), (60, False, 60)])
+def test_identities_that_train_has_too_are_not_scored(tmp_path, capsys, shared, alike, scored):
+    corpus = corpus_with_namesakes(tmp_path, shared, alike)
+    assert patchmill("train", corpus.path, "--out", tmp_path / "run", *TINY, "--steps", 1) == 0
+    assert f"a sample of {2 * scored} patches" in capsys.readouterr().err
+    assert patchmill("eval", tmp_path / "run", corpus.path, "--json") == 0
+    assert json.loads(capsys.readouterr().out)["identities"] == scored
+
+
+def test_a_val_split_of_trained_identities_is_refused(tmp_path, capsys):
+    flags = corpus_with_namesakes(tmp_path, 60).path, "--out", tmp_path / "run", *TINY, "--steps", 1
+    assert patchmill("train", *flags) == 2
+    assert "cannot validate: 60 of its identities are in train too" in capsys.readouterr().err
+    assert patchmill("train", *flags, "--validate-every", 0) == 0

@@ -105,7 +105,12 @@ def alone(corpus):
 
 @pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_any_number_of_ranks_learns_the_same(corpus, alone, tmp_path, size):
-    said = run_jobs(size, [[corpus, "--out", tmp_path / name, *flags] for name, flags in JOBS.items()])
+    tuning = [*JOBS["fp64"], "--init", alone / "fp64", "--wrap"]
+    assert patchmill("train", corpus, "--out", tmp_path / "tuned alone", *tuning) == 0
+    jobs = JOBS | {"tuned": tuning}
+    said = run_jobs(size, [[corpus, "--out", tmp_path / name, *flags] for name, flags in jobs.items()])
+    assert metrics(tmp_path / "tuned")[0]["step"] == 0
+    assert_same_weights(tmp_path / "tuned", tmp_path / "tuned alone")
     assert f"{size} ranks on 1 node" in said[0] and not any("step" in text for text in said[1:])
     for name in "fp32", "augmented":
         assert_same_gradients(tmp_path / name, alone / name, 1e-4)

@@ -1,6 +1,7 @@
 import itertools
 import json
 import os
+import re
 import resource
 import shutil
 import signal
@@ -115,6 +116,20 @@ def test_a_damaged_checkpoint_gives_way_to_the_previous_one(corpus, unbroken, tm
     assert_same_run(tmp_path, unbroken)
 
 
+@pytest.mark.parametrize("name", ["best", "last"])
+def test_no_other_model_stands_in_for_a_damaged_one(corpus, unbroken, tmp_path, capsys, name):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    (run / f"{name}.pt").write_bytes((run / f"{name}.pt").read_bytes()[:5000])
+    with pytest.raises(PatchmillError, match=f"{name}.pt is damaged"):
+        load_model(run, name)
+    if name == "best":
+        assert patchmill("train", corpus, "--out", run, *SHORT) == 2
+        assert "restore a copy, or delete it" in capsys.readouterr().err
+        (run / "best.pt").unlink()
+        with pytest.raises(PatchmillError, match=r"has lost its best\.pt"):
+            load_model(run)
+
+
 def test_another_recipe_or_corpus_is_refused_by_name(corpus, unbroken, tmp_path, capsys):
     before = {path: path.read_bytes() for path in unbroken.iterdir()}
     assert patchmill("train", corpus, "--out", unbroken, *SHORT, "--seed", 3, "--dropout", 0) == 2
@@ -194,16 +209,18 @@ def test_newer_formats_are_refused(corpus, unbroken, tmp_path, capsys):
     assert "run format version 4, which is newer" in capsys.readouterr().err
 
 
-@pytest.mark.slow
-def test_a_full_disk_is_named_and_the_run_resumes_once_there_is_room(corpus, unbroken, tmp_path):
-    train_until(3, corpus, "--out", tmp_path, *SHORT)
-    limit = (tmp_path / "last.pt").stat().st_size - 1
-
-    def shrink_the_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
-
-    with start_training(corpus, "--out", tmp_path, *SHORT, preexec_fn=shrink_the_disk) as process:
-        assert process.communicate()[1].endswith(f"error: {tmp_path / 'last.pt'}: File too large\n")
-    assert process.returncode == 2
-    assert patchmill("train", corpus, "--out", tmp_path, *SHORT) == 0
-    assert_same_run(tmp_path, unbroken)
+@pytest.mark.parametrize("room", [0, 200, 3000, -1])
+def test_a_full_disk_is_named_and_the_run_resumes_once_there_is_room(corpus, unbroken, tmp_path, capsys, room):
+    run, limits = tmp_path / "run", resource.getrlimit(resource.RLIMIT_FSIZE)
+    if room < 0:  # for everything but the next checkpoint
+        train_until(3, corpus, "--out", run, *SHORT)
+        room += (run / "last.pt").stat().st_size
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        status = patchmill("train", corpus, "--out", run, *SHORT)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 2 and re.search(rf"error: {run}\S*: File too large\n$", capsys.readouterr().err)
+    assert not list(run.glob(".*"))
+    assert patchmill("train", corpus, "--out", run, *SHORT) == 0
+    assert_same_run(run, unbroken)

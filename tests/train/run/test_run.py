@@ -1,4 +1,3 @@
-import json
 import os
 import re
 import time
@@ -14,6 +13,9 @@ from patchmill.train import load_model
 from patchmill.train.job.watchdog import Watchdog, waiting_for
 from patchmill.train.run.checkpoint import Checkpoint
 from patchmill.train.settings import read_config
+from patchmill.train.step import Trainer
+
+CHECKPOINTS = "best.pt", "last.pt", "previous.pt"
 
 
 @pytest.fixture(scope="module")
@@ -98,10 +100,11 @@ def test_cuda_without_a_gpu_is_an_error_and_auto_says_what_it_chose(corpus, tmp_
     assert "device auto: chose cpu" in capsys.readouterr().err
 
 
-def test_ten_bad_steps_in_a_row_end_the_run(corpus, tmp_path, capsys):
-    assert patchmill("train", corpus, "--out", tmp_path, *TINY, "--temperature", 1e-45) == 3
-    assert "10 steps in a row" in capsys.readouterr().err
-    assert metrics(tmp_path) == [{"step": step, "loss": None, "skipped": True} for step in range(1, 11)]
+@pytest.mark.parametrize("steps", [3, 50])
+def test_ten_bad_steps_in_a_row_or_nothing_but_bad_ones_end_the_run(corpus, tmp_path, capsys, steps):
+    assert patchmill("train", corpus, "--out", tmp_path, *TINY, "--temperature", 1e-45, "--steps", steps) == 3
+    assert f"{min(steps, 10)} steps in a row" in capsys.readouterr().err
+    assert metrics(tmp_path) == [{"step": step + 1, "loss": None, "skipped": True} for step in range(min(steps, 10))]
 
 
 def test_three_identities_train_without_validation(tmp_path, capsys):
@@ -112,13 +115,44 @@ def test_three_identities_train_without_validation(tmp_path, capsys):
     assert load_model(tmp_path / "run").channels == 2
 
 
-def test_two_runs_cannot_share_a_folder_and_other_files_are_safe(corpus, tmp_path, capsys):
+def test_two_runs_cannot_share_a_folder(corpus, tmp_path, capsys):
     with sole_writer(tmp_path, "test"):
         assert patchmill("train", corpus, "--out", tmp_path, *TINY) == 2
     assert "another training run" in capsys.readouterr().err
-    (tmp_path / "metrics.jsonl").write_text(json.dumps({"mine": 1}))
-    assert patchmill("train", corpus, "--out", tmp_path, *TINY) == 2
-    assert metrics(tmp_path) == [{"mine": 1}]
+
+
+@pytest.mark.parametrize(
+    "name", ["run.json", "settings.toml", "metrics.jsonl", "timing.json", "corpus-manifest.json", *CHECKPOINTS]
+)
+def test_a_users_file_under_a_runs_name_is_safe(corpus, tmp_path, capsys, name):
+    file = tmp_path / name
+    file.write_text('{"version": 1, "step": 9}')
+    if file.suffix == ".pt":
+        torch.save({"weights": torch.ones(3)}, file)
+    before = file.read_bytes()
+    assert patchmill("train", corpus, "--out", tmp_path, *TINY, "--steps", 1) == 2
+    assert f"{file} is damaged or not" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == {file: before}
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_a_file_that_appears_during_the_run_is_safe_too(corpus, tmp_path, monkeypatch, name):
+    real = Trainer.step
+
+    def step(self, batch):
+        if batch.step == 0:
+            torch.save({"mine": 1}, tmp_path / name)
+        return real(self, batch)
+
+    monkeypatch.setattr(Trainer, "step", step)
+    assert patchmill("train", corpus, "--out", tmp_path, *TINY, "--steps", 3, "--checkpoint-every", 1) == 2
+    assert torch.load(tmp_path / name) == {"mine": 1}
+
+
+def test_a_run_shares_its_folder_with_files_of_other_names(corpus, tmp_path):
+    (tmp_path / "model.pt").write_text("mine")
+    assert patchmill("train", corpus, "--out", tmp_path, *TINY, "--steps", 1) == 0
+    assert (tmp_path / "model.pt").read_text() == "mine"
 
 
 def test_a_stall_says_what_it_waits_for_with_a_stack(logged):
