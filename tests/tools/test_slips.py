@@ -27,9 +27,9 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("embed run val.h5 --out patches.npy", "patches.npy is another kind of file"),
-        ("embed run val.h5 --out val.h5", "another kind of file"),
-        ("embed run corpus --out d.npy --labels list.csv", "list.csv is another kind of file"),
+        ("embed run val.h5 --out patches.npy", "patches.npy was not written by this command"),
+        ("embed run val.h5 --out val.h5", "val.h5 is the source"),
+        ("embed run corpus --out d.npy --labels list.csv", "list.csv was not written by this command"),
         ("eval model.onnx corpus", "cannot load model.onnx"),
         ("embed model.onnx corpus --out d.npy", "cannot load model.onnx"),
         ("train run --out corpus", "run is a run, where a corpus belongs"),
@@ -63,7 +63,7 @@ def test_a_shard_size_needs_its_unit(capsys):
 
 def test_embed_replaces_its_own_output(folder, tmp_path):
     outputs = "--out", tmp_path / "d.npy", "--labels", tmp_path / "labels.csv"
-    for split, rows in (["--split", "val"], 140), ([], 280):
+    for split, rows in (["--split", "val"], 140), (["--split", "val"], 140), (["--overwrite"], 280):
         assert patchmill("embed", folder / "run", folder / "corpus", *outputs, *split) == 0
         assert len(np.load(tmp_path / "d.npy")) == rows
 

@@ -80,14 +80,13 @@ def _embed_source(model: Model, arguments: argparse.Namespace) -> int:
         raise PatchmillError(f"{model.name} does not record the size of its patches; give it with --size")
     listed = (file for part in source.parts for file in part.other_files() if file.name == arguments.out.name)
     inputs = [*_model_files(arguments), source.path, *listed]
+    if arguments.out.resolve().is_relative_to(source.path.resolve()):
+        raise PatchmillError(f"{arguments.out} is the source, or lies inside it; write the descriptors elsewhere")
     Request(skip_bad=arguments.skip_bad).check([source], arguments.out)
     found = survey(source)
     model.kind.check_source(model.name, found, shape)
-    if found.look == "transposed" and model.log_polar and arguments.axes is None:
-        raise PatchmillError(
-            f"the patches of {source.path} look log-polar with the angle along the columns, but the model wants it "
-            "along the rows; give their order with --axes, such as nwh (`patchmill inspect` shows how they are read)"
-        )
+    if model.log_polar:
+        found.check_axes(read_options(arguments))
     files = DescriptorFiles(arguments.out, model, [found.signature], overwrite=arguments.overwrite, inputs=inputs)
 
     for line in found.report():
