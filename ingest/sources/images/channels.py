@@ -39,7 +39,9 @@ class Decoded(NamedTuple):
             return cls.of(np.asarray(image), image.info.get("transparency"))
         if image.has_transparency_data:
             return cls.of(np.asarray(image.convert("LA" if image.mode in ("LA", "La") else "RGBA").convert("LA")))
-        return cls(np.asarray(image.getchannel("L") if image.mode in ("L", "LAB") else image.convert("L")))
+        if image.mode != "L":
+            image = image.getchannel("L") if image.mode == "LAB" else image.convert("L")
+        return cls(np.asarray(image))
 
     def within(self, shown: Mask) -> Self:
         return self if shown.all() else self._replace(shown=shown if self.shown is None else shown & self.shown)
@@ -62,6 +64,8 @@ def valid_orientation(value: Any) -> int:
 
 def orientation_of(image: Image.Image) -> int:
     """By its EXIF block, or else by its XMP. What is broken in them says nothing."""
+    if not image.info.keys() & {"exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp"}:
+        return 1
     with suppress(struct.error):
         if (value := _exif_orientation(image.info.get("exif") or b"")) is not None:
             return valid_orientation(value)

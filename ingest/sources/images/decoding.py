@@ -150,7 +150,7 @@ def _open_with_pillow(stream: IO[bytes], plugin: type[ImageFile]) -> _Opened:
             decoded = Decoded.of(_deep_colour(stream, loaded, layout), loaded.info.get("transparency"))
         else:
             decoded = Decoded.of_pillow(loaded)
-        return decoded._replace(pixels=np.asarray(decoded.pixels, dtype)).rotated(orientation_of(loaded))
+        return Decoded(np.asarray(decoded.pixels, dtype), decoded.shown).rotated(orientation_of(loaded))
 
     def looks_whole() -> bool:
         if (ending := _ENDINGS.get(image.format)) is None:
@@ -216,7 +216,7 @@ def _open_tiff(stream: IO[bytes]) -> _Opened:
                 decoded = decoded.within((np.atleast_3d(np.asarray(image)) != no_data).any(2))
         if mask is not None:
             decoded = decoded.within(upright(_tiff_channels(mask)[..., 0] > 0, orientation))
-        return decoded._replace(pixels=np.asarray(decoded.pixels, dtype), orientation=orientation)
+        return Decoded(np.asarray(decoded.pixels, dtype), decoded.shown, orientation)
 
     def looks_whole() -> bool:
         return bool(np.add(page.dataoffsets, page.databytecounts).max() <= file.filehandle.size)
@@ -238,6 +238,8 @@ def _picture_and_mask(file: Any) -> tuple[Any, Any]:
 def _tiff_in_pillow(stream: IO[bytes], page: Any) -> ImageFile | None:
     """None for one that Pillow refuses or would misread: signed, wide, or 16-bit with a plane for each channel."""
     if page.index != 0 or page.is_subifd or page.compression == 50001:  # WebP, which its wheels' libtiff lacks
+        return None
+    if page.compression == 1 and page.photometric in (1, 2) and page.bitspersample % 8 == 0:  # it needs no codec
         return None
     try:
         image = _reopened(stream, _Tiff)

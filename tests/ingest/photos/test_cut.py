@@ -160,16 +160,16 @@ def test_an_append_never_puts_a_board_of_val_into_train(tmp_path, logged):
 def test_unreadable_photos_are_named_and_skipped_on_request_and_a_blank_one_is_noticed(tmp_path, capsys):
     source, out = plain_photos(tmp_path / "photos", [0]), tmp_path / "corpus"
     save(source / "blank.jpg", np.zeros((100, 100), np.uint8))
-    short = save(source / "short.jpg", painting(1))
-    short.write_bytes(short.read_bytes()[:3000])
-    assert "short.jpg: it is cut short" in refusal(capsys, source, "--out", out)
+    short = save(source / "short.png", painting(1))
+    short.write_bytes(short.read_bytes()[:3000] + b"IEND")  # so that only decoding notices
+    assert "short.png: it is cut short" in refusal(capsys, source, "--out", out)
     assert "the same `patchmill cut` again" in refusal(capsys, source, "--out", out, "--append")
     (Room().project(source / "room") / "images/view2.png").unlink()
     assert "view2.png: the file is missing" in (said := refusal(capsys, source, "--out", out)) and "--skip-bad" in said
     corpus = cut(source, "--out", out, "--skip-bad")
     assert boards(corpus) == {"photo 0.png", "room"} and "found twice in blank.jpg" in capsys.readouterr().err
     skipped = {json.loads(line)["file"] for line in next(out.glob("skipped*")).read_text().splitlines()}
-    assert skipped == {"photos/short.jpg", "photos/room/images/view2.png"}
+    assert skipped == {"photos/short.png", "photos/room/images/view2.png"}
     assert "no patches to add" in refusal(capsys, source, "--out", out, "--skip-bad", "--append")
 
 
