@@ -1,4 +1,4 @@
-"""Where `eval` and `report` compare descriptors. Each model gets --device itself, and refuses what it cannot use."""
+"""Where `eval` and `report` compare descriptors, and where their models compute them."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -10,9 +10,13 @@ from patchmill.train.engine import start_device
 from patchmill.train.settings import Placement
 
 
-def scoring_device(placement: Placement, models: Iterable[Path]) -> torch.device:
-    """ONNX Runtime may be able to use a GPU that torch cannot."""
-    is_onnx = [path.suffix.lower() == ".onnx" and not path.is_dir() for path in models]
-    if any(is_onnx) and not torch.cuda.is_available():
-        placement = replace(placement, device="cpu")
-    return start_device(placement)
+def scoring_device(placement: Placement, models: Iterable[Path]) -> tuple[torch.device, str]:
+    """Torch's device, and the one to open the models on.
+
+    ONNX Runtime may have a GPU that torch lacks, or lack one that torch has, so it is given --device as it was typed.
+    """
+    if not any(path.suffix.lower() == ".onnx" and not path.is_dir() for path in models):
+        device = start_device(placement)
+        return device, str(device)
+    own = placement if torch.cuda.is_available() else replace(placement, device="cpu")
+    return start_device(own), placement.device

@@ -71,8 +71,9 @@ def _score_corpus(arguments: argparse.Namespace) -> None:
     from patchmill.train.evaluate.holdout import leak
     from patchmill.train.run.folder import RunFolder
 
-    device = scoring_device(placement_of(arguments), arguments.models)
-    models = [open_scored(path, **model_options(arguments)) for path in dict.fromkeys(arguments.models)]
+    device, models_device = scoring_device(placement_of(arguments), arguments.models)
+    options = model_options(arguments) | {"device": models_device}
+    models = [open_scored(path, **options) for path in dict.fromkeys(arguments.models)]
     runs = [RunFolder(model.name) for model in models if model.checkpoint]
     corpus, split = Corpus(arguments.corpus), arguments.split or "val"
     if runs and split not in corpus.splits:  # held-out identities are those of the corpus as the run knew it

@@ -77,8 +77,8 @@ def results_of(entries: Sequence[Entry], arguments: Namespace) -> Iterator[Resul
     """A run that cannot be scored still has its curves to show, so its failure is only a note."""
     first_run = next((entry.run for entry in entries if entry.run), None)
     placement = Placement.among(vars(arguments))
-    device = scoring_device(placement, [entry.path for entry in entries])
-    flags = asdict(placement) | {"network": arguments.network}
+    device, models_device = scoring_device(placement, [entry.path for entry in entries])
+    flags = asdict(placement) | {"device": models_device, "network": arguments.network}
     for entry in entries:
         run = entry.run or first_run
         location = arguments.corpus or (run.corpus_location() if run else None)
