@@ -90,12 +90,10 @@ def keypoints_from(given: Any) -> Keypoints:
 
 def _from_opencv(points: Sequence[cv2.KeyPoint]) -> NDArray[Any]:
     """SIFT's size is 2σ. ORB's is the side of its descriptor's window, 31 pixels of the keypoint's level."""
-    if points and all(point.response and abs(point.size / 1.2 ** (point.octave & 255) - 31) < 0.01 for point in points):
-        raise PatchmillError(
-            "these keypoints are ORB's, whose size is a window and not a scale; give rows of x, y, σ and the angle, "
-            "like [(*k.pt, k.size / 12, k.angle) for k in keypoints]"
-        )
-    return np.reshape([(*point.pt, point.size / 2, max(point.angle, 0)) for point in points], (-1, 4))  # -1 is no angle
+    of_orb = all(point.response and abs(point.size / 1.2 ** (point.octave & 255) - 31) < 0.01 for point in points)
+    sigmas = 2 * KORNIA_SIGMAS if of_orb else 2  # SIFT's own window is as wide
+    rows = [(*point.pt, point.size / sigmas, max(point.angle, 0)) for point in points]  # -1 is no angle
+    return np.reshape(rows, (-1, 4))
 
 
 def _from_kornia(frames: NDArray[np.float32]) -> Keypoints:

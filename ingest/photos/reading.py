@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import filterfalse
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +13,8 @@ from PIL import Image
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import MAX_PHOTO_PIXELS, MAX_PHOTO_SIDE
+from patchmill.ingest.base.progress import log
+from patchmill.ingest.base.text import some_of
 from patchmill.ingest.photos.gray import eight_bits
 from patchmill.ingest.photos.keypoints import Gray, Keypoints, carried, homography, keypoints_at, positions
 from patchmill.ingest.sources.folders import Folder, walk
@@ -21,7 +22,7 @@ from patchmill.ingest.sources.image_files import FORMATS, has_image_suffix
 from patchmill.ingest.sources.images.channels import Decoded, orientation_of
 from patchmill.ingest.sources.images.decoding import UnreadableError, check_whole, decode
 
-UNREAD_SUFFIXES = tuple(f".{kind}" for kind in "arw cr2 cr3 dng heic heif jp2 jxl nef orf pef raf rw2".split())  # noqa: SIM905
+UNREAD_SUFFIXES = tuple(f".{kind}" for kind in "arw cr2 cr3 dng gif heic heif jp2 jxl nef orf pef raf rw2".split())  # noqa: SIM905
 """Many raw formats are TIFFs whose first page is a thumbnail, so photos are known by their suffixes."""
 
 
@@ -112,22 +113,16 @@ def check_photo(file: Path) -> None:
 
 
 def folders_of(root: Path) -> list[Folder]:
-    """The folders under `root`, where only photos count as images.
-
-    A HEIC or raw file is a photo that cannot be read, unless a copy with the same stem stands in for it.
-    """
+    """The folders under `root`, where only photos count as images."""
     if not root.exists():
         raise PatchmillError(f"{root} does not exist; check the path")
-    found = list(walk(root))
-    stems = {Path(name).stem for folder in found for name in folder.images if has_image_suffix(name)}
-
-    def is_photo(name: str) -> bool:
-        return has_image_suffix(name) or (name.lower().endswith(UNREAD_SUFFIXES) and Path(name).stem not in stems)
-
     folders = []
-    for folder in found:
-        names = folder.images + folder.others
-        folders.append(Folder(folder.steps, list(filter(is_photo, names)), list(filterfalse(is_photo, names))))
+    for folder in walk(root):
+        others = [name for name in folder.images if not has_image_suffix(name)] + folder.others
+        folders.append(Folder(folder.steps, list(filter(has_image_suffix, folder.images)), others))
+    names = (folder.path_of(name) for folder in folders for name in folder.others)
+    if unread := [name for name in names if name.lower().endswith(UNREAD_SUFFIXES)]:
+        log.warning(f"{root}: left out {some_of(unread)}; to use them, save them as JPEG, PNG or TIFF")
     return folders
 
 

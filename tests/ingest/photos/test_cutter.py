@@ -110,8 +110,7 @@ def test_frames_made_by_hand_are_six_sigmas(radius):
 
 
 def test_orbs_window_is_not_taken_for_a_scale():
-    with pytest.raises(PatchmillError, match="ORB's"):
-        keypoints_from(cv2.ORB.create().detect(painting(0)))
+    assert keypoints_from(cv2.ORB.create().detect(painting(0)))[:, 2].min() == pytest.approx(31 / 12)
     assert keypoints_from([cv2.KeyPoint(5, 6, 31)]).tolist() == [[5, 6, 15.5, 0]]
 
 

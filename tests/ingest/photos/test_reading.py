@@ -207,14 +207,14 @@ def test_a_photo_past_the_limit_is_refused_by_its_header(tmp_path, size):
             read(file)
 
 
-def test_a_heic_or_raw_file_is_a_bad_photo_unless_it_has_a_copy(tmp_path):
+def test_a_heic_or_raw_file_is_named_and_never_read(tmp_path, caplog):
     save(tmp_path / "day 1/a.jpg", GRAY)
     for name in "raw/a.NEF", "raw/c.dng":  # whose first page is a thumbnail
         save(tmp_path / name, GRAY, format="TIFF")
     for name in "b.heic", "._a.jpg", "notes.txt":
         (tmp_path / name).write_text("x")
-    photos = photos_in(tmp_path)
-    assert list(photos) == ["b.heic", "day 1/a.jpg", "raw/c.dng"]
+    assert list(photos_in(tmp_path)) == ["day 1/a.jpg"]
+    assert "left out b.heic, raw/a.NEF, raw/c.dng" in caplog.text
     for name, read in ("b.heic", check_photo), ("raw/c.dng", Photo.read):
         with pytest.raises(BadPhotoError, match="files are not read; save it as JPEG"):
-            read(photos[name])
+            read(tmp_path / name)
