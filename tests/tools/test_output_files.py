@@ -87,7 +87,6 @@ def untraced(monkeypatch):
     ("name", "theirs", "make"),
     [
         ("model.onnx", "model.onnx", save_their_model),
-        ("model.onnx", "model.json", lambda path: Path(path).write_text('{"threshold": 0.9}')),
         ("d.npy", "d.npy", lambda path: np.save(path, floats(140, 128))),
         ("page.html", "page.html", lambda path: Path(path).write_text("<title>Patchmill report: my notes</title>")),
         ("sheet.png", "sheet.png", lambda path: Image.new("L", (9, 9)).save(path)),
@@ -102,6 +101,14 @@ def test_another_programs_file_is_replaced_only_on_request_and_our_own_without(n
     assert theirs in said and "--overwrite" in said
     assert write(name, "--overwrite") == 0 and files()[Path(theirs)] != before[Path(theirs)]
     assert write(name) == 0
+
+
+@pytest.mark.usefixtures("untraced")
+@pytest.mark.parametrize("flags", [[], ["--overwrite"]])
+def test_another_programs_json_keeps_its_name(flags):
+    Path("model.json").write_text('{"threshold": 0.9}')
+    assert write("model.onnx", *flags) == 0
+    assert [json.loads(Path(name).read_text())["threshold"] for name in ("model.json", "model.onnx.json")] == [0.9, 0.5]
 
 
 @pytest.mark.usefixtures("untraced")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import onnx
@@ -9,7 +10,8 @@ import onnx
 from patchmill.features.onnx_model import VERSION, VERSION_KEY
 from patchmill.features.onnx_seal import has_seal, sealed
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.outputs import Output
+from patchmill.ingest.base.outputs import FOREIGN, Output
+from patchmill.ingest.base.progress import log
 from patchmill.train.export.facts import Facts
 from patchmill.train.export.places import check_place
 
@@ -23,6 +25,9 @@ class ModelFiles:
         if out.suffix.lower() != ".onnx":
             raise PatchmillError(f"the model's file must end in .onnx, unlike {out}")
         beside = out.with_suffix(".json")
+        if beside.exists() and _loss_of_json(beside):  # the user did not name it, so not even `overwrite` takes it
+            beside = Path(f"{out}.json")
+            log.warning(f"{out.with_suffix('.json')} is another program's, so the model's facts go into {beside}")
         for path in out, beside:
             check_place(path)
         self.fingerprints = fingerprints
@@ -53,4 +58,7 @@ class ModelFiles:
 
 def _loss_of_json(path: Path) -> str | None:
     """Ours only repeats what its ONNX file says."""
-    return None if json.loads(path.read_bytes())["format"] == FORMAT else "was not written by this command"
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        if json.loads(path.read_bytes())["format"] == FORMAT:
+            return None
+    return FOREIGN
