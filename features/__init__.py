@@ -7,7 +7,8 @@ from patchmill.ingest.base import loader
 __all__ = ["describe", "describe_photos", "match", "match_photos", "open_model"]
 
 if TYPE_CHECKING:
-    from patchmill.features.describing import describe, describe_photos
+    from patchmill.features.describing import describe
+    from patchmill.features.extracting import describe_photos
     from patchmill.features.matching import match_photos
     from patchmill.features.neighbours import match
     from patchmill.features.opening import open_model
@@ -15,7 +16,7 @@ else:
     __getattr__ = loader(
         __name__,
         describe="features.describing",
-        describe_photos="features.describing",
+        describe_photos="features.extracting",
         match="features.neighbours",
         match_photos="features.matching",
         open_model="features.opening",

@@ -1,85 +1,189 @@
-"""What COLMAP does for matches: it verifies them, and takes them in a database."""
+"""A database for the mapper of COLMAP 3.8 and later."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import json
+import os
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
+import xxhash
 
-from patchmill.features.hloc import FeatureFile, Size
+from patchmill.features.hloc import FeatureFile, Pair
 from patchmill.features.neighbours import Matches
-from patchmill.features.outputs import check_output, starts_with
-from patchmill.ingest.base.durable import atomic_path
+from patchmill.features.storage import VERSION, Record
+from patchmill.features.verifying import new_camera
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.outputs import Output
 from patchmill.ingest.photos.colmap_library import pycolmap
 from patchmill.ingest.photos.scenes.colmap import FIRST_PIXEL
 
-Points = NDArray[np.float32]
+AddPair = Callable[[Pair, Matches, pycolmap.TwoViewGeometry], None]
+
+JOURNALS = "-wal", "-shm", "-journal"
+HEADER_BYTES, APPLICATION_ID = 100, 68
+"""SQLite's header, and the place in it of four bytes that are the application's."""
+WGS84, PAIR_BASE = 0, 2**31 - 1
+
+FOR_EVERY_VERSION = """
+    DROP TABLE descriptors;
+    DROP TABLE pose_priors;
+    CREATE TABLE pose_priors (
+        image_id INTEGER PRIMARY KEY NOT NULL REFERENCES images(image_id) ON DELETE CASCADE,
+        position BLOB, coordinate_system INTEGER NOT NULL, position_covariance BLOB
+    );
+    CREATE TABLE patchmill (record TEXT);
+"""
+"""COLMAP 4 changed these two tables. Each version makes those that it misses, and 4 converts the older priors."""
+PRIOR_COLUMNS = "qw", "qx", "qy", "qz", "tx", "ty", "tz"
+"""Up to 3.9, COLMAP needs these among a photo's columns. Later versions pass over them."""
 
 
-def unknown_camera(size: Size) -> pycolmap.Camera:
-    """A camera with COLMAP's own guess of the focal length."""
-    width, height = size
-    return pycolmap.Camera(
-        model="SIMPLE_PINHOLE", width=width, height=height, params=[1.2 * max(size), width / 2, height / 2]
-    )
+@dataclass
+class Images:
+    """What COLMAP reads from the photos. Its own `import_images` aborts the process when the disk is full."""
+
+    cameras: dict[str, pycolmap.Camera] = field(default_factory=dict)
+    positions: dict[str, tuple[float | None, ...]] = field(default_factory=dict)
+    """The latitude, longitude and altitude of those that have them."""
 
 
-def verify_matches(
-    cameras: tuple[pycolmap.Camera, pycolmap.Camera], first: Points, second: Points, matches: Matches
-) -> tuple[pycolmap.TwoViewGeometry, Matches]:
-    """The two photos' geometry, and the matches that fit it. There are none unless at least 15 do."""
-    options = pycolmap.TwoViewGeometryOptions()
-    options.ransac.random_seed = 0
-    a, b = (points.astype(float) + FIRST_PIXEL for points in (first, second))
-    geometry = pycolmap.estimate_two_view_geometry(
-        cameras[0], a, cameras[1], b, matches.pairs.astype(np.uint32), options
-    )
-    if len(geometry.inlier_matches) < options.min_num_inliers:
-        geometry = pycolmap.TwoViewGeometry()
-    fitting = np.isin(matches.pairs[:, 0], geometry.inlier_matches[:, 0])
-    return geometry, Matches(matches.pairs[fitting], matches.similarities[fitting])
+def read_images(photos: Path, features: FeatureFile, cameras: str) -> Images:
+    """`cameras` says which photos share a camera, as COLMAP's camera mode does."""
+    if not photos.is_dir():
+        raise PatchmillError(f"{photos} is no folder; --photos is the folder that was described")
+    images, shared = Images(), dict[object, pycolmap.Camera]()
+    for name in sorted(features.names):
+        bitmap, size = pycolmap.Bitmap.read(photos / name, as_rgb=False), features.size(name)
+        if bitmap is None or (bitmap.width, bitmap.height) != size:
+            raise PatchmillError(
+                f"COLMAP cannot read {name} as {size} pixels. Give the photos that were described, as 8-bit JPEG or "
+                "PNG with names in UTF-8"
+            )
+        keys = {"auto": _model(bitmap) or name, "single": None, "per-folder": Path(name).parent, "per-image": name}
+        if cameras not in keys:
+            raise PatchmillError(f"cameras cannot be {cameras!r}; choose from auto, single, per-folder and per-image")
+        camera = shared.setdefault(keys[cameras], new_camera(len(shared) + 1, size, bitmap.exif_focal_length()))
+        if (camera.width, camera.height) != size:
+            raise PatchmillError(f"photos that share a camera must have one size, but {name} differs; change --cameras")
+        images.cameras[name] = camera
+        position = bitmap.exif_latitude(), bitmap.exif_longitude(), bitmap.exif_altitude()
+        if None not in position:
+            images.positions[name] = position
+    return images
 
 
-class Database:
-    """Photos, cameras, keypoints and matches. It needs no descriptors, so the mapper is the next step."""
-
-    def __init__(self, database: pycolmap.Database, features: FeatureFile) -> None:
-        self._database = database
-        images = {image.name: image for image in database.read_all_images()}
-        self._ids = {name: image.image_id for name, image in images.items()}
-        self.cameras = {name: database.read_camera(image.camera_id) for name, image in images.items()}
-        for name in features.names:
-            camera = self.cameras.get(name)
-            if camera is None or (camera.width, camera.height) != features.size(name):
-                raise PatchmillError(
-                    f"COLMAP cannot read {name} as {features.size(name)} pixels. Give the photos that were described, "
-                    "as 8-bit JPEG or PNG with names in UTF-8; those that share a camera must have one size"
-                )
-            database.write_keypoints(self._ids[name], features.points(name) + np.float32(FIRST_PIXEL))
-
-    def add(self, names: tuple[str, str], matches: Matches, geometry: pycolmap.TwoViewGeometry) -> None:
-        first, second = (self._ids[name] for name in names)
-        self._database.write_matches(first, second, matches.pairs.astype(np.uint32))
-        self._database.write_two_view_geometry(first, second, geometry)
+def _model(bitmap: pycolmap.Bitmap) -> str | bytes | None:
+    """The camera's make, model, focal length and size."""
+    try:
+        return bitmap.exif_camera_model()
+    except UnicodeDecodeError as error:
+        return error.object
 
 
 @contextmanager
-def new_database(path: Path, features: FeatureFile, photos: Path, cameras: str, overwrite: bool) -> Iterator[Database]:
-    """`cameras` says which photos share a camera, as COLMAP's camera mode does."""
-    mode = pycolmap.CameraMode.__members__.get(cameras.upper().replace("-", "_"))
-    if mode is None:
-        raise PatchmillError(f"cameras cannot be {cameras!r}; choose from auto, single, per-folder and per-image")
-    if not photos.is_dir():
-        raise PatchmillError(f"{photos} is no folder; --photos is the folder that was described")
-    check_output(path, starts_with(b"SQLite format 3\0"))
-    if path.exists() and not overwrite:
-        raise PatchmillError(f"{path} exists; replace it with --overwrite, or choose another name")
-    with atomic_path(path) as partial:
-        pycolmap.Database.open(partial).close()
-        pycolmap.import_images(partial, photos, mode, features.names)
-        with pycolmap.Database.open(partial) as database:
-            yield Database(database, features)
-        for journal in "wal", "shm":  # SQLite would apply an earlier database's to this one
-            Path(f"{path}-{journal}").unlink(missing_ok=True)
+def writing_database(output: Output, record: Record, features: FeatureFile, images: Images) -> Iterator[AddPair]:
+    """It holds no descriptors, so the mapper is the next step."""
+
+    def add(names: Pair, matches: Matches, geometry: pycolmap.TwoViewGeometry) -> None:
+        database.write_matches(ids[names[0]], ids[names[1]], matches.pairs.astype(np.uint32))
+        database.write_two_view_geometry(ids[names[0]], ids[names[1]], geometry)
+
+    with output.partial() as partial:
+        try:
+            with pycolmap.Database.open(partial) as database:
+                ids = _write_images(database, features, images)
+                yield add
+            _finish(partial, record, {ids[name]: position for name, position in images.positions.items()})
+        except (RuntimeError, sqlite3.Error) as error:
+            raise PatchmillError(f"{output.path} cannot be written; is the disk full? ({error})") from error
+        finally:
+            _remove_journals(partial)
+        if output.overwrite:
+            _settle(output.path.resolve())
+
+
+def _write_images(database: pycolmap.Database, features: FeatureFile, images: Images) -> dict[str, int]:
+    """Each camera is a rig, and each photo a frame of it."""
+    ids = {}
+    for name, camera in images.cameras.items():
+        if not database.exists_camera(camera.camera_id):
+            rig = pycolmap.Rig(rig_id=database.write_camera(camera, use_camera_id=True))
+            rig.add_ref_sensor(camera.sensor_id)
+            database.write_rig(rig, use_rig_id=True)
+        image, frame = pycolmap.Image(name=name, camera_id=camera.camera_id), pycolmap.Frame(rig_id=camera.camera_id)
+        ids[name] = image.image_id = database.write_image(image)
+        frame.add_data_id(image.data_id)
+        database.write_frame(frame)
+        database.write_keypoints(ids[name], features.points(name) + np.float32(FIRST_PIXEL))
+    return ids
+
+
+def _finish(path: Path, record: Record, positions: dict[int, tuple[float | None, ...]]) -> None:
+    with closing(sqlite3.connect(path)) as database, database:
+        database.execute("PRAGMA journal_mode = DELETE")  # empties the journal, where closing would hide a failure
+        database.executescript(FOR_EVERY_VERSION)
+        for column in PRIOR_COLUMNS:
+            database.execute(f"ALTER TABLE images ADD COLUMN prior_{column} REAL")
+        for id, position in positions.items():
+            prior = id, np.array(position, float).tobytes(), WGS84, np.full((3, 3), np.nan).tobytes()
+            database.execute("INSERT INTO pose_priors VALUES (?, ?, ?, ?)", prior)
+            database.execute("UPDATE images SET prior_tx=?, prior_ty=?, prior_tz=? WHERE image_id=?", (*position, id))
+        database.execute("INSERT INTO patchmill VALUES (?)", [json.dumps({"version": VERSION, **record})])
+    with path.open("r+b") as file:
+        os.pwrite(file.fileno(), _seal(path), APPLICATION_ID)
+        os.fsync(file.fileno())
+
+
+def _seal(path: Path) -> bytes:
+    with path.open("rb") as file:
+        file.seek(HEADER_BYTES)
+        hasher = xxhash.xxh32()
+        while piece := file.read(2**20):
+            hasher.update(piece)
+    return hasher.digest()
+
+
+def _settle(old: Path) -> None:
+    """SQLite would apply the old database's journal to the new one. Until that has its name, the old must be whole."""
+    if has_journal(old):
+        with suppress(sqlite3.DatabaseError), closing(sqlite3.connect(f"{old.as_uri()}?mode=rw", uri=True)) as database:
+            database.execute("PRAGMA wal_checkpoint")
+    _remove_journals(old)
+
+
+def has_journal(path: Path) -> bool:
+    journals = (Path(f"{path.resolve()}{ending}") for ending in ("-wal", "-journal"))
+    return any(journal.exists() and journal.stat().st_size for journal in journals)
+
+
+def _remove_journals(path: Path) -> None:
+    for ending in JOURNALS:
+        Path(f"{path}{ending}").unlink(missing_ok=True)
+
+
+def database_output(path: Path, record: Record, pairs: Iterable[Pair], overwrite: bool, others: list[Path]) -> Output:
+    """People add their own work to a database, so it is replaced only as it was written, and by the same command."""
+    existed = path.exists()
+    ours = set(map(frozenset, pairs)) if existed and not overwrite else set()
+
+    def loss(old: Path) -> str | None:
+        if not existed:
+            return "was written by another program meanwhile"
+        with closing(sqlite3.connect(f"{old.resolve().as_uri()}?immutable=1", uri=True)) as database:
+            (theirs,) = database.execute("SELECT record FROM patchmill").fetchone()
+            names = dict(database.execute("SELECT image_id, name FROM images"))
+            ids = [divmod(id, PAIR_BASE) for (id,) in database.execute("SELECT pair_id FROM matches")]
+        with old.open("rb") as file:
+            if has_journal(old) or os.pread(file.fileno(), 4, APPLICATION_ID) != _seal(old):
+                return "has been used since it was written, and may hold your own work"
+        if json.loads(theirs) != {"version": VERSION, **record}:
+            return "was made from other features or with other settings"
+        return None if all({names[a], names[b]} in ours for a, b in ids) else "holds other pairs"
+
+    output = Output(path, loss, overwrite, others)
+    if has_journal(path) and not overwrite:
+        raise PatchmillError(f"the journal of an earlier {path} lies beside it; choose another name, or --overwrite")
+    return output

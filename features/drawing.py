@@ -2,20 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image
 
-from patchmill.features.colmap import unknown_camera, verify_matches
 from patchmill.features.describing import describe
 from patchmill.features.model import Model
 from patchmill.features.neighbours import match
-from patchmill.features.outputs import check_output
-from patchmill.ingest.base.durable import atomic_write
+from patchmill.features.verifying import new_camera, verify_matches
 from patchmill.ingest.base.errors import PatchmillError, needing_the_extra
+from patchmill.ingest.base.outputs import FOREIGN, Output
 from patchmill.ingest.photos.detector import reduced, rescaling
 from patchmill.ingest.photos.keypoints import Gray, Keypoints, positions
 from patchmill.ingest.photos.reading import Photo
@@ -29,20 +27,22 @@ FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
 SIGNATURE = "patchmill draw"
 
 
-def draw(model: Model, files: Sequence[Path], out: Path, ratio: float, **describing: Any) -> tuple[int, int]:
+def draw(
+    model: Model, files: Sequence[Path], out: Path, ratio: float, overwrite: bool, **describing: Any
+) -> tuple[int, int]:
     """Returns how many matches were verified and drawn, and how many were found. `describing` is for `describe`."""
     if out.suffix.lower() not in FORMATS:
         raise PatchmillError(f"{out} must end in .png or .jpg")
-    check_output(out, _is_drawing, *files)
+    output = Output(out, _unless_drawn, overwrite, files)
     a, b = map(Photo.read, files)
     (first, ours), (second, theirs) = (describe(model, photo, **describing) for photo in (a, b))
     found = match(ours, theirs, ratio=ratio)
-    _, verified = verify_matches((unknown_camera(a.size), unknown_camera(b.size)), first[:, :2], second[:, :2], found)
+    _, verified = verify_matches((new_camera(0, a.size), new_camera(1, b.size)), first[:, :2], second[:, :2], found)
     i, j = verified.pairs.T
     picture, exif = Image.fromarray(_picture((a, b), (first[i], second[j]))), Image.Exif()
     exif[ExifTags.Base.Software] = SIGNATURE
-    with atomic_write(out) as file:
-        picture.save(file, FORMATS[out.suffix.lower()], quality=85, exif=exif)
+    with output.partial() as partial:
+        picture.save(partial, FORMATS[out.suffix.lower()], quality=85, exif=exif)
     return len(verified.pairs), len(found.pairs)
 
 
@@ -68,7 +68,6 @@ def _picture(photos: Sequence[Photo], matched: Sequence[Keypoints]) -> Gray:
     return canvas
 
 
-def _is_drawing(file: Path) -> bool:
-    with suppress(Image.DecompressionBombError), Image.open(file) as image:
-        return image.getexif().get(ExifTags.Base.Software) == SIGNATURE
-    return False
+def _unless_drawn(file: Path) -> str | None:
+    with Image.open(file) as image:
+        return None if image.getexif().get(ExifTags.Base.Software) == SIGNATURE else FOREIGN

@@ -1,8 +1,6 @@
 """hloc's files: features, lists of pairs, and matches."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,59 +9,67 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.features.neighbours import Matches
-from patchmill.features.outputs import check_output
-from patchmill.ingest.base.durable import atomic_path
+from patchmill.features.storage import VERSION, keys_of, noticing_damage, record_of, store
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.limits import MAX_DECODED_BYTES
+from patchmill.ingest.base.progress import format_bytes
 from patchmill.ingest.base.text import composed, natural_order, printable, read_text, some_of
 from patchmill.ingest.photos.keypoints import Keypoints, keypoints_from
 from patchmill.ingest.photos.reading import Photo
+from patchmill.ingest.sources.image_files import has_image_suffix
 
 Size = tuple[int, int]
+Pair = tuple[str, str]
+
+FEATURE_ARRAYS = "keypoints", "scales", "oris", "descriptors", "image_size"
+MATCH_ARRAYS = "matches0", "matching_scores0"
+LARGEST = np.float32(2**31)
+SHOWN = 120
+"""The characters of a bad line that an error repeats."""
 
 
-@contextmanager
-def writing(path: Path, key: str, *others: Path | None) -> Iterator[h5py.File]:
-    """It replaces only a file of its own kind, whose groups have `key`, and none of the `others`."""
-
-    def has_key(path: Path) -> object:
-        with h5py.File(path, locking=False) as file:
-            return file.visit(lambda name: name.endswith(f"/{key}") or None)
-
-    check_output(path, has_key, *others)
-    with atomic_path(path) as partial, h5py.File(partial, "w", locking=False) as file:
-        yield file
-
-
-def write_features(file: h5py.File, name: str, size: Size, keypoints: Keypoints, descriptors: NDArray[Any]) -> None:
+def write_features(
+    file: h5py.File, name: str, size: Size, keypoints: Keypoints, descriptors: NDArray[Any], uncertainty: float
+) -> None:
+    """`uncertainty` is the keypoints' error in pixels. hloc's triangulation scales its threshold by it."""
     group = file.create_group(printable(name))
-    group["keypoints"], group["scales"], group["oris"] = keypoints[:, :2], keypoints[:, 2], keypoints[:, 3]
-    group["descriptors"], group["image_size"] = descriptors.T, size
-    group["keypoints"].attrs["uncertainty"] = 1.0  # in pixels; hloc's triangulation scales its threshold by it
+    store(group, 0, keypoints=keypoints[:, :2], scales=keypoints[:, 2], oris=keypoints[:, 3])
+    store(group, 0, descriptors=descriptors.T, image_size=size)
+    group["keypoints"].attrs["uncertainty"] = uncertainty
 
 
-def write_matches(file: h5py.File, names: tuple[str, str], first_keypoints: int, matches: Matches) -> None:
-    if (key := "/".join(name.replace("/", "-") for name in names)) in file:
-        raise PatchmillError(f"two pairs would be called {key}, as hloc writes - for / in a name; rename a photo")
+def pair_key(names: Pair) -> str:
+    return "/".join(name.replace("/", "-") for name in names)
+
+
+def match_arrays(first_keypoints: int, matches: Matches) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+    """For each keypoint of the first photo, its partner or −1, and its score."""
     partners, scores = np.full(first_keypoints, -1, np.int32), np.zeros(first_keypoints, np.float32)
     first, second = matches.pairs.T
     partners[first], scores[first] = second, (matches.similarities + 1) / 2
-    file[f"{key}/matches0"], file[f"{key}/matching_scores0"] = partners, scores
+    return partners, scores
+
+
+def write_matches(file: h5py.File, names: Pair, first_keypoints: int, matches: Matches) -> None:
+    if (key := pair_key(names)) in file:
+        raise PatchmillError(f"two pairs would be called {key}, as hloc writes - for / in a name; rename a photo")
+    partners, scores = match_arrays(first_keypoints, matches)
+    store(file.create_group(key), 1, matches0=partners, matching_scores0=scores)
 
 
 class FeatureFile:
     """A group for each photo, under its path."""
 
     def __init__(self, path: Path) -> None:
-        path.stat()
-        try:
+        path.open("rb").close()  # names a missing or forbidden file more plainly than HDF5 would
+        with noticing_damage(path):
             self.path, self.file = path, h5py.File(path, locking=False)
-        except OSError as error:
-            raise PatchmillError(f"{path} is not a whole HDF5 file, as `patchmill describe` and hloc write") from error
-        keys: list[str] = []
-        self.file.visit(keys.append)
-        self.names = sorted(
-            (key.removesuffix("/keypoints") for key in keys if key.endswith("/keypoints")), key=natural_order
-        )
+            self.record, self.keys = record_of(self.file), set(keys_of(self.file))
+            if self.record["version"] > VERSION:
+                raise PatchmillError(f"{path} was written by a newer Patchmill; upgrade this one")
+        # A photo that has lost its arrays still counts, so that it is refused and not left out.
+        names = {key.rpartition("/")[0] for key in self.keys if key.endswith(("/keypoints", "/descriptors"))}
+        self.names = sorted(names.union(filter(has_image_suffix, self.keys)), key=natural_order)
         self._spelled = {composed(name): name for name in self.names}
         if not self.names:
             raise PatchmillError(f"{path} holds no keypoints in hloc's layout, which has a group for each photo")
@@ -76,18 +82,24 @@ class FeatureFile:
         return self._spelled.get(composed(printable(name)))
 
     def size(self, name: str) -> Size:
-        width, height = self._array(name, "image_size", (2,)).astype(int).tolist()
+        width, height = map(int, self._array(name, "image_size", (2,)))
+        if min(width, height) < 1:
+            raise PatchmillError(f"{self.path} is damaged: no photo has the image_size {width, height} of {name}")
         return width, height
 
     def points(self, name: str) -> NDArray[np.float32]:
-        return self._array(name, "keypoints", (None, 2))
+        return self._array(name, "keypoints", (None, 2)).astype(np.float32, copy=False)
 
-    def descriptors(self, name: str, count: int) -> NDArray[np.float32]:
+    def uncertainty(self, name: str) -> float:
+        with noticing_damage(self.path):
+            return float(np.mean(self.file[name]["keypoints"].attrs.get("uncertainty", 1)))
+
+    def descriptors(self, name: str, count: int) -> NDArray[Any]:
         return self._array(name, "descriptors", (None, count)).T
 
     def keypoints(self, name: str, photo: Photo, scale: float | None) -> Keypoints:
         """`scale` is the σ of keypoints that have none."""
-        points, keys = self.points(name), self.file[name]
+        points, keys = self.points(name), [key for key in FEATURE_ARRAYS if f"{name}/{key}" in self.keys]
         if "image_size" in keys and self.size(name) != photo.size:
             raise PatchmillError(
                 f"{self.path}: the keypoints of {name} are for a width and height of {self.size(name)}; they must be "
@@ -100,30 +112,41 @@ class FeatureFile:
             return keypoints_from(np.column_stack([points, scales, self._array(name, "oris", (len(points),))]))
         return photo.with_upright_angles(keypoints_from(np.column_stack([points, scales])))
 
-    def _array(self, name: str, key: str, shape: tuple[int | None, ...]) -> NDArray[np.float32]:
-        found = self.file[name].get(key)
-        if not isinstance(found, h5py.Dataset) or found.dtype.kind not in "fiu":
-            raise PatchmillError(f"{self.path}: {name} has no {key}")
-        sides = zip(shape, found.shape, strict=False)
-        if found.ndim != len(shape) or any(wanted not in (None, own) for wanted, own in sides):
-            wanted = ", ".join("any" if side is None else str(side) for side in shape)
-            raise PatchmillError(f"{self.path}: the {key} of {name} have the shape {found.shape}, not ({wanted})")
-        if not np.isfinite(values := np.asarray(found, np.float32)).all():
-            raise PatchmillError(f"{self.path}: the {key} of {name} are not all finite")
+    def _array(self, name: str, key: str, shape: tuple[int | None, ...]) -> NDArray[Any]:
+        what = f"{self.path}: the {key} of {name}"
+        with noticing_damage(self.path):
+            found = self.file[name][key] if f"{name}/{key}" in self.keys else None
+            if not isinstance(found, h5py.Dataset) or found.dtype.kind not in "bfiu":
+                raise PatchmillError(f"{self.path} is incomplete or damaged: {name} has no {key}")
+            sides = zip(shape, found.shape, strict=False)
+            if found.ndim != len(shape) or any(wanted not in (None, own) for wanted, own in sides):
+                wanted = ", ".join("any" if side is None else str(side) for side in shape)
+                raise PatchmillError(f"{what} have the shape {found.shape}, not ({wanted})")
+            if found.nbytes > max(MAX_DECODED_BYTES, self.file.id.get_filesize()):
+                raise PatchmillError(f"{what} would take {format_bytes(found.nbytes)}; the file must be damaged")
+            if found.size and not found.id.get_storage_size():  # HDF5 would give zeros
+                raise PatchmillError(f"{what} were never written; the file is incomplete or damaged")
+            values: NDArray[Any] = found[()]
+        with np.errstate(invalid="ignore"):
+            if not (abs(values) < LARGEST).all():
+                raise PatchmillError(f"{what} are not all finite, or are far too large; the file may be damaged")
         return values
 
 
-def read_pairs(path: Path, features: FeatureFile) -> list[tuple[str, str]]:
+def read_pairs(path: Path, features: FeatureFile) -> list[Pair]:
     """Two names a line. A name may hold spaces, so a line is split wherever that gives two known ones."""
-    pairs: dict[frozenset[str], tuple[str, str]] = {}
+    pairs: dict[frozenset[str], Pair] = {}
+    longest = 4 * max(map(len, features.names))  # in any spelling of its accents
     for number, line in enumerate(map(str.strip, read_text(path).splitlines()), 1):
-        halves = ((line[: gap.start()], line[gap.end() :]) for gap in re.finditer(r"\s+", line))
-        named = ((features.find(first), features.find(second)) for first, second in halves)
+        gaps = [gap for gap in re.finditer(r"\s+|$", line) if gap.start() <= longest]
+        named = [(features.find(line[: gap.start()]), features.find(line[gap.end() :][:longest])) for gap in gaps]
         readings = [(first, second) for first, second in named if first and second]
+        is_comment = line.startswith("#") and not any(first for first, _ in named)
         if len(readings) == 1:
             pairs.setdefault(frozenset(readings[0]), readings[0])
-        elif readings or (line and not line.startswith("#")):
+        elif line and not is_comment:
             raise PatchmillError(
-                f"{path}, line {number}: {line!r} must split at just one space into two of {some_of(features.names)}"
+                f"{path}, line {number}: {line[:SHOWN]!r}{'…' if line[SHOWN:] else ''} must split at just one space "
+                f"into two of {some_of(features.names)}"
             )
     return [pair for both, pair in pairs.items() if len(both) == 2]

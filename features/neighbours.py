@@ -1,6 +1,6 @@
 """Mutual nearest neighbours with a ratio test, in bounded memory."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,22 +11,26 @@ from patchmill.ingest.base.errors import PatchmillError
 RATIO = 0.9
 AT_ONCE = 2**21
 """The similarities that are held at a time."""
+SIFT_LENGTH, PACKED_SPREAD = 128, 60
+"""Bytes of eight bits each have a standard deviation of 74 or more, and a vector's rounded values one of under 46."""
 
 
 class Matches(NamedTuple):
     pairs: NDArray[np.intp]
     """(N, 2): the row of a keypoint in the first photo, and that of its match in the second."""
     similarities: NDArray[np.float32]
-    """(N,): the cosine of each pair's descriptors."""
+    """(N,): the cosine of each pair's descriptors. Bits count as −1 and 1."""
 
 
 def match(first: Array, second: Array, *, ratio: float = RATIO) -> Matches:
     """Match two photos' descriptors, each (N, length), by their cosine. Returns the pairs and their similarities.
 
     Two keypoints match if each is the other's nearest, and at most `ratio` times as far as its second nearest.
+    Binary descriptors, such as ORB's, are matched by their Hamming distance.
     """
     try:
-        first, second = (on_host(descriptors).astype(np.float32, copy=False) for descriptors in (first, second))
+        given = on_host(first), on_host(second)
+        first, second = (descriptors.astype(np.float32, copy=False) for descriptors in given)
     except (TypeError, ValueError) as error:
         raise PatchmillError("match takes two arrays of descriptors, without their keypoints") from error
     if first.ndim != 2 or second.shape[1:] != first.shape[1:]:
@@ -38,13 +42,30 @@ def match(first: Array, second: Array, *, ratio: float = RATIO) -> Matches:
         raise PatchmillError("the descriptors are not all finite")
     if not 0 < ratio <= 1:
         raise PatchmillError(f"the ratio must be above 0 and at most 1, not {ratio}")
+    bound = ratio**2  # 1 − cosine goes with the square of the Euclidean distance, and with the Hamming distance itself
+    if (bits := _bits(np.concatenate(given))) is not None:
+        first, second = np.split(2 * bits.astype(np.float32) - 1, [len(first)])
+        bound = ratio
     (a, in_first), (b, in_second) = _distinct(first), _distinct(second)
     if not (len(a) and len(b)):
         return Matches(np.empty((0, 2), np.intp), np.empty(0, np.float32))
-    partners = _nearest(a, b, ratio)
+    partners = _nearest(a, b, bound)
     i = np.flatnonzero(partners >= 0)
-    i = i[_nearest(b[partners[i]], a, ratio) == i]
+    i = i[_nearest(b[partners[i]], a, bound) == i]
     return Matches(np.stack([in_first[i], in_second[partners[i]]], 1), (a[i] * b[partners[i]]).sum(1))
+
+
+def _bits(descriptors: NDArray[Any]) -> NDArray[Any] | None:
+    """The bits of binary descriptors, which may come one to a value or eight. None for other descriptors."""
+    if not descriptors.size or (descriptors[0] % 1).any():
+        return None
+    low, high = descriptors.min(), descriptors.max()
+    if descriptors.dtype.kind != "f" and low >= 0 and high <= 1:
+        return descriptors
+    are_bytes = low >= -128 and high <= 255 and not (descriptors % 1).any()
+    if are_bytes and descriptors.shape[1] != SIFT_LENGTH and descriptors.std(dtype=np.float32) > PACKED_SPREAD:
+        return np.unpackbits(descriptors.astype(np.int16).astype(np.uint8), axis=1)
+    return None
 
 
 def _distinct(descriptors: NDArray[np.float32]) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
@@ -57,7 +78,7 @@ def _distinct(descriptors: NDArray[np.float32]) -> tuple[NDArray[np.float32], ND
     return descriptors[rows[lengths > 0]] / lengths[lengths > 0, None], rows[lengths > 0]
 
 
-def _nearest(queries: NDArray[np.float32], among: NDArray[np.float32], ratio: float) -> NDArray[np.intp]:
+def _nearest(queries: NDArray[np.float32], among: NDArray[np.float32], bound: float) -> NDArray[np.intp]:
     """Each query's nearest, or -1 where the ratio test fails."""
     found, step = np.empty(len(queries), np.intp), max(1, AT_ONCE // len(among))
     for start in range(0, len(queries), step):
@@ -65,5 +86,5 @@ def _nearest(queries: NDArray[np.float32], among: NDArray[np.float32], ratio: fl
         rows, nearest = np.arange(len(similarities)), similarities.argmax(1)
         best = similarities[rows, nearest]
         similarities[rows, nearest] = -1
-        found[start : start + step] = np.where(1 - best <= ratio**2 * (1 - similarities.max(1)), nearest, -1)
+        found[start : start + step] = np.where(1 - best <= bound * (1 - similarities.max(1)), nearest, -1)
     return found

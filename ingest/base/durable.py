@@ -21,7 +21,8 @@ from patchmill.ingest.base.progress import log
 NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524)
 """What `flock` answers on a file system that has none. The last is the kernel's own ENOTSUPP, from Cray's DVS."""
 
-CLAIM = re.compile(r".*\.(?P<node>[0-9a-f]{8})-(?P<pid>\d{1,7})-[0-9a-f]{8}\.(?:partial|held)", re.DOTALL)
+CLAIM = re.compile(r".*\.(?P<node>[0-9a-f]{8})-(?P<pid>\d{1,7})-[0-9a-f]{8}\.(?:partial|held)(?:-\w+)?", re.DOTALL)
+"""SQLite names its journals after their database, with an ending such as `-wal`."""
 
 ABANDONED_SECONDS = 24 * 3600
 """Another node's process cannot be asked, so its file must lie untouched for longer than a job is suspended."""

@@ -10,15 +10,16 @@ from typing import Any
 
 import h5py
 
-Change = Callable[[h5py.File], object]
+Apply = Callable[..., None]
+"""`apply(change, *arguments)` calls `change(file, *arguments)`, and raises OSError if a write has failed."""
 
 
 @contextmanager
-def writing_hdf5(path: Path, **options: Any) -> Iterator[Callable[[Change], None]]:
-    """Make a file, with `h5py.File`'s options. Gives a function that applies a change to it, or raises OSError."""
+def writing_hdf5(path: Path, **options: Any) -> Iterator[Apply]:
+    """Make a file, with `h5py.File`'s options. Every change to it goes through the function that this gives."""
 
-    def apply(change: Change) -> None:
-        thread.submit(change, file).result()
+    def apply(change: Callable[..., object], *arguments: object) -> None:
+        thread.submit(change, file, *arguments).result()
         if disk.error:
             raise disk.error
 

@@ -1,7 +1,9 @@
+import cv2
 import numpy as np
 import pytest
 import torch
 from kornia.feature import match_smnn
+from photo_scenes import Room
 
 from patchmill.features import match, neighbours
 from patchmill.ingest import PatchmillError
@@ -36,3 +38,37 @@ def test_a_repeated_descriptor_is_not_its_own_rival_and_a_zero_one_matches_nothi
 def test_a_mistake_is_named(second, ratio, told):
     with pytest.raises(PatchmillError, match=told):
         match(np.ones((3, 4)), second, ratio=ratio)
+
+
+@pytest.fixture(scope="module")
+def views():
+    room = Room("PINHOLE", photos=2)
+    return room.photo(0), room.photo(1)
+
+
+def opencvs_matches(a, b, norm):
+    def passing(queries, among):
+        found = cv2.BFMatcher(norm).knnMatch(queries, among, k=2)
+        return {(best.queryIdx, best.trainIdx) for best, second in found if best.distance <= 0.777 * second.distance}
+
+    return sorted(passing(a, b) & {pair[::-1] for pair in passing(b, a)})
+
+
+@pytest.mark.parametrize("length", [32, 61, 64], ids=["ORB", "as long as AKAZE", "as long as BRISK"])
+def test_bits_are_matched_by_hamming_distance_however_they_are_stored(views, length):
+    found = (cv2.ORB.create().detectAndCompute(view, None)[1] for view in views)
+    a, b = (np.unique(np.tile(packed, 2)[:, :length], axis=0) for packed in found)
+    wanted = opencvs_matches(a, b, cv2.NORM_HAMMING)
+    assert len(wanted) > 15
+    unpacked = [np.unpackbits(packed, axis=1) for packed in (a, b)]
+    for given in (a, b), np.int8([*a, *b]), np.float16([*a, *b]), unpacked, [bits > 0 for bits in unpacked]:
+        first, second = given if len(given) == 2 else np.split(given, [len(a)])
+        assert list(map(tuple, match(first, second, ratio=0.777).pairs)) == wanted
+
+
+def test_bytes_that_are_rounded_values_are_not_taken_for_bits(views):
+    a, b = (cv2.SIFT.create().detectAndCompute(view, None)[1] for view in views)
+    for length in 128, 64:
+        rounded = match(np.uint8(a[:, :length]), np.uint8(b[:, :length]))
+        assert len(rounded.pairs) > 50
+        np.testing.assert_array_equal(rounded.pairs, match(a[:, :length] / 512, b[:, :length] / 512).pairs)

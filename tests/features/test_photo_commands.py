@@ -229,7 +229,7 @@ def test_given_keypoints_must_fit_their_photos(capsys):
 def test_an_unreadable_photo_is_named_and_skipped_on_request(capsys):
     Path("photos/broken.jpg").write_text("not a photo")
     words = "describe", "run", "photos", "--out", "new.h5", "--max-keypoints", 5
-    assert "broken.jpg: it is not a PNG, JPEG" in refusal(capsys, *words)
+    assert "broken.jpg: it is not a JPEG, PNG" in refusal(capsys, *words)
     assert patchmill(*words, "--skip-bad") == 0 and contents("new.h5").keys() == contents("features.h5").keys()
 
 
@@ -253,7 +253,7 @@ def test_the_mapper_takes_the_database_as_it_is(capsys):
         "database.db", "photos", "sparse", {"num_threads": 1, "random_seed": 0}
     ).values()
     assert model.num_reg_images() == 4 and model.num_points3D() > 200 and model.compute_mean_reprojection_error() < 0.5
-    assert "--overwrite" in refusal(capsys, *words)
+    assert "may hold your own work" in refusal(capsys, *words)
     assert patchmill(*words, "--overwrite") == 0 and not list(Path().glob(".*"))
 
 
@@ -285,7 +285,7 @@ def test_match_refuses_what_it_would_misread(capsys):
     assert "not a whole HDF5 file" in refusal(capsys, "match", "model.json", "--out", "matches.h5")
     assert "cannot read" in refusal(capsys, *words, "--colmap", "database.db", "--photos", "plain")
     assert "is no folder" in refusal(capsys, *words, "--colmap", "database.db", "--photos", "nowhere")
-    assert "another kind of file" in refusal(capsys, *words[:-1], shutil.copy("features.h5", "other.h5"))
+    assert "not written by this command" in refusal(capsys, *words[:-1], shutil.copy("features.h5", "other.h5"))
     assert "have one size" in refusal(capsys, *words, "--colmap", "x.db", "--photos", "photos", "--cameras", "single")
     save(Path("photos/a/two.png"), painting(0))
     assert "Give the photos that were described" in refusal(capsys, *words, "--colmap", "x.db", "--photos", "photos")
@@ -309,11 +309,25 @@ def test_draw_shows_both_photos_upright_with_their_matches():
 def test_only_a_file_of_its_own_kind_is_replaced(capsys, drawing):
     draw = "draw", "model.onnx", "photos/a/two.png", "photos/b/turned.jpg", "--max-keypoints", 20, "--out"
     assert patchmill(*draw, drawing) == patchmill(*draw, drawing) == 0
-    words = "match", "features.h5", "--out", "m.h5", "--photos", "photos", "--overwrite", "--colmap"
-    for kept in save(Path(drawing), ROOM.photo(0)), Path("photos/blank.png"):
+    words = "match", "features.h5", "--out", "m.h5", "--photos", "photos", "--colmap"
+    for kept, told, *flags in (
+        (save(Path(drawing), ROOM.photo(0)), "--overwrite"),
+        (Path(draw[2]), "twice", "--overwrite"),
+    ):
         before = kept.read_bytes()
-        assert "would be lost" in refusal(capsys, *draw, kept) and "would be lost" in refusal(capsys, *words, kept)
+        assert told in refusal(capsys, *draw, kept, *flags) and told in refusal(capsys, *words, kept, *flags)
         assert kept.read_bytes() == before
+    assert patchmill(*draw, drawing, "--overwrite") == 0 and Image.open(drawing).width == 968
+
+
+def test_a_logo_is_not_drawn_as_a_match(capsys):
+    for seed in 1, 2:
+        pixels = painting(seed, (400, 300))
+        pixels[100:200, 120:280] = painting(7, (160, 100))
+        save(Path(f"{seed}.png"), pixels)
+    assert patchmill("draw", "model.onnx", "1.png", "2.png", "--out", "m.png") == 0
+    verified, found = map(int, re.search(r"(\d+) of (\d+)", capsys.readouterr().out).groups())
+    assert verified == 0 and found > 50
 
 
 def test_a_run_may_be_named_like_an_exported_file():

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from patchmill.ingest.base.entry import at_least
+from patchmill.ingest.base.entry import add_overwrite, at_least
 from patchmill.ingest.base.wording import counted
 from patchmill.tools.commands.photo_arguments import add_ratio
 
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     modes = "auto", "single", "per-folder", "per-image"
     about = "which photos share a camera in the database (default: auto, which judges by EXIF)"
     add("--cameras", choices=modes, default="auto", help=about)
-    add("--overwrite", action="store_true", help="replace an existing database")
+    add_overwrite(parser)
     add("--workers", type=at_least(1), metavar="N", help="the number of threads (default: the cores, up to 4)")
     parser.set_defaults(command=command)
 

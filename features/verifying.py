@@ -1,0 +1,78 @@
+"""The matches that fit two photos' geometry, as COLMAP estimates it."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchmill.features.hloc import Size
+from patchmill.features.neighbours import Matches
+from patchmill.features.overlays import Frame, Mask, Overlays, Placement
+from patchmill.ingest.photos.colmap_library import pycolmap
+from patchmill.ingest.photos.keypoints import positions
+from patchmill.ingest.photos.scenes.colmap import FIRST_PIXEL
+
+Points = NDArray[np.floating[Any]]
+
+AGREEING = 0.8
+"""Two estimates are of one geometry if this share of the one's matches fit the other."""
+SAMPLE, SHUFFLES, CHANCE = 7, 16, 0.01
+"""Any seven matches fit some geometry. A pair is verified by chance about this rarely."""
+
+
+def new_camera(number: int, size: Size, focal_length: float | None = None) -> pycolmap.Camera:
+    """As COLMAP sets one up. It takes cameras of the same number to have the same focal length."""
+    width, height = size
+    params = [focal_length or 1.2 * max(size), width / 2, height / 2, 0]
+    camera = pycolmap.Camera(camera_id=number, model="SIMPLE_RADIAL", width=width, height=height, params=params)
+    camera.has_prior_focal_length = bool(focal_length)
+    return camera
+
+
+def verify_matches(
+    cameras: tuple[pycolmap.Camera, pycolmap.Camera], first: Points, second: Points, matches: Matches
+) -> tuple[pycolmap.TwoViewGeometry, Matches]:
+    """The two photos' geometry, and the matches that fit it. There are none unless at least 15 do, overlays aside."""
+    options = pycolmap.TwoViewGeometryOptions(detect_watermark=False)  # which looks only at the border
+    options.ransac.random_seed = 0
+    a, b = first.astype(float) + FIRST_PIXEL, second.astype(float) + FIRST_PIXEL
+    lines = np.hstack([a[matches.pairs[:, 0]], b[matches.pairs[:, 1]]])
+    ends = zip(cameras, (positions(first), positions(second)), matches.pairs.T, strict=True)
+    overlays = Overlays(*(Frame((camera.width, camera.height), points, points[rows]) for camera, points, rows in ends))
+
+    def fit(left_out: Mask) -> tuple[pycolmap.TwoViewGeometry, Mask]:
+        pairs = matches.pairs[~left_out].astype(np.uint32)
+        geometry = pycolmap.estimate_two_view_geometry(cameras[0], a, cameras[1], b, pairs, options)
+        fitting = np.isin(matches.pairs[:, 0], geometry.inlier_matches[:, 0])
+        if fitting.sum() < options.min_num_inliers or _is_chance(geometry, lines[~left_out], lines[fitting], options):
+            return pycolmap.TwoViewGeometry(), np.zeros_like(fitting)
+        placement = overlays.placement_of(fitting)
+        if placement is None or not (covered := overlays.covered(placement, left_out)).any():
+            return geometry, fitting
+        # A flat part of the scene can pass for an overlay. Then the other matches have the same geometry.
+        other_geometry, others = fit(left_out | covered)
+        return (geometry, fitting) if others.any() and fitting[others].mean() > AGREEING else (other_geometry, others)
+
+    geometry, fitting = fit(overlays.covered(Placement(), np.zeros(len(matches.pairs), bool)))
+    return geometry, Matches(matches.pairs[fitting], matches.similarities[fitting])
+
+
+def _is_chance(
+    geometry: pycolmap.TwoViewGeometry, tried: Points, fitting: Points, options: pycolmap.TwoViewGeometryOptions
+) -> bool:
+    """Whether RANSAC would find as many among strangers. In a small photo, 15 of 40 random matches fit a geometry.
+
+    A match is a row of its two ends. One that is there for each of a keypoint's angles counts once.
+    """
+    if geometry.F is None:
+        return False
+    ours, theirs = np.random.default_rng(0).choice(tried, (2, SHUFFLES * len(tried)))
+    errors = pycolmap.compute_squared_sampson_error(ours[:, :2], theirs[:, 2:], geometry.F)
+    share = np.clip(np.mean(np.less(errors, options.ransac.max_error**2)), 1e-3, 0.5)
+    n, k = (len(np.unique(some, axis=0)) - SAMPLE for some in (tried, fitting))
+    if k <= max(0, share * n):
+        return True
+    ways = math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1)
+    binomial = math.exp(ways + k * math.log(share) + (n - k) * math.log1p(-share))
+    return bool(options.ransac.max_num_trials * binomial > CHANCE)
