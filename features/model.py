@@ -77,6 +77,3 @@ class Model:
     def kind(self) -> PatchKind:
         """The patches that it is for. Its checks refuse any others."""
         return PatchKind(self.shape, self.log_polar, self.radii)
-
-    def check_patches(self, source: object, shape: Shape, log_polar: bool | None, radii: Radii | None) -> None:
-        self.kind.check(self.name, PatchKind(shape, log_polar, radii), source)

@@ -23,6 +23,10 @@ ANOTHER_MODEL = "use a model of such patches, or cut them as this one's were"
 BY_THEIR_LOOK = ". If they only look so, ingest them with --geometry"
 
 
+class OtherPatchesError(PatchmillError):
+    """A model was given patches of another kind than its own."""
+
+
 @dataclass(frozen=True)
 class PatchKind:
     """A fact is None where it is unknown, and then agrees with anything."""
@@ -43,10 +47,10 @@ class PatchKind:
         """Refuse the `given` patches of `source`, unless they are of this kind, which `user` is for."""
         other_radii = self.radii and given.radii and not all(map(same_radius, self.radii, given.radii))
         if other_radii or {self.log_polar, given.log_polar} == {True, False}:
-            raise PatchmillError(f"{user} is for {self}, but {source} has {given}; {remedy}")
+            raise OtherPatchesError(f"{user} is for {self}, but {source} has {given}; {remedy}")
         if self.shape and given.shape and self.shape != given.shape:
             ours, theirs = ("{}x{}".format(*shape) for shape in (self.shape, given.shape))
-            raise PatchmillError(
+            raise OtherPatchesError(
                 f"{user} takes {ours} patches, but those of {source} are {theirs}; read their source with --size {ours}"
             )
 

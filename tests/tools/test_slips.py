@@ -13,9 +13,8 @@ def folder(tmp_path_factory):
         write_source(folder / name, views=views * 15)  # the same identities in both
     sources = folder / "train.h5", folder / "val.h5"
     assert patchmill("ingest", *sources, "--out", folder / "corpus", "--trust-identities") == 0
-    assert (
-        patchmill("train", folder / "corpus", "--out", folder / "run", *TINY, "--steps", 1, "--validate-every", 0) == 0
-    )
+    flags = *TINY, "--steps", 1, "--validate-every", 0
+    assert patchmill("train", folder / "corpus", "--out", folder / "run", *flags) == 0
     np.save(folder / "patches.npy", np.zeros((3, 16, 16), np.float32))
     Image.new("L", (16, 16)).save(folder / "a.png")
     (folder / "list.csv").write_text("path,label\na.png,1\na.png,#REF!\n")

@@ -69,6 +69,7 @@ def test_every_way_to_use_a_model_refuses_other_patches(tmp_path, capsys, corpus
     commands = [["train", corpus, "--init", "run", "--out", tmp_path / "runs/new", *SHORT]]
     for model in "run", "model.onnx":
         commands += [["eval", model, corpus], ["embed", model, corpus, "--out", tmp_path / "d.npy"]]
+        commands += [["report", model, "--corpus", corpus, "--out", tmp_path / "report.html"]]
     for command in commands:
         assert patchmill(*command) == 2
         assert message in capsys.readouterr().err

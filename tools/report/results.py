@@ -19,6 +19,7 @@ from patchmill.ingest.base.handing_on import bare_name, without_folders
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.wording import Report, holdings
 from patchmill.ingest.corpus.reading import Corpus
+from patchmill.ingest.patch_kind import OtherPatchesError
 from patchmill.tools.inspect.unwarp import octaves_between
 from patchmill.tools.report.entries import Entry
 from patchmill.tools.report.mistakes import Mistakes
@@ -86,7 +87,7 @@ def results_of(entries: Sequence[Entry], arguments: Namespace) -> Iterator[Resul
             model = _open(entry, arguments.checkpoint, flags)
             yield from _results(entry, model, _corpus(location, run, arguments), device, arguments)
         except (PatchmillError, OSError) as error:
-            if entry.run is None or isinstance(error, FlagError):
+            if entry.run is None or isinstance(error, FlagError | OtherPatchesError):
                 raise PatchmillError(f"{entry.name} cannot be scored: {error}") from error
             networks = (code.rpartition(":")[0] for code in (*arguments.network, entry.settings["network"] or ""))
             cause = without_folders(str(error), *filter(None, [entry.path, location, *networks]))
