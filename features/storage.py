@@ -2,13 +2,16 @@
 
 import json
 import os
+import resource
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
+import psutil
 import xxhash
 from numpy.typing import ArrayLike
 
@@ -21,6 +24,10 @@ Record = dict[str, Any]
 VERSION = 2
 """Version 1 has no record and no checksums, like other programs' files."""
 RECORD = "patchmill"
+INDEX_BYTES = 2**29
+"""The memory that listing a file may take: enough for millions of arrays."""
+
+_limiting = threading.Lock()
 
 
 @contextmanager
@@ -46,7 +53,7 @@ def store(group: h5py.Group, level: int, **arrays: ArrayLike) -> None:
 def noticing_damage(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, KeyError, ValueError, RuntimeError, TypeError, OverflowError) as error:
+    except (OSError, KeyError, ValueError, RuntimeError, TypeError, OverflowError, MemoryError) as error:
         raise PatchmillError(
             f"{path} is damaged, or is not a whole HDF5 file ({str(error)[:150]}); copy it again, or make it again"
         ) from error
@@ -60,10 +67,28 @@ def record_of(file: h5py.File) -> Record:
 def keys_of(file: h5py.File) -> list[str]:
     """The path of each array, and of each group that holds nothing."""
     links: list[bytes] = []
-    file.id.links.visit(links.append)
+    with _memory_limited():
+        file.id.links.visit(links.append)
     keys = [link.decode() for link in links]
     groups = {key.rpartition("/")[0] for key in keys}
     return [key for key in keys if key not in groups]
+
+
+@contextmanager
+def _memory_limited() -> Iterator[None]:
+    """Without checksums, one wrong byte can close a list in HDF5's index into a ring, which it then copies for ever."""
+    with _limiting:
+        soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+        limit = psutil.Process().memory_info().vms + INDEX_BYTES
+        with suppress(ValueError, OSError):  # macOS has no such limit
+            resource.setrlimit(
+                resource.RLIMIT_AS, (limit if soft == resource.RLIM_INFINITY else min(limit, soft), hard)
+            )
+        try:
+            yield
+        finally:
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
 
 
 def source_mark(source: Path, out: Path) -> str:

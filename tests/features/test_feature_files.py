@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sqlite3
+import struct
 import subprocess
 import sys
 from contextlib import closing, suppress
@@ -342,6 +343,23 @@ def test_damage_to_features_without_checksums_is_at_worst_a_message():
         with suppress(PatchmillError):
             opened += match(verify=False, overwrite=True).pairs_tried
     assert opened > 20
+
+
+def test_an_index_that_leads_in_a_ring_does_not_eat_the_memory():
+    data = bytearray((DATA / "shipped-v1/features.h5").read_bytes())
+    free, heap = struct.unpack_from("<QQ", data, data.index(b"HEAP") + 16)
+    data[heap + free] = free
+    Path("features.h5").write_bytes(data)
+    program = """
+import resource, sys
+from patchmill.tools.cli import main
+resource.setrlimit(resource.RLIMIT_DATA, (2**32, 2**32))
+before = resource.getrlimit(resource.RLIMIT_AS)
+assert main(["match", "features.h5", "--out", "matches.h5"]) == 2 and resource.getrlimit(resource.RLIMIT_AS) == before
+assert int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) < 2**20
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0 and "is damaged" in done.stderr, done.stderr
 
 
 @pytest.mark.parametrize(
