@@ -16,7 +16,6 @@ import filelock
 import xxhash
 
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.progress import log
 
 NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524)
 """What `flock` answers on a file system that has none. The last is the kernel's own ENOTSUPP, from Cray's DVS."""
@@ -120,17 +119,24 @@ def sole_writer(folder: Path, rival: str, has_fallback: bool = False) -> Iterato
     folder.mkdir(parents=True, exist_ok=True)
     # A soft lock, which is a mere file, would outlive a job that was killed on another node.
     lock = filelock.FileLock(path := folder / ".lock", blocking=False, fallback_to_soft=False)
+    busy = f"another {rival} is writing to {folder}; wait for it, or choose another folder"
     try:
         lock.acquire()
     except filelock.Timeout:
-        raise PatchmillError(f"another {rival} is writing to {folder}; wait for it, or choose another folder") from None
+        raise PatchmillError(busy) from None
     except OSError as error:
         if error.errno not in NO_LOCKS:
             raise
-        if not has_fallback:
-            log.warning(f"the file system of {folder} has no locks: see to it that no other {rival} writes there")
+    mark = folder / f".writer.{claim()}.held"
     try:
+        if not (lock.is_locked or has_fallback):
+            # Each writer leaves its mark before it looks, so of two, at least one sees the other.
+            remove_abandoned(folder)
+            mark.touch()
+            for other in set(folder.glob(".writer.*.held")) - {mark}:
+                raise PatchmillError(f"{busy}. If it was killed on another node, delete {other}")
         yield
     finally:
+        mark.unlink(missing_ok=True)
         path.unlink(missing_ok=True)  # while it is held, so that a rival who has opened it sees that it is gone
         lock.release()

@@ -66,11 +66,13 @@ def test_a_folder_has_one_writer_and_keeps_no_lock_file(tmp_path):
 
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524])
-def test_a_file_system_without_locks_gets_a_warning(tmp_path, monkeypatch, logged, code):
+def test_a_file_system_without_locks_still_has_one_writer(tmp_path, monkeypatch, code):
     def flock(*_):
         raise OSError(code, "no locks")
 
     monkeypatch.setattr(fcntl, "flock", flock)
     with sole_writer(tmp_path, "ingest"):
-        assert "has no locks" in logged()
+        with pytest.raises(PatchmillError, match=r"another ingest.*delete .*held"), sole_writer(tmp_path, "ingest"):
+            pass
+        assert len(list(tmp_path.glob("*.held"))) == 1
     assert not list(tmp_path.iterdir())
