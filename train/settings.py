@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.handing_on import bare_name
 from patchmill.ingest.base.text import read_text
 
 UPRIGHT_ROTATION = 6.0
@@ -114,6 +115,10 @@ class Settings(_Checked):
     @property
     def batch_size(self) -> int:
         return self.labelled + self.confusers
+
+    def handed_on(self) -> dict[str, Any]:
+        """As a file that may leave this machine has them: --init, --network and --loss lose their folders."""
+        return {name: bare_name(value) if isinstance(value, str) else value for name, value in asdict(self).items()}
 
     def geometries(self) -> dict[str, bool]:
         """The flags that suit only one geometry, each with whether that is log-polar."""

@@ -284,7 +284,7 @@ def test_no_file_that_is_handed_on_names_this_machine(tmp_path):
     assert patchmill("report", here / "a/run", "--out", "out/unscored.html", "--device", "cpu") == 0
     assert patchmill("embed", here / "out/m.onnx", here / "corpus", "--out", "out/d.npy", "--labels", "out/l.csv") == 0
     assert patchmill("show", here / "corpus", "--out", "out/s.png") == 0
-    for path in Path("out").iterdir():
+    for path in *Path("out").iterdir(), *Path("a/run").glob("*.pt"):
         for secret in "secret", "client", "for good", tmp_path.name, host, "site-packages":
             assert secret.encode() not in path.read_bytes(), (path, secret)
     assert SECRET not in str(Image.open("out/s.png").info)

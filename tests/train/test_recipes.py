@@ -19,6 +19,7 @@ from patchmill.train.network.making import new_network
 from patchmill.train.network.operations import standardise, with_channels
 from patchmill.train.optimisers import Muon, orthogonalised
 from patchmill.train.run.checkpoint import Checkpoint
+from patchmill.train.run.folder import RunFolder
 from patchmill.train.settling import settle
 from patchmill.train.step import Trainer
 
@@ -192,7 +193,7 @@ def test_fine_tuning_goes_between_masks_and_none(corpus, tmp_path, capsys, befor
     assert patchmill("train", corpus, "--out", tuned, *SHORT, "--init", first, "--masks", after) == 0
     assert "not inherited: --augment is none, and was log-polar" in capsys.readouterr().err
 
-    old, settings = load_model(first), Checkpoint.load(tuned / "last.pt").settings
+    old, settings = load_model(first), RunFolder(tuned).settings()
     new, patches = first_network(settings, Corpus(corpus)).eval(), torch.rand(3, 1, 16, 16)
     ours, theirs = (net.body[0](standardise(with_channels(patches, net.channels))) for net in (new, old))
     inside = slice(None) if after == "use" else slice(1, -1)

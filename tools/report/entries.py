@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.base.handing_on import bare_name, inner_path
 from patchmill.ingest.base.wording import counted
-from patchmill.train.export.facts import handed_on
 from patchmill.train.run.folder import RunFolder
 from patchmill.train.run.metrics import METRICS
 
@@ -32,7 +31,7 @@ class Entry:
         self.run = RunFolder(path) if path.is_dir() else None
         if self.run:
             self.settings = asdict(self.run.settings())
-            self.shown_settings = handed_on(self.run.settings())
+            self.shown_settings = self.run.settings().handed_on()
             self.seconds: dict[str, float] = defaultdict(float)
             for phase, spent in self.run.timing().items():
                 if 0 < spent < math.inf:

@@ -19,6 +19,8 @@ MOST_HELD = 4096
 """More identities than this would never all be in a validation sample."""
 FEWEST_BOARDS = 5
 SAMPLE_VIEWS = 4
+FEWEST_TO_JUDGE = 20
+"""With fewer labels in two splits, the pixels cannot tell whether they name the same things."""
 
 
 @dataclass(frozen=True)
@@ -148,6 +150,8 @@ def _in_train_too(corpus: Corpus, split: str) -> Indices:
     pairs = np.array([(trained[name], sample) for name, sample in by_name(split).items() if name in trained])
     if not len(pairs):
         return none
+    if len(pairs) < min(FEWEST_TO_JUDGE, len(corpus.identities(split)) / 2):  # the split can spare them
+        return pairs[:, 1]
     from patchmill.ingest.build.likeness import are_alike  # here, since most runs need none of ingest's code
 
     labels, origins = np.divmod(np.arange(pairs.size), 2)

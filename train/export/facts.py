@@ -1,15 +1,13 @@
 """How an exported model is to be used. It goes into the ONNX file and, since Julia cannot read that, beside it."""
 
-from dataclasses import asdict
 from typing import Any
 
-from patchmill.ingest.base.handing_on import bare_name
 from patchmill.train.export.threshold import Threshold
 from patchmill.train.inference import geometry_of
 from patchmill.train.network.base import Network
 from patchmill.train.network.descriptor_net import DescriptorNet
 from patchmill.train.run.checkpoint import Checkpoint
-from patchmill.train.settings import DESIGN, Settings
+from patchmill.train.settings import DESIGN
 
 Facts = dict[str, Any]
 
@@ -27,7 +25,7 @@ def facts_of(net: Network, channels: int, threshold: Threshold, checkpoint: Chec
         run["corpus_fingerprint"] = net.trained_on["fingerprint"]
     if checkpoint is not None:
         idle = (*DESIGN, "dropout") if checkpoint.settings.network else ()
-        settings = {name: value for name, value in handed_on(checkpoint.settings).items() if name not in idle}
+        settings = {name: value for name, value in checkpoint.settings.handed_on().items() if name not in idle}
         run |= {"step": checkpoint.step, "settings": settings}
     masks = {
         (2, 1): "trained with masks; every pixel is taken as valid",
@@ -56,9 +54,3 @@ def facts_of(net: Network, channels: int, threshold: Threshold, checkpoint: Chec
         "threshold_source": threshold.source,
     }
     return {name: value for name, value in (facts | run).items() if value is not None}
-
-
-def handed_on(settings: Settings) -> Facts:
-    """--init, --network and --loss keep the names of their files, and lose the folders."""
-    values = asdict(settings)
-    return values | {name: bare_name(value) for name, value in values.items() if isinstance(value, str)}

@@ -25,11 +25,11 @@ class ModelFiles:
         if out.suffix.lower() != ".onnx":
             raise PatchmillError(f"the model's file must end in .onnx, unlike {out}")
         beside = out.with_suffix(".json")
+        for path in out, beside:
+            check_place(path)
         if beside.exists() and _loss_of_json(beside):  # the user did not name it, so not even `overwrite` takes it
             beside = Path(f"{out}.json")
             log.warning(f"{out.with_suffix('.json')} is another program's, so the model's facts go into {beside}")
-        for path in out, beside:
-            check_place(path)
         self.fingerprints = fingerprints
         self.json = Output(beside, _loss_of_json, overwrite, [out])
         self.onnx = Output(out, self._loss_of_onnx, overwrite, companion=self.json)

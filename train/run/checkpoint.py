@@ -51,7 +51,7 @@ class Checkpoint:
     """The validation at this step, if there was one."""
 
     def to_bytes(self) -> bytes:
-        content = _on_cpu({"format": FORMAT, "version": VERSION, **vars(self), "settings": asdict(self.settings)})
+        content = _on_cpu({"format": FORMAT, "version": VERSION, **vars(self), "settings": self.settings.handed_on()})
         buffer = io.BytesIO()
         torch.save(content | {"checksum": _checksum(content)}, buffer)
         return buffer.getvalue()

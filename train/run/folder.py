@@ -133,9 +133,14 @@ class RunFolder:
             raise DamagedCheckpointError(
                 f"{error}; restore a copy, or delete it to choose the best model among the steps that remain"
             ) from error
-        if best and best.step == 0 and self.has_begun():  # the model of --init, whose design may not be the run's
-            best = replace(best, settings=self.settings())
-        return latest(self.path), best
+        return self._with_own_init(latest(self.path)), self._with_own_init(best)
+
+    def _with_own_init(self, checkpoint: Checkpoint | None) -> Checkpoint | None:
+        """A checkpoint has only the name of --init. At step 0 it is that model, whose design may not be the run's."""
+        if checkpoint is None or checkpoint.settings.init is None or not self.has_begun():
+            return checkpoint
+        own = self.settings()
+        return replace(checkpoint, settings=replace(checkpoint.settings, init=own.init) if checkpoint.step else own)
 
 
 def _is_signed(checkpoint: Path) -> bool:

@@ -76,7 +76,9 @@ def corpus_with_namesakes(folder, shared, alike=True):
     return ingest([folder / "train.npz", folder / "val.npz"], folder / "corpus", trust_identities=True)
 
 
-@pytest.mark.parametrize(("shared", "alike", "scored"), [(25, True, 35), (25, False, 60), (60, False, 60)])
+@pytest.mark.parametrize(
+    ("shared", "alike", "scored"), [(2, True, 58), (25, True, 35), (25, False, 60), (60, False, 60)]
+)
 def test_identities_that_train_has_too_are_not_scored(tmp_path, capsys, shared, alike, scored):
     corpus = corpus_with_namesakes(tmp_path, shared, alike)
     assert patchmill("train", corpus.path, "--out", tmp_path / "run", *TINY, "--steps", 1) == 0
