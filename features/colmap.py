@@ -18,7 +18,7 @@ from patchmill.features.verifying import new_camera
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.outputs import Output
 from patchmill.ingest.photos.colmap_library import pycolmap
-from patchmill.ingest.photos.scenes.colmap import FIRST_PIXEL
+from patchmill.ingest.photos.scenes.cameras import FIRST_PIXEL
 
 AddPair = Callable[[Pair, Matches, pycolmap.TwoViewGeometry], None]
 

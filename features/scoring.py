@@ -1,7 +1,8 @@
 """Correct matches between photos whose geometry is known, beside RootSIFT's at the same keypoints."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -14,16 +15,22 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.wording import Report, counted
 from patchmill.ingest.corpus.manifest import Radii
+from patchmill.ingest.corpus.scenes import share_a_photo
+from patchmill.ingest.photos.cutter import Geometry
 from patchmill.ingest.photos.detector import detect, root_sift
 from patchmill.ingest.photos.keypoints import Keypoints, locations_of, positions
 from patchmill.ingest.photos.reading import Photo
 from patchmill.ingest.photos.scenes import scenes_in
-from patchmill.ingest.photos.scenes.scene import Pair
+from patchmill.ingest.photos.scenes.scene import Pair, Scene
+from patchmill.ingest.photos.staging import content_of
 
 Describe = Callable[[Photo, Keypoints], Descriptors]
 
 BASELINE = "RootSIFT"
 PHOTOS_KEPT = 32
+CHECKED_GEOMETRY, CHECKED_IDENTITIES = Geometry((32, 32), (0.5, 16.0)), 100
+SURE_RATIO, FEWEST_SURE, SURE_SHARE = 0.6, 30, 0.2
+"""RootSIFT's matches at this ratio are nearly all correct. Of so many, the geometry must accept this share."""
 
 
 def score_scenes(
@@ -31,11 +38,17 @@ def score_scenes(
     source: Path,
     photos: Path | None,
     max_pairs: int,
+    learnt: Mapping[str, Sequence[str]],
+    trust_identities: bool,
     max_keypoints: int,
     max_side: int,
     radii: Radii | None,
 ) -> Report:
-    """What `eval --json` prints for photos. `photos` is where a COLMAP model's photos are, if not beside it."""
+    """What `eval --json` prints for photos.
+
+    `photos` is where a COLMAP model's photos are, if not beside it. `learnt` has the marks of the photos that each
+    model was trained on.
+    """
 
     def sift(photo: Photo, keypoints: Keypoints) -> Descriptors:
         return root_sift(photo.pixels, photo.to_upright(keypoints), max_side)
@@ -51,6 +64,8 @@ def score_scenes(
         raise PatchmillError(f"{source} is no corpus, and has no homographies or COLMAP model to check matches by")
     if len(scored) < len(scenes):
         log.warning(f"left out {counted(len(scenes) - len(scored), 'photo')} with no homography or pose")
+    for scene, pairs in () if trust_identities else scored:
+        _check_identities(scene, pairs, models[0].threads)
 
     @lru_cache(PHOTOS_KEPT)
     def features(file: Path) -> tuple[Keypoints, dict[str, Descriptors]]:
@@ -63,6 +78,7 @@ def score_scenes(
         for scene, pairs in scored:
             features.cache_clear()
             counts: Counter[str] = Counter()
+            sure: defaultdict[Path, list[bool]] = defaultdict(list)
             for pair in pairs:
                 (first, ours), (second, theirs) = features(pair.first), features(pair.second)
                 locations = locations_of(first)  # one with several angles has a keypoint for each, but counts once
@@ -70,13 +86,38 @@ def score_scenes(
                     i, j = match(ours[name], theirs[name], ratio=1).pairs.T
                     correct = pair.is_correct(positions(first[i]), positions(second[j]))
                     counts[name] += len(np.unique(locations[i[correct]]))
+                i, j = match(ours[BASELINE], theirs[BASELINE], ratio=SURE_RATIO).pairs.T
+                for file in pair.first, pair.second:
+                    sure[file] += pair.is_correct(positions(first[i]), positions(second[j])).tolist()
                 progress.advance()
-            if max(counts.values()) < len(pairs):
-                log.warning(f"hardly a match is correct in {scene.path}; does its geometry fit its photos as they are?")
-            entry = report.setdefault(scene.board(source), {"pairs": 0, "right": Counter()})
+            # A geometry that is off by a few pixels still joins views that look alike, but rejects correct matches.
+            wrong = [file for file, some in sure.items() if len(some) >= FEWEST_SURE and np.mean(some) < SURE_SHARE]
+            if wrong and not trust_identities:
+                raise scene.misfit(wrong)
+            entry = report.setdefault(scene.board(source), {"pairs": 0, "right": Counter(), "learnt_by": []})
             entry["pairs"] += len(pairs)
             entry["right"].update(counts)
+            entry["learnt_by"] = sorted({*entry["learnt_by"], *_learners(scene, learnt)})
     return {"keypoints": max_keypoints, "scenes": report}
+
+
+def _check_identities(scene: Scene, pairs: Sequence[Pair], workers: int) -> None:
+    """As `cut` does, for the photos that are scored."""
+    files = {file for pair in pairs for file in (pair.first, pair.second)}
+    scene = replace(scene, photos=[file for file in scene.photos if file in files])
+    views = scene.views(CHECKED_GEOMETRY, CHECKED_IDENTITIES * len(files), np.random.default_rng(0), workers)
+    for error in scene.bad.values():
+        raise error
+    patches = np.concatenate(list(scene.patches(views, CHECKED_GEOMETRY, workers)))
+    labels = [view.labels for view in views]
+    scene.check(np.concatenate(labels), list(map(len, labels)), patches.__getitem__, CHECKED_GEOMETRY)
+
+
+def _learners(scene: Scene, learnt: Mapping[str, Sequence[str]]) -> list[str]:
+    if not any(learnt.values()):
+        return []
+    marks = [content_of(scene), *scene.digests, *scene.marks.values()]
+    return [name for name, theirs in learnt.items() if share_a_photo(marks, theirs)]
 
 
 def _spread(pairs: list[Pair], most: int) -> list[Pair]:

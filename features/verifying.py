@@ -11,7 +11,7 @@ from patchmill.features.neighbours import Matches
 from patchmill.features.overlays import Frame, Mask, Overlays, Placement
 from patchmill.ingest.photos.colmap_library import pycolmap
 from patchmill.ingest.photos.keypoints import positions
-from patchmill.ingest.photos.scenes.colmap import FIRST_PIXEL
+from patchmill.ingest.photos.scenes.cameras import FIRST_PIXEL
 
 Points = NDArray[np.floating[Any]]
 

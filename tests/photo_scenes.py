@@ -65,19 +65,22 @@ def sequence(folder, seed=50, layout="hpatches", turn=8):
 class Room:
     """Two walls that meet in a corner at z = 6, seen from cameras on an arc."""
 
-    def __init__(self, lens="SIMPLE_RADIAL", photos=4, zoom=1, step=0.15):
+    def __init__(self, lens="SIMPLE_RADIAL", photos=4, zoom=1, step=0.15, seed=99):
         params = np.array(LENSES[lens], float)
         params[: 3 if lens == "SIMPLE_RADIAL" else 4] *= zoom
         self.camera = pycolmap.Camera(model=lens, width=SIZE[0] * zoom, height=SIZE[1] * zoom, params=params)
-        self.paint, self.poses = painting(99, (400 * zoom, 300 * zoom)), []
+        self.paint, self.poses = painting(seed, (400 * zoom, 300 * zoom)), []
         for n in range(photos):
             rotation = pycolmap.Rotation3d([0, step * (n - (photos - 1) / 2), 0])
             self.poses.append(pycolmap.Rigid3d(rotation, [0, 0.1 * n, 5 + 0.3 * n] - rotation.matrix() @ [0, 0, 5]))
 
+    def rays(self, pixels):
+        return np.column_stack([self.camera.cam_from_img(pixels), np.ones(len(pixels))])
+
     def hits(self, n, pixels):
         """Where the rays through these pixels, in COLMAP's frame, meet a wall."""
         back = self.poses[n].inverse()
-        rays = np.column_stack([self.camera.cam_from_img(pixels), np.ones(len(pixels))]) @ back.rotation.matrix().T
+        rays = self.rays(pixels) @ back.rotation.matrix().T
         lengths = np.array(
             [(6 - back.translation @ normal) / (rays @ normal) for normal in ([0.6, 0, 1], [-0.6, 0, 1])]
         )

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from patchmill.train.job.stopping import RunError, Status
 from patchmill.train.job.watchdog import waiting_for
 from patchmill.train.loss import collapsed_loss
 from patchmill.train.optimisers import state_of
-from patchmill.train.run.checkpoint import Checkpoint
+from patchmill.train.run.checkpoint import Checkpoint, choose
 from patchmill.train.run.folder import describe_corpus
 from patchmill.train.run.writer import Writer
 from patchmill.train.settings import Settings
@@ -40,7 +41,9 @@ class Recorder:
         last: Checkpoint | None,
         best: Checkpoint | None,
     ) -> None:
-        self.trainer, self.writer, self.corpus = trainer, writer, describe_corpus(corpus)
+        init = trainer.settings.init
+        earlier = last or (choose(Path(init), "best") if init else None)
+        self.trainer, self.writer, self.corpus = trainer, writer, describe_corpus(corpus, earlier)
         self.presets = [name for name in presets if name != "recipe"]
         self.step, self.skipped_in_a_row = (last.step, last.skipped_in_a_row) if last else (0, 0)
         self.best = Scores(**best.scores) if best and best.scores else None

@@ -56,6 +56,7 @@ def publish(
         shards=shards,
         files=files,
         held_boards=dict(plan.held_boards),
+        cut=request.cut,
     )
     if plan.base is not None:
         manifest = _appended(out, plan.base, plan.replaced, manifest)
@@ -80,6 +81,7 @@ def _appended(out: Path, base: Corpus, replaced: set[str], new: Manifest) -> Man
         sources=old.sources + new.sources,
         shards=shards + new.shards,
         files=files | new.files,
+        cut=new.cut or old.cut,
     )
 
 

@@ -10,7 +10,7 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import MAX_SIDE
 from patchmill.ingest.build.geometry import is_log_polar, radii_of
 from patchmill.ingest.build.quantise import PIXEL_TYPES
-from patchmill.ingest.corpus.manifest import Encoding, Manifest, Radii, digest_of
+from patchmill.ingest.corpus.manifest import Cut, Encoding, Manifest, Radii, digest_of
 from patchmill.ingest.sources.source import ReadOptions, Source
 from patchmill.ingest.sources.splits import names_source
 from patchmill.ingest.sources.survey import Survey, commonest_shape
@@ -42,6 +42,8 @@ class Request:
     skip_bad: bool = False
     append: bool = False
     overwrite: bool = False
+    cut: Cut | None = None
+    """No flag: what `cut` has the manifest record."""
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():

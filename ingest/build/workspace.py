@@ -13,13 +13,15 @@ from patchmill.ingest.base.errors import DamagedCorpusError, PatchmillError
 from patchmill.ingest.base.progress import format_bytes, log
 from patchmill.ingest.corpus.manifest import MANIFEST, WORK_FOLDER, Manifest, corpus_files
 
+NOTE = "job.json"
+
 
 class Workspace:
     """One ingest's hold on a folder. `job` is a digest of everything that decides the output."""
 
     def __init__(self, out: Path, job: str, *, append: bool, overwrite: bool) -> None:
         self.out, self.folder, self.job = out, out / WORK_FOLDER, job
-        self._note = self.folder / "job.json"
+        self._note = self.folder / NOTE
         noted_job, noted_generation = _read_note(self._note)
         current = None
         with suppress(FileNotFoundError, DamagedCorpusError):  # --overwrite may replace a damaged corpus
@@ -73,13 +75,17 @@ class Workspace:
             )
 
     def end(self) -> None:
-        for partial in self.out.glob(".*.partial"):
-            partial.unlink()
-        if self.folder.exists():
-            # The note goes last: until then, the same command can tell that it has finished.
-            for path in sorted(self.folder.iterdir(), key=lambda path: path == self._note):
-                path.unlink()
-            self.folder.rmdir()
+        clear_work(self.out)
+
+
+def clear_work(out: Path) -> None:
+    for partial in out.glob(".*.partial"):
+        partial.unlink()
+    if (folder := out / WORK_FOLDER).exists():
+        # The note goes last: until then, the same command can tell that it has finished.
+        for path in sorted(folder.iterdir(), key=lambda path: path.name == NOTE):
+            path.unlink()
+        folder.rmdir()
 
 
 def already_a_corpus(out: Path) -> PatchmillError:

@@ -114,6 +114,30 @@ class SourceEntry:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SceneEntry:
+    content: str
+    """A digest of its photos' bytes, which is also the key of its patches."""
+    board: str
+    split: str
+    marks: str
+    """By which it is known again, with spaces between them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cut:
+    """What `cut` has made a corpus of, and how."""
+
+    identities: int
+    seed: int
+    scenes: list[SceneEntry]
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        fields = {**fields, "scenes": [SceneEntry(**scene) for scene in fields["scenes"]]}
+        return cls(**fields)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Encoding:
     """How every patch of a corpus is stored."""
 
@@ -142,6 +166,7 @@ class Manifest:
     files: dict[str, FileEntry]
     held_boards: dict[str, str] = field(default_factory=dict)
     """The split of each board that `--val-boards` or `--test-boards` has named."""
+    cut: Cut | None = None
 
     @property
     def fingerprint(self) -> str:
@@ -158,7 +183,7 @@ class Manifest:
         return {name: sum(getattr(shard, name) for shard in shards) for name in ("patches", "identities", "confusers")}
 
     def to_bytes(self) -> bytes:
-        fields = asdict(self)
+        fields = {name: value for name, value in asdict(self).items() if value is not None}
         fields = {
             "format": FORMAT,
             "version": VERSION,
@@ -205,6 +230,7 @@ class Manifest:
             files={name: FileEntry(**entry) for name, entry in fields["files"].items()},
             **{name: fields[name] for name in ("generation", "ancestors", "next_key", "skipped")},
             held_boards=dict(fields.get("held_boards", {})),
+            cut=Cut.from_json(fields["cut"]) if "cut" in fields else None,
         )
         # A manifest may come from anywhere, and these become paths.
         for name, entry in manifest.files.items():

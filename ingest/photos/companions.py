@@ -37,9 +37,9 @@ def without_companions(root: Path, names: Sequence[str]) -> list[str]:
     paths = {name: PurePosixPath(name) for name in names}
     folders = {folder for path in paths.values() for folder in path.parents}
     reduced = {folder for folder in folders if _is_numbered_copy(folder, folders)}
-    named = {name for name, path in paths.items() if any(map(ROLE.fullmatch, _words(str(path.with_suffix("")))))}
+    named = {name for name, path in paths.items() if names_a_role(name)}
     if len(named) == len(names):  # the word then says what the photos show
-        named = {name for name, path in paths.items() if any(map(ROLE.fullmatch, _words(path.stem)))}
+        named = {name for name, path in paths.items() if names_a_role(path.name)}
     originals, kinds = defaultdict[Key, list[str]](list), defaultdict[object, list[str]](list)
     for name, path in paths.items():
         kinds[path.parent, re.sub(r"\d+", "", path.name)].append(name)
@@ -64,6 +64,10 @@ def without_companions(root: Path, names: Sequence[str]) -> list[str]:
     if companions := set(filter(is_companion, suspects)):
         log.info(f"{root}: left out as masks, depth maps or reduced copies: {some_of(sorted(companions), 3)}")
     return [name for name in names if name not in companions]
+
+
+def names_a_role(name: str) -> bool:
+    return any(map(ROLE.fullmatch, _words(name)))
 
 
 def _words(text: str) -> list[str]:

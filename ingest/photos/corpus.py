@@ -4,6 +4,7 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -16,12 +17,14 @@ from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.text import some_of
 from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.base.wording import counted
-from patchmill.ingest.build.boards import stored_boards
 from patchmill.ingest.build.passes import build
 from patchmill.ingest.build.request import Request
-from patchmill.ingest.build.workspace import already_a_corpus
-from patchmill.ingest.corpus.manifest import MANIFEST, STAGE_FOLDER
+from patchmill.ingest.build.workspace import already_a_corpus, clear_work
+from patchmill.ingest.corpus.manifest import MANIFEST, STAGE_FOLDER, Cut
 from patchmill.ingest.corpus.reading import Corpus
+from patchmill.ingest.photos.holdings import Holdings
+from patchmill.ingest.photos.linking import UNUSED
+from patchmill.ingest.photos.overlays import without_overlays
 from patchmill.ingest.photos.scenes import scenes_in
 from patchmill.ingest.photos.scenes.scene import Scene
 from patchmill.ingest.photos.staging import Cutting, Job, content_of
@@ -40,34 +43,54 @@ def cut_corpus(
     if (out / MANIFEST).exists() and not (request.append or request.overwrite or stage.exists()):
         raise already_a_corpus(out)
     request.check_paths(sources, out)
-    found = [
-        Job(source, scene, _split_of(source, scene, request))
-        for source in sources
-        for scene in scenes_in(source, photos)
-    ]
-    posed = {file.resolve() for job in found if len(job.scene.photos) > 1 for file in job.scene.photos}
-    found = [job for job in found if job.scene.path.resolve() not in posed]
+    found = _jobs(sources, photos, request)
     kinds = ", ".join(counted(count, kind) for kind, count in Counter(job.scene.kind for job in found).items())
     log.info(f"cutting {cutting.geometry} from {kinds}")
-    base = Corpus(out) if request.append else None
-    jobs = _fresh(found, base, request.skip_bad, workers)
-    if base is not None and not request.split:
-        _join_boards(jobs, base)
-    del base  # with its patches' index
+    with closing(ordered_map(content_of, (job.scene for job in found), workers)) as contents:
+        for job, content in zip(found, contents, strict=True):
+            job.content = content
+            _check(job.scene, request.skip_bad)
 
+    resumed = stage.exists()
     with sole_writer(stage, "cut"):
-        jobs = list(_staged(jobs, cutting, stage, request.skip_bad, workers))
-        if blank := [job.board for job in jobs if not len(job.labels) and not job.scene.bad]:
+        held = Holdings(Corpus(out) if request.append else None, found)
+        staged = list(_staged(held.unseen, cutting, stage, request, workers))
+        if blank := [job.board for job in staged if not job.identities and not job.scene.bad]:
             log.warning(f"no keypoint was found twice in {some_of(blank)}")
-        if not (jobs := [job for job in jobs if len(job.labels)]):
+        try:
+            jobs = held.admit([job for job in staged if job.identities])
+            jobs = without_overlays(jobs, held.corpus, cutting.geometry)
+            if not jobs and not (resumed and held.are_given):
+                raise held.nothing_to_add(sources)
+        except PatchmillError:
             shutil.rmtree(stage)
-            raise PatchmillError(f"there are no patches to add from {some_of(list(map(str, sources)))}")
-        if not (request.append or request.split or request.val_boards or any(job.split == "val" for job in jobs)):
-            _hold_out([job for job in jobs if job.split == "train" and job.board not in request.test_boards])
-        return_freed_memory()
-        corpus = build(list(_sources(found, jobs, cutting)), out, request, workers)
+            raise
+        if jobs:
+            held.name_boards(jobs, keep_splits=bool(request.split))
+            if not (request.append or request.split or request.val_boards or any(job.split == "val" for job in jobs)):
+                _hold_out([job for job in jobs if job.split == "train" and job.board not in request.test_boards])
+            scenes = held.entries(jobs, request.held_boards)
+            request = replace(request, cut=Cut(identities=cutting.identities, seed=cutting.seed, scenes=scenes))
+            del held  # with its patches' index
+            return_freed_memory()
+            corpus = build(list(_sources(found, jobs, cutting)), out, request, workers)
+        else:  # this append was cut off after its manifest was in place
+            with sole_writer(out, "ingest"):
+                clear_work(out)
+            corpus = Corpus(out)
         shutil.rmtree(stage)
     return corpus
+
+
+def _jobs(sources: Sequence[Path], photos: Path | None, request: Request) -> list[Job]:
+    """A scene's photos may lie in another source, where they pass for plain ones."""
+    found = [(source, scene) for source in sources for scene in scenes_in(source, photos)]
+    posed = {file.parent.resolve() for _, scene in found if scene.truth for file in scene.photos}
+    return [
+        Job(source, scene, _split_of(source, scene, request), scene.board(source))
+        for source, scene in found
+        if scene.truth or scene.path.parent.resolve() not in posed
+    ]
 
 
 def _split_of(source: Path, scene: Scene, request: Request) -> str:
@@ -76,42 +99,12 @@ def _split_of(source: Path, scene: Scene, request: Request) -> str:
     return chosen_split(source, request.split) or split_by_path(source if source.is_dir() else folder, folder)
 
 
-def _fresh(jobs: Sequence[Job], base: Corpus | None, skip_bad: bool, workers: int) -> list[Job]:
-    """Those that neither the corpus nor an earlier job holds. A keypoint cut twice would be two identities."""
-    known = set(base.patch_index["key"].unique().to_pylist()) if base else set()
-    fresh, copies = [], []
-    with closing(ordered_map(content_of, (job.scene for job in jobs), workers)) as contents:
-        for job, content in zip(jobs, contents, strict=True):
-            job.content = content
-            _check(job.scene, skip_bad)
-            if content in known:
-                copies.append(str(job.scene.path))
-            elif len(job.scene.bad) < len(job.scene.photos):
-                known.add(content)
-                fresh.append(job)
-    if copies and not fresh:
-        raise PatchmillError("there is nothing new to add: the corpus already holds these photos")
-    if copies:
-        log.warning(f"left out as copies of other photos, or as already in the corpus: {some_of(copies, 3)}")
-    return fresh
-
-
-def _join_boards(jobs: Sequence[Job], base: Corpus) -> None:
-    """A scene that has gained a photo must not go from val to train."""
-    splits = dict(sorted((board, split) for board, split in stored_boards(base) if board))
-    if joining := [job for job in jobs if job.board in splits and job.split == "train"]:
-        boards = some_of([job.board for job in joining])
-        log.warning(f"the corpus has other photos by the names {boards}; the new ones join their boards and splits")
-    for job in joining:
-        job.split = splits[job.board]
-
-
 def _check(scene: Scene, skip_bad: bool) -> None:
     for error in scene.bad.values():
         error.unless_skipping(skip_bad)
 
 
-def _staged(jobs: Sequence[Job], cutting: Cutting, stage: Path, skip_bad: bool, workers: int) -> Iterator[Job]:
+def _staged(jobs: Sequence[Job], cutting: Cutting, stage: Path, request: Request, workers: int) -> Iterator[Job]:
     """Single photos go side by side, and a larger scene has all the workers to itself."""
     scenes = (job.stage(cutting, stage, workers) for job in jobs if len(job.scene.photos) > 1)
     singles = (job for job in jobs if len(job.scene.photos) == 1)
@@ -120,7 +113,9 @@ def _staged(jobs: Sequence[Job], cutting: Cutting, stage: Path, skip_bad: bool, 
         closing(ordered_map(lambda job: job.stage(cutting, stage, 1), singles, workers, workers)) as photos,
     ):
         for job in chain(scenes, photos):
-            _check(job.scene, skip_bad)
+            _check(job.scene, request.skip_bad)
+            if job.scene.truth and not request.trust_identities:
+                job.scene.check(job.labels, job.counts, job.patches, cutting.geometry)
             progress.advance(len(job.scene.photos))
             yield job
 
@@ -148,20 +143,21 @@ def _sources(found: Sequence[Job], staged: Sequence[Job], cutting: Cutting) -> I
     parts: dict[Path, list[Part]] = {job.source: [] for job in found}
     numbered: Counter[str] = Counter()
     for job in staged:
-        board, rows = job.board, len(job.labels)
+        board, labels = job.board, job.labels[job.labels != UNUSED].astype(np.int32)
+        rows, identities = len(labels), int(job.labels.max()) + 1
         part = Part(
             file=job.scene.path,
             key=job.content,
             rows=rows,
-            labels=Labels([(board, numbered[board] + number) for number in range(job.identities)], job.labels),
+            labels=Labels([(board, numbered[board] + number) for number in range(identities)], labels),
             boards=Labels([board], np.broadcast_to(np.int32(0), rows)),
             shape=job.shape,
-            read=job.read,
+            read=job.blocks,
             split=job.split,
             patch_type="log-polar" if cutting.geometry.log_polar else "cartesian",
         )
         parts[job.source].append(part)
-        numbered[board] += job.identities  # two models of one project share a board
+        numbered[board] += identities  # two models of one project share a board
     damaged = [job for job in found if job.scene.bad]
     for source, own in parts.items():
         bad = [error for job in damaged if job.source == source for error in job.scene.bad.values()]

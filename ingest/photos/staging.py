@@ -12,12 +12,16 @@ import xxhash
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.durable import atomic_write
-from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.corpus.manifest import digest_of
-from patchmill.ingest.photos.cutter import Geometry, cut
-from patchmill.ingest.photos.reading import BadPhotoError, Photo, check_photo
-from patchmill.ingest.photos.scenes.scene import Scene, View
+from patchmill.ingest.photos.cutter import Geometry
+from patchmill.ingest.photos.keypoints import Gray
+from patchmill.ingest.photos.linking import UNUSED
+from patchmill.ingest.photos.reading import BadPhotoError, check_photo
+from patchmill.ingest.photos.scenes.scene import Scene
 from patchmill.ingest.sources.source import BLOCK_BYTES, Block
+
+STAGE_VERSION = 2
+"""Files that were staged in another layout are cut again."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,60 +35,68 @@ class Cutting:
 
 
 def content_of(scene: Scene) -> str:
-    """A digest of its photos, whatever their names. Those with a bad header are noted in the scene."""
+    """A digest of its photos, whatever their names. Each one's own is noted in the scene, as is a bad header."""
     digest = xxhash.xxh3_128()
     for file in scene.photos:
         try:
             check_photo(file)
-            digest.update(file.read_bytes())
+            digest.update(data := file.read_bytes())
+            scene.digests.append(xxhash.xxh3_128_hexdigest(data))
         except BadPhotoError as error:
             scene.bad[file] = error
     return digest.hexdigest()
 
 
-@dataclass
+@dataclass(eq=False)
 class Job:
     """A scene on its way into the corpus. Its file holds a line of JSON, the labels as a .npy, and then the patches."""
 
     source: Path
     scene: Scene
     split: str
+    board: str
     content: str = ""
-
-    @property
-    def board(self) -> str:
-        return self.scene.board(self.source)
 
     def stage(self, cutting: Cutting, folder: Path, workers: int) -> Self:
         scene, self.shape = self.scene, cutting.geometry.shape
         stamps = [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, scene.truth)]
-        self.file = folder / digest_of([self.content, asdict(cutting), stamps])
+        self.file = folder / digest_of([STAGE_VERSION, self.content, asdict(cutting), stamps])
         if not self.file.exists():
             _write(self.file, scene, cutting, np.random.default_rng([cutting.seed, int(self.content, 16)]), workers)
         with self.file.open("rb") as stream:
-            for number, reason in json.loads(stream.readline()):
-                scene.bad[scene.photos[number]] = BadPhotoError(scene.photos[number], reason)
-            self.labels: NDArray[np.int32] = np.lib.format.read_array(stream)
-            self.start = stream.tell()
-        self.identities = int(self.labels.max(initial=-1)) + 1
+            facts = json.loads(stream.readline())
+            self.labels: NDArray[np.intp] = np.lib.format.read_array(stream)
+            """Each staged patch's. Those that are set to UNUSED do not enter the corpus."""
+            self._start = stream.tell()
+        for number, reason in facts["bad"]:
+            scene.bad[scene.photos[number]] = BadPhotoError(scene.photos[number], reason)
+        self.counts: list[int] = facts["counts"]
+        self.marks: list[str] = facts["marks"]
+        self.pixels: int = facts["pixels"]
         return self
 
-    def read(self, first: int) -> Iterator[Block]:
-        size = math.prod(self.shape)
-        with self.file.open("rb") as stream:
-            stream.seek(self.start + first * size)
-            while data := stream.read(max(1, BLOCK_BYTES // size) * size):
-                yield Block(np.frombuffer(data, np.uint8).reshape(-1, *self.shape))
+    @property
+    def identities(self) -> int:
+        return len(np.unique(self.labels[self.labels >= 0]))
+
+    def patches(self, rows: NDArray[np.integer]) -> Gray:
+        return np.asarray(np.memmap(self.file, np.uint8, "r", self._start, (len(self.labels), *self.shape))[rows])
+
+    def blocks(self, first: int = 0) -> Iterator[Block]:
+        """The patches that enter the corpus, from this one on."""
+        rows, step = np.flatnonzero(self.labels != UNUSED), max(1, BLOCK_BYTES // math.prod(self.shape))
+        return (Block(self.patches(rows[start : start + step])) for start in range(first, len(rows), step))
 
 
 def _write(file: Path, scene: Scene, cutting: Cutting, rng: np.random.Generator, workers: int) -> None:
-    def patches(view: View) -> bytes:
-        photo = view.photo if isinstance(view.photo, Photo) else scene.read(view.photo)
-        return cut(photo.pixels, photo.to_upright(view.keypoints), cutting.geometry).tobytes()
-
     views = scene.views(cutting.geometry, cutting.identities * len(scene.photos), rng, workers)
-    bad = [(number, scene.bad[photo].reason) for number, photo in enumerate(scene.photos) if photo in scene.bad]
+    facts = {
+        "bad": [(number, scene.bad[photo].reason) for number, photo in enumerate(scene.photos) if photo in scene.bad],
+        "counts": [len(view.labels) for view in views],
+        "marks": sorted(scene.marks.values()),
+        "pixels": sum(map(math.prod, scene.sizes.values())),
+    }
     with atomic_write(file) as stream:
-        stream.write(json.dumps(bad).encode() + b"\n")
+        stream.write(json.dumps(facts).encode() + b"\n")
         np.save(stream, np.concatenate([np.empty(0, int), *(view.labels for view in views)], dtype=np.int32))
-        stream.writelines(ordered_map(patches, views, workers))
+        stream.writelines(patches.tobytes() for patches in scene.patches(views, cutting.geometry, workers))

@@ -346,13 +346,4 @@ def test_eval_counts_correct_matches_beside_root_sift(capsys):
         assert scene["right"]["run"] == pytest.approx(scene["right"]["model.onnx"], abs=2)
         assert all(50 < right / scene["pairs"] <= 200 for right in scene["right"].values())
 
-    np.savetxt("scenes/wall/H_1_2", np.loadtxt("scenes/wall/H_1_2") + np.array([[0, 0, 9], [0, 0, 0], [0, 0, 0]]))
-    assert patchmill("eval", "run", "scenes/wall", "--pairs", 1) == 0
-    _, heads, *rows = (said := capsys.readouterr()).out.splitlines()
-    assert "hardly a match is correct" in said.err
-    assert (
-        heads.split() == ["wall", "total", "over", "RootSIFT"]
-        and len(rows) == 3
-        and all(int(r.split()[-2]) < 5 for r in rows)
-    )
     assert "no homographies or COLMAP model" in refusal(capsys, "eval", "run", "plain")

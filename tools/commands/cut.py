@@ -1,6 +1,7 @@
 """Turn photos, sequences with homographies and COLMAP models into a corpus. Run it again to resume."""
 
 import argparse
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,9 @@ from patchmill.ingest.build.geometry import radii_of
 from patchmill.ingest.build.request import CHOICES, Request
 from patchmill.ingest.command import add_corpus_arguments, split_choice, summary
 from patchmill.ingest.corpus.manifest import Manifest, Radii
+from patchmill.ingest.corpus.reading import Corpus
+from patchmill.ingest.corpus.scenes import stored_scenes
+from patchmill.ingest.sources.image_files import has_image_suffix
 from patchmill.tools.commands.photo_arguments import add_model_photos
 
 SHAPE, IDENTITIES = (64, 64), 100
@@ -31,9 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--radii", type=radii, metavar="INNER,OUTER", help=about)
     add("--size", type=patch_size, metavar="N|HxW", help=f"a patch's size in pixels (default: {SHAPE[0]})")
     about = f"take at most this many identities for each photo; raise it if you have few photos (default: {IDENTITIES})"
-    add("--identities", type=at_least(1), default=IDENTITIES, metavar="N", help=about)
+    add("--identities", type=at_least(1), metavar="N", help=about)
     about = "decides the random warps and the choice of keypoints (default: 0)"
-    add("--seed", type=at_least(0), default=0, metavar="N", help=about)
+    add("--seed", type=at_least(0), metavar="N", help=about)
     add_model_photos(parser)
     parser.set_defaults(command=command)
 
@@ -41,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def command(arguments: argparse.Namespace) -> None:
     from patchmill.ingest.photos.corpus import cut_corpus
     from patchmill.ingest.photos.cutter import Geometry
+    from patchmill.ingest.photos.detector import use_threads
     from patchmill.ingest.photos.staging import Cutting
 
     out = folder_to_change(arguments.out, "cut into a folder, and upload that")
@@ -49,6 +54,7 @@ def command(arguments: argparse.Namespace) -> None:
         split=split_choice(arguments.split or [], arguments.sources),
         val_boards=boards(arguments.val_boards),
         test_boards=boards(arguments.test_boards),
+        trust_identities=arguments.trust_identities,
         **{name: getattr(arguments, name) for name in plain},
     )
     geometry = Geometry(*_shape_and_radii(asked, out))
@@ -57,9 +63,21 @@ def command(arguments: argparse.Namespace) -> None:
             f"--geometry {asked.geometry} does not fit these radii: Cartesian ones start at 0, and no others"
         )
     request = replace(asked, radii=geometry.radii)
-    cutting = Cutting(geometry=geometry, identities=arguments.identities, seed=arguments.seed)
+    identities, seed = _choices_of(Corpus(out)) if asked.append else (IDENTITIES, 0)
+    seed = seed if arguments.seed is None else arguments.seed
+    cutting = Cutting(geometry=geometry, identities=arguments.identities or identities, seed=seed)
+    use_threads(arguments.workers)
     sources, workers = list(map(Path, arguments.sources)), arguments.workers or default_workers()
     print(summary(cut_corpus(sources, out, cutting, request, arguments.photos, workers)))
+
+
+def _choices_of(base: Corpus) -> tuple[int, int]:
+    """Its --identities and --seed. Where it does not record them, its richest plain photo shows the first."""
+    if (cut := base.manifest.cut) is not None:
+        return cut.identities, cut.seed
+    sizes = Counter(base.index["board"].take(base.identities()).to_pylist())
+    plain = (sizes[scene.board] for scene in stored_scenes(base) if has_image_suffix(scene.board))
+    return max(plain, default=IDENTITIES), 0
 
 
 def _shape_and_radii(asked: Request, out: Path) -> tuple[tuple[int, int], Radii]:

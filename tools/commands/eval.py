@@ -7,6 +7,7 @@ in place of a corpus, it counts the correct matches between them, beside RootSIF
 import argparse
 from pathlib import Path
 
+from patchmill.features.model import Model
 from patchmill.features.opening import open_model
 from patchmill.ingest.base.entry import at_least
 from patchmill.ingest.base.errors import PatchmillError
@@ -18,6 +19,7 @@ from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.sources.folders import walk
 from patchmill.tools.commands.model_arguments import add_scoring_arguments, model_options, placement_of
 from patchmill.tools.commands.photo_arguments import add_describing_arguments, add_model_photos, describing_options
+from patchmill.tools.scores.learnt import has_learnt, marks_learnt_by
 from patchmill.tools.scores.tables import scene_lines, score_lines
 
 KEYPOINTS, PAIRS = 1000, 100
@@ -36,6 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_photos(scenes)
     about = f"score at most this many pairs of photos in each scene, spread evenly (default: {PAIRS})"
     scenes.add_argument("--pairs", type=at_least(1), default=PAIRS, metavar="N", help=about)
+    about = "do not check against the pixels that the homographies or the COLMAP model fit the photos"
+    scenes.add_argument("--trust-identities", action="store_true", help=about)
     parser.set_defaults(command=command)
 
 
@@ -55,12 +59,16 @@ def _holds_photos(place: Path) -> bool:
 
 def _score_photos(arguments: argparse.Namespace, source: Path) -> None:
     from patchmill.features.scoring import score_scenes
+    from patchmill.ingest.photos.detector import use_threads
 
     for name in "split", "patches", "threshold":
         if getattr(arguments, name) is not None:
             raise PatchmillError(f"--{name} is for a corpus, but {source} holds photos; leave it out")
     models = [open_model(path, **model_options(arguments)) for path in dict.fromkeys(arguments.models)]
-    report = score_scenes(models, source, arguments.photos, arguments.pairs, **describing_options(arguments))
+    use_threads(models[0].threads)
+    learnt = {model.name: marks_learnt_by(model) for model in models}
+    how = arguments.photos, arguments.pairs, learnt, arguments.trust_identities
+    report = score_scenes(models, source, *how, **describing_options(arguments))
     print_report(report, scene_lines, as_json=arguments.json)
 
 
@@ -91,6 +99,8 @@ def _score_corpus(arguments: argparse.Namespace) -> None:
         assessments[model.name] = found = assess(describe, *how)
         step = model.checkpoint.step if model.checkpoint else None
         found.scores.update(step=step, split=split, held_out=eval_set.held_out)
+        learnt = isinstance(model, Model) and not eval_set.held_out and has_learnt(model, corpus, eval_set.split)
+        found.scores["learnt"] = learnt
         results[model.name] = found.scores
         if without_masks is not None:
             assessments[f"{model.name} without masks"] = found = assess(without_masks, *how)

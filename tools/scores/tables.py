@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from patchmill.ingest.base.wording import Report, bounded, counted, holdings, section, table, written
 from patchmill.tools.scores.names import SCORE_NAMES, difference, figure, interval, verdict, worst_first
 
+FLATTERED = "was trained on this data, so its score flatters it"
+
 
 def score_lines(models: dict[str, Report], differences: dict[str, Report], scored: str) -> Iterator[str]:
     """Each model's scores by its name, and its differences from the first."""
@@ -13,6 +15,7 @@ def score_lines(models: dict[str, Report], differences: dict[str, Report], score
     first_name, first = next(iter(models.items()))
     yield f"On {holdings(first)}: {'a sample' if first['sampled'] else 'all'} of {scored}"
     yield from ["", *_side_by_side(models)]
+    yield from (f"{name} {FLATTERED}" for name, scores in models.items() if scores.get("learnt"))
     if reference := first.get("reference"):
         title = f"From {counted(reference['references'], 'reference')} to {reference['patches']:,} image patches"
         yield from section(title, _side_by_side({name: scores["reference"] for name, scores in models.items()}))
@@ -47,10 +50,13 @@ def scene_lines(report: Report) -> list[str]:
     baseline, rows = next(iter(totals.values())), []
     for name, total in totals.items():
         gain = f"{total / baseline - 1:+.0%}" if baseline else "none"
-        rows.append([written(name), *(scene["right"][name] for scene in scenes.values()), total, gain])
+        stars = ["*" * (name in scene["learnt_by"]) for scene in scenes.values()]
+        cells = (f"{scene['right'][name]:,}{star}" for scene, star in zip(scenes.values(), stars, strict=True))
+        rows.append([written(name), *cells, f"{total:,}{max(stars)}", gain + max(stars)])
     pairs = counted(sum(scene["pairs"] for scene in scenes.values()), "pair")
     title = f"correct mutual matches in {pairs} of photos, with up to {report['keypoints']:,} keypoints a photo"
-    return [title, *table([["", *map(written, scenes), "total", "over RootSIFT"], *rows])]
+    note = [f"* the model {FLATTERED}"] if any(scene["learnt_by"] for scene in scenes.values()) else []
+    return [title, *table([["", *map(written, scenes), "total", "over RootSIFT"], *rows]), *note]
 
 
 def _side_by_side(columns: dict[str, Report]) -> list[str]:

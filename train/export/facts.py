@@ -23,6 +23,7 @@ def facts_of(net: Network, channels: int, threshold: Threshold, checkpoint: Chec
         run["inner_radius_sigmas"], run["outer_radius_sigmas"] = radii
     if net.trained_on is not None:
         run["corpus_fingerprint"] = net.trained_on["fingerprint"]
+        run["photo_marks"] = net.trained_on.get("photos")
     if checkpoint is not None:
         idle = (*DESIGN, "dropout") if checkpoint.settings.network else ()
         settings = {name: value for name, value in checkpoint.settings.handed_on().items() if name not in idle}

@@ -15,6 +15,7 @@ from patchmill.ingest.base.url import place_of
 from patchmill.ingest.corpus.manifest import Manifest, is_corpus
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.corpus.runs import is_noted
+from patchmill.ingest.corpus.scenes import marks_in
 from patchmill.ingest.patch_kind import declares_geometry
 from patchmill.train.run.checkpoint import BEST, LAST, PREVIOUS, Checkpoint, DamagedCheckpointError, latest
 from patchmill.train.run.checkpoint import FORMAT as CHECKPOINT_FORMAT
@@ -28,9 +29,13 @@ VERSION = 3
 RUN, SETTINGS, MANIFEST, TIMING = "run.json", "settings.toml", "corpus-manifest.json", "timing.json"
 
 
-def describe_corpus(corpus: Corpus) -> dict[str, Any]:
+def describe_corpus(corpus: Corpus, earlier: Checkpoint | None = None) -> dict[str, Any]:
+    """A model has also learnt from the photos of the `earlier` one that it carries on from."""
     facts = {"fingerprint": corpus.fingerprint, "shape": corpus.shape, "channels": corpus.channels}
     facts |= {"log_polar": corpus.log_polar, "declared": declares_geometry(corpus), "radii": corpus.radii}
+    inherited = earlier.corpus.get("photos", "").split() if earlier else []
+    if marks := dict.fromkeys([*inherited, *marks_in(corpus, "train")]):
+        facts["photos"] = " ".join(marks)
     return facts | corpus.manifest.counts()
 
 

@@ -1,21 +1,25 @@
 """A COLMAP model as a scene. Its tracks are the identities."""
 
-import os
-from collections import Counter
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Sequence, Set
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import DETECTED_SIDE
+from patchmill.ingest.base.text import some_of
 from patchmill.ingest.photos.colmap_library import pycolmap
 from patchmill.ingest.photos.cutter import Geometry
-from patchmill.ingest.photos.keypoints import Keypoints, Points, keypoints_at, positions
+from patchmill.ingest.photos.detector import detect
+from patchmill.ingest.photos.keypoints import Keypoints, Points, keypoints_at, one_per_location, positions
 from patchmill.ingest.photos.linking import (
     DEGREES,
     OCTAVES,
@@ -28,14 +32,14 @@ from patchmill.ingest.photos.linking import (
     near_pairs,
 )
 from patchmill.ingest.photos.reading import BadPhotoError, Photo
+from patchmill.ingest.photos.scenes.cameras import is_scaled_from, near_epipolar_curves, points_of, reprojects, rescaled
+from patchmill.ingest.photos.scenes.colmap_files import STEMS, Floats, Image, read_model
+from patchmill.ingest.photos.scenes.names import PhotoFinder, levels_above, plain_name
 from patchmill.ingest.photos.scenes.scene import Pair, Scene, View
+from patchmill.ingest.sources.folders import Folder
 
-Floats = NDArray[np.float64]
-
-FIRST_PIXEL = 0.5
-"""Where COLMAP has the centre that we have at 0."""
 USUAL_SIGMA = 2.0
-CORRECT_PIXELS = 1.5
+PROBES, PROBED_SIDE = 3, 800
 SHARED_POINTS = 15
 """Photos with fewer in common are not scored as a pair."""
 
@@ -54,47 +58,89 @@ class _Sightings(NamedTuple):
 @dataclass
 class ColmapScene(Scene):
     kind = "COLMAP model"
+    causes = (
+        "Were photos rotated, mirrored, cropped, undistorted or renamed since? Give the photos that made the model, "
+        "with --photos"
+    )
     model: Path
-    root: Path
-    """What the model's names of photos start from."""
-    sizes: dict[Path, tuple[int, int]]
+    files: dict[str, Path]
+    """By the model's names for them."""
+    cameras: dict[Path, pycolmap.Camera]
+    probes: list[Image]
+    """The few that see the most points."""
+    fault: PatchmillError | None
+    """Why it cannot be used, which does not matter if another model has its photos."""
+    ceded: Sequence[Path] = ()
+    """The photos that another model has."""
 
     @classmethod
-    def within(cls, folder: Path, source: Path, photos: Path | None) -> Self | None:
-        truth = sorted(file for form in ("bin", "txt") for file in folder.glob(f"*.{form}"))
-        stems = {file.stem for file in truth}
-        if "images" not in stems or stems.isdisjoint(("cameras", "points3D")):
+    def within(cls, path: Path, folder: Folder, source: Path, photos: Path | None) -> "ColmapScene | None":
+        truth = [path / name for name in folder.others if name.endswith((".bin", ".txt"))]
+        if len({file.stem for file in truth}.intersection(STEMS)) < 2:
             return None
-        model = _open(folder)
-        images = sorted(_posed(model), key=lambda image: image.name)
-        if not images:
-            raise PatchmillError(f"the COLMAP model {folder} has no photos with a pose")
-        above = [Path(os.path.normpath(folder.joinpath(*[".."] * steps))) for steps in range(4)]
-        places = [photos] if photos else [place for level in above for place in (level / "images", level)]
-        root = next((place for place in places if any((place / image.name).is_file() for image in images)), None)
-        if root is None:
-            raise PatchmillError(
-                f"the photos of the COLMAP model {folder}, such as {images[0].name}, are not in {places[0]}; give "
+        images = read_model(path)
+        finder, levels = PhotoFinder([image.name for image in images]), levels_above(path)
+        fault, probes = _fault_of(path, images), sorted(images, key=lambda image: -len(image.ids))[:PROBES]
+
+        def scene(root: Path, files: dict[str, Path], fault: PatchmillError | None) -> ColmapScene:
+            project = next((level for level in levels if root.resolve().is_relative_to(level.resolve())), path)
+            cameras = {files[image.name]: image.camera for image in images}
+            name = project if project.is_relative_to(source) else source
+            return cls(name, list(cameras), path, files, cameras, probes, fault, truth=truth)
+
+        roots = [photos] if photos else finder.roots(path)
+        choices = {tuple(files.values()): (root, files) for root in roots if (files := finder.files(root))}
+        if not choices:
+            root = photos or levels[2 if levels[1].name == "sparse" else 1] / "images"
+            fault = fault or PatchmillError(
+                f"the photos of the COLMAP model {path}, such as {images[0].name[:200]}, are not in {root}; give "
                 "their folder with --photos"
             )
-        cameras = {root / image.name: model.camera(image.camera_id) for image in images}
-        sizes = {file: (camera.width, camera.height) for file, camera in cameras.items()}
-        project = next((level for level in above if root.resolve().is_relative_to(level.resolve())), folder)
-        path = project if project.is_relative_to(source) else source
-        return cls(path, list(sizes), folder, root, sizes, truth=truth)
+            choices = {(): (root, {image.name: root / image.name for image in images})}
+        scenes = [scene(root, files, fault) for root, files in choices.values()]
+        chosen = max(scenes, key=cls.fit) if len(scenes) > 1 else scenes[0]
+        chosen.marks = {path: _digest_of_points(images)}
+        return chosen
 
-    def read(self, file: Path) -> Photo:
-        if (photo := Photo.read(file)).size != self.sizes[file]:
-            ours, theirs = ("×".join(map(str, size)) for size in (photo.size, self.sizes[file]))
-            raise BadPhotoError(file, f"it is {ours}, but its camera is {theirs}; give the photos that made the model")
-        return photo
+    @property
+    def names(self) -> set[str]:
+        return set(map(plain_name, self.files))
+
+    def without(self, names: Set[str]) -> Self:
+        """Without the photos of these plain names, and so without the points that they see."""
+        ceded = {file for name, file in self.files.items() if plain_name(name) in names}
+        return replace(self, photos=[file for file in self.photos if file not in ceded], ceded=sorted(ceded))
+
+    def fit(self) -> float:
+        """How many of a photo's observations lie on keypoints, beyond chance. Other photos have few."""
+        for image in self.probes:
+            with suppress(BadPhotoError):
+                photo = self.fitted(self.files[image.name], Photo.read(self.files[image.name]))
+                found = positions(one_per_location(photo.to_stored(detect(photo.pixels, side=PROBED_SIDE))))
+                points, pixel = points_of(rescaled(image, photo.size)), max(1, max(photo.size) / PROBED_SIDE)
+                hits, chance = (len(set(near_pairs(found, points + shift * pixel, pixel)[0])) for shift in (0, 7))
+                return max(1, hits - chance) * (1.25 if photo.size == (image.camera.width, image.camera.height) else 1)
+        return 0
+
+    def fitted(self, file: Path, photo: Photo) -> Photo:
+        camera = self.cameras[file]
+        for frame in photo, Photo(photo.pixels):  # unlike COLMAP, some programs heed EXIF's rotation
+            if is_scaled_from(frame.size, camera):
+                return frame
+        width, height = photo.size
+        raise BadPhotoError(
+            file,
+            f"it is {width}×{height}, but its camera is {camera.width}×{camera.height}; give the photos that made the "
+            "model, at any scale",
+        )
 
     def views(self, geometry: Geometry, identities: int, rng: np.random.Generator, workers: int) -> list[View]:
         if not (found := self.detect(workers)):
             return []
-        model = _open(self.model)
-        images = {self.root / image.name: image for image in _posed(model)}
-        sightings = [_sightings(model, images[file], keypoints) for file, keypoints in found.items()]
+        images = self._images()
+        sightings = [
+            _sightings(rescaled(images[file], self.sizes[file]), keypoints) for file, keypoints in found.items()
+        ]
         every = _Sightings(*map(np.concatenate, zip(*sightings, strict=True)))
         _, tracks, seen = np.unique(every.ids, return_inverse=True, return_counts=True)
         starts = np.cumsum([len(some.ids) for some in sightings])[:-1]
@@ -116,40 +162,59 @@ class ColmapScene(Scene):
         ]
 
     def pairs(self) -> list[Pair]:
-        model = _open(self.model)
-        tracks = (sorted({seen.image_id for seen in point.track.elements}) for point in model.points3D.values())
-        shared = Counter(pair for track in tracks for pair in combinations(track, 2))
-        pairs = []
-        for ids in (ids for ids, count in shared.items() if count >= SHARED_POINTS):
-            a, b = sorted(map(model.image, ids), key=lambda image: image.name)
-            cameras = model.camera(a.camera_id), model.camera(b.camera_id)
-            essential = pycolmap.essential_matrix_from_pose(b.cam_from_world() * a.cam_from_world().inverse())
-            pairs.append(Pair(self.root / a.name, self.root / b.name, partial(_near_line, *cameras, essential)))
-        return sorted(pairs, key=lambda pair: pair[:2])
+        images, tracks = self._images(), defaultdict(list)
+        for number, file in enumerate(self.photos):
+            for point in images[file].ids.tolist():
+                tracks[point].append(number)
+        shared = Counter(pair for track in tracks.values() for pair in combinations(track, 2))
+
+        def is_correct(a: Path, b: Path, first: Points, second: Points) -> NDArray[np.bool_]:
+            ours, theirs = (rescaled(images[file], self.sizes[file]) for file in (a, b))
+            return near_epipolar_curves(ours, theirs, first, second)
+
+        pairs = sorted((self.photos[a], self.photos[b]) for (a, b), count in shared.items() if count >= SHARED_POINTS)
+        return [Pair(a, b, partial(is_correct, a, b)) for a, b in pairs]
+
+    def _images(self) -> dict[Path, Image]:
+        """They are read again, since those of many models would not fit in memory."""
+        images = {self.files[image.name]: image for image in read_model(self.model)}
+        ceded = np.concatenate([np.empty(0, int), *(images[file].ids for file in self.ceded)])
+        for file, image in images.items():
+            kept = reprojects(image) & ~np.isin(image.ids, ceded)
+            images[file] = image._replace(ids=image.ids[kept], pixels=image.pixels[kept], places=image.places[kept])
+        return images
 
 
-def _open(folder: Path) -> pycolmap.Reconstruction:
-    try:
-        return pycolmap.Reconstruction(folder)
-    except Exception as error:  # C++'s errors arrive as several kinds
-        raise PatchmillError(f"the COLMAP model {folder} is incomplete or damaged: {error}") from error
+def _fault_of(model: Path, images: Sequence[Image]) -> PatchmillError | None:
+    if not any(len(image.ids) for image in images):
+        return PatchmillError(
+            f"the COLMAP model {model} has no tracks, so nothing says which points its photos share; add them with "
+            "`colmap point_triangulator`, or give only the folder of its photos"
+        )
+    if astray := [image.name[:200] for image in images if 2 * reprojects(image).sum() < len(image.ids)]:
+        return PatchmillError(
+            f"the COLMAP model {model} does not fit itself: the 2-D points of {some_of(astray, 3)} are not where their "
+            "cameras see the 3-D points. Were only its cameras rescaled, or is it damaged? Give the original model, "
+            "which serves photos at any scale"
+        )
+    return None
 
 
-def _posed(model: pycolmap.Reconstruction) -> list[pycolmap.Image]:
-    return [image for image in model.images.values() if image.has_pose]
+def _digest_of_points(images: Sequence[Image]) -> str:
+    """It stays the same when the model is undistorted, rescaled or converted."""
+    places = np.concatenate([np.empty((0, 3)), *(image.places for image in images)])
+    return xxhash.xxh3_128_hexdigest(np.unique(places[:, 0]).tobytes())
 
 
-def _sightings(model: pycolmap.Reconstruction, image: pycolmap.Image, keypoints: Keypoints) -> _Sightings:
-    camera, pose = model.camera(image.camera_id), image.cam_from_world().matrix()
-    seen = {point.point3D_id: point.xy for point in image.points2D if point.has_point3D()}
-    ids, xy = np.array(sorted(seen), np.intp), np.reshape([seen[id] for id in sorted(seen)], (-1, 2)) - FIRST_PIXEL
-    places = np.reshape([model.point3D(id).xyz for id in ids], (-1, 3)) @ pose[:, :3].T + pose[:, 3]
+def _sightings(image: Image, keypoints: Keypoints) -> _Sightings:
+    camera, pose, ids, points = image.camera, image.pose.matrix(), image.ids, points_of(image)
+    places = image.places @ pose[:, :3].T + pose[:, 3]
     step = 1e-4 * np.linalg.norm(places, axis=1, keepdims=True)
     projected = camera.img_from_cam(places)
     moved = [camera.img_from_cam(places + step * axis) - projected for axis in pose[:, :3].T]
     jacobians = np.stack(moved, 2) / step[..., None]
 
-    points, detected = xy[:, 0] + 1j * xy[:, 1], np.full((len(ids), 4), np.nan, np.float32)
+    detected = np.full((len(ids), 4), np.nan, np.float32)
     i, j = near_pairs(points, positions(keypoints), PIXELS * max(1, max(camera.width, camera.height) / DETECTED_SIDE))
     nearest = cheapest(i, abs(points[i] - positions(keypoints)[j]))
     detected[i[nearest]] = keypoints[j[nearest]]
@@ -177,19 +242,3 @@ def _scaled(sightings: _Sightings, tracks: Numbers) -> Keypoints:
     agrees = known & (abs(np.log2(sigmas / their_sigmas)) <= OCTAVES)
     same_angle = agrees & (degrees_apart(angles, their_angles) <= DEGREES)
     return keypoints_at(points, np.where(agrees, sigmas, their_sigmas), np.where(same_angle, angles, their_angles))
-
-
-def _near_line(
-    a: pycolmap.Camera, b: pycolmap.Camera, essential: Any, first: Points, second: Points
-) -> NDArray[np.bool_]:
-    """Whether each point lies near the other's epipolar line, once the lenses' distortion is undone."""
-    ours, theirs = _rays(a, first), _rays(b, second)
-    in_b, in_a = ours @ essential.T, theirs @ essential
-    gap = abs((theirs * in_b).sum(1))
-    pixels = (camera.mean_focal_length() * gap / np.hypot(*lines.T[:2]) for camera, lines in ((a, in_a), (b, in_b)))
-    return np.asarray(np.maximum(*pixels) <= CORRECT_PIXELS)
-
-
-def _rays(camera: pycolmap.Camera, points: Points) -> Floats:
-    undistorted = camera.cam_from_img(np.stack([points.real, points.imag], 1) + FIRST_PIXEL)
-    return np.column_stack([np.asarray(undistorted, float), np.ones(len(points))])

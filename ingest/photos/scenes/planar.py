@@ -1,7 +1,8 @@
 """Scenes whose views are related by homographies: real sequences, and a photo with warps of itself."""
 
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.progress import log
 from patchmill.ingest.base.text import read_text
+from patchmill.ingest.build.likeness import Read
 from patchmill.ingest.photos.cutter import Geometry
 from patchmill.ingest.photos.detector import detect, reduced
 from patchmill.ingest.photos.keypoints import (
@@ -21,10 +22,9 @@ from patchmill.ingest.photos.keypoints import (
     carried,
     homography,
     inside,
-    one_per_location,
     positions,
 )
-from patchmill.ingest.photos.linking import PIXELS, choose, crowded, link, near_pairs
+from patchmill.ingest.photos.linking import Numbers, choose, crowded, link
 from patchmill.ingest.photos.reading import BadPhotoError, Photo
 from patchmill.ingest.photos.scenes.scene import Pair, Scene, View
 from patchmill.ingest.photos.warps import another_view
@@ -34,6 +34,9 @@ Matrix = NDArray[np.floating[Any]]
 
 WARPS = 5
 CORRECT_PIXELS = 3.0
+INNER_RINGS = 5 / 8
+MOST_ZOOM = 12
+"""Beyond it, keypoints fall so close together that each could be linked to any."""
 LAYOUTS = {r"H1to(\d+)p(?:\.txt)?": "img{}", r"H_1_(\d+)(?:\.txt)?": "{}"}
 """Oxford's and HPatches': a homography's file, and the stem of the photo that it leads to."""
 
@@ -41,41 +44,44 @@ LAYOUTS = {r"H1to(\d+)p(?:\.txt)?": "img{}", r"H_1_(\d+)(?:\.txt)?": "{}"}
 @dataclass
 class SequenceScene(Scene):
     kind = "sequence"
+    causes = (
+        "A homography must lead from the first photo to the other, in their pixels as they are stored: was it inverted "
+        "or transposed, or were photos resized, rotated or renamed? Mend it or leave it out"
+    )
     homographies: dict[Path, Matrix]
     """From the first photo to each."""
 
     @classmethod
-    def within(cls, path: Path, folder: Folder) -> Self | None:
+    def within(cls, path: Path, folder: Folder, photos: Container[Path]) -> Self | None:
+        """`photos` are the images that are no masks or the like."""
         for pattern, stem in LAYOUTS.items():
             matches = filter(None, (re.fullmatch(pattern, name) for name in folder.others))
             files = dict(sorted((int(match[1]), path / match[0]) for match in matches))
             if files:
                 matrices = {1: np.eye(3)} | {number: _read_homography(file) for number, file in files.items()}
-                homographies = {_photo_named(stem.format(n), path, folder): matrix for n, matrix in matrices.items()}
+                named = (_photo_named(stem.format(number), path, folder, photos) for number in matrices)
+                homographies = dict(zip(named, matrices.values(), strict=True))
                 return cls(path, list(homographies), homographies, truth=list(files.values()))
         return None
 
     def views(self, geometry: Geometry, identities: int, rng: np.random.Generator, workers: int) -> list[View]:
         if not (found := self.detect(workers)):
             return []
-        for file in self.photos[1:]:
-            if self.photos[0] in found and file in found:
-                self._check_homography(file, found[self.photos[0]], found[file])
-        back = [np.linalg.inv(self.homographies[file]) for file in found]
-        return _linked(list(found), list(found.values()), back, geometry, identities, rng)
+        back = {file: np.linalg.inv(self.homographies[file]) for file in found}
+        for file, keypoints in found.items():
+            zooms = carried(keypoints, homography(back[file]))[:, 2] / keypoints[:, 2]
+            found[file] = keypoints[(zooms > 1 / MOST_ZOOM) & (zooms < MOST_ZOOM)]
+            if len(found[file]) < len(keypoints) / 2:
+                raise PatchmillError(
+                    f"the homography of {file} does not fit it: it scales most of the photo by more than {MOST_ZOOM} "
+                    "times. Was it transposed? Its last row must be the perspective, as in 0 0 1"
+                )
+        return _linked(list(found), list(found.values()), list(back.values()), geometry, identities, rng)
 
-    def _check_homography(self, file: Path, first: Keypoints, own: Keypoints) -> None:
-        """Even a wrong homography links many keypoints, so it is compared with its inverse and with chance."""
-
-        def landing(matrix: Matrix, shift: float = 0) -> int:
-            return len(near_pairs(homography(matrix)(positions(first)) + shift, positions(own), PIXELS / 2)[0])
-
-        first, own, matrix = one_per_location(first), one_per_location(own), self.homographies[file]
-        hits, chance = landing(matrix), landing(matrix, 10 * PIXELS)
-        if landing(np.linalg.inv(matrix)) > 2 * hits + 20 and hits < 1.5 * chance + 10:
-            raise PatchmillError(f"the homography of {file} is inverted; it must lead from the first photo to this one")
-        if chance > 20 and hits < 1.1 * chance:
-            log.warning(f"the homography of {file} fits its keypoints no better than chance; were the photos resized?")
+    def check(self, labels: Numbers, counts: Sequence[int], read: Read, geometry: Geometry) -> None:
+        """A homography that is a little off links neighbours, whose outer rings are alike."""
+        columns = math.ceil(INNER_RINGS * geometry.shape[1]) if geometry.log_polar else None
+        super().check(labels, counts, lambda rows: read(rows)[..., :columns], geometry)
 
     def pairs(self) -> list[Pair]:
         first, *others = self.photos
@@ -132,8 +138,10 @@ def _read_homography(file: Path) -> Matrix:
     raise PatchmillError(f"{file} is no homography; it must hold the nine numbers of an invertible matrix, and spaces")
 
 
-def _photo_named(stem: str, path: Path, folder: Folder) -> Path:
-    if len(names := [name for name in folder.images if Path(name).stem == stem]) != 1:
+def _photo_named(stem: str, path: Path, folder: Folder, photos: Container[Path]) -> Path:
+    names = [name for name in folder.images if Path(name).stem.lower() == stem]
+    names = [name for name in names if path / name in photos] or names
+    if len(names) != 1:
         has = f"both {' and '.join(names)}" if names else "none"
         raise PatchmillError(f"the homographies in {path} need one photo named {stem}, but it has {has}")
     return path / names[0]

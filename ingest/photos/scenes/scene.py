@@ -1,7 +1,7 @@
 """What `cut` and `eval` ask of a scene."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Self
@@ -9,12 +9,15 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from patchmill.ingest.base.text import composed, printable
+from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.text import composed, printable, some_of
 from patchmill.ingest.base.threads import ordered_map
-from patchmill.ingest.photos.cutter import Geometry
+from patchmill.ingest.build.likeness import Read, misfits
+from patchmill.ingest.photos.cutter import Geometry, cut
 from patchmill.ingest.photos.detector import detect
-from patchmill.ingest.photos.keypoints import Keypoints, Points
+from patchmill.ingest.photos.keypoints import Gray, Keypoints, Points
 from patchmill.ingest.photos.linking import UNUSED, Numbers
+from patchmill.ingest.photos.looks import look_of
 from patchmill.ingest.photos.reading import BadPhotoError, Photo
 
 
@@ -43,6 +46,8 @@ class Pair(NamedTuple):
 @dataclass
 class Scene(ABC):
     kind: ClassVar[str]
+    causes: ClassVar[str] = ""
+    """Why photos may not fit its geometry, and the remedy."""
     path: Path
     """The photo or folder that it is named after."""
     photos: list[Path]
@@ -50,6 +55,12 @@ class Scene(ABC):
     """The files that relate its photos."""
     bad: dict[Path, BadPhotoError] = field(default_factory=dict, kw_only=True)
     """The photos that it had to do without."""
+    sizes: dict[Path, tuple[int, int]] = field(default_factory=dict, kw_only=True)
+    """The width and height of each photo that has been read."""
+    marks: dict[Path, str] = field(default_factory=dict, kw_only=True)
+    """The look of each of those, and whatever else it is known by."""
+    digests: list[str] = field(default_factory=list, kw_only=True)
+    """Of each photo's bytes."""
 
     @abstractmethod
     def views(self, geometry: Geometry, identities: int, rng: np.random.Generator, workers: int) -> list[View]:
@@ -63,7 +74,34 @@ class Scene(ABC):
         return []
 
     def read(self, file: Path) -> Photo:
-        return Photo.read(file)
+        photo = self.fitted(file, Photo.read(file))
+        if file not in self.sizes and (look := look_of(photo.pixels)):
+            self.marks[file] = look
+        self.sizes[file] = photo.size
+        return photo
+
+    def fitted(self, file: Path, photo: Photo) -> Photo:
+        """The photo in the frame that the scene's geometry refers to."""
+        return photo
+
+    def patches(self, views: Sequence[View], geometry: Geometry, workers: int) -> Iterator[Gray]:
+        def of(view: View) -> Gray:
+            photo = view.photo if isinstance(view.photo, Photo) else self.read(view.photo)
+            return cut(photo.pixels, photo.to_upright(view.keypoints), geometry)
+
+        return ordered_map(of, views, workers)
+
+    def check(self, labels: Numbers, counts: Sequence[int], read: Read, geometry: Geometry) -> None:
+        """Refuse photos that show other things than its geometry says. Each sound one has so many of the patches."""
+        photos = [photo for photo in self.photos if photo not in self.bad]
+        if wrong := misfits(labels, np.arange(len(counts)).repeat(counts), read, geometry.log_polar):
+            raise self.misfit([photos[number] for number in wrong])
+
+    def misfit(self, photos: Sequence[Path]) -> PatchmillError:
+        return PatchmillError(
+            f"the {self.kind} {self.truth[0].parent} does not fit {some_of(list(map(str, photos)), 3)}: where it says "
+            f"that two photos show the same point, they do not. {self.causes}. --trust-identities takes it as it is"
+        )
 
     def detect(self, workers: int) -> dict[Path, Keypoints]:
         """The keypoints of each photo that can be read, in its stored frame."""

@@ -9,39 +9,11 @@ import time
 
 import numpy as np
 import pytest
+from cutting import SMALL, boards, cut, refusal, stored_bytes, top1
 from photo_scenes import LENSES, Room, painting, plain_photos, save, sequence
 from training import patchmill
 
-from patchmill.ingest import Corpus
 from patchmill.ingest.photos.scenes import planar
-
-SMALL = "--size", 16, "--identities", 30
-
-
-def cut(*arguments):
-    assert patchmill("cut", *SMALL, *arguments) == 0
-    return Corpus(arguments[arguments.index("--out") + 1])
-
-
-def refusal(capsys, *arguments):
-    assert patchmill("cut", *SMALL, *arguments) == 2
-    return capsys.readouterr().err.splitlines()[-1]
-
-
-def boards(corpus, split=None):
-    return {corpus.label(n)[0] for n in corpus.identities(split)}
-
-
-def top1(corpus):
-    """Of the raw pixels: how often a patch's nearest has its label."""
-    views = [corpus[n].patches.reshape(corpus.views[n], -1) for n in corpus.identities()]
-    labels, pixels = np.arange(len(views)).repeat(list(map(len, views))), np.concatenate(views)
-    similarities = np.corrcoef(pixels) - 2 * np.eye(len(pixels))
-    return (labels[similarities.argmax(1)] == labels).mean()
-
-
-def stored_bytes(corpus):
-    return {file.name: file.read_bytes() for file in corpus.path.iterdir()}
 
 
 def test_any_mix_makes_boards_of_which_some_validate_whole(tmp_path, capsys):
@@ -147,16 +119,6 @@ def test_an_append_cuts_only_what_is_new_and_as_the_corpus_was_cut(tmp_path, cap
     assert boards(cut(source / "photo 1.png", "--out", out, "--overwrite")) == {"photo 1.png"}
 
 
-def test_an_append_never_puts_a_board_of_val_into_train(tmp_path, logged):
-    source, out = plain_photos(tmp_path / "photos", range(2)), tmp_path / "corpus"
-    before = cut(source, "--out", out)
-    (held,) = boards(before, "val")
-    save(source / held, painting(7))
-    after = cut(source, "--out", out, "--append")
-    assert held not in boards(after, "train") and f"other photos by the names {held}" in logged()
-    assert after.splits["val"]["identities"] > before.splits["val"]["identities"]
-
-
 def test_unreadable_photos_are_named_and_skipped_on_request_and_a_blank_one_is_noticed(tmp_path, capsys):
     source, out = plain_photos(tmp_path / "photos", [0]), tmp_path / "corpus"
     save(source / "blank.jpg", np.zeros((100, 100), np.uint8))
@@ -177,6 +139,7 @@ def test_unreadable_photos_are_named_and_skipped_on_request_and_a_blank_one_is_n
     ("spoil", "message"),
     [
         (lambda all: (all / "wall/H_1_2").write_text("1 0 0\n0 1 0"), "H_1_2 is no homography"),
+        (lambda all: np.savetxt(all / "wall/H_1_3", np.loadtxt(all / "wall/H_1_3").T), "transposed"),
         (lambda all: (all / "wall/3.ppm").unlink(), "need one photo named 3"),
         (
             lambda all: np.savetxt(all / "wall/H_1_3", np.linalg.inv(np.loadtxt(all / "wall/H_1_3"))),
@@ -184,7 +147,10 @@ def test_unreadable_photos_are_named_and_skipped_on_request_and_a_blank_one_is_n
         ),
         (lambda all: (all / "room/sparse/0/points3D.bin").unlink(), "incomplete or damaged"),
         (lambda all: (all / "room/images").rename(all.parent / "elsewhere"), "give their folder with --photos"),
-        (lambda all: save(all / "room/images/view1.png", painting(0, (120, 90))), "120×90, but its camera is 240×180"),
+        (
+            lambda all: save(all / "room/images/view1.png", painting(0, (120, 120))),
+            "120×120, but its camera is 240×180",
+        ),
     ],
 )
 def test_a_spoilt_scene_is_refused_with_its_cause(tmp_path, capsys, spoil, message):

@@ -1,0 +1,57 @@
+"""A logo or a timestamp looks the same on every photo, and must not become another identity on each."""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from patchmill.ingest.base.progress import log
+from patchmill.ingest.corpus.reading import Corpus
+from patchmill.ingest.photos.cutter import Geometry
+from patchmill.ingest.photos.keypoints import Gray
+from patchmill.ingest.photos.linking import UNUSED
+from patchmill.ingest.photos.staging import Job
+
+SIDE = 12
+SAME = 0.98
+"""The correlation above which two identities' first views show the same thing."""
+REMEMBERED = 4096
+"""Each identity is compared with so many others. Those that recur, as an overlay's do, stay among them."""
+
+
+def without_overlays(jobs: Sequence[Job], base: Corpus | None, geometry: Geometry) -> list[Job]:
+    """Takes from each job the identities that the corpus or an earlier job has. Returns the jobs that have any left."""
+    known = np.empty((0, SIDE**2), np.float32)
+    if base is not None:
+        samples = base.identities()
+        samples = samples[:: max(1, len(samples) // REMEMBERED)]
+        known = _signatures(base.gather(samples, np.zeros_like(samples)).pixels, geometry)
+    left_out = 0
+    for job in jobs:
+        labels, firsts = np.unique(job.labels, return_index=True)
+        labels, firsts = labels[labels >= 0], firsts[labels >= 0]
+        recurs, repeats, fresh = np.zeros(len(known), bool), [], []
+        for some in np.array_split(np.arange(len(labels)), 1 + len(labels) // 1024):
+            own = _signatures(job.patches(firsts[some]), geometry)
+            same = own @ known.T > SAME
+            recurs |= same.any(0)
+            repeats += labels[some[same.any(1)]].tolist()
+            fresh.append(own[~same.any(1)])
+        job.labels[np.isin(job.labels, repeats)] = UNUSED
+        known = np.concatenate([known[~recurs], *fresh, known[recurs]])[-REMEMBERED:]
+        left_out += len(repeats)
+    if left_out:
+        log.info(f"left out {left_out:,} identities that another photo shows alike, as it would a logo or a timestamp")
+    return [job for job in jobs if job.identities]
+
+
+def _signatures(patches: Gray, geometry: Geometry) -> NDArray[np.float32]:
+    """A log-polar patch's outer rings reach past an overlay, and the means of its rings are those of any blob."""
+    if geometry.log_polar:
+        patches = patches[..., : max(1, round(0.85 * patches.shape[2]))]
+    small = [cv2.resize(patch.astype(np.float32), (SIDE, SIDE), interpolation=cv2.INTER_AREA) for patch in patches]
+    grids = np.reshape(small, (-1, SIDE, SIDE)).astype(np.float32)
+    grids -= grids.mean(1 if geometry.log_polar else (1, 2), keepdims=True)
+    rows = grids.reshape(-1, SIDE**2)
+    return np.asarray(rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-6))

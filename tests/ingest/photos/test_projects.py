@@ -1,0 +1,147 @@
+"""`patchmill cut` on COLMAP projects as people have them, and on geometry that does not fit its photos."""
+
+import shutil
+import unicodedata
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+from cutting import boards, cut, refusal, top1
+from photo_scenes import Room, painting, pycolmap, save, save_turned, sequence
+
+ROOM = Room("PINHOLE")
+PHOTOS = [ROOM.photo(n) for n in range(4)]
+
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clean")
+    return cut(ROOM.project(folder / "room", "txt"), "--out", folder / "corpus")
+
+
+@pytest.fixture(autouse=True)
+def in_a_copy(clean, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(clean.path.parent / "room", "room")
+
+
+def digests(corpus):
+    return sorted(corpus.patch_index["digest"].to_pylist())
+
+
+def rename_in_model(rename):
+    text = (file := Path("room/sparse/0/images.txt")).read_text()
+    for n in range(4):
+        text = text.replace(f"view{n}.png", rename(f"view{n}.png"))
+    file.write_text(text)
+
+
+def write_part(folder, views):
+    model = pycolmap.Reconstruction("room/sparse/0")
+    for n in {0, 1, 2, 3} - set(views):
+        model.deregister_frame(model.image(n + 1).frame_id)
+    Path(folder).mkdir()
+    model.write(folder)
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [
+        str.upper,
+        lambda name: name.replace("png", "JPG"),
+        lambda name: f"images\\{name}",
+        lambda name: f"/home/someone/capture/{name}",
+        lambda name: f"C:\\My photos\\{name}",
+    ],
+)
+def test_a_model_may_spell_its_photos_names_otherwise(clean, rename):
+    rename_in_model(rename)
+    assert digests(cut("room", "--out", "corpus")) == digests(clean)
+
+
+def test_a_model_may_have_another_form_of_accents(clean):
+    rename_in_model(lambda name: unicodedata.normalize("NFD", f"été/{name}"))
+    Path("room/images").rename("été")
+    shutil.move("été", "room/images/été")
+    assert digests(cut("room", "--out", "corpus")) == digests(clean)
+
+
+def test_a_splatting_project_enters_once_and_each_model_finds_its_own_photos(clean):
+    Room("SIMPLE_RADIAL").project(Path("room/distorted"))
+    Path("room/distorted/images").rename("room/input")
+    for n, photo in enumerate(PHOTOS):
+        save(Path(f"room/images_2/view{n}.png"), cv2.resize(photo, (120, 90), interpolation=cv2.INTER_AREA))
+        save(Path(f"room/masks/view{n}.png.png"), np.uint8(photo > 128) * 255)
+        save(Path(f"room/output/renders/{n:05}.jpg"), photo)
+    assert digests(cut("room", "--out", "corpus")) == digests(clean)
+    distorted = digests(cut("room/distorted", "--out", "alone"))
+    assert distorted == digests(cut("room", "--photos", "room/input", "--out", "told")) != digests(clean)
+
+
+def test_a_model_serves_reduced_photos():
+    Room(zoom=2).project(Path("large"))
+    for file in Path("large/images").iterdir():
+        save(Path("large/images_2", f"{file.stem}.jpg"), cv2.resize(cv2.imread(file, 0), (240, 180)), quality=95)
+    shutil.rmtree("large/images")
+    corpus = cut("large", "--out", "corpus")
+    assert len(corpus.identities()) == 120 and top1(corpus) > 0.7
+
+
+def test_a_model_may_have_been_made_from_the_upright_photos():
+    for n, photo in enumerate(PHOTOS):
+        save_turned(Path(f"room/images/view{n}.png"), photo, 6)
+    assert top1(cut("room", "--out", "corpus")) > 0.7
+
+
+def test_partial_models_share_a_board_and_no_photo():
+    write_part("room/sparse/1", [0, 1])
+    write_part("room/sparse/2", [2, 3])
+    write_part("room/sparse/3", [1, 2])
+    shutil.rmtree("room/sparse/0")
+    corpus = cut("room", "--out", "corpus")
+    assert boards(corpus) == {"room"} and 110 < len(corpus.identities()) <= 120
+    assert len(set(digests(corpus))) == len(digests(corpus))
+
+
+def test_an_undistorted_copy_elsewhere_is_known_by_its_points_and_another_scene_is_not():
+    shutil.copytree("room", "all/first")
+    shutil.copytree("room", "all/second")
+    for n, photo in enumerate(PHOTOS):
+        save(Path(f"all/second/images/view{n}.png"), 255 - photo)
+    Room("PINHOLE", seed=3).project(Path("all/third"))
+    assert boards(cut("all", "--out", "corpus")) == {"first", "third"}
+
+
+def test_a_model_without_tracks_is_refused_unless_another_has_its_photos(clean, capsys):
+    poses = shutil.copytree("room/sparse/0", Path("room/poses"))
+    (poses / "points3D.txt").write_text("")
+    (poses / "images.txt").write_text("\n\n".join((poses / "images.txt").read_text().splitlines()[::2]))
+    assert digests(cut("room", "--out", "corpus")) == digests(clean)
+    assert "has no tracks" in refusal(capsys, poses, "--out", "poses")
+
+
+def test_a_model_whose_cameras_alone_were_rescaled_is_refused(capsys):
+    Path("room/sparse/0/cameras.txt").write_text("1 PINHOLE 120 90 115 115 60 45\n")
+    assert "only its cameras rescaled" in refusal(capsys, "room", "--out", "corpus")
+
+
+@pytest.mark.parametrize("geometry", ["log-polar", "cartesian"])
+@pytest.mark.parametrize("wrong", [np.rot90(PHOTOS[2], 2), np.fliplr(PHOTOS[2]), PHOTOS[0], painting(1)])
+def test_a_photo_that_did_not_make_the_model_is_named(capsys, wrong, geometry):
+    save(Path("room/images/view2.png"), wrong)
+    words = "room", "--out", "corpus", "--geometry", geometry
+    assert "does not fit room/images/view2.png: " in refusal(capsys, *words)
+    assert boards(cut(*words, "--trust-identities")) == {"room"}
+
+
+@pytest.mark.parametrize("spoil", [np.linalg.inv, lambda matrix: np.diag([2, 2, 1]) @ matrix @ np.diag([0.5, 0.5, 1])])
+def test_a_homography_that_does_not_fit_is_named(capsys, spoil):
+    file = sequence(Path("wall"), turn=20) / "H_1_3"
+    np.savetxt(file, spoil(np.loadtxt(file)))
+    assert "does not fit wall/3.ppm: " in refusal(capsys, "wall", "--out", "corpus", "--identities", 100)
+
+
+def test_a_sequences_masks_are_not_its_photos():
+    save(sequence(Path("wall")) / "1.png", np.uint8(cv2.GaussianBlur(painting(50), (0, 0), 5) > 128) * 255)
+    assert boards(cut("wall", "--out", "corpus")) == {"wall"}
