@@ -1,6 +1,7 @@
 """A look at the heaps that hold strings, before HDF5 reads them.
 
-Heaps have no checksum, and HDF5 loops for ever on one in which a size has been zeroed, as a broken copy leaves it.
+Heaps have no checksum. HDF5 loops for ever on one in which a size has been zeroed, as a broken copy leaves it, and
+takes all memory for one whose list of free blocks runs in a ring.
 """
 
 import struct
@@ -9,7 +10,7 @@ import numpy as np
 
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES
 from patchmill.ingest.sources.arrays.tree import CutOffError
-from patchmill.ingest.sources.hdf5.headers import RawFile
+from patchmill.ingest.sources.hdf5.headers import SYMBOL_TABLE, RawFile, number
 from patchmill.ingest.sources.source import BLOCK_BYTES
 
 _STRING = np.dtype([("length", "<u4"), ("heap", "<u8"), ("index", "<u4")])
@@ -17,6 +18,7 @@ _STRING = np.dtype([("length", "<u4"), ("heap", "<u8"), ("index", "<u4")])
 
 _HEAP = struct.Struct("<5s3xQ")
 _OBJECT = struct.Struct("<H6xQ")
+_NAMES = struct.Struct("<5s3xQQQ")
 
 
 class Heaps:
@@ -42,6 +44,18 @@ class Heaps:
         """The heaps that any eight bytes of a small value point to, which spares working out where its strings are."""
         for start in range(len(value) - 7):
             self._check(int.from_bytes(value[start : start + 8], "little"))
+
+    def check_names(self, group: int) -> None:
+        """The heap of the names in a group, if it is of the older kind that has one."""
+        if not (table := self.raw.message(group, SYMBOL_TABLE)) or (address := number(table[8:16])) > self.end:
+            return
+        signature, size, free, data = _NAMES.unpack(self.raw.read(address, _NAMES.size).ljust(_NAMES.size))
+        seen = set()
+        while signature == b"HEAP\0" and free != 1 and free < size and data + free <= self.end:  # 1 ends the list
+            if free in seen:
+                raise CutOffError("the heap that holds its names is damaged")
+            seen.add(free)
+            free = number(self.raw.read(data + free, 8))
 
     def _check(self, address: int) -> None:
         if not 0 < address <= self.end or address in self.sound:

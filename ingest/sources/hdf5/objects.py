@@ -12,7 +12,7 @@ from patchmill.ingest.base.limits import MAX_NESTING
 from patchmill.ingest.sources.arrays.tree import ReadError
 from patchmill.ingest.sources.hdf5.chunks import single_chunk_at
 from patchmill.ingest.sources.hdf5.datasets import Datasets
-from patchmill.ingest.sources.hdf5.headers import RawFile
+from patchmill.ingest.sources.hdf5.headers import RawFile, header_of
 from patchmill.ingest.sources.hdf5.heaps import Heaps
 from patchmill.ingest.sources.hdf5.types import Types
 from patchmill.ingest.sources.hdf5.values import Dataset, OpenGroup, Scalar, Value, fields_of, is_nothing
@@ -35,8 +35,8 @@ class OpenFile:
     def __init__(self, file: Any, raw: RawFile, shown: Callable[["OpenFile", Value], Value]) -> None:
         """`shown` turns a stored value into what the language that wrote it would show."""
         self.id, self.raw, self._shown = file.id, raw, shown
-        self.root = OpenGroup(h5g.open(file.id, b"/"))
         self.heaps = Heaps(raw)
+        self.root = self._group(h5g.open(file.id, b"/"))
         self.types = Types(self.root.id, self.heaps)
         self.datasets = Datasets(raw, self.heaps)
         # One hop lets a soft link work, but not one that goes on through an external link.
@@ -99,12 +99,16 @@ class OpenFile:
 
     def _value_of(self, found: Any) -> Value:
         if isinstance(found, h5g.GroupID):
-            return OpenGroup(found)
+            return self._group(found)
         shape = found.shape if isinstance(found, h5d.DatasetID) else None
         if shape is None:
             return Scalar(None)
         dtype = self.types.dtype(found.get_type())
         return Dataset(found, shape, dtype) if shape else Scalar(self.datasets.scalar(found, dtype), found)
+
+    def _group(self, found: Any) -> OpenGroup:
+        self.heaps.check_names(header_of(found))
+        return OpenGroup(found)
 
     def _compressed(self, address: int) -> Dataset | None:
         """An array that HDF5 refuses to open."""

@@ -1,3 +1,4 @@
+import struct
 import tracemalloc
 import zlib
 
@@ -235,3 +236,15 @@ def test_encoded_images_are_named_as_the_cause(tmp_path):
         file.create_dataset("patches", (2,), h5py.vlen_dtype(np.uint8))[0] = list(b"\x89PNG")
     with pytest.raises(PatchmillError, match=r"Encoded images.*decode them"):
         read(tmp_path / "a.h5")
+
+
+@pytest.mark.parametrize("find", [bytearray.index, bytearray.rindex], ids=["root", "inner group"])
+def test_a_ring_in_a_heap_of_names_takes_no_memory(path, find):
+    with h5py.File(path, "w") as file:
+        file.create_group("train").update(patches=PATCHES, labels=IDS)
+    stored = bytearray(path.read_bytes())
+    free, data = struct.unpack_from("<2Q", stored, find(stored, b"HEAP") + 16)
+    struct.pack_into("<Q", stored, data + free, free)
+    path.write_bytes(stored)
+    with pytest.raises(PatchmillError, match="the heap that holds its names is damaged"):
+        open_source(path)
