@@ -54,7 +54,7 @@ def cut_corpus(
     resumed = stage.exists()
     with sole_writer(stage, "cut"):
         held = Holdings(Corpus(out) if request.append else None, found)
-        staged = list(_staged(held.unseen, cutting, stage, request, workers))
+        staged = list(_staged(held.unseen, cutting, stage, request.skip_bad, workers))
         if blank := [job.board for job in staged if not job.identities and not job.scene.bad]:
             log.warning(f"no keypoint was found twice in {some_of(blank)}")
         try:
@@ -87,7 +87,12 @@ def _jobs(sources: Sequence[Path], photos: Path | None, request: Request) -> lis
     found = [(source, scene) for source in sources for scene in scenes_in(source, photos)]
     posed = {file.parent.resolve() for _, scene in found if scene.truth for file in scene.photos}
     return [
-        Job(source, scene, _split_of(source, scene, request), scene.board(source))
+        Job(
+            source,
+            replace(scene, trusted=request.trust_identities),
+            _split_of(source, scene, request),
+            scene.board(source),
+        )
         for source, scene in found
         if scene.truth or scene.path.parent.resolve() not in posed
     ]
@@ -104,7 +109,7 @@ def _check(scene: Scene, skip_bad: bool) -> None:
         error.unless_skipping(skip_bad)
 
 
-def _staged(jobs: Sequence[Job], cutting: Cutting, stage: Path, request: Request, workers: int) -> Iterator[Job]:
+def _staged(jobs: Sequence[Job], cutting: Cutting, stage: Path, skip_bad: bool, workers: int) -> Iterator[Job]:
     """Single photos go side by side, and a larger scene has all the workers to itself."""
     scenes = (job.stage(cutting, stage, workers) for job in jobs if len(job.scene.photos) > 1)
     singles = (job for job in jobs if len(job.scene.photos) == 1)
@@ -113,9 +118,8 @@ def _staged(jobs: Sequence[Job], cutting: Cutting, stage: Path, request: Request
         closing(ordered_map(lambda job: job.stage(cutting, stage, 1), singles, workers, workers)) as photos,
     ):
         for job in chain(scenes, photos):
-            _check(job.scene, request.skip_bad)
-            if job.scene.truth and not request.trust_identities:
-                job.scene.check(job.labels, job.counts, job.patches, cutting.geometry)
+            _check(job.scene, skip_bad)
+            job.scene.check(job.labels, job.counts, job.patches, cutting.geometry)
             progress.advance(len(job.scene.photos))
             yield job
 

@@ -141,6 +141,8 @@ class ColmapScene(Scene):
         sightings = [
             _sightings(rescaled(images[file], self.sizes[file]), keypoints) for file, keypoints in found.items()
         ]
+        if not self.trusted and _fit_only_in_the_middle(sightings, [self.sizes[file] for file in found]):
+            raise self.misfit(list(found))
         every = _Sightings(*map(np.concatenate, zip(*sightings, strict=True)))
         _, tracks, seen = np.unique(every.ids, return_inverse=True, return_counts=True)
         starts = np.cumsum([len(some.ids) for some in sightings])[:-1]
@@ -219,6 +221,17 @@ def _sightings(image: Image, keypoints: Keypoints) -> _Sightings:
     nearest = cheapest(i, abs(points[i] - positions(keypoints)[j]))
     detected[i[nearest]] = keypoints[j[nearest]]
     return _Sightings(*(values[np.isfinite(jacobians).all((1, 2))] for values in (ids, points, jacobians, detected)))
+
+
+def _fit_only_in_the_middle(sightings: Sequence[_Sightings], sizes: Sequence[tuple[int, int]]) -> bool:
+    """As observations do on photos with another lens distortion. On average, their views are still alike."""
+    radii, hits = [], []
+    for (_, points, _, detected), size in zip(sightings, sizes, strict=True):
+        radii.append(abs(points - complex(*size) / 2) / max(size))
+        hits.append(abs(positions(detected) - points) <= max(1, max(size) / DETECTED_SIDE))
+    on_keypoints = np.concatenate(hits)[np.argsort(np.concatenate(radii))]
+    middle, outside = on_keypoints[: len(on_keypoints) // 10], on_keypoints[len(on_keypoints) // 2 :]
+    return bool(len(middle) >= 30 and middle.mean() > max(0.25, 3 * outside.mean()))
 
 
 def _scaled(sightings: _Sightings, tracks: Numbers) -> Keypoints:

@@ -55,6 +55,8 @@ class Scene(ABC):
     """The files that relate its photos."""
     bad: dict[Path, BadPhotoError] = field(default_factory=dict, kw_only=True)
     """The photos that it had to do without."""
+    trusted: bool = field(default=False, kw_only=True)
+    """The user vouches for its geometry."""
     sizes: dict[Path, tuple[int, int]] = field(default_factory=dict, kw_only=True)
     """The width and height of each photo that has been read."""
     marks: dict[Path, str] = field(default_factory=dict, kw_only=True)
@@ -94,7 +96,8 @@ class Scene(ABC):
     def check(self, labels: Numbers, counts: Sequence[int], read: Read, geometry: Geometry) -> None:
         """Refuse photos that show other things than its geometry says. Each sound one has so many of the patches."""
         photos = [photo for photo in self.photos if photo not in self.bad]
-        if wrong := misfits(labels, np.arange(len(counts)).repeat(counts), read, geometry.log_polar):
+        origins = np.arange(len(counts)).repeat(counts)
+        if self.truth and not self.trusted and (wrong := misfits(labels, origins, read, geometry.log_polar)):
             raise self.misfit([photos[number] for number in wrong])
 
     def misfit(self, photos: Sequence[Path]) -> PatchmillError:

@@ -135,6 +135,16 @@ def test_a_photo_that_did_not_make_the_model_is_named(capsys, wrong, geometry):
     assert boards(cut(*words, "--trust-identities")) == {"room"}
 
 
+def test_distorted_photos_do_not_pass_for_the_undistorted_ones(capsys):
+    lens = Room("SIMPLE_RADIAL")
+    lens.camera.params = [230, 120, 90, 0.4]
+    for n in range(4):
+        save(Path(f"room/input/view{n}.png"), lens.photo(n))
+    shutil.rmtree("room/images")
+    assert "undistorted" in refusal(capsys, "room", "--out", "corpus")
+    assert boards(cut("room", "--out", "corpus", "--trust-identities")) == {"room"}
+
+
 @pytest.mark.parametrize("spoil", [np.linalg.inv, lambda matrix: np.diag([2, 2, 1]) @ matrix @ np.diag([0.5, 0.5, 1])])
 def test_a_homography_that_does_not_fit_is_named(capsys, spoil):
     file = sequence(Path("wall"), turn=20) / "H_1_3"
