@@ -86,16 +86,12 @@ def _jobs(sources: Sequence[Path], photos: Path | None, request: Request) -> lis
     """A scene's photos may lie in another source, where they pass for plain ones."""
     found = [(source, scene) for source in sources for scene in scenes_in(source, photos)]
     posed = {file.parent.resolve() for _, scene in found if scene.truth for file in scene.photos}
-    return [
-        Job(
-            source,
-            replace(scene, trusted=request.trust_identities),
-            _split_of(source, scene, request),
-            scene.board(source),
-        )
-        for source, scene in found
-        if scene.truth or scene.path.parent.resolve() not in posed
-    ]
+    jobs = []
+    for source, scene in found:
+        scene.trusted = request.trust_identities
+        if scene.truth or scene.path.parent.resolve() not in posed:
+            jobs.append(Job(source, scene, _split_of(source, scene, request), scene.board(source)))
+    return jobs
 
 
 def _split_of(source: Path, scene: Scene, request: Request) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import combinations
+from itertools import combinations, pairwise
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -81,9 +81,10 @@ class ColmapScene(Scene):
         images = read_model(path)
         finder, levels = PhotoFinder([image.name for image in images]), levels_above(path)
         fault, probes = _fault_of(path, images), sorted(images, key=lambda image: -len(image.ids))[:PROBES]
+        home = next((above for level, above in pairwise(levels) if level.name == "sparse"), path)
 
         def scene(root: Path, files: dict[str, Path], fault: PatchmillError | None) -> ColmapScene:
-            project = next((level for level in levels if root.resolve().is_relative_to(level.resolve())), path)
+            project = next((level for level in levels if root.resolve().is_relative_to(level.resolve())), home)
             cameras = {files[image.name]: image.camera for image in images}
             name = project if project.is_relative_to(source) else source
             return cls(name, list(cameras), path, files, cameras, probes, fault, truth=truth)
@@ -91,7 +92,7 @@ class ColmapScene(Scene):
         roots = [photos] if photos else finder.roots(path)
         choices = {tuple(files.values()): (root, files) for root in roots if (files := finder.files(root))}
         if not choices:
-            root = photos or levels[2 if levels[1].name == "sparse" else 1] / "images"
+            root = photos or home / "images"
             fault = fault or PatchmillError(
                 f"the photos of the COLMAP model {path}, such as {images[0].name[:200]}, are not in {root}; give "
                 "their folder with --photos"

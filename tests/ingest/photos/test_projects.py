@@ -79,6 +79,12 @@ def test_a_splatting_project_enters_once_and_each_model_finds_its_own_photos(cle
     assert distorted == digests(cut("room", "--photos", "room/input", "--out", "told")) != digests(clean)
 
 
+def test_a_projects_own_images_stay_out_when_its_photos_are_given_elsewhere(tmp_path_factory):
+    photos = Path("room/images").rename(tmp_path_factory.mktemp("elsewhere") / "images")
+    save(Path("room/texture.png"), painting(1))
+    assert boards(cut(Path("room").absolute(), "--photos", photos, "--out", "corpus")) == {"room"}
+
+
 def test_a_model_serves_reduced_photos():
     Room(zoom=2).project(Path("large"))
     for file in Path("large/images").iterdir():
