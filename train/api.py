@@ -14,6 +14,7 @@ from patchmill.features.opening import open_model
 from patchmill.ingest.base.errors import PatchmillError, needing_the_extra
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus
+from patchmill.ingest.corpus.scenes import was_learnt
 from patchmill.pipeline.devices import resolve_device
 from patchmill.train.evaluate.describing import by_model, check_corpus
 from patchmill.train.evaluate.evaluation import assess, eval_set_for
@@ -52,6 +53,8 @@ def score(
     corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
     eval_set = eval_set_for(None, corpus, split)
     device = resolve_device(device or open_model(model).device or "cpu")
+    known = getattr(model, "trained_on", None) or {}
+    learnt = was_learnt(corpus, eval_set.split, known.get("fingerprint"), known.get("photos", "").split())
     if isinstance(model, Network):  # as `eval` runs it
         model = fold(model).to(device)
     opened = open_model(model, device=device)
@@ -59,7 +62,7 @@ def score(
     if masks == "ignore":
         opened = replace(opened, takes_masks=False)
     scores = assess(by_model(opened, corpus, device), corpus, eval_set, patches, threshold=threshold).scores
-    return scores | {"split": split, "held_out": eval_set.held_out}
+    return scores | {"split": split, "held_out": eval_set.held_out, "learnt": learnt and not eval_set.held_out}
 
 
 def export_onnx(

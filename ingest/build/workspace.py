@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from patchmill.ingest.base.durable import write_atomically
+from patchmill.ingest.base.durable import CLAIM, write_atomically
 from patchmill.ingest.base.errors import DamagedCorpusError, PatchmillError
 from patchmill.ingest.base.progress import format_bytes, log
 from patchmill.ingest.corpus.manifest import MANIFEST, WORK_FOLDER, Manifest, corpus_files
@@ -80,7 +80,8 @@ class Workspace:
 
 def clear_work(out: Path) -> None:
     for partial in out.glob(".*.partial"):
-        partial.unlink()
+        if CLAIM.fullmatch(partial.name):
+            partial.unlink()
     if (folder := out / WORK_FOLDER).exists():
         # The note goes last: until then, the same command can tell that it has finished.
         for path in sorted(folder.iterdir(), key=lambda path: path.name == NOTE):

@@ -42,3 +42,10 @@ def stored_scenes(corpus: Corpus) -> list[SceneEntry]:
 
 def marks_in(corpus: Corpus, split: str) -> list[str]:
     return [mark for scene in stored_scenes(corpus) if scene.split == split for mark in scene.marks.split()]
+
+
+def was_learnt(corpus: Corpus, split: str, fingerprint: str | None, marks: Sequence[str]) -> bool:
+    """Whether a model of that corpus and of those photos was trained on this split, or on its photos."""
+    if split == "train" and fingerprint in (corpus.fingerprint, *corpus.manifest.ancestors):
+        return True
+    return bool(marks) and share_a_photo(marks_in(corpus, split), marks)

@@ -40,6 +40,7 @@ def test_train_is_the_command_and_leaves_the_process_as_it_was(corpus, tmp_path,
     capsys.readouterr()
     assert patchmill("eval", tmp_path / "command", corpus.path, "--json", "--device", "cpu") == 0
     assert score(model.train(), corpus.path) | {"step": 4} == json.loads(capsys.readouterr().out) and model.training
+    assert score(model, corpus, split="train", patches=16)["learnt"]
 
 
 def test_batches_augments_as_training_does(corpus, tmp_path):

@@ -6,7 +6,7 @@ from contextlib import suppress
 from patchmill.features.model import Model
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.corpus.reading import Corpus
-from patchmill.ingest.corpus.scenes import marks_in, share_a_photo
+from patchmill.ingest.corpus.scenes import marks_in, was_learnt
 
 
 def marks_learnt_by(model: Model) -> list[str]:
@@ -27,11 +27,7 @@ def marks_learnt_by(model: Model) -> list[str]:
 
 
 def has_learnt(model: Model, corpus: Corpus, split: str) -> bool:
-    """Whether it was trained on this split, or on photos that the split was cut from."""
     fingerprint = (
         model.checkpoint.corpus["fingerprint"] if model.checkpoint else model.metadata.get("corpus_fingerprint")
     )
-    if split == "train" and fingerprint in (corpus.fingerprint, *corpus.manifest.ancestors):
-        return True
-    marks = marks_learnt_by(model)
-    return bool(marks) and share_a_photo(marks_in(corpus, split), marks)
+    return was_learnt(corpus, split, fingerprint, marks_learnt_by(model))

@@ -27,6 +27,7 @@ for limit in range(0, 100_000, 4999):
                 apply(change)
     except OSError as error:
         print(errno.errorcode[error.errno])
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts with it ignored
 try:
     with writing_hdf5(path) as apply:
         apply(lambda file: [os.kill(os.getpid(), signal.SIGINT), change(file)])

@@ -118,7 +118,7 @@ def test_a_stored_corpus_of_version_1_takes_an_append_and_a_new_index(tmp_path):
 
 def test_a_stored_corpus_of_version_1_takes_references_and_angles(tmp_path):
     out = shutil.copytree(VERSION_1, tmp_path / "corpus")
-    corpus = ingest(save_tracks(tmp_path / "a.tracks", REFERENCES | CLIPS), out, append=True)
+    corpus = ingest(save_tracks(tmp_path / "a.tracks", REFERENCES | CLIPS), out, append=True, radii=(2, 96))
     assert verify(out) == []
     assert (corpus.manifest.ancestors, corpus.radii) == (["3ffa96b09dcc27fb"], (2, 96))
     referenced = {corpus.label(sample) for sample in np.flatnonzero(corpus.reference_view >= 0)}
