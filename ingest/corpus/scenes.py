@@ -4,7 +4,7 @@ A mark is 128 bits in hexadecimal: a digest of bytes, or a photo's look, which a
 nearly every bit.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
