@@ -28,8 +28,8 @@ ODDS = 30
 """How much likelier false pairs must be than hard ones, for each origin that could be blamed."""
 SURE = 10
 """The evidence, in nats, that settles that pairs are true."""
-ROUNDS = (16, 1), (256, 3)
-"""The most pairs for an origin, and among how many origins before it. The first round settles ordinary data."""
+ROUNDS = (16, 1), (64, 1), (256, 3)
+"""The most pairs for an origin, and among how many origins before it. Ordinary data needs only the first round."""
 
 
 def misfits(labels: Numbers, origins: Numbers, read: Read, log_polar: bool) -> list[int]:
@@ -39,9 +39,9 @@ def misfits(labels: Numbers, origins: Numbers, read: Read, log_polar: bool) -> l
     joined, and judged together from then on, so that two sound groups cannot hide a false link between them.
     """
     group_of = np.arange(origins.max(initial=0) + 1)
-    for most, reach in ROUNDS:
+    for number, (most, reach) in enumerate(ROUNDS):
         pairs = _pairs_across(labels, group_of[origins], most, reach)
-        if not len(pairs):
+        if not len(pairs) or (number == 0 and _is_blind(labels, origins, read, log_polar)):
             return []
         against = _evidence_against(pairs, read, log_polar)
         links, link_of = np.unique(group_of[origins[pairs]], axis=0, return_inverse=True)
@@ -53,8 +53,6 @@ def misfits(labels: Numbers, origins: Numbers, read: Read, log_polar: bool) -> l
     apart = ends[:, 0] != ends[:, 1]
     totals = np.bincount(ends[apart].ravel(), against[apart].repeat(2), len(group_of))
     blamed = totals > math.log(ODDS * len(group_of))
-    if not blamed.any() or _is_blind(labels, origins, read, log_polar):
-        return []
     largest = np.bincount(group_of).argmax()
     if np.flatnonzero(blamed).tolist() == [largest]:  # each of those that it met has too few pairs to tell
         blamed[ends[apart & (ends == largest).any(1)]] = True
