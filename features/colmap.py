@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from patchmill.features.hloc import FeatureFile, Pair
 from patchmill.features.neighbours import Matches
@@ -59,8 +60,8 @@ def read_images(photos: Path, features: FeatureFile, cameras: str) -> Images:
         bitmap, size = pycolmap.Bitmap.read(photos / name, as_rgb=False), features.size(name)
         if bitmap is None or (bitmap.width, bitmap.height) != size:
             raise PatchmillError(
-                f"COLMAP cannot read {name} as {size} pixels. Give the photos that were described, as 8-bit JPEG or "
-                "PNG with names in UTF-8"
+                f"COLMAP finds no photo of {size[0]}×{size[1]} pixels at {photos / name}. --photos must be the folder "
+                "that was described, with 8-bit JPEG or PNG files whose names are UTF-8"
             )
         keys = {"auto": _model(bitmap) or name, "single": None, "per-folder": Path(name).parent, "per-image": name}
         if cameras not in keys:
@@ -117,8 +118,12 @@ def _write_images(database: pycolmap.Database, features: FeatureFile, images: Im
         ids[name] = image.image_id = database.write_image(image)
         frame.add_data_id(image.data_id)
         database.write_frame(frame)
-        database.write_keypoints(ids[name], features.points(name) + np.float32(FIRST_PIXEL))
+        database.write_keypoints(ids[name], _keypoints(features, name))
     return ids
+
+
+def _keypoints(features: FeatureFile, name: str) -> NDArray[np.float32]:
+    return features.points(name) + np.float32(FIRST_PIXEL)
 
 
 def _finish(path: Path, record: Record, positions: dict[int, tuple[float | None, ...]]) -> None:
@@ -164,9 +169,11 @@ def _remove_journals(path: Path) -> None:
         Path(f"{path}{ending}").unlink(missing_ok=True)
 
 
-def database_output(path: Path, record: Record, pairs: Iterable[Pair], overwrite: bool, others: list[Path]) -> Output:
+def database_output(
+    path: Path, record: Record, features: FeatureFile, pairs: Iterable[Pair], overwrite: bool, others: list[Path]
+) -> Output:
     """People add their own work to a database, so it is replaced only as it was written, and by the same command."""
-    existed = path.exists()
+    existed, known = path.exists(), set(features.names)
     ours = set(map(frozenset, pairs)) if existed and not overwrite else set()
 
     def loss(old: Path) -> str | None:
@@ -176,10 +183,14 @@ def database_output(path: Path, record: Record, pairs: Iterable[Pair], overwrite
             (theirs,) = database.execute("SELECT record FROM patchmill").fetchone()
             names = dict(database.execute("SELECT image_id, name FROM images"))
             ids = [divmod(id, PAIR_BASE) for (id,) in database.execute("SELECT pair_id FROM matches")]
+            keypoints = database.execute("SELECT name, data FROM images JOIN keypoints USING (image_id)")
+            same_keypoints = all(
+                name in known and (data or b"") == _keypoints(features, name).tobytes() for name, data in keypoints
+            )
         with old.open("rb") as file:
             if has_journal(old) or os.pread(file.fileno(), 4, APPLICATION_ID) != _seal(old):
                 return "has been used since it was written, and may hold your own work"
-        if json.loads(theirs) != {"version": VERSION, **record}:
+        if not same_keypoints or json.loads(theirs) != {"version": VERSION, **record}:
             return "was made from other features or with other settings"
         return None if all({names[a], names[b]} in ours for a, b in ids) else "holds other pairs"
 

@@ -75,7 +75,7 @@ def match_photos(
         if colmap and photos:
             settings = {"ratio": float(ratio), "cameras": cameras}
             record = {"source": source_mark(file.path, Path(colmap)), "settings": settings}
-            database = database_output(Path(colmap), record, all_pairs(), overwrite, [*inputs, output.path])
+            database = database_output(Path(colmap), record, file, all_pairs(), overwrite, [*inputs, output.path])
             images = read_images(Path(photos), file, cameras)
             writers.append(_Writer(database, writing_database(database, record, file, images)))
 

@@ -55,7 +55,7 @@ def features_loss(record: Record, files: Mapping[str, Path], describe: Describe)
                 return "holds other keypoints"
             for name in old.names:
                 if not any(is_made_again(old, name, file) for file in successors[name]):
-                    return f"holds the features of another model, or of another photo called {name}"
+                    return f"holds other descriptors of {name}, by another model or checkpoint, or of another photo"
         return None
 
     return _once(loss)
@@ -95,7 +95,7 @@ def _narrower(old: Record, new: Record) -> str | None:
         widens = ours is not None and name in ("max_keypoints", "ratio") and ours > value
         if ours != value and not widens and (name, ours) != ("verify", False):
             flag = f"--no-{name}" if value is False else f"--{name.replace('_', '-')} {value}"
-            return f"holds what {flag} gave, and this command would not"
+            return f"was made with {flag}, and the new file would lack some of what it holds"
     return None
 
 

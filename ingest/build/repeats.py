@@ -82,7 +82,7 @@ def find_repeats(plan: Plan, contents: Contents) -> Flags:
     _keep_own_references(plan, repeats)
     if repeats.any():
         if (repeats | contents.bad).all():
-            raise RefusedPatchesError(f"there is nothing new to add: {some_of(list(examples), 1)}")
+            raise RefusedPatchesError(f"there is nothing new to add: {next(iter(examples))}")
         log.warning(f"left out {repeats.sum():,} of {len(rows):,} patches as repeats: {some_of(list(examples), 3)}")
     return repeats
 

@@ -11,6 +11,9 @@ from patchmill.ingest.base.progress import log
 from patchmill.ingest.base.url import Place, folder_to_change
 from patchmill.ingest.corpus.manifest import Manifest, corpus_files, digest_of
 
+RUN = "run.json"
+"""The file by which a run's folder is known."""
+
 
 class RunNote(NamedTuple):
     path: Path

@@ -121,7 +121,7 @@ def _staged(jobs: Sequence[Job], cutting: Cutting, stage: Path, skip_bad: bool, 
 
 
 def _hold_out(jobs: Sequence[Job]) -> None:
-    """Move whole boards to val, by their content alone, and no large one where a small one will do."""
+    """Move whole boards to val, by their content alone, and no large or overlapping one where another will do."""
     sizes: Counter[str] = Counter()
     for job in sorted(jobs, key=lambda job: job.content):
         sizes[job.board] += job.identities
@@ -129,6 +129,8 @@ def _hold_out(jobs: Sequence[Job]) -> None:
         log.warning("with one photo or scene, validation must share it with training, which flatters it; add another")
         return
     wanted, held = min(MOST_HELD, HELD_SHARE * sizes.total()), Counter[str]()
+    overlapping = {job.board for job in jobs if job.overlaps}
+    sizes = Counter({board: size for board, size in sizes.items() if board not in overlapping}) or sizes
     for board, size in sizes.items():
         if held.total() < wanted and held.total() + size <= 2 * wanted:
             held[board] = size

@@ -21,14 +21,17 @@ REMEMBERED = 4096
 
 
 def without_overlays(jobs: Sequence[Job], base: Corpus | None, geometry: Geometry) -> list[Job]:
-    """Takes from each job the identities that the corpus or an earlier job has. Returns the jobs that have any left."""
+    """Takes from each job the identities that the corpus or an earlier job has. Returns the jobs that have any left.
+
+    A cropped copy of a photo shows itself in the same way, so both jobs are marked as overlapping.
+    """
     known = np.empty((0, SIDE**2), np.float32)
     if base is not None:
         samples = base.identities()
         samples = samples[:: max(1, len(samples) // REMEMBERED)]
         known = _signatures(base.gather(samples, np.zeros_like(samples)).pixels, geometry)
-    left_out = 0
-    for job in jobs:
+    left_out, owners = 0, np.full(len(known), -1)
+    for number, job in enumerate(jobs):
         labels, firsts = np.unique(job.labels, return_index=True)
         labels, firsts = labels[labels >= 0], firsts[labels >= 0]
         recurs, repeats, fresh = np.zeros(len(known), bool), [], []
@@ -39,7 +42,10 @@ def without_overlays(jobs: Sequence[Job], base: Corpus | None, geometry: Geometr
             repeats += labels[some[same.any(1)]].tolist()
             fresh.append(own[~same.any(1)])
         job.labels[np.isin(job.labels, repeats)] = UNUSED
+        for owner in {number, *owners[recurs].tolist()} - {-1} if repeats else ():
+            jobs[owner].overlaps = True
         known = np.concatenate([known[~recurs], *fresh, known[recurs]])[-REMEMBERED:]
+        owners = np.r_[owners[~recurs], np.full(len(labels) - len(repeats), number), owners[recurs]][-REMEMBERED:]
         left_out += len(repeats)
     if left_out:
         log.info(f"left out {left_out:,} identities that another photo shows alike, as it would a logo or a timestamp")

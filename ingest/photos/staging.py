@@ -56,6 +56,8 @@ class Job:
     split: str
     board: str
     content: str = ""
+    overlaps: bool = False
+    """Another scene shows some of the same things."""
 
     def stage(self, cutting: Cutting, folder: Path, workers: int) -> Self:
         scene, self.shape = self.scene, cutting.geometry.shape

@@ -79,7 +79,7 @@ def test_masks_are_described_only_if_they_are_named():
 def test_damage_that_shows_only_in_decoding_costs_no_other_photo():
     whole = Path("photos/c.png").read_bytes()
     Path("photos/c.png").write_bytes(whole[:500] + bytes(500) + whole[1000:])
-    assert_refused("another photo called c.png", describe, skip_bad=True)
+    assert_refused("other descriptors of c.png", describe, skip_bad=True)
     with pytest.raises(PatchmillError, match=r"c\.png cannot be read, so new\.h5 holds only the other 2 photos"):
         describe(out="new.h5")
     assert match("new.h5").pairs_matched == 1
@@ -124,7 +124,7 @@ def test_features_that_would_not_be_made_again_are_kept():
         save(Path(f"namesakes/{name}.png"), painting(5)[:150, :200])
     other = Model(name="other", function=lambda patches: -MODEL(patches), shape=MODEL.shape, radii=MODEL.radii)
     assert_refused("other photos: b.png, c.png", describe, "photos/a.png")
-    assert_refused("another photo called a.png", describe, "namesakes")
+    assert_refused("other descriptors of a.png", describe, "namesakes")
     assert_refused("another model", describe, model=other)
     assert_refused("--max-keypoints 200", describe, max_keypoints=20)
     assert_refused("given twice", describe, out="photos/a.png", overwrite=True)
@@ -153,6 +153,8 @@ def test_matches_that_would_not_be_made_again_are_kept():
 def test_a_database_is_replaced_only_as_it_was_written():
     assert match(**COLMAP) == match(**COLMAP)
     assert_refused("other settings", match, cameras="single", **COLMAP)
+    describe(max_keypoints=50, overwrite=True)
+    assert_refused("other features", match, **COLMAP)
     with pycolmap.Database.open("database.db") as database:
         database.delete_matches(1, 2)
     assert_refused("your own work", match, **COLMAP)

@@ -283,7 +283,7 @@ def test_match_refuses_what_it_would_misread(capsys):
     words = "match", "features.h5", "--out", "matches.h5"
     assert "go together" in refusal(capsys, *words, "--colmap", "database.db")
     assert "not a whole HDF5 file" in refusal(capsys, "match", "model.json", "--out", "matches.h5")
-    assert "cannot read" in refusal(capsys, *words, "--colmap", "database.db", "--photos", "plain")
+    assert "finds no photo of 480×360" in refusal(capsys, *words, "--colmap", "database.db", "--photos", "plain")
     assert "is no folder" in refusal(capsys, *words, "--colmap", "database.db", "--photos", "nowhere")
     assert "not written by this command" in refusal(capsys, *words[:-1], shutil.copy("features.h5", "other.h5"))
     assert "have one size" in refusal(capsys, *words, "--colmap", "x.db", "--photos", "photos", "--cameras", "single")

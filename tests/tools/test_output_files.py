@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import shutil
 import socket
@@ -133,7 +134,7 @@ def test_only_the_same_run_replaces_what_a_run_gave(command, out, capsys):
         return patchmill(command[0], run, *command[1:], "--out", out, "--device", "cpu", *flags)
 
     assert made_by("run") == 0
-    assert made_by("longer") == 2 and "another model" in capsys.readouterr().err
+    assert made_by("longer") == 2 and re.search("another (model|run)", capsys.readouterr().err)
     train("run", "--steps", 4, "--extend")
     assert made_by(shutil.move("run", "elsewhere/run"), "--checkpoint", "last") == 0
     assert made_by(shutil.copy("elsewhere/run/last.pt", "kept.pt")) == 0
@@ -147,7 +148,7 @@ def test_python_replaces_the_export_of_the_same_run_or_weights():
     assert json.loads(Path("model.json").read_text())["threshold"] == 0.25
     with torch.no_grad():
         net.project.weight += 1
-    with pytest.raises(PatchmillError, match="holds another model"):
+    with pytest.raises(PatchmillError, match="exported from another run"):
         export_onnx(net, "model.onnx")
     export_onnx(net, "model.onnx", overwrite=True)
     export_onnx(net, "model.onnx")

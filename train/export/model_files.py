@@ -52,7 +52,7 @@ class ModelFiles:
         if not has_seal(data := path.read_bytes()):
             return "was written by another program, or by a Patchmill that did not record the run"
         if not any(fingerprint.encode() in data for fingerprint in self.fingerprints.values()):
-            return "holds another model, or has been cut short"
+            return "was exported from another run, or from a folder of another name"
         return None
 
 

@@ -14,6 +14,7 @@ from patchmill.ingest.base.progress import log
 from patchmill.ingest.base.url import place_of
 from patchmill.ingest.corpus.manifest import Manifest, is_corpus
 from patchmill.ingest.corpus.reading import Corpus
+from patchmill.ingest.corpus.runs import RUN as RUN
 from patchmill.ingest.corpus.runs import is_noted
 from patchmill.ingest.corpus.scenes import marks_in
 from patchmill.ingest.patch_kind import declares_geometry
@@ -26,7 +27,7 @@ from patchmill.train.settings import Settings, read_config
 FORMAT = "patchmill-run"
 VERSION = 3
 
-RUN, SETTINGS, MANIFEST, TIMING = "run.json", "settings.toml", "corpus-manifest.json", "timing.json"
+SETTINGS, MANIFEST, TIMING = "settings.toml", "corpus-manifest.json", "timing.json"
 
 
 def describe_corpus(corpus: Corpus, earlier: Checkpoint | None = None) -> dict[str, Any]:

@@ -189,3 +189,18 @@ def test_cutting_needs_the_extra_and_no_torch(tmp_path, missing, status):
     words = "cut", plain_photos(tmp_path / "photos", [0]), "--out", tmp_path / "corpus"
     result = subprocess.run([sys.executable, "-c", program, *words], capture_output=True, text=True)
     assert result.returncode == status and ("patchmill[photos]" in result.stderr) == bool(status)
+
+
+def test_a_runs_folder_never_becomes_a_corpus(tmp_path, capsys):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/run.json").write_text("{}")
+    photos = plain_photos(tmp_path / "photos", [0])
+    assert "holds a training run" in refusal(capsys, photos, "--out", tmp_path / "run", "--overwrite")
+    assert [path.name for path in (tmp_path / "run").iterdir()] == ["run.json"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_photo_and_its_cropped_copy_are_not_held_out(tmp_path, seed):
+    photos = plain_photos(tmp_path / "photos", [seed, 9])
+    save(photos / "edited.png", painting(seed)[16:-8, 24:])
+    assert boards(cut(photos, "--out", tmp_path / "corpus", "--identities", 100), "val") == {"photo 9.png"}
