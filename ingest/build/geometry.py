@@ -7,6 +7,7 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.base.text import some_of
 from patchmill.ingest.corpus.manifest import Manifest, Radii, same_radius
+from patchmill.ingest.patch_kind import LOOKS
 from patchmill.ingest.sources.survey import Survey
 
 INNER_RADIUS = 2.0
@@ -30,11 +31,15 @@ def is_log_polar(surveys: Sequence[Survey], flag: str | None, base: Manifest | N
     _check_agree(claims)
     votes: Counter[bool] = Counter()
     for found in surveys:
-        layout = found.source.log_polar
-        votes[found.look in ("log-polar", "transposed") if layout is None else layout] += found.patches
+        layout, look = found.source.log_polar, LOOKS.get(found.look)
+        votes[bool(look) if layout is None else layout] += found.patches
+        if flag is not None:
+            continue
         # A layout may be borrowed for other patches, so it is in doubt until their look bears it out.
-        if flag is None and layout is not None and (declared or found.look == _name(layout).lower()):
+        if layout is not None and (declared or look == layout):
             claims.append((layout, f"{found.source.path} has the layout of {_name(layout)} patches"))
+        elif layout is None and look is not None and not any(part.patch_type for part in found.source.parts):
+            claims.append((look, f"the patches of {found.source.path} look {_name(look)}"))
     _check_agree(claims, f"{_REMEDY}, or say with --geometry what they all are")
     log_polar = claims[0][0] if claims else votes.most_common(1)[0][0]
     if not (declared or flag or base):

@@ -4,6 +4,8 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import RefusedPatchesError
@@ -66,6 +68,28 @@ def check_identities(spill: Spill) -> None:
             f"{len(plan.spaced_alike):,} labels differ from others only in their spaces, as {plan.labels[later]!r} "
             f"does from {plan.labels[first]!r}, and their patches show the same things. Spell them alike. {INSIST}"
         )
+
+
+def check_copies(spill: Spill, repeats: NDArray[np.bool_]) -> None:
+    """Under other labels, the patches of train can enter a held-out split again, or the other way round."""
+    plan, (digests, flat, bad) = spill.plan, spill.contents
+    if len({*plan.samples.splits, *(plan.base.splits if plan.base else ())}) < 2:
+        return
+    is_view = np.array([label is not None for label in plan.samples.labels])[plan.sample_of_row]
+    is_view &= ~(flat | bad | repeats | plan.rows.is_reference)
+    trains = np.equal(plan.samples.splits, "train")[plan.sample_of_row]
+    for side in False, True:
+        own, others = digests[is_view & (trains == side)], digests[is_view & (trains != side)]
+        if plan.base:
+            stored = np.equal(plan.base.index["split"].to_pylist(), "train").repeat(plan.base.views) != side
+            others = np.append(others, plan.base.patch_index["digest"].to_numpy()[stored])
+        fewer, more = sorted((own, others), key=len)
+        shared = np.unique(more[pc.is_in(more, pa.array(fewer)).to_numpy(zero_copy_only=False)])
+        if 2 * len(shared) > len(fewer):
+            raise RefusedPatchesError(
+                f"{len(shared):,} patches would be both in train and in a held-out split, under other labels. A model "
+                f"would be scored on what it has learnt, so leave out the file that repeats them. {INSIST}"
+            )
 
 
 def _check_joins(plan: Plan, views: _Views) -> None:

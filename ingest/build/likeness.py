@@ -26,6 +26,8 @@ Pairs from real photos beat over 0.85.
 """
 ODDS = 30
 """How much likelier false pairs must be than hard ones, for each origin that could be blamed."""
+PLAIN = -0.8
+"""The mean evidence of pairs that beat nine strangers in ten. Where an origin's own do, hard pairs are a surprise."""
 SURE = 10
 """The evidence, in nats, that settles that pairs are true."""
 ROUNDS = (16, 1), (64, 1), (256, 3)
@@ -39,9 +41,9 @@ def misfits(labels: Numbers, origins: Numbers, read: Read, log_polar: bool) -> l
     joined, and judged together from then on, so that two sound groups cannot hide a false link between them.
     """
     group_of = np.arange(origins.max(initial=0) + 1)
-    for number, (most, reach) in enumerate(ROUNDS):
+    for most, reach in ROUNDS:
         pairs = _pairs_across(labels, group_of[origins], most, reach)
-        if not len(pairs) or (number == 0 and _is_blind(labels, origins, read, log_polar)):
+        if not len(pairs):
             return []
         against = _evidence_against(pairs, read, log_polar)
         links, link_of = np.unique(group_of[origins[pairs]], axis=0, return_inverse=True)
@@ -49,10 +51,14 @@ def misfits(labels: Numbers, origins: Numbers, read: Read, log_polar: bool) -> l
             ends = group_of[[first, second]]
             group_of[group_of == ends.max()] = ends.min()
 
+    within = _evidence_within(labels, origins, read, log_polar)
+    if within > 0:  # not even an origin's own views are alike, so correlation says nothing about these patches
+        return []
+    odds = min(ODDS, len(group_of)) if within < PLAIN else ODDS
     ends = group_of[origins[pairs]]
     apart = ends[:, 0] != ends[:, 1]
     totals = np.bincount(ends[apart].ravel(), against[apart].repeat(2), len(group_of))
-    blamed = totals > math.log(ODDS * len(group_of))
+    blamed = totals > math.log(odds * len(group_of))
     largest = np.bincount(group_of).argmax()
     if np.flatnonzero(blamed).tolist() == [largest]:  # each of those that it met has too few pairs to tell
         blamed[ends[apart & (ends == largest).any(1)]] = True
@@ -66,14 +72,14 @@ def are_alike(labels: Numbers, origins: Numbers, read: Read, log_polar: bool) ->
     return bool(len(pairs) and _evidence_against(pairs, read, log_polar).sum() < -SURE)
 
 
-def _is_blind(labels: Numbers, origins: Numbers, read: Read, log_polar: bool) -> bool:
-    """Whether even the views within an origin are not alike. Correlation then says nothing about these patches."""
+def _evidence_within(labels: Numbers, origins: Numbers, read: Read, log_polar: bool) -> float:
+    """The mean evidence against pairs of views from one origin, or 0 if there are none."""
     rows = _in_order(labels, origins)
     pairs = np.stack([rows[:-1], rows[1:]], 1)
     pairs = pairs[(np.diff(labels[rows]) == 0) & (np.diff(origins[rows]) == 0)]
     pairs = pairs[np.unique(labels[pairs[:, 0]], return_index=True)[1]]
     pairs = np.random.default_rng(0).permutation(pairs)[: ROUNDS[-1][0]]
-    return bool(len(pairs) and _evidence_against(pairs, read, log_polar).sum() > 0)
+    return float(_evidence_against(pairs, read, log_polar).mean()) if len(pairs) else 0
 
 
 def _in_order(labels: Numbers, origins: Numbers) -> Numbers:

@@ -19,7 +19,7 @@ from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.base.url import folder_to_change
 from patchmill.ingest.build.boards import held_boards
-from patchmill.ingest.build.identities import check_identities
+from patchmill.ingest.build.identities import check_copies, check_identities
 from patchmill.ingest.build.plan import Plan
 from patchmill.ingest.build.publishing import publish
 from patchmill.ingest.build.repeats import find_repeats
@@ -108,6 +108,7 @@ def ingest(
         opened.append(open_source(path, options))
     if not opened:
         raise PatchmillError("there are no sources to ingest")
+    request.check_paths([source.path for source in opened], folder)
     return build(opened, folder, request, workers)
 
 
@@ -115,7 +116,7 @@ def build(sources: Sequence[Source], out: Path, request: Request, workers: int |
     """Like `ingest`, for sources that are already open."""
     if workers is not None and workers < 1:
         raise PatchmillError("--workers must be at least 1")
-    request.check(sources, out)
+    request.check_sources(sources)
     surveys = [survey(source) for source in sources]
     for found in surveys:
         for line in found.report():
@@ -189,7 +190,7 @@ def _write_generation(surveys: Sequence[Survey], workspace: Workspace, request: 
         # Repeats show only once all is read. Unless some are expected, that reading is also the spill's.
         expected = old is not None and _look_familiar(surveys, old)
         shards = range(0 if expected else len(plan.shards))
-        spill = _settle_repeats(spilled(plan, shards, noting=True), workspace)
+        spill = _settle_repeats(spilled(plan, shards, noting=True), workspace, request)
     repeats = workspace.repeats()
     if repeats is not None and repeats.any():
         plan = planned(repeats=repeats)
@@ -213,9 +214,11 @@ def _write_generation(surveys: Sequence[Survey], workspace: Workspace, request: 
     publish(out, plan, surveys, request, list(filter(None, receipts.values())), spill.reasons)
 
 
-def _settle_repeats(spill: Spill, workspace: Workspace) -> Spill | None:
+def _settle_repeats(spill: Spill, workspace: Workspace, request: Request) -> Spill | None:
     """Find and record the rows to leave out. Returns the spill if the shards can still be written from it."""
     repeats = find_repeats(spill.plan, spill.contents)
+    if not request.trust_identities:
+        check_copies(spill, repeats)
     usable = bool(spill.rows) and not repeats.any()
     if not usable:
         spill.clear()

@@ -87,8 +87,7 @@ class Request:
             if not any(names_source(key, source) for source in sources):
                 raise PatchmillError(f"--split names {key}, which is not one of the sources")
 
-    def check(self, sources: Sequence[Source], out: Path) -> None:
-        self.check_paths([source.path for source in sources], out)
+    def check_sources(self, sources: Sequence[Source]) -> None:
         for source in sources:
             if source.bad_files and not self.skip_bad:
                 file, reason = source.bad_files[0]

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.labels import CONFUSER
+from patchmill.ingest.base.limits import DETECTED_SIDE
 from patchmill.ingest.photos.keypoints import Keypoints, Points, positions
 
 Numbers = NDArray[np.intp]
@@ -15,6 +17,7 @@ PIXELS, SIGMAS, OCTAVES, DEGREES = 2.0, 0.6, 1.0, 30.0
 """How far apart two detections of one location may be. In position, the larger of PIXELS and SIGMAS counts."""
 UNUSED = -2
 CONFUSER_SHARE = 0.1
+VOTERS, MOST_SHIFT = 256, 24
 
 
 def near_pairs(a: Points, b: Points, reach: Any) -> tuple[Numbers, Numbers]:
@@ -28,6 +31,18 @@ def near_pairs(a: Points, b: Points, reach: Any) -> tuple[Numbers, Numbers]:
     i, j = np.arange(len(a)).repeat(counts)[in_square], order[in_strip[in_square]]
     near = abs(a[i] - b[j]) <= reach[i]
     return i[near], j[near]
+
+
+def lie_beside(points: Points, keypoints: Points, size: tuple[int, int]) -> bool:
+    """Whether one shift of a few pixels would put far more of the points on the keypoints of a photo of this size."""
+    points, pixel = points[:: 1 + len(points) // VOTERS], max(1, max(size) / DETECTED_SIDE)
+    i, j = near_pairs(points, keypoints, MOST_SHIFT * pixel)
+    shifts = (keypoints[j] - points[i]) / pixel
+    votes = np.zeros((2 * MOST_SHIFT + 1,) * 2, int)
+    np.add.at(votes, tuple(np.rint([shifts.imag, shifts.real]).astype(int) + MOST_SHIFT), 1)
+    hits = sliding_window_view(votes, (3, 3)).sum((2, 3))
+    in_place = hits[MOST_SHIFT - 2 : MOST_SHIFT + 1, MOST_SHIFT - 2 : MOST_SHIFT + 1].max()
+    return bool(hits.max() > 2 * in_place + max(20, len(points) / 8))
 
 
 def cheapest(owners: Numbers, costs: NDArray[Any]) -> Numbers:

@@ -82,7 +82,7 @@ def _embed_source(model: Model, arguments: argparse.Namespace) -> int:
     inputs = [*_model_files(arguments), source.path, *listed]
     if arguments.out.resolve().is_relative_to(source.path.resolve()):
         raise PatchmillError(f"{arguments.out} is the source, or lies inside it; write the descriptors elsewhere")
-    Request(skip_bad=arguments.skip_bad).check([source], arguments.out)
+    Request(skip_bad=arguments.skip_bad).check_sources([source])
     found = survey(source)
     model.kind.check_source(model.name, found, shape)
     if model.log_polar:

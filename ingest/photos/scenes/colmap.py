@@ -29,6 +29,7 @@ from patchmill.ingest.photos.linking import (
     choose,
     crowded,
     degrees_apart,
+    lie_beside,
     near_pairs,
 )
 from patchmill.ingest.photos.reading import BadPhotoError, Photo
@@ -142,8 +143,8 @@ class ColmapScene(Scene):
         sightings = [
             _sightings(rescaled(images[file], self.sizes[file]), keypoints) for file, keypoints in found.items()
         ]
-        if not self.trusted and _fit_only_in_the_middle(sightings, [self.sizes[file] for file in found]):
-            raise self.misfit(list(found))
+        if not self.trusted:
+            self._check_observations(found, sightings)
         every = _Sightings(*map(np.concatenate, zip(*sightings, strict=True)))
         _, tracks, seen = np.unique(every.ids, return_inverse=True, return_counts=True)
         starts = np.cumsum([len(some.ids) for some in sightings])[:-1]
@@ -177,6 +178,14 @@ class ColmapScene(Scene):
 
         pairs = sorted((self.photos[a], self.photos[b]) for (a, b), count in shared.items() if count >= SHARED_POINTS)
         return [Pair(a, b, partial(is_correct, a, b)) for a, b in pairs]
+
+    def _check_observations(self, found: dict[Path, Keypoints], sightings: Sequence[_Sightings]) -> None:
+        """Views that are only a few pixels off still look alike, but their observations miss the keypoints."""
+        if _fit_only_in_the_middle(sightings, [self.sizes[file] for file in found]):
+            raise self.misfit(list(found))
+        observed = {file: some.points for file, some in zip(found, sightings, strict=True)}
+        if shifted := [file for file in found if lie_beside(observed[file], positions(found[file]), self.sizes[file])]:
+            raise self.misfit(shifted)
 
     def _images(self) -> dict[Path, Image]:
         """They are read again, since those of many models would not fit in memory."""

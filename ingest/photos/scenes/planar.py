@@ -1,6 +1,5 @@
 """Scenes whose views are related by homographies: real sequences, and a photo with warps of itself."""
 
-import math
 import re
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
@@ -13,7 +12,6 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.text import read_text
-from patchmill.ingest.build.likeness import Read
 from patchmill.ingest.photos.cutter import Geometry
 from patchmill.ingest.photos.detector import detect, reduced
 from patchmill.ingest.photos.keypoints import (
@@ -24,7 +22,7 @@ from patchmill.ingest.photos.keypoints import (
     inside,
     positions,
 )
-from patchmill.ingest.photos.linking import Numbers, choose, crowded, link
+from patchmill.ingest.photos.linking import choose, crowded, lie_beside, link
 from patchmill.ingest.photos.reading import BadPhotoError, Photo
 from patchmill.ingest.photos.scenes.scene import Pair, Scene, View
 from patchmill.ingest.photos.warps import another_view
@@ -34,7 +32,6 @@ Matrix = NDArray[np.floating[Any]]
 
 WARPS = 5
 CORRECT_PIXELS = 3.0
-INNER_RINGS = 5 / 8
 MOST_ZOOM = 12
 """Beyond it, keypoints fall so close together that each could be linked to any."""
 LAYOUTS = {r"H1to(\d+)p(?:\.txt)?": "img{}", r"H_1_(\d+)(?:\.txt)?": "{}"}
@@ -46,7 +43,7 @@ class SequenceScene(Scene):
     kind = "sequence"
     causes = (
         "A homography must lead from the first photo to the other, in their pixels as they are stored: was it inverted "
-        "or transposed, or were photos resized, rotated or renamed? Mend it or leave it out"
+        "or transposed, or were photos resized, cropped, rotated or renamed? Mend it or leave it out"
     )
     homographies: dict[Path, Matrix]
     """From the first photo to each."""
@@ -76,12 +73,12 @@ class SequenceScene(Scene):
                     f"the homography of {file} does not fit it: it scales most of the photo by more than {MOST_ZOOM} "
                     "times. Was it transposed? Its last row must be the perspective, as in 0 0 1"
                 )
+        first = self.photos[0]
+        if first in found and not self.trusted:
+            there = {file: homography(back[file])(positions(keypoints)) for file, keypoints in found.items()}
+            if shifted := [file for file in found if lie_beside(there[file], there[first], self.sizes[first])]:
+                raise self.misfit(shifted)
         return _linked(list(found), list(found.values()), list(back.values()), geometry, identities, rng)
-
-    def check(self, labels: Numbers, counts: Sequence[int], read: Read, geometry: Geometry) -> None:
-        """A homography that is a little off links neighbours, whose outer rings are alike."""
-        columns = math.ceil(INNER_RINGS * geometry.shape[1]) if geometry.log_polar else None
-        super().check(labels, counts, lambda rows: read(rows)[..., :columns], geometry)
 
     def pairs(self) -> list[Pair]:
         first, *others = self.photos

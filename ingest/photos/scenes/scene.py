@@ -1,5 +1,6 @@
 """What `cut` and `eval` ask of a scene."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +20,9 @@ from patchmill.ingest.photos.keypoints import Gray, Keypoints, Points
 from patchmill.ingest.photos.linking import UNUSED, Numbers
 from patchmill.ingest.photos.looks import look_of
 from patchmill.ingest.photos.reading import BadPhotoError, Photo
+
+INNER_RINGS = 5 / 8
+"""The share of a log-polar patch that is checked. A geometry that is a little off leaves the outer rings alike."""
 
 
 class View(NamedTuple):
@@ -95,9 +99,12 @@ class Scene(ABC):
 
     def check(self, labels: Numbers, counts: Sequence[int], read: Read, geometry: Geometry) -> None:
         """Refuse photos that show other things than its geometry says. Each sound one has so many of the patches."""
+        if self.trusted or not self.truth:
+            return
         photos = [photo for photo in self.photos if photo not in self.bad]
         origins = np.arange(len(counts)).repeat(counts)
-        if self.truth and not self.trusted and (wrong := misfits(labels, origins, read, geometry.log_polar)):
+        columns = math.ceil(INNER_RINGS * geometry.shape[1]) if geometry.log_polar else None
+        if wrong := misfits(labels, origins, lambda rows: read(rows)[..., :columns], geometry.log_polar):
             raise self.misfit([photos[number] for number in wrong])
 
     def misfit(self, photos: Sequence[Path]) -> PatchmillError:

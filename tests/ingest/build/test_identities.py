@@ -6,6 +6,7 @@ import torch
 from corpora import files_of, floats, save_npz
 
 from patchmill.ingest import PatchmillError, ingest
+from patchmill.ingest.build.likeness import misfits
 from patchmill.tools.inspect.unwarp import unwarp
 from patchmill.tools.synth.blobs import EASY, HARD, PATTERN, Camera
 
@@ -120,3 +121,40 @@ def test_transposed_patches_need_their_axes_named(tmp_path, out):
     with pytest.raises(PatchmillError, match="angle along the columns"):
         ingest(path, out)
     assert ingest(path, out, axes="nwh").log_polar
+
+
+def test_a_dozen_identities_mostly_suffice_where_each_files_own_views_are_plainly_alike():
+    labels, origins = np.tile(LABELS[:12], 4), np.repeat([0, 1], 24)
+
+    def refusals(*files):
+        trials = np.concatenate(files, 1)
+        return sum(bool(misfits(labels, origins, patches.__getitem__, True)) for patches in trials)
+
+    def dozens(world, seed, conditions=EASY):
+        """Each view is there twice, as the frames of a video nearly are."""
+        return np.tile(views(world, seed, conditions, count=480).reshape(40, 12, 64, 64), (1, 2, 1, 1))
+
+    assert refusals(dozens(0, 0), dozens(1, 1)) >= 30
+    assert refusals(dozens(0, 0, HARD), dozens(0, 1, HARD)) <= 2
+
+
+def test_patches_that_look_like_the_other_geometry_are_refused(save, tmp_path, out):
+    ramps = np.linspace(0, 1, 64) + np.linspace(0, 1, 64)[:, None] * np.linspace(1, 2, 60)[:, None, None]
+    polar, squares = save("polar", 0, 0, 1), save_npz(tmp_path / "squares.npz", ramps, LABELS // 2 + 100)
+    with pytest.raises(PatchmillError, match=r"polar.npz look log-polar, but .*squares.npz look Cartesian"):
+        ingest([polar, squares], out)
+    ingest(polar, out)
+    with pytest.raises(PatchmillError, match=r"corpus has log-polar .*squares.npz look Cartesian.*--geometry"):
+        ingest(squares, out, append=True)
+    assert len(ingest(squares, out, append=True, geometry="log-polar").identities()) == 90
+
+
+@pytest.mark.parametrize("splits", [("train", "val"), ("val", "train")])
+def test_the_same_patches_do_not_enter_two_splits_under_other_labels(save, out, splits):
+    files = save(splits[0], 0, 0, 1), save(splits[1], 0, 0, 1, labels=LABELS + 100)
+    with pytest.raises(PatchmillError, match="120 patches would be both in train and in a held-out split"):
+        ingest(files, out)
+    ingest(files[0], out)
+    with pytest.raises(PatchmillError, match="120 patches would be both"):
+        ingest(files[1], out, append=True)
+    assert len(ingest(files[1], out, append=True, trust_identities=True).identities()) == 120

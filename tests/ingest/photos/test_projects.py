@@ -161,3 +161,20 @@ def test_a_homography_that_does_not_fit_is_named(capsys, spoil):
 def test_a_sequences_masks_are_not_its_photos():
     save(sequence(Path("wall")) / "1.png", np.uint8(cv2.GaussianBlur(painting(50), (0, 0), 5) > 128) * 255)
     assert boards(cut("wall", "--out", "corpus")) == {"wall"}
+
+
+@pytest.mark.parametrize("geometry", ["log-polar", "cartesian"])
+def test_a_photo_that_is_a_few_pixels_off_is_named(capsys, geometry):
+    save(Path("room/images/view1.png"), np.roll(PHOTOS[1], 4, 1))
+    assert "does not fit room/images/view1.png: " in refusal(capsys, "room", "--out", "corpus", "--geometry", geometry)
+    assert boards(cut("room", "--out", "corpus", "--geometry", geometry, "--trust-identities")) == {"room"}
+
+
+def test_homographies_that_are_all_a_few_pixels_off_are_refused(capsys):
+    for file in sequence(Path("wall")).glob("H_1_*"):
+        np.savetxt(file, np.loadtxt(file) @ [[1, 0, 4], [0, 1, -3], [0, 0, 1]])
+    assert "does not fit wall/2.ppm, wall/3.ppm" in refusal(capsys, "wall", "--out", "corpus")
+
+
+def test_a_split_may_be_given_for_a_source_that_adds_nothing(clean):
+    assert digests(cut("room", "room/images", "--out", "corpus", "--split", "train")) == digests(clean)
