@@ -54,6 +54,8 @@ def misfits(labels: Numbers, origins: Numbers, read: Read, log_polar: bool) -> l
     within = _evidence_within(labels, origins, read, log_polar)
     if within > 0:  # not even an origin's own views are alike, so correlation says nothing about these patches
         return []
+    # One view may be hidden or blurred, so an identity is judged by its last views too.
+    against = (against + _evidence_against(_last_views(labels, origins)[pairs], read, log_polar)) / 2
     odds = min(ODDS, len(group_of)) if within < PLAIN else ODDS
     ends = group_of[origins[pairs]]
     apart = ends[:, 0] != ends[:, 1]
@@ -80,6 +82,13 @@ def _evidence_within(labels: Numbers, origins: Numbers, read: Read, log_polar: b
     pairs = pairs[np.unique(labels[pairs[:, 0]], return_index=True)[1]]
     pairs = np.random.default_rng(0).permutation(pairs)[: ROUNDS[-1][0]]
     return float(_evidence_against(pairs, read, log_polar).mean()) if len(pairs) else 0
+
+
+def _last_views(labels: Numbers, origins: Numbers) -> Numbers:
+    """For each row, the last one of its label and origin."""
+    keys = labels.astype(np.int64) * (origins.max() + 1) + origins
+    _, from_the_end, kinds = np.unique(keys[::-1], return_index=True, return_inverse=True)
+    return len(keys) - 1 - from_the_end[kinds[::-1]]
 
 
 def _in_order(labels: Numbers, origins: Numbers) -> Numbers:

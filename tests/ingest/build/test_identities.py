@@ -138,6 +138,13 @@ def test_a_dozen_identities_mostly_suffice_where_each_files_own_views_are_plainl
     assert refusals(dozens(0, 0, HARD), dozens(0, 1, HARD)) <= 2
 
 
+def test_one_spoilt_view_of_each_identity_does_not_condemn_a_file(save, tmp_path, out):
+    patches = np.concatenate([views(1, 2), views(0, 3), views(0, 4)])
+    patches[:60] = np.where(np.arange(64) < 48, patches[:60], patches[60:120])  # something else hides the middle
+    spoilt = save_npz(tmp_path / "spoilt.npz", patches, np.tile(LABELS, 3))
+    assert ingest([save("monday", 0, 0, 1), spoilt], out).views.tolist() == [5] * 60
+
+
 def test_patches_that_look_like_the_other_geometry_are_refused(save, tmp_path, out):
     ramps = np.linspace(0, 1, 64) + np.linspace(0, 1, 64)[:, None] * np.linspace(1, 2, 60)[:, None, None]
     polar, squares = save("polar", 0, 0, 1), save_npz(tmp_path / "squares.npz", ramps, LABELS // 2 + 100)
