@@ -59,7 +59,7 @@ class Overlays:
     def placement_of(self, matches: Mask) -> Placement | None:
         """That of a third or more of the matches, if an overlay could have it.
 
-        An overlay keeps its size or grows with the photo, and is rotated only as EXIF does it, by right angles.
+        An overlay may have any size, but is rotated only as EXIF does it, by right angles.
         """
         if matches.sum() < FEWEST:
             return None
@@ -68,10 +68,8 @@ class Overlays:
         if matrix is None or fitting.mean() < 1 / 3:
             return None
         factor, shift = matrix[0, ::2] + 1j * matrix[1, ::2]
-        ours, theirs = self.first.size, self.second.size
-        scales = 1, *np.divide(theirs, ours), *np.divide(sorted(theirs), sorted(ours))
         is_square = abs(np.angle(factor**4, deg=True)) / 4 < 0.5
-        return Placement(factor, shift) if is_square and 0.99 * min(scales) < abs(factor) < 1.01 * max(scales) else None
+        return Placement(factor, shift) if is_square else None
 
     def covered(self, placement: Placement, known: Mask) -> Mask:
         """The matches on an overlay with this placement, if there is one. `known` are those on other overlays."""

@@ -44,6 +44,7 @@ OVERLAID = {
     "in the middle": (with_logo(A), with_logo(B)),
     "in other places": (with_logo(A, 0, 0), with_logo(B, 170, 30)),
     "grown with its photo": (with_logo(A), cv2.resize(with_logo(B), None, fx=1.5, fy=1.5)),
+    "of another size": (with_logo(A), cv2.resize(with_logo(B), None, fx=1.25, fy=1.25)[:270, :360].copy()),
     "stored sideways": (with_logo(A), np.rot90(with_logo(B)).copy()),
     "captions": (with_captions(A, "10:15:42"), with_captions(B, "17:51:08")),
     "captions of two sizes": (with_captions(A, "10:15:42"), with_captions(painting(4, (320, 320)), "17:51:08")),
