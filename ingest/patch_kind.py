@@ -16,6 +16,8 @@ from patchmill.ingest.corpus.sample import dequantise
 if TYPE_CHECKING:
     from patchmill.ingest.sources.survey import Survey
 
+INNER_RADIUS = 2.0
+"""In sigmas: where the columns of a log-polar patch begin, when its source declares only the outer radius."""
 GLIMPSE = 256
 """How many of a corpus's patches are looked at."""
 LOOKS = {"log-polar": True, "transposed": True, "cartesian": False}
@@ -65,8 +67,6 @@ class PatchKind:
 
     def check_source(self, user: object, found: "Survey", shape: tuple[int, int]) -> None:
         """`shape` is the size at which its patches are read."""
-        from patchmill.ingest.build.geometry import INNER_RADIUS
-
         source, look = found.source, LOOKS.get(found.look)
         for part in source.parts:
             if part.patch_type or part.scale:

@@ -42,6 +42,13 @@ def convolutions(*, tf32: bool) -> Iterator[None]:
             cudnn.allow_tf32 = usual
 
 
+@contextmanager
+def nothing_inherited() -> Iterator[None]:
+    """torch's exporter reads switches and sets them again, which would fix them at what they only inherit."""
+    with backends.flags(fp32_precision="none"):
+        yield
+
+
 def _cudnn_allows_tf32() -> bool | None:
     """None if the older switch and the newer ones disagree."""
     with suppress(RuntimeError):

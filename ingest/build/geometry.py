@@ -7,11 +7,8 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.base.text import some_of
 from patchmill.ingest.corpus.manifest import Manifest, Radii, same_radius
-from patchmill.ingest.patch_kind import LOOKS
+from patchmill.ingest.patch_kind import INNER_RADIUS, LOOKS
 from patchmill.ingest.sources.survey import Survey
-
-INNER_RADIUS = 2.0
-"""In sigmas: where the columns of a log-polar patch begin, when its source declares only the outer radius."""
 
 _REMEDY = "one corpus has one geometry, so ingest them into separate corpora"
 

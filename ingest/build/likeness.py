@@ -41,6 +41,9 @@ def misfits(labels: Numbers, origins: Numbers, read: Read, log_polar: bool) -> l
     joined, and judged together from then on, so that two sound groups cannot hide a false link between them.
     """
     group_of = np.arange(origins.max(initial=0) + 1)
+    within = _evidence_within(labels, origins, read, log_polar)
+    if within > 0:  # not even an origin's own views are alike, so correlation says nothing about these patches
+        return []
     for most, reach in ROUNDS:
         pairs = _pairs_across(labels, group_of[origins], most, reach)
         if not len(pairs):
@@ -51,9 +54,6 @@ def misfits(labels: Numbers, origins: Numbers, read: Read, log_polar: bool) -> l
             ends = group_of[[first, second]]
             group_of[group_of == ends.max()] = ends.min()
 
-    within = _evidence_within(labels, origins, read, log_polar)
-    if within > 0:  # not even an origin's own views are alike, so correlation says nothing about these patches
-        return []
     # One view may be hidden or blurred, so an identity is judged by its last views too.
     against = (against + _evidence_against(_last_views(labels, origins)[pairs], read, log_polar)) / 2
     odds = min(ODDS, len(group_of)) if within < PLAIN else ODDS

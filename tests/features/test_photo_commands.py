@@ -288,7 +288,9 @@ def test_match_refuses_what_it_would_misread(capsys):
     assert "not written by this command" in refusal(capsys, *words[:-1], shutil.copy("features.h5", "other.h5"))
     assert "have one size" in refusal(capsys, *words, "--colmap", "x.db", "--photos", "photos", "--cameras", "single")
     save(Path("photos/a/two.png"), painting(0))
-    assert "--photos must be the folder that was described" in refusal(capsys, *words, "--colmap", "x.db", "--photos", "photos")
+    assert "--photos must be the folder that was described" in refusal(
+        capsys, *words, "--colmap", "x.db", "--photos", "photos"
+    )
     with h5py.File("features.h5", "r+") as file:
         file["a/two.png/descriptors"] = file.pop("a/two.png/descriptors")[:].T
     assert "have the shape (500, 128), not (any, 500)" in refusal(capsys, *words)

@@ -23,7 +23,7 @@ CHOICES = {
 def switches():
     found = [leaf.fp32_precision for leaf in LEAVES]
     with backends.flags(fp32_precision="ieee"):  # which shows whether it still follows its parent
-        found.append(backends.cuda.matmul.fp32_precision)
+        found += [backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision]
     for older in torch.get_float32_matmul_precision, lambda: backends.cudnn.allow_tf32:
         try:
             found.append(older())

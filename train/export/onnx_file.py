@@ -22,7 +22,7 @@ from patchmill.train.network.base import Network
 from patchmill.train.network.descriptor_net import DescriptorNet
 from patchmill.train.network.folding import fold
 from patchmill.train.network.operations import with_channels
-from patchmill.train.precision import convolutions, products
+from patchmill.train.precision import convolutions, nothing_inherited, products
 
 INPUT, OUTPUT = "patches", "descriptors"
 
@@ -43,6 +43,7 @@ TOLERANCES = {"fp32": 1e-4, "fp16": 5e-3}
 """For each element of a descriptor. Rounding costs about 1e-6 and 5e-4, and a misplaced tap 1e-2 or more."""
 
 
+@nothing_inherited()
 @products(tf32=False)
 @convolutions(tf32=True)  # torch's exporter fails unless the caller's older and newer switches agree
 def export(net: Network, files: ModelFiles, facts: Facts, precision: str = "fp32") -> float:
