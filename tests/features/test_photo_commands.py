@@ -92,8 +92,8 @@ def test_describing_cuts_the_very_patches_that_were_trained_on():
 
 
 def test_an_exported_file_and_given_keypoints_give_the_same_features(device):
-    for model in "model.onnx", "run":
-        flags = "--keypoints", "features.h5", "--out", "again.h5", "--device", device.type, "--precision", "fp32"
+    for model, place in ("model.onnx", "auto"), ("run", device.type):  # ONNX Runtime may be built without CUDA
+        flags = "--keypoints", "features.h5", "--out", "again.h5", "--device", place, "--precision", "fp32"
         assert patchmill("describe", model, "photos", *flags) == 0
         ours, theirs = contents("again.h5"), contents("features.h5")
         assert ours.keys() == theirs.keys()
