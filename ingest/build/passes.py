@@ -27,7 +27,7 @@ from patchmill.ingest.build.request import Request
 from patchmill.ingest.build.shard_writer import Receipt, write_shard, writers_that_fit
 from patchmill.ingest.build.spill import Spill
 from patchmill.ingest.build.warnings import announce, last_look
-from patchmill.ingest.build.workspace import Workspace
+from patchmill.ingest.build.workspace import Workspace, refuse_a_run
 from patchmill.ingest.corpus.manifest import Manifest
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.corpus.runs import remove_unlisted
@@ -116,6 +116,7 @@ def build(sources: Sequence[Source], out: Path, request: Request, workers: int |
     """Like `ingest`, for sources that are already open."""
     if workers is not None and workers < 1:
         raise PatchmillError("--workers must be at least 1")
+    refuse_a_run(out)
     request.check_sources(sources)
     surveys = [survey(source) for source in sources]
     for found in surveys:

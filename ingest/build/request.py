@@ -11,7 +11,6 @@ from patchmill.ingest.base.limits import MAX_SIDE
 from patchmill.ingest.build.geometry import is_log_polar, radii_of
 from patchmill.ingest.build.quantise import PIXEL_TYPES
 from patchmill.ingest.corpus.manifest import Cut, Encoding, Manifest, Radii, digest_of
-from patchmill.ingest.corpus.runs import RUN
 from patchmill.ingest.sources.source import ReadOptions, Source
 from patchmill.ingest.sources.splits import names_source
 from patchmill.ingest.sources.survey import Survey, commonest_shape
@@ -75,8 +74,6 @@ class Request:
         return digest_of([asdict(self), sources, stamps])
 
     def check_paths(self, sources: Sequence[Path], out: Path) -> None:
-        if (out / RUN).exists():
-            raise PatchmillError(f"{out} holds a training run; give the corpus a folder of its own with --out")
         paths = Counter(source.resolve() for source in sources)
         for source in sources:
             if paths[source.resolve()] > 1:

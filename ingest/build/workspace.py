@@ -12,6 +12,7 @@ from patchmill.ingest.base.durable import CLAIM, write_atomically
 from patchmill.ingest.base.errors import DamagedCorpusError, PatchmillError
 from patchmill.ingest.base.progress import format_bytes, log
 from patchmill.ingest.corpus.manifest import MANIFEST, WORK_FOLDER, Manifest, corpus_files
+from patchmill.ingest.corpus.runs import RUN
 
 NOTE = "job.json"
 
@@ -87,6 +88,11 @@ def clear_work(out: Path) -> None:
         for path in sorted(folder.iterdir(), key=lambda path: path.name == NOTE):
             path.unlink()
         folder.rmdir()
+
+
+def refuse_a_run(out: Path) -> None:
+    if (out / RUN).exists():
+        raise PatchmillError(f"{out} holds a training run; give the corpus a folder of its own with --out")
 
 
 def already_a_corpus(out: Path) -> PatchmillError:

@@ -19,7 +19,7 @@ from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.base.wording import counted
 from patchmill.ingest.build.passes import build
 from patchmill.ingest.build.request import Request
-from patchmill.ingest.build.workspace import already_a_corpus, clear_work
+from patchmill.ingest.build.workspace import already_a_corpus, clear_work, refuse_a_run
 from patchmill.ingest.corpus.manifest import MANIFEST, STAGE_FOLDER, Cut
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.photos.holdings import Holdings
@@ -42,6 +42,7 @@ def cut_corpus(
     stage = out / STAGE_FOLDER
     if (out / MANIFEST).exists() and not (request.append or request.overwrite or stage.exists()):
         raise already_a_corpus(out)
+    refuse_a_run(out)
     request.check_paths(sources, out)
     found = _jobs(sources, photos, request)
     kinds = ", ".join(counted(count, kind) for kind, count in Counter(job.scene.kind for job in found).items())

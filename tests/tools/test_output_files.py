@@ -192,6 +192,12 @@ def test_a_file_that_appears_during_the_export_stays(monkeypatch):
     assert write("model.onnx") == 2 and files() == before | {Path("model.json"): b"mine"}
 
 
+def test_synth_does_not_turn_a_run_into_a_corpus(capsys):
+    before = files()
+    assert patchmill("synth", *FEW, "--out", "run", "--overwrite") == 2 and files() == before
+    assert "holds a training run" in capsys.readouterr().err
+
+
 def test_descriptors_are_replaced_only_by_those_of_the_same_patches(capsys):
     def embed(source, out, *flags):
         return patchmill("embed", "run", source, "--out", out, "--device", "cpu", *flags)
