@@ -24,6 +24,10 @@ def _standardised(patches: Array) -> Array:
 NAMED = {"pixels": Model(name="pixels", function=_standardised, takes_masks=True, batch_pixels=2**20)}
 
 
+def is_onnx(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx" and not path.is_dir()  # a run's folder may have any name
+
+
 def open_model(model: Any, *, checkpoint: str = "best", network: Any = None, **placement: Any) -> Model:
     """Open a run's folder, a checkpoint, an ONNX file, a model's name or a module. A path comes before a name.
 
@@ -37,7 +41,7 @@ def open_model(model: Any, *, checkpoint: str = "best", network: Any = None, **p
         model = Path(model)
         if str(model) in NAMED and not model.exists():
             return NAMED[str(model)]
-        if model.suffix.lower() == ".onnx" and not model.is_dir():  # a run's folder may have any name
+        if is_onnx(model):
             with needing_the_extra("export"):
                 from patchmill.features.onnx_model import open_onnx
             return open_onnx(model, placement.get("device", "cpu"), placement.get("threads"))

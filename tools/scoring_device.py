@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from patchmill.features.opening import is_onnx
 from patchmill.train.engine import start_device
 from patchmill.train.settings import Placement
 
@@ -15,7 +16,7 @@ def scoring_device(placement: Placement, models: Iterable[Path]) -> tuple[torch.
 
     ONNX Runtime may have a GPU that torch lacks, or lack one that torch has, so it is given --device as it was typed.
     """
-    if not any(path.suffix.lower() == ".onnx" and not path.is_dir() for path in models):
+    if not any(map(is_onnx, models)):
         device = start_device(placement)
         return device, str(device)
     own = placement if torch.cuda.is_available() else replace(placement, device="cpu")

@@ -78,7 +78,7 @@ def check_copies(spill: Spill, repeats: NDArray[np.bool_]) -> None:
     is_view = np.array([label is not None for label in plan.samples.labels])[plan.sample_of_row]
     is_view &= ~(flat | bad | repeats | plan.rows.is_reference)
     trains = np.equal(plan.samples.splits, "train")[plan.sample_of_row]
-    for side in False, True:
+    for side in (False, True) if plan.base else (False,):  # without a corpus, both sides make one comparison
         own, others = digests[is_view & (trains == side)], digests[is_view & (trains != side)]
         if plan.base:
             stored = np.equal(plan.base.index["split"].to_pylist(), "train").repeat(plan.base.views) != side
