@@ -99,4 +99,4 @@ def describe_keypoints(
 def detect_keypoints(photo: Photo, geometry: Geometry, most: int, side: int) -> Keypoints:
     if most < 1 or side < 16:
         raise PatchmillError(f"max_keypoints must be at least 1 and max_side at least 16, not {most} and {side}")
-    return photo.to_stored(geometry.distinct(detect(photo.pixels, most, side)))
+    return photo.to_stored(geometry.distinct(detect(photo.pixels, "sift", most, side)))

@@ -70,7 +70,7 @@ def score_scenes(
     @lru_cache(PHOTOS_KEPT)
     def features(file: Path) -> tuple[Keypoints, dict[str, Descriptors]]:
         photo = scene.read(file)
-        keypoints = photo.to_stored(detect(photo.pixels, max_keypoints, max_side))
+        keypoints = photo.to_stored(detect(photo.pixels, "sift", max_keypoints, max_side))
         return keypoints, {name: describe(photo, keypoints) for name, describe in describers.items()}
 
     report: Report = {}

@@ -1,6 +1,4 @@
-"""OpenCV's SIFT: its keypoints, and its descriptor as the baseline."""
-
-from operator import attrgetter
+"""Keypoints by either detector, found in a reduced copy of the photo."""
 
 import cv2
 import numpy as np
@@ -8,11 +6,10 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.base.allocation import usable_cores
 from patchmill.ingest.base.limits import DETECTED_SIDE
-from patchmill.ingest.photos.keypoints import Gray, Keypoints, Warp, carried, locations_of
+from patchmill.ingest.photos import corners, sift
+from patchmill.ingest.photos.keypoints import Gray, Keypoints, Warp, carried
 
-CONTRAST = 0.02
-"""Half of OpenCV's threshold, which would leave a dull photo with too few keypoints."""
-LAYERS, BASE_SIGMA = 3, 1.6
+FINDERS = {"corners": corners.find, "sift": sift.find}
 
 
 def use_threads(count: int | None) -> None:
@@ -35,39 +32,13 @@ def rescaling(source: Gray, target: Gray) -> Warp:
     return lambda points: (points.real + 0.5) * across - 0.5 + 1j * ((points.imag + 0.5) * down - 0.5)
 
 
-def detect(image: Gray, most: int | None = None, side: int = DETECTED_SIDE) -> Keypoints:
-    """The `most` strongest locations in a copy no larger than `side`, strongest first.
-
-    A location with several angles has a keypoint for each.
-    """
+def detect(image: Gray, detector: str, most: int | None = None, side: int = DETECTED_SIDE) -> Keypoints:
+    """The `most` strongest locations in a copy no larger than `side`, strongest first."""
     small = reduced(image, side)
-    found, fields = new_sift().detect(small), map(attrgetter, ["size", "angle", "response"])
-    size, angle, response = (np.fromiter(map(field, found), np.float32) for field in fields)
-    places = np.asarray(cv2.KeyPoint.convert(found), np.float32).reshape(-1, 2)
-    keypoints = np.column_stack([places, size / 2, angle])[np.argsort(-response, kind="stable")]
-    if most is not None:
-        locations = locations_of(keypoints)
-        keypoints = keypoints[np.isin(locations, np.unique(locations)[:most])]
+    keypoints = FINDERS[detector](small, most)
     return keypoints if small is image else carried(keypoints, rescaling(small, image))
 
 
 def root_sift(image: Gray, keypoints: Keypoints, side: int = DETECTED_SIDE) -> NDArray[np.float32]:
-    """Arandjelović and Zisserman's. OpenCV reads each keypoint's level of blur from it, so that is worked out again."""
-    if not len(keypoints):
-        return np.empty((0, 128), np.float32)
     small = reduced(image, side)
-    keypoints = carried(keypoints, rescaling(image, small))
-    levels = np.rint(LAYERS * np.log2(keypoints[:, 2] / BASE_SIGMA)).astype(int).clip(min=1 - LAYERS)
-    octaves, layers = np.divmod(levels - 1, LAYERS)
-    points = [
-        cv2.KeyPoint(x, y, 2 * sigma, angle, octave=octave & 255 | (layer + 1) << 8)
-        for (x, y, sigma, angle), octave, layer in zip(
-            keypoints.tolist(), octaves.tolist(), layers.tolist(), strict=True
-        )
-    ]
-    histograms = np.asarray(new_sift().compute(small, points)[1], np.float32)
-    return np.asarray(np.sqrt(histograms / histograms.sum(1, keepdims=True).clip(min=1)))
-
-
-def new_sift(most: int = 0) -> cv2.SIFT:
-    return cv2.SIFT.create(most, LAYERS, CONTRAST, 10, BASE_SIGMA, enable_precise_upscale=True)
+    return sift.root_descriptors(small, carried(keypoints, rescaling(image, small)))

@@ -5,8 +5,9 @@ from functools import partial
 from typing import Any
 
 from patchmill.features import describe, open_model
-from patchmill.ingest.photos.detector import new_sift, reduced
+from patchmill.ingest.photos.detector import reduced
 from patchmill.ingest.photos.reading import Photo, photos_in
+from patchmill.ingest.photos.sift import new_sift
 from patchmill.tools.bench.harness import median_ms, scratch_folder
 from patchmill.tools.bench.trainer import barely_trained
 from patchmill.tools.commands.cut import RADII

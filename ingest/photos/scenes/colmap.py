@@ -118,7 +118,7 @@ class ColmapScene(Scene):
         for image in self.probes:
             with suppress(BadPhotoError):
                 photo = self.fitted(self.files[image.name], Photo.read(self.files[image.name]))
-                found = positions(one_per_location(photo.to_stored(detect(photo.pixels, side=PROBED_SIDE))))
+                found = positions(one_per_location(photo.to_stored(detect(photo.pixels, "sift", side=PROBED_SIDE))))
                 points, pixel = points_of(rescaled(image, photo.size)), max(1, max(photo.size) / PROBED_SIDE)
                 hits, chance = (len(set(near_pairs(found, points + shift * pixel, pixel)[0])) for shift in (0, 7))
                 return max(1, hits - chance) * (1.25 if photo.size == (image.camera.width, image.camera.height) else 1)

@@ -97,7 +97,7 @@ class WarpedPhoto(Scene):
         images, back = zip((image, np.eye(3)), *(another_view(image, rng) for _ in range(WARPS)), strict=True)
         found = [
             keypoints[inside(homography(matrix)(positions(keypoints)), (image.shape[1], image.shape[0]))]
-            for keypoints, matrix in zip(map(detect, images), back, strict=True)
+            for keypoints, matrix in zip((detect(view, "sift") for view in images), back, strict=True)
         ]
         return _linked(list(map(Photo, images)), found, back, geometry, identities, rng)
 

@@ -119,7 +119,7 @@ class Scene(ABC):
         def attempt(file: Path) -> Keypoints | None:
             try:
                 photo = self.read(file)
-                return photo.to_stored(detect(photo.pixels))
+                return photo.to_stored(detect(photo.pixels, "sift"))
             except BadPhotoError as error:
                 self.bad[file] = error
                 return None

@@ -56,12 +56,12 @@ def test_a_blob_is_found_at_its_place_and_scale_in_a_reduced_copy():
     y, x = np.mgrid[:600, :800]
     image = np.uint8(220 - 180 * np.exp(-((x - 401.3) ** 2 + (y - 250.6) ** 2) / (2 * 16**2)))
     for side in 200, 400:
-        found_x, found_y, sigma, _ = detect(image, 1, side)[0]
+        found_x, found_y, sigma, _ = detect(image, "sift", 1, side)[0]
         assert (found_x, found_y) == pytest.approx((401.3, 250.6), abs=0.3) and sigma == pytest.approx(16, rel=0.15)
 
 
 def test_the_most_counts_spots_and_keeps_the_strongest():
-    every, some = (one_per_location(detect(painting(0), most)) for most in (None, 50))
+    every, some = (one_per_location(detect(painting(0), "sift", most)) for most in (None, 50))
     np.testing.assert_array_equal(some, every[:50])
 
 
@@ -96,7 +96,7 @@ def test_kornias_frames_give_kornias_patches():
 def test_kornias_detectors_give_opencvs_scale_and_no_padding(feature):
     image = painting(0, (160, 120))
     frames, _ = feature(2000, upright=True).detector(torch.tensor(image)[None, None] / 255)
-    theirs, ours = keypoints_from(frames), detect(image)
+    theirs, ours = keypoints_from(frames), detect(image, "sift")
     assert len(theirs) == frames.flatten(2).any(2).sum() < 2000
     one, other = np.nonzero(np.linalg.norm(theirs[:, None, :2] - ours[:, :2], axis=2) < 1)
     assert len(one) > 20 and np.median(theirs[one, 2] / ours[other, 2]) == pytest.approx(1, abs=0.25)
@@ -116,8 +116,8 @@ def test_orbs_window_is_not_taken_for_a_scale():
 
 def test_carried_keypoints_are_those_found_in_the_warped_image():
     image = painting(0, (181, 181))
-    ours = carried(detect(image, 40), homography(np.array([[0, 1, 0], [-1, 0, 180], [0, 0, 1.0]])))
-    theirs = detect(np.rot90(image).copy())
+    ours = carried(detect(image, "sift", 40), homography(np.array([[0, 1, 0], [-1, 0, 180], [0, 0, 1.0]])))
+    theirs = detect(np.rot90(image).copy(), "sift")
     gaps = abs(ours[:, None] - theirs) @ [1, 1, 1, 0.1]
     assert np.median(gaps.min(1)) < 0.1
 

@@ -32,7 +32,7 @@ def assert_shows_the_scene(image, where=np.s_[:], levels=2):
 
 def keypoints_within(pixels, region):
     depth = cv2.distanceTransform(np.uint8(region), cv2.DIST_L2, 3)
-    x, y = detect(pixels)[:, :2].round().astype(int).T
+    x, y = detect(pixels, "sift")[:, :2].round().astype(int).T
     return (depth[y, x] > 5).sum()
 
 
@@ -123,12 +123,12 @@ def test_a_small_hot_object_does_not_flatten_the_scene():
     ids=["thermal", "dark", "striped", "shaded", "stuck", "jpeg", "constant", "transparent"],
 )
 def test_noise_is_not_blown_up_into_keypoints(frame):
-    assert len(detect(Photo.of(frame).pixels)) == 0
+    assert len(detect(Photo.of(frame).pixels, "sift")) == 0
 
 
 def test_sparse_blobs_on_a_noisy_ground_are_the_picture():
     blobs = cv2.GaussianBlur(np.float32(DOTS), (0, 0), 0.7)
-    found = detect(Photo.of(np.uint16(3000 - 2500 * blobs + 10 * NOISE)).pixels)
+    found = detect(Photo.of(np.uint16(3000 - 2500 * blobs + 10 * NOISE)).pixels, "sift")
     gaps = np.hypot(found[:, 0] % 60 - 30, found[:, 1] % 60 - 30)
     assert gaps.max() < 8 and len(np.unique(found[:, :2] // 60, axis=0)) == 12
 
