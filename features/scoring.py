@@ -21,7 +21,7 @@ from patchmill.ingest.photos.detector import detect, root_sift
 from patchmill.ingest.photos.keypoints import Keypoints, locations_of, positions
 from patchmill.ingest.photos.reading import Photo
 from patchmill.ingest.photos.scenes import scenes_in
-from patchmill.ingest.photos.scenes.scene import Pair, Scene
+from patchmill.ingest.photos.scenes.scene import Cutting, Pair, Scene
 from patchmill.ingest.photos.staging import content_of
 
 Describe = Callable[[Photo, Keypoints], Descriptors]
@@ -105,7 +105,8 @@ def _check_identities(scene: Scene, pairs: Sequence[Pair], workers: int) -> None
     """As `cut` does, for the photos that are scored."""
     files = {file for pair in pairs for file in (pair.first, pair.second)}
     scene = replace(scene, photos=[file for file in scene.photos if file in files])
-    views = scene.views(CHECKED_GEOMETRY, CHECKED_IDENTITIES * len(files), np.random.default_rng(0), workers)
+    cutting = Cutting(geometry=CHECKED_GEOMETRY, detector="sift", identities=CHECKED_IDENTITIES)
+    views = scene.views(cutting, np.random.default_rng(0), workers)
     for error in scene.bad.values():
         raise error
     patches = np.concatenate(list(scene.patches(views, CHECKED_GEOMETRY, workers)))

@@ -18,8 +18,8 @@ from patchmill.ingest.base.url import Place, Url, place_of
 from patchmill.ingest.corpus.files import remote_folder
 
 FORMAT = "patchmill-corpus"
-VERSION = 2
-"""The one that is written. Version 1 is read too: it lacks the fields that have defaults below."""
+VERSION = 3
+"""The newest. Version 2 lacks `cut`, and version 1 lacks all the fields that have defaults below."""
 MANIFEST = "manifest.json"
 STAGE_FOLDER = ".cutting"
 WORK_FOLDER = ".ingest"
@@ -129,6 +129,7 @@ class Cut:
 
     identities: int
     seed: int
+    detector: str = "sift"
     scenes: list[SceneEntry]
 
     @classmethod
@@ -175,6 +176,13 @@ class Manifest:
         return digest_of([self.encoding.channels, tars, *(self.encoding.radii or ())])
 
     @property
+    def detector(self) -> str | None:
+        """Before `cut` was recorded, photos were cut at SIFT's keypoints."""
+        if self.cut is not None:
+            return self.cut.detector
+        return "sift" if any(source.format == "photos" for source in self.sources) else None
+
+    @property
     def splits(self) -> dict[str, dict[str, int]]:
         return {split: self.counts(split) for split in dict.fromkeys(shard.split for shard in self.shards)}
 
@@ -186,7 +194,7 @@ class Manifest:
         fields = {name: value for name, value in asdict(self).items() if value is not None}
         fields = {
             "format": FORMAT,
-            "version": VERSION,
+            "version": VERSION if self.cut else 2,  # a reader of version 2 would overlook the detector
             **fields.pop("encoding"),
             "counts": self.counts() | {"splits": self.splits},
             **fields,

@@ -45,6 +45,8 @@ class Corpus:
         self.log_polar, self.fingerprint = manifest.encoding.log_polar, manifest.fingerprint
         self.radii = manifest.encoding.radii
         """The inner and the outer radius in blob sigmas, or None. The inner one of Cartesian patches is 0."""
+        self.detector = manifest.detector
+        """The one at whose keypoints `cut` took the patches, or None if all were ingested."""
         self.has_references = any(shard.references for shard in manifest.shards)
         self.has_angles = any(shard.angles for shard in manifest.shards)
         self.splits = manifest.splits

@@ -26,8 +26,8 @@ from patchmill.ingest.photos.holdings import Holdings
 from patchmill.ingest.photos.linking import UNUSED
 from patchmill.ingest.photos.overlays import without_overlays
 from patchmill.ingest.photos.scenes import scenes_in
-from patchmill.ingest.photos.scenes.scene import Scene
-from patchmill.ingest.photos.staging import Cutting, Job, content_of
+from patchmill.ingest.photos.scenes.scene import Cutting, Scene
+from patchmill.ingest.photos.staging import Job, content_of
 from patchmill.ingest.sources.source import Labels, Part, Source
 from patchmill.ingest.sources.splits import chosen_split, split_by_path
 
@@ -71,7 +71,8 @@ def cut_corpus(
             if not (request.append or request.split or request.val_boards or any(job.split == "val" for job in jobs)):
                 _hold_out([job for job in jobs if job.split == "train" and job.board not in request.test_boards])
             scenes = held.entries(jobs, request.held_boards)
-            request = replace(request, cut=Cut(identities=cutting.identities, seed=cutting.seed, scenes=scenes))
+            record = Cut(identities=cutting.identities, seed=cutting.seed, detector=cutting.detector, scenes=scenes)
+            request = replace(request, cut=record)
             del held  # with its patches' index
             return_freed_memory()
             corpus = build(list(_sources(found, jobs, cutting)), out, request, workers)

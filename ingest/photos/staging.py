@@ -13,25 +13,14 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.base.durable import atomic_write
 from patchmill.ingest.corpus.manifest import digest_of
-from patchmill.ingest.photos.cutter import Geometry
 from patchmill.ingest.photos.keypoints import Gray
 from patchmill.ingest.photos.linking import UNUSED
 from patchmill.ingest.photos.reading import BadPhotoError, check_photo
-from patchmill.ingest.photos.scenes.scene import Scene
+from patchmill.ingest.photos.scenes.scene import Cutting, Scene
 from patchmill.ingest.sources.source import BLOCK_BYTES, Block
 
 STAGE_VERSION = 2
 """Files that were staged in another layout are cut again."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Cutting:
-    """What decides a scene's patches, besides the scene."""
-
-    geometry: Geometry
-    identities: int
-    """At most, for each of its photos."""
-    seed: int
 
 
 def content_of(scene: Scene) -> str:
@@ -91,7 +80,7 @@ class Job:
 
 
 def _write(file: Path, scene: Scene, cutting: Cutting, rng: np.random.Generator, workers: int) -> None:
-    views = scene.views(cutting.geometry, cutting.identities * len(scene.photos), rng, workers)
+    views = scene.views(cutting, rng, workers)
     facts = {
         "bad": [(number, scene.bad[photo].reason) for number, photo in enumerate(scene.photos) if photo in scene.bad],
         "counts": [len(view.labels) for view in views],

@@ -21,6 +21,7 @@ from patchmill.features import describe, describe_photos, match, match_photos, o
 from patchmill.ingest import Corpus, PatchmillError
 from patchmill.ingest.photos.cutter import Geometry
 from patchmill.ingest.photos.scenes import scenes_in
+from patchmill.ingest.photos.scenes.scene import Cutting
 from patchmill.ingest.photos.staging import content_of
 from patchmill.train import load_model
 
@@ -80,7 +81,8 @@ def test_describing_cuts_the_very_patches_that_were_trained_on():
     corpus, seen = Corpus("corpus"), []
     (scene,) = scenes_in(Path("plain/photo 0.png"))
     rng = np.random.default_rng([0, int(content_of(scene), 16)])
-    view, *_ = scene.views(Geometry(corpus.shape, corpus.radii), 100, rng, 1)
+    cutting = Cutting(geometry=Geometry(corpus.shape, corpus.radii), detector=corpus.detector, identities=100)
+    view, *_ = scene.views(cutting, rng, 1)
     model = load_model("run")
     model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     describe(model, "plain/photo 0.png", view.keypoints[view.labels >= 0])

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from patchmill.ingest.base.arguments import boards, patch_size, radii
+from patchmill.ingest.base.detectors import DETECTORS, detector_for
 from patchmill.ingest.base.entry import at_least
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.threads import default_workers
@@ -30,6 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_corpus_arguments(parser)
     about = "the kind of patch to cut (default: log-polar, unless --radii start at 0)"
     add("--geometry", choices=CHOICES["geometry"], help=about)
+    about = "what finds the keypoints (default: corners; sift for Cartesian patches, which need its angles)"
+    add("--detector", choices=DETECTORS, help=about)
     usual = " and ".join(f"{inner:g},{outer:g} for {name}" for name, (inner, outer) in RADII.items())
     about = f"a patch's inner and outer radius, in a keypoint's sigmas (default: {usual})"
     add("--radii", type=radii, metavar="INNER,OUTER", help=about)
@@ -46,7 +49,7 @@ def command(arguments: argparse.Namespace) -> None:
     from patchmill.ingest.photos.corpus import cut_corpus
     from patchmill.ingest.photos.cutter import Geometry
     from patchmill.ingest.photos.detector import use_threads
-    from patchmill.ingest.photos.staging import Cutting
+    from patchmill.ingest.photos.scenes.scene import Cutting
 
     out = folder_to_change(arguments.out, "cut into a folder, and upload that")
     plain = "size", "radii", "geometry", "compress", "shard_size", "skip_bad", "append", "overwrite"
@@ -63,12 +66,26 @@ def command(arguments: argparse.Namespace) -> None:
             f"--geometry {asked.geometry} does not fit these radii: Cartesian ones start at 0, and no others"
         )
     request = replace(asked, radii=geometry.radii)
-    identities, seed = _choices_of(Corpus(out)) if asked.append else (IDENTITIES, 0)
+    base = Corpus(out) if asked.append else None
+    detector = detector_for(geometry.log_polar, _detector_of(base, arguments.detector))
+    identities, seed = (IDENTITIES, 0) if base is None else _choices_of(base)
     seed = seed if arguments.seed is None else arguments.seed
-    cutting = Cutting(geometry=geometry, identities=arguments.identities or identities, seed=seed)
+    cutting = Cutting(geometry=geometry, detector=detector, identities=arguments.identities or identities, seed=seed)
     use_threads(arguments.workers)
     sources, workers = list(map(Path, arguments.sources)), arguments.workers or default_workers()
     print(summary(cut_corpus(sources, out, cutting, request, arguments.photos, workers)))
+
+
+def _detector_of(base: Corpus | None, asked: str | None) -> str | None:
+    """A model describes at one detector's keypoints, so a corpus has only one."""
+    if base is None or base.detector is None:
+        return asked
+    if asked not in (None, base.detector):
+        raise PatchmillError(
+            f"--detector {asked} differs from the corpus's {base.detector}; an append cannot change it, so cut all the "
+            "sources again with --overwrite"
+        )
+    return base.detector
 
 
 def _choices_of(base: Corpus) -> tuple[int, int]:

@@ -42,6 +42,7 @@ def corpus_report(corpus: Corpus) -> Report:
         **manifest.counts(),
         "splits": corpus.splits,
         **asdict(manifest.encoding),
+        "detector": corpus.detector,
         "boards": boards,
         "held_boards": manifest.held_boards,
         "references": sum(shard.references for shard in manifest.shards),
@@ -110,6 +111,8 @@ def _storage_lines(report: Report) -> Iterator[str]:
     yield f"{height}×{width}, {geometry}, {channels}, {report['pixels']}, {report['codec'] or 'uncompressed'}"
     if report["radii"]:
         yield "radii of {:g} to {:g} sigmas".format(*report["radii"])
+    if report["detector"]:
+        yield f"cut with --detector {report['detector']}"
     yield "values span {low:.4g} to {high:.4g}".format_map(report["precision"])
     yield "quantisation error ≤ {error:.3g}, {relative_error:.3%} of a patch's range".format_map(report["precision"])
     yield f"{format_bytes(sizes['total'])} on disk, in {counted(report['shards'], 'shard')} and the indexes"

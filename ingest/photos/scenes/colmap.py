@@ -17,7 +17,6 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import DETECTED_SIDE
 from patchmill.ingest.base.text import some_of
 from patchmill.ingest.photos.colmap_library import pycolmap
-from patchmill.ingest.photos.cutter import Geometry
 from patchmill.ingest.photos.detector import detect
 from patchmill.ingest.photos.keypoints import Keypoints, Points, keypoints_at, one_per_location, positions
 from patchmill.ingest.photos.linking import (
@@ -36,7 +35,7 @@ from patchmill.ingest.photos.reading import BadPhotoError, Photo
 from patchmill.ingest.photos.scenes.cameras import is_scaled_from, near_epipolar_curves, points_of, reprojects, rescaled
 from patchmill.ingest.photos.scenes.colmap_files import STEMS, Floats, Image, read_model
 from patchmill.ingest.photos.scenes.names import PhotoFinder, levels_above, plain_name
-from patchmill.ingest.photos.scenes.scene import Pair, Scene, View
+from patchmill.ingest.photos.scenes.scene import Cutting, Pair, Scene, View
 from patchmill.ingest.sources.folders import Folder
 
 USUAL_SIGMA = 2.0
@@ -136,8 +135,8 @@ class ColmapScene(Scene):
             "model, at any scale",
         )
 
-    def views(self, geometry: Geometry, identities: int, rng: np.random.Generator, workers: int) -> list[View]:
-        if not (found := self.detect(workers)):
+    def views(self, cutting: Cutting, rng: np.random.Generator, workers: int) -> list[View]:
+        if not (found := self.detect("sift", workers)):
             return []
         images = self._images()
         sightings = [
@@ -152,14 +151,14 @@ class ColmapScene(Scene):
 
         # Each of a photo's other keypoints is a location with one view, unless a track lies there.
         locations, count = [], len(seen)
-        for (keypoints, numbers), others in zip(tracked, map(geometry.distinct, found.values()), strict=True):
+        for (keypoints, numbers), others in zip(tracked, map(cutting.geometry.distinct, found.values()), strict=True):
             locations.append((np.concatenate([keypoints, others]), np.append(numbers, count + np.arange(len(others)))))
             count += len(others)
         seen = np.pad(seen, (0, count - len(seen)), constant_values=1)
         rank, usable = seen + rng.random(count), np.ones(count, bool)
         for keypoints, numbers in locations:
             usable[numbers[crowded(keypoints, rank[numbers])]] = False
-        labels = choose(seen, usable, identities, rng)
+        labels = choose(seen, usable, cutting.identities * len(self.photos), rng)
         return [
             View.of_used(file, keypoints, labels[numbers])
             for file, (keypoints, numbers) in zip(found, locations, strict=True)

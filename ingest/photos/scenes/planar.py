@@ -24,7 +24,7 @@ from patchmill.ingest.photos.keypoints import (
 )
 from patchmill.ingest.photos.linking import choose, crowded, lie_beside, link
 from patchmill.ingest.photos.reading import BadPhotoError, Photo
-from patchmill.ingest.photos.scenes.scene import Pair, Scene, View
+from patchmill.ingest.photos.scenes.scene import Cutting, Pair, Scene, View
 from patchmill.ingest.photos.warps import another_view
 from patchmill.ingest.sources.folders import Folder
 
@@ -61,8 +61,8 @@ class SequenceScene(Scene):
                 return cls(path, list(homographies), homographies, truth=list(files.values()))
         return None
 
-    def views(self, geometry: Geometry, identities: int, rng: np.random.Generator, workers: int) -> list[View]:
-        if not (found := self.detect(workers)):
+    def views(self, cutting: Cutting, rng: np.random.Generator, workers: int) -> list[View]:
+        if not (found := self.detect(cutting.detector, workers)):
             return []
         back = {file: np.linalg.inv(self.homographies[file]) for file in found}
         for file, keypoints in found.items():
@@ -78,7 +78,8 @@ class SequenceScene(Scene):
             there = {file: homography(back[file])(positions(keypoints)) for file, keypoints in found.items()}
             if shifted := [file for file in found if lie_beside(there[file], there[first], self.sizes[first])]:
                 raise self.misfit(shifted)
-        return _linked(list(found), list(found.values()), list(back.values()), geometry, identities, rng)
+        identities = cutting.identities * len(self.photos)
+        return _linked(list(found), list(found.values()), list(back.values()), cutting.geometry, identities, rng)
 
     def pairs(self) -> list[Pair]:
         first, *others = self.photos
@@ -88,7 +89,7 @@ class SequenceScene(Scene):
 class WarpedPhoto(Scene):
     kind = "photo"
 
-    def views(self, geometry: Geometry, identities: int, rng: np.random.Generator, workers: int) -> list[View]:
+    def views(self, cutting: Cutting, rng: np.random.Generator, workers: int) -> list[View]:
         try:
             image = reduced(self.read(self.path).pixels)
         except BadPhotoError as error:
@@ -97,9 +98,11 @@ class WarpedPhoto(Scene):
         images, back = zip((image, np.eye(3)), *(another_view(image, rng) for _ in range(WARPS)), strict=True)
         found = [
             keypoints[inside(homography(matrix)(positions(keypoints)), (image.shape[1], image.shape[0]))]
-            for keypoints, matrix in zip((detect(view, "sift") for view in images), back, strict=True)
+            for keypoints, matrix in zip((detect(view, cutting.detector) for view in images), back, strict=True)
         ]
-        return _linked(list(map(Photo, images)), found, back, geometry, identities, rng)
+        if not len(found[0]):  # the warps' keypoints are then only their noise
+            return []
+        return _linked(list(map(Photo, images)), found, back, cutting.geometry, cutting.identities, rng)
 
 
 def _linked(

@@ -25,6 +25,17 @@ INNER_RINGS = 5 / 8
 """The share of a log-polar patch that is checked. A geometry that is a little off leaves the outer rings alike."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Cutting:
+    """What decides a scene's patches, besides the scene."""
+
+    geometry: Geometry
+    detector: str
+    identities: int
+    """At most, for each of its photos."""
+    seed: int = 0
+
+
 class View(NamedTuple):
     """The patches to cut from one image. A large scene's photos do not fit in memory, so each is read again."""
 
@@ -69,8 +80,8 @@ class Scene(ABC):
     """Of each photo's bytes."""
 
     @abstractmethod
-    def views(self, geometry: Geometry, identities: int, rng: np.random.Generator, workers: int) -> list[View]:
-        """With at most so many `identities`."""
+    def views(self, cutting: Cutting, rng: np.random.Generator, workers: int) -> list[View]:
+        """What to cut from each photo that can be read, or from each warp of one."""
 
     def board(self, source: Path) -> str:
         """Its name, among the scenes of `source`."""
@@ -113,13 +124,13 @@ class Scene(ABC):
             f"that two photos show the same point, they do not. {self.causes}. --trust-identities takes it as it is"
         )
 
-    def detect(self, workers: int) -> dict[Path, Keypoints]:
+    def detect(self, detector: str, workers: int) -> dict[Path, Keypoints]:
         """The keypoints of each photo that can be read, in its stored frame."""
 
         def attempt(file: Path) -> Keypoints | None:
             try:
                 photo = self.read(file)
-                return photo.to_stored(detect(photo.pixels, "sift"))
+                return photo.to_stored(detect(photo.pixels, detector))
             except BadPhotoError as error:
                 self.bad[file] = error
                 return None

@@ -159,8 +159,8 @@ def test_references_and_angles_survive_the_loss_of_the_indexes(tmp_path):
 @pytest.mark.parametrize("opener", [Corpus, verify])
 def test_a_newer_version_is_refused(tmp_path, opener):
     out = shutil.copytree(VERSION_1, tmp_path / "corpus")
-    fields = json.loads((out / "manifest.json").read_text()) | {"version": 3}
+    fields = json.loads((out / "manifest.json").read_text()) | {"version": 4}
     del fields["checksum"]
     (out / "manifest.json").write_text(json.dumps(fields | {"checksum": digest_of(fields)}))
-    with pytest.raises(PatchmillError, match=r"version 3, which is newer.*upgrade"):
+    with pytest.raises(PatchmillError, match=r"version 4, which is newer.*upgrade"):
         opener(out)

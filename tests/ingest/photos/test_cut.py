@@ -9,10 +9,12 @@ import time
 
 import numpy as np
 import pytest
+from corpora import floats, save_npz
 from cutting import SMALL, boards, cut, refusal, stored_bytes, top1
 from photo_scenes import LENSES, Room, painting, plain_photos, save, sequence
 from training import patchmill
 
+from patchmill.ingest import ingest
 from patchmill.ingest.photos.scenes import planar
 
 
@@ -34,6 +36,28 @@ def test_any_mix_makes_boards_of_which_some_validate_whole(tmp_path, capsys):
     chosen = cut(source, "--out", tmp_path / "chosen", "--val-boards", "room", "--test-boards", "wall")
     assert (boards(chosen, "val"), boards(chosen, "test")) == ({"room"}, {"wall"})
     assert len(chosen.confuser_blocks("test"))
+
+
+def test_a_corpus_records_its_detector_and_every_append_keeps_it(tmp_path, capsys):
+    first, second = (plain_photos(tmp_path / str(n), [n]) for n in range(2))
+    usual, out = cut(first, "--out", tmp_path / "usual"), tmp_path / "sift"
+    chosen = cut(first, "--out", out, "--detector", "sift")
+    assert (usual.detector, chosen.detector) == ("corners", "sift") and usual.fingerprint != chosen.fingerprint
+    assert cut(second, "--out", out, "--append").detector == "sift"
+
+    patches = save_npz(tmp_path / "more.npz", floats(4, 16, 16), [0, 0, 1, 1])
+    flags = {"radii": usual.radii, "geometry": "log-polar"}
+    assert ingest(patches, usual.path, append=True, **flags).detector == "corners"
+    assert patchmill("inspect", usual.path) == 0 and "cut with --detector corners" in capsys.readouterr().out
+    assert ingest(patches, tmp_path / "ingested", **flags).detector is None
+    assert cut(first, "--out", tmp_path / "ingested", "--append").detector == "corners"
+
+
+@pytest.mark.parametrize("cartesian", [("--geometry", "cartesian"), ("--radii", "0,6")])
+def test_cartesian_patches_are_cut_at_sifts_keypoints(tmp_path, capsys, cartesian):
+    words = plain_photos(tmp_path / "photos", [0]), "--out", tmp_path / "corpus", *cartesian
+    assert "corners have none" in refusal(capsys, *words, "--detector", "corners")
+    assert cut(*words).detector == "sift"
 
 
 def test_folders_name_splits_and_photos_do_not(tmp_path):
@@ -67,8 +91,9 @@ def test_a_models_scales_are_found_even_where_sift_finds_nothing(tmp_path, monke
 
     room = Room()
     (found,) = scenes_in(room.project(tmp_path))
-    monkeypatch.setattr(scene, "detect", lambda _: np.empty((0, 4), np.float32))
-    first, *_, last = found.views(Geometry((16, 16), (0.5, 16)), 50, np.random.default_rng(0), 1)
+    monkeypatch.setattr(scene, "detect", lambda *_: np.empty((0, 4), np.float32))
+    cutting = scene.Cutting(geometry=Geometry((16, 16), (0.5, 16)), detector="sift", identities=13)
+    first, *_, last = found.views(cutting, np.random.default_rng(0), 1)
     _, i, j = np.intersect1d(first.labels, last.labels, return_indices=True)
     points = room.hits(0, first.keypoints[i, :2].astype(float) + 0.5)
     depths = [(room.poses[n] * points)[:, 2] for n in (0, -1)]
@@ -109,6 +134,7 @@ def test_an_append_cuts_only_what_is_new_and_as_the_corpus_was_cut(tmp_path, cap
     shutil.copy(plain_photos(source, [2]) / "photo 2.png", source / "same again.png")
     for flag, value, cause in (
         ("--radii", "1,8", "--radii gives radii of 1 to 8 sigmas; one corpus has one geometry"),
+        ("--detector", "sift", "differs from the corpus's corners"),
         ("--size", "24", "an append cannot change it"),
         ("--geometry", "cartesian", "an append cannot change it"),
     ):

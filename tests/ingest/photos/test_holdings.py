@@ -28,9 +28,11 @@ def first_cut(request):
     """The first release's manifests say nothing of how they were cut."""
 
     def first(*arguments):
-        corpus = cut(*arguments, "--out", "corpus")
-        if request.param == "as first released":
-            Path("corpus/manifest.json").write_bytes(replace(corpus.manifest, cut=None).to_bytes())
+        if request.param == "with its record":
+            return cut(*arguments, "--out", "corpus")
+        corpus = cut(*arguments, "--out", "corpus", "--detector", "sift")
+        Path("corpus/manifest.json").write_bytes(replace(corpus.manifest, cut=None).to_bytes())
+        assert Corpus("corpus").detector == "sift"
         return corpus
 
     return first
