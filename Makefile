@@ -13,12 +13,22 @@ INSTALL := $(BIN)/pip install --quiet --constraint .venv/constraints.txt
 # DALI's extra follows the CUDA of the torch that is installed; on a CPU build either would do.
 CUDA_EXTRA = $$($(BIN)/python -c 'from torch.version import cuda; print("cuda" + (cuda or "13").split(".")[0])')
 
-.PHONY: install demo test test-all test-lowest rehearse lint types
+.PHONY: install demo pretrained test test-all test-lowest rehearse lint types
 
 install: .venv/base
 
 demo: .venv/base
 	$(BIN)/patchmill demo
+
+# Makes the model that ships in the package again, from a folder of photos.
+pretrained: .venv/base
+	@test -d "$(PHOTOS)" || { echo "give a folder of photos: make pretrained PHOTOS=FOLDER" >&2; exit 2; }
+	rm -rf build/pretrained
+	$(BIN)/patchmill cut "$(PHOTOS)" --out build/pretrained/corpus
+	$(BIN)/patchmill train build/pretrained/corpus --out build/pretrained/pretrained
+	$(BIN)/patchmill export build/pretrained/pretrained --out build/pretrained/model.onnx
+	mkdir -p features/pretrained
+	cp build/pretrained/model.onnx build/pretrained/pretrained/best.pt features/pretrained/
 
 test: .venv/test
 	$(PYTEST) -m "$(TESTS)"

@@ -3,11 +3,10 @@
 import os
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from patchmill.features.describing import describe_keypoints, detect_keypoints, geometry_of
+from patchmill.features.describing import Describer
 from patchmill.features.hloc import FeatureFile, write_features
 from patchmill.features.model import Shape
 from patchmill.features.opening import open_model
@@ -37,6 +36,7 @@ def describe_photos(
     scale: float | None = None,
     max_keypoints: int = KEYPOINTS,
     max_side: int = DETECTED_SIDE,
+    detector: str | None = None,
     radii: Radii | None = None,
     size: int | Shape | None = None,
     skip_bad: bool = False,
@@ -45,20 +45,19 @@ def describe_photos(
     """`patchmill describe`: write the features of photos in hloc's layout. Returns each photo's number of keypoints.
 
     `photos` is a folder, a photo, or several of either. `keypoints` is a file in that layout, whose keypoints are
-    described in place of detected ones. `scale` is their σ if they have none.
+    described in place of detected ones. `scale` is their σ if they have none, which a model of corners can do without.
     """
-    model = open_model(model)
-    geometry = geometry_of(model, radii, size)
+    describer = Describer.of(open_model(model), max_keypoints, max_side, detector, radii, size)
     files = _named([Path(photos)] if isinstance(photos, str | os.PathLike) else list(map(Path, photos)))
 
     def read(name: str) -> tuple[Photo, Keypoints, float]:
         photo = Photo.read(files[name])
         if given is None:
-            uncertainty = max(1, max(photo.size) / max_side)  # a pixel of the copy that is searched
-            return photo, detect_keypoints(photo, geometry, max_keypoints, max_side), uncertainty
+            return photo, describer.detect(photo), describer.reduction(photo)
         if (own := given.find(name)) is None:
             raise BadPhotoError(files[name], f"{keypoints} has no keypoints for {name}")
-        return photo, given.keypoints(own, photo, scale), given.uncertainty(own)
+        sigma = describer.usual_scale(photo) if scale is None else scale
+        return photo, given.keypoints(own, photo, sigma), given.uncertainty(own)
 
     def prepare(name: str) -> tuple[str, Photo, Keypoints, float] | None:
         try:
@@ -80,22 +79,16 @@ def describe_photos(
             except BadPhotoError as error:
                 error.unless_skipping(skip_bad)
 
-        record: Record = {
-            "model": {"name": Path(model.name).name, "patch_size": geometry.shape, "radii": geometry.radii},
-            "source": source_mark(given.path, Path(out)) if given else None,
-            "settings": {} if given else {"max_keypoints": int(max_keypoints), "max_side": int(max_side)},
-        }
-        if given and scale is not None:
-            record["settings"] = {"scale": float(scale)}
-        describe = partial(describe_keypoints, model, geometry)
-        inputs = [Path(path) for path in (model.name, keypoints, *files.values()) if path and Path(path).exists()]
-        output = Output(Path(out), features_loss(record, files, describe), overwrite, inputs)
+        record = _record(describer, given, scale, Path(out))
+        inputs = [Path(path) for path in (describer.model.name, keypoints, *files.values()) if path]
+        loss = features_loss(record, files, describer.describe)
+        output = Output(Path(out), loss, overwrite, [path for path in inputs if path.exists()])
 
         apply = stack.enter_context(writing(output, record))
         progress = stack.enter_context(Progress("describing", len(files), "photos"))
         prepared = stack.enter_context(closing(ordered_map(prepare, files, 1)))
         for name, photo, found, uncertainty in filter(None, prepared):
-            apply(write_features, name, photo.size, found, describe(photo, found, name), uncertainty)
+            apply(write_features, name, photo.size, found, describer.describe(photo, found, name), uncertainty)
             counts[name] = len(found)
             progress.advance()
         if not counts:
@@ -108,6 +101,24 @@ def describe_photos(
     if blank := [name for name, count in counts.items() if not count]:
         log.warning(f"there are no keypoints in {some_of(blank)}")
     return counts
+
+
+def _record(describer: Describer, given: FeatureFile | None, scale: float | None, out: Path) -> Record:
+    """Its settings are those that decide the keypoints."""
+    settings: Record = {}
+    if given is None:
+        settings = {"detector": describer.detector, "max_keypoints": int(describer.max_keypoints)}
+    elif scale is not None:
+        settings = {"scale": float(scale)}
+    if given is None or (scale is None and not given.has_scales):
+        settings["max_side"] = int(describer.max_side)
+    geometry = describer.geometry
+    shape, radii = (geometry.shape, geometry.radii) if geometry else (None, None)
+    return {
+        "model": {"name": Path(describer.model.name).name, "patch_size": shape, "radii": radii},
+        "source": source_mark(given.path, out) if given else None,
+        "settings": settings,
+    }
 
 
 def _named(sources: list[Path]) -> dict[str, Path]:

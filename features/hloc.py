@@ -74,6 +74,10 @@ class FeatureFile:
         if not self.names:
             raise PatchmillError(f"{path} holds no keypoints in hloc's layout, which has a group for each photo")
 
+    @property
+    def has_scales(self) -> bool:
+        return all(f"{name}/scales" in self.keys for name in self.names)
+
     def close(self) -> None:
         self.file.close()
 

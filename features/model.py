@@ -21,7 +21,7 @@ Shape = tuple[int, int]
 """A patch's height and width."""
 
 CPU_PIXELS, GPU_PIXELS = 2**17, 2**23
-"""A batch that stays in a CPU's cache, and one that fills a GPU."""
+"""A batch for one of a CPU's cores, and one that fills a GPU."""
 
 
 def on_host(values: Array) -> NDArray[Any]:
@@ -45,6 +45,8 @@ class Model:
     shape: Shape | None = None
     log_polar: bool | None = None
     radii: Radii | None = None
+    detector: str | None = None
+    """The one at whose keypoints its patches were cut."""
     takes_masks: bool = False
     length: int | None = None
     """Of a descriptor."""

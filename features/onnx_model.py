@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 
 from patchmill.features.model import CPU_PIXELS, GPU_PIXELS, Array, Model, default_threads, on_host
 from patchmill.features.onnx_seal import PRODUCER, is_damaged
+from patchmill.ingest.base.detectors import DETECTORS
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.corpus.manifest import Radii
 
 VERSION_KEY, VERSION = "patchmill_format_version", 1
@@ -23,14 +25,20 @@ RESTORE = "export it again, or restore it from a copy"
 
 CUDA = "CUDAExecutionProvider"
 INPUT_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(double)": np.float64}
+CACHED_PIXELS = 2**15
+"""So few patches that a network's maps of them stay in one core's cache."""
+
+
+def has_cuda() -> bool:
+    return CUDA in onnxruntime.get_available_providers()
 
 
 def open_session(model: bytes | Path, device: str = "cpu", threads: int | None = None) -> onnxruntime.InferenceSession:
     """`device` is auto, cpu, cuda or cuda:N. Only auto may end on the CPU for want of a GPU."""
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
         raise PatchmillError(f"the device cannot be {device!r}; choose from auto, cpu, cuda and cuda:N")
-    has_cuda, refusal = CUDA in onnxruntime.get_available_providers(), f"--device {device} needs a GPU, but"
-    if device.startswith("cuda") and not has_cuda:
+    refusal = f"--device {device} needs a GPU, but"
+    if device.startswith("cuda") and not has_cuda():
         raise PatchmillError(
             f"{refusal} this ONNX Runtime was built without CUDA; install onnxruntime-gpu in its place, or use "
             "--device cpu"
@@ -40,7 +48,7 @@ def open_session(model: bytes | Path, device: str = "cpu", threads: int | None =
     options.log_severity_level = 4  # its errors are raised as well
     providers: list[Any] = ["CPUExecutionProvider"]
     with redirect_stdout(io.StringIO()) as printed:  # which would spoil the output of --json
-        if device != "cpu" and has_cuda:
+        if device != "cpu" and has_cuda():
             onnxruntime.preload_dlls()  # finds the CUDA libraries that pip installed, without importing torch
             providers.insert(0, (CUDA, {"device_id": int(device.partition(":")[2] or 0)}))
         session = onnxruntime.InferenceSession(model, options, providers=providers)
@@ -54,24 +62,26 @@ def open_session(model: bytes | Path, device: str = "cpu", threads: int | None =
     return session
 
 
-def open_onnx(path: Path, device: object, threads: int | None) -> Model:
+def open_onnx(path: Path, device: object, threads: int) -> Model:
+    """Threads share out the patches, and ONNX Runtime gets none: its own spin between calls, and die in a fork."""
     if is_damaged(path.read_bytes()):
         raise PatchmillError(
             f"{path} is damaged: it fails its checksum; {RESTORE}. To change a model on purpose, load and save it "
             "with an ONNX tool, which drops the checksum"
         )
     try:
-        return _model_of(path, open_session(path, str(device), threads), threads)
+        return _model_of(path, open_session(path, str(device), 1), threads)
     except PatchmillError:
         raise
     except Exception as error:  # ONNX Runtime's errors share no type, and it decodes a name only when asked for it
         raise PatchmillError(f"ONNX Runtime cannot load {path}: {str(error).strip()}") from error
 
 
-def _model_of(path: Path, session: onnxruntime.InferenceSession, threads: int | None) -> Model:
+def _model_of(path: Path, session: onnxruntime.InferenceSession, threads: int) -> Model:
     about = session.get_modelmeta()
     metadata = about.custom_metadata_map
     log_polar, radii = _geometry(path, metadata, about.producer_name == PRODUCER)
+    on_gpu = CUDA in session.get_providers()
 
     inputs, outputs = session.get_inputs(), [output.name for output in session.get_outputs()]
     if len(outputs) > 1 and "descriptors" not in outputs:
@@ -101,11 +111,14 @@ def _model_of(path: Path, session: onnxruntime.InferenceSession, threads: int | 
         if channels == 2 and values.shape[1] == 1:
             values = np.concatenate([values, np.ones_like(values)], 1)
         values = values[layout]
-        if batch is None:
-            return run(values)
-        # A fixed batch must be whole, so the last one is filled up with repeats.
-        batches = np.resize(values, (-(-len(values) // batch), batch, *values.shape[1:]))
-        return np.concatenate([run(some) for some in batches])[: len(values)]
+        if batch:  # a fixed batch must be whole, so the last one is filled up with repeats
+            pieces = list(np.resize(values, (-(-len(values) // batch), batch, *values.shape[1:])))
+        else:
+            step = max(1, len(values) if on_gpu else CACHED_PIXELS // math.prod(patches.shape[2:]))
+            pieces = np.split(values, range(step, len(values), step))
+        workers = 1 if on_gpu else min(threads, len(pieces))
+        described = ordered_map(run, pieces, workers, len(pieces)) if workers > 1 else map(run, pieces)
+        return np.concatenate(list(described))[: len(values)]
 
     return Model(
         name=str(path),
@@ -113,11 +126,12 @@ def _model_of(path: Path, session: onnxruntime.InferenceSession, threads: int | 
         shape=(height, width) if height and width else None,
         log_polar=log_polar,
         radii=radii,
+        detector=metadata["detector"] if metadata.get("detector") in DETECTORS else None,
         takes_masks=channels == 2,
         metadata=metadata,
         device="cpu",  # ONNX Runtime takes its input from the host, even for a GPU
-        batch_pixels=GPU_PIXELS if CUDA in session.get_providers() else CPU_PIXELS,
-        threads=threads or default_threads(),
+        batch_pixels=GPU_PIXELS if on_gpu else min(GPU_PIXELS, threads * CPU_PIXELS),
+        threads=threads,
     )
 
 
@@ -138,8 +152,9 @@ def _geometry(path: Path, metadata: dict[str, str], is_ours: bool) -> tuple[bool
             f"{path} has model format version {metadata[VERSION_KEY]}, which is newer than the {VERSION} that this "
             "Patchmill reads; upgrade Patchmill"
         )
-    if is_ours and metadata.get("geometry") not in (None, *LOG_POLAR):  # others may mean something else by the word
-        raise damaged("geometry")
+    for key, known in ("geometry", LOG_POLAR), ("detector", DETECTORS):
+        if is_ours and metadata.get(key) not in (None, *known):  # others may mean something else by the word
+            raise damaged(key)
     log_polar, inner, outer = LOG_POLAR.get(metadata.get("geometry", "")), "inner_radius_sigmas", "outer_radius_sigmas"
     if inner not in metadata and outer not in metadata:
         return log_polar, None

@@ -2,26 +2,19 @@
 
 import os
 import pkgutil
+import threading
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from patchmill.features.model import Array, Model
+from patchmill.features.baselines import BASELINES
+from patchmill.features.model import Model, default_threads
 from patchmill.ingest.base.errors import needing_the_extra
+from patchmill.ingest.base.model_names import PRETRAINED, PRETRAINED_CHECKPOINT, PRETRAINED_ONNX, name_of_model
 
-
-def _standardised(patches: Array) -> Array:
-    """The cosine of two results is the patches' normalised cross-correlation. Invalid pixels count as the mean."""
-    pixels = patches[:, 0].reshape(len(patches), -1)
-    mask = patches[:, 1].reshape(pixels.shape) if patches.shape[1] == 2 else pixels * 0 + 1
-    weights = mask + 1e-12  # a patch may have no valid pixel
-    weights = weights / weights.sum(1)[:, None]
-    for _ in range(2):  # after one pass, a flat patch would keep the rounding of its mean
-        pixels = pixels - (weights * pixels).sum(1)[:, None]
-    variance = (weights * pixels**2).sum(1)[:, None]
-    return mask * pixels / (variance + 1e-7) ** 0.5
-
-
-NAMED = {"pixels": Model(name="pixels", function=_standardised, takes_masks=True, batch_pixels=2**20)}
+_opened: dict[object, Model] = {}
+_opening = threading.Lock()
+os.register_at_fork(before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_opening.release)
 
 
 def is_onnx(path: Path) -> bool:
@@ -29,23 +22,49 @@ def is_onnx(path: Path) -> bool:
 
 
 def open_model(model: Any, *, checkpoint: str = "best", network: Any = None, **placement: Any) -> Model:
-    """Open a run's folder, a checkpoint, an ONNX file, a model's name or a module. A path comes before a name.
+    """Open a run's folder, a checkpoint, an ONNX file, a module, or "pretrained", "rootsift" or "pixels".
 
-    `checkpoint` is "best" or "last", and `network` is the user's own network, if the run trained one. `placement`
-    takes the commands' flags `device`, `precision`, `kernels` and `threads`. Without any of those, a module stays
-    where it is, every other model runs on the CPU, and none of torch's settings change.
+    A path that exists comes before a name. `checkpoint` is "best" or "last", and `network` is the user's own network,
+    if the run trained one. `placement` takes the commands' flags `device`, `precision`, `kernels` and `threads`.
+    Without any of those, a module stays where it is, "pretrained" takes a GPU if ONNX Runtime has one, every other
+    model runs on the CPU, and none of torch's settings change.
     """
     if isinstance(model, Model):
         return model
     if isinstance(model, str | os.PathLike):
-        model = Path(model)
-        if str(model) in NAMED and not model.exists():
-            return NAMED[str(model)]
+        model, threads = Path(model), placement.get("threads") or default_threads()
+        if (name := name_of_model(model)) in BASELINES:
+            return replace(BASELINES[name], threads=threads)
+        if name == PRETRAINED:
+            return replace(_pretrained_once({"device": "auto"} | placement | {"threads": threads}), name=name)
         if is_onnx(model):
             with needing_the_extra("export"):
                 from patchmill.features.onnx_model import open_onnx
-            return open_onnx(model, placement.get("device", "cpu"), placement.get("threads"))
-    # Runs and modules need torch, which lives in the layer above. This is the only place that reaches up to it.
+            return open_onnx(model, placement.get("device", "cpu"), threads)
+    return _in_torch(model, checkpoint, network, placement)
+
+
+def _pretrained_once(placement: dict[str, Any]) -> Model:
+    key = os.getpid(), frozenset(placement.items())  # a forked process cannot use its parent's GPU
+    with _opening:
+        if key not in _opened:
+            _opened[key] = _pretrained(placement | {"device": str(placement["device"])})
+        return _opened[key]
+
+
+def _pretrained(placement: dict[str, Any]) -> Model:
+    with needing_the_extra("photos"):
+        from patchmill.features.onnx_model import has_cuda, open_onnx
+
+    if has_cuda() or not placement["device"].startswith("cuda"):
+        return open_onnx(PRETRAINED_ONNX, placement["device"], placement["threads"])
+    # Only torch can reach that GPU. The facts stay the ONNX file's, so that no command can tell the two apart.
+    metadata = open_onnx(PRETRAINED_ONNX, "cpu", 1).metadata
+    return replace(_in_torch(PRETRAINED_CHECKPOINT, "best", None, placement), checkpoint=None, metadata=metadata)
+
+
+def _in_torch(model: Any, checkpoint: str, network: Any, placement: dict[str, Any]) -> Model:
+    """Torch lives in the layer above. This is the only place that reaches up to it."""
     open_torch_model = pkgutil.resolve_name("patchmill.train.inference:open_torch_model")
     opened: Model = open_torch_model(model, checkpoint, network, placement)
     return opened

@@ -53,6 +53,8 @@ def features_loss(record: Record, files: Mapping[str, Path], describe: Describe)
                 return narrower
             if old.record.get("source", record["source"]) != record["source"]:
                 return "holds other keypoints"
+            if "detector" not in old.record.get("settings", {}) and record["settings"].get("detector") == "corners":
+                return "holds SIFT's keypoints, and the new file would have corners"
             for name in old.names:
                 if not any(is_made_again(old, name, file) for file in successors[name]):
                     return f"holds other descriptors of {name}, by another model or checkpoint, or of another photo"

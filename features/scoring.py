@@ -1,14 +1,16 @@
-"""Correct matches between photos whose geometry is known, beside RootSIFT's at the same keypoints."""
+"""Correct matches between photos whose geometry is known, beside RootSIFT's."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
-from patchmill.features.describing import Descriptors, describe_keypoints, geometry_of
+from patchmill.features.baselines import RootSift
+from patchmill.features.describing import Describer, Descriptors
 from patchmill.features.model import Model
 from patchmill.features.neighbours import match
 from patchmill.ingest.base.errors import PatchmillError
@@ -24,7 +26,8 @@ from patchmill.ingest.photos.scenes import scenes_in
 from patchmill.ingest.photos.scenes.scene import Cutting, Pair, Scene
 from patchmill.ingest.photos.staging import content_of
 
-Describe = Callable[[Photo, Keypoints], Descriptors]
+Features = dict[str, tuple[Keypoints, Descriptors]]
+"""A photo's, by the name of each model."""
 
 BASELINE = "RootSIFT"
 PHOTOS_KEPT = 32
@@ -42,21 +45,20 @@ def score_scenes(
     trust_identities: bool,
     max_keypoints: int,
     max_side: int,
+    detector: str | None,
     radii: Radii | None,
 ) -> Report:
     """What `eval --json` prints for photos.
 
     `photos` is where a COLMAP model's photos are, if not beside it. `learnt` has the marks of the photos that each
-    model was trained on.
+    model was trained on. `radii` are for the models that record none, if there are any.
     """
-
-    def sift(photo: Photo, keypoints: Keypoints) -> Descriptors:
-        return root_sift(photo.pixels, photo.to_upright(keypoints), max_side)
-
-    describers: dict[str, Describe] = {BASELINE: sift}
-    describers[f"upright {BASELINE}"] = lambda photo, keypoints: sift(photo, photo.with_upright_angles(keypoints))
-    for model in models:
-        describers[model.name] = partial(describe_keypoints, model, geometry_of(model, radii))
+    contenders = [model for model in models if not isinstance(model, RootSift)]
+    lacking = [model for model in contenders if model.radii is None] or contenders
+    describers = [
+        Describer.of(model, max_keypoints, max_side, detector, radii if model in lacking else None)
+        for model in contenders
+    ]
 
     scenes = [(scene, _spread(scene.pairs(), max_pairs)) for scene in scenes_in(source, photos)]
     scored = [(scene, pairs) for scene, pairs in scenes if pairs]
@@ -68,10 +70,8 @@ def score_scenes(
         _check_identities(scene, pairs, models[0].threads)
 
     @lru_cache(PHOTOS_KEPT)
-    def features(file: Path) -> tuple[Keypoints, dict[str, Descriptors]]:
-        photo = scene.read(file)
-        keypoints = photo.to_stored(detect(photo.pixels, "sift", max_keypoints, max_side))
-        return keypoints, {name: describe(photo, keypoints) for name, describe in describers.items()}
+    def features(file: Path) -> Features:
+        return _features(scene.read(file), describers, max_keypoints, max_side)
 
     report: Report = {}
     with Progress("matching", sum(len(pairs) for _, pairs in scored), "pairs") as progress:
@@ -80,15 +80,13 @@ def score_scenes(
             counts: Counter[str] = Counter()
             sure: defaultdict[Path, list[bool]] = defaultdict(list)
             for pair in pairs:
-                (first, ours), (second, theirs) = features(pair.first), features(pair.second)
-                locations = locations_of(first)  # one with several angles has a keypoint for each, but counts once
-                for name in describers:
-                    i, j = match(ours[name], theirs[name], ratio=1).pairs.T
-                    correct = pair.is_correct(positions(first[i]), positions(second[j]))
-                    counts[name] += len(np.unique(locations[i[correct]]))
-                i, j = match(ours[BASELINE], theirs[BASELINE], ratio=SURE_RATIO).pairs.T
+                ours, theirs = features(pair.first), features(pair.second)
+                for name in ours:
+                    locations, correct = _matched(pair, ours, theirs, name, ratio=1)
+                    counts[name] += len(np.unique(locations[correct]))  # one with several angles counts once
+                _, correct = _matched(pair, ours, theirs, BASELINE, SURE_RATIO)
                 for file in pair.first, pair.second:
-                    sure[file] += pair.is_correct(positions(first[i]), positions(second[j])).tolist()
+                    sure[file] += correct.tolist()
                 progress.advance()
             # A geometry that is off by a few pixels still joins views that look alike, but rejects correct matches.
             wrong = [file for file, some in sure.items() if len(some) >= FEWEST_SURE and np.mean(some) < SURE_SHARE]
@@ -99,6 +97,30 @@ def score_scenes(
             entry["right"].update(counts)
             entry["learnt_by"] = sorted({*entry["learnt_by"], *_learners(scene, learnt)})
     return {"keypoints": max_keypoints, "scenes": report}
+
+
+def _features(photo: Photo, describers: Sequence[Describer], most: int, side: int) -> Features:
+    """The baseline's come first. Each detector runs once."""
+    detectors = {"sift", *(describer.detector for describer in describers)}
+    found = {name: photo.to_stored(detect(photo.pixels, name, most, side)) for name in detectors}
+    blobs, upright = found["sift"], photo.with_upright_angles(found["sift"])
+    features = {
+        name: (keypoints, root_sift(photo.pixels, photo.to_upright(keypoints), side))
+        for name, keypoints in ((BASELINE, blobs), (f"upright {BASELINE}", upright))
+    }
+    for describer in describers:
+        keypoints = found[describer.detector]
+        features[describer.model.name] = keypoints, describer.describe(photo, keypoints)
+    return features
+
+
+def _matched(
+    pair: Pair, ours: Features, theirs: Features, name: str, ratio: float
+) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
+    """Each match's location in the first photo, and whether it is correct."""
+    (first, descriptors), (second, others) = ours[name], theirs[name]
+    i, j = match(descriptors, others, ratio=ratio).pairs.T
+    return locations_of(first)[i], pair.is_correct(positions(first[i]), positions(second[j]))
 
 
 def _check_identities(scene: Scene, pairs: Sequence[Pair], workers: int) -> None:

@@ -23,7 +23,7 @@ LAYERS = ["ingest", "features", "pipeline", "train", "tools"]
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     copy = tmp_path_factory.mktemp("repository")
-    for layer in LAYERS:
+    for layer in *LAYERS, "package":
         shutil.copytree(ROOT / layer, copy / layer, ignore=shutil.ignore_patterns("__pycache__"))
     for name in "pyproject.toml", "README.md":
         shutil.copy(ROOT / name, copy)
@@ -44,9 +44,22 @@ def wheel(repository, tmp_path_factory):
 
 def test_the_wheel_holds_every_module_and_nothing_at_the_top_level(wheel):
     wanted = {f"patchmill/{path.relative_to(ROOT)}" for layer in LAYERS for path in (ROOT / layer).rglob("*.py")}
-    wanted |= {f"patchmill/{layer}/py.typed" for layer in LAYERS}
+    wanted |= {"patchmill/__init__.py", *(f"patchmill/{layer}/py.typed" for layer in LAYERS)}
+    wanted |= {f"patchmill/features/pretrained/{name}" for name in ("model.onnx", "best.pt")}
     wanted |= {f"patchmill/tools/report/{path.name}" for path in (ROOT / "tools/report").glob("*.*")}
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == wanted
+
+
+def test_the_wheel_describes_a_photo_with_its_own_model_and_no_torch(wheel, tmp_path):
+    zipfile.ZipFile(wheel).extractall(tmp_path)
+    shutil.copy(ROOT / "tests/data/shipped-v1/photos/a.png", tmp_path)
+    script = """
+import sys, patchmill
+keypoints, descriptors = patchmill.features.describe("pretrained", "a.png")
+assert descriptors.shape == (len(keypoints), 128) and len(keypoints) and "torch" not in sys.modules
+print(patchmill.features.__file__)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).startswith(str(tmp_path))
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])

@@ -33,7 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         help="tiny, compact and precise are for log-polar patches, and cartesian is for ordinary ones. Presets "
-        "combine: add --preset small for a batch that suits a CPU (default: recipe)",
+        "combine: add --preset small for a batch that suits a CPU (default: photos or photos-cartesian for a corpus "
+        "from cut, and otherwise recipe, whose values are the defaults below)",
     )
     parser.add_argument(
         "--config",

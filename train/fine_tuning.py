@@ -12,7 +12,7 @@ from patchmill.ingest.corpus.reading import Corpus
 from patchmill.pipeline.sampling import chance
 from patchmill.train.network.base import Network
 from patchmill.train.network.making import check_size, new_network
-from patchmill.train.run.checkpoint import choose
+from patchmill.train.run.checkpoint import Checkpoint, choose
 from patchmill.train.settings import DESIGN, Settings, flag
 from patchmill.train.user_code import Function
 
@@ -23,29 +23,43 @@ OWN = "init", "epochs", "steps", "seed", "window", "validation_patches"
 FIRST_WEIGHT, FIRST_MEAN = "body.0.conv.weight", "body.0.norm.running_mean"
 
 
-def first_network(settings: Settings, corpus: Corpus, own: str | Function | None = None) -> Network:
+def open_origin(init: str, corpus: Corpus) -> Checkpoint:
+    """The model of `--init`. Its detector may be another: the new model takes that of the new corpus."""
+    origin = choose(Path(init), "best")
+    origin.kind.check_corpus(f"--init {init}", corpus)
+    return origin
+
+
+def first_network(
+    settings: Settings, corpus: Corpus, own: str | Function | None = None, origin: Checkpoint | None = None
+) -> Network:
     if own is None:
         check_size(settings, corpus.channels, corpus.shape)
     torch.manual_seed(chance.key(settings.seed, "weights"))
     net = new_network(settings, corpus.channels, corpus.shape, own)
     if not any(parameter.requires_grad for parameter in net.parameters()):
         raise PatchmillError(f"--network {settings.network} has no weights to train")
-    if settings.init is not None:
-        _start_from(Path(settings.init), net, settings)
+    if origin is not None:
+        _start_from(origin, net, settings)
     return net
 
 
-def first_settings(settings: Settings) -> Settings:
+def first_settings(settings: Settings, origin: Checkpoint) -> Settings:
     """Those under which a run's first weights compute what the model of `--init` does."""
-    if settings.init is None or settings.network:
+    if settings.network:
         return settings
-    theirs = choose(Path(settings.init), "best").settings
-    return replace(settings, **{name: getattr(theirs, name) for name in WEIGHTLESS})
+    return replace(settings, **{name: getattr(origin.settings, name) for name in WEIGHTLESS})
 
 
-def _start_from(init: Path, net: Network, settings: Settings) -> None:
-    checkpoint = choose(init, "best")
-    theirs, ours = asdict(checkpoint.settings), asdict(settings)
+def warn_of_changes(settings: Settings, origin: Checkpoint) -> None:
+    theirs, ours = asdict(origin.settings), asdict(settings)
+    if changed := [name for name in ours if theirs[name] != ours[name] and name not in OWN]:
+        differences = "; ".join(f"{flag(name)} is {ours[name]}, and was {theirs[name]}" for name in changed)
+        log.warning(f"--init hands on only its network, so these settings are not inherited: {differences}")
+
+
+def _start_from(checkpoint: Checkpoint, net: Network, settings: Settings) -> None:
+    init, theirs, ours = settings.init, asdict(checkpoint.settings), asdict(settings)
     if (theirs["network"] is None) != (ours["network"] is None):
         remedy = "leave out --network" if ours["network"] else f"give --network, which was {theirs['network']!r} for it"
         raise PatchmillError(f"--init {init} has another kind of network than this run; {remedy}")
@@ -56,9 +70,6 @@ def _start_from(init: Path, net: Network, settings: Settings) -> None:
         checkpoint = replace(checkpoint, model=_with_other_channels(checkpoint.model, net.channels))
     checkpoint.fill(net)
     log.info(f"starting from the model of {init}, step {checkpoint.step:,}")
-    if changed := [name for name in ours if theirs[name] != ours[name] and name not in OWN]:
-        differences = "; ".join(f"{flag(name)} is {ours[name]}, and was {theirs[name]}" for name in changed)
-        log.warning(f"--init hands on only its network, so these settings are not inherited: {differences}")
 
 
 def _with_other_channels(model: dict[str, Tensor], channels: int) -> dict[str, Tensor]:

@@ -97,6 +97,7 @@ def _model(module: object, forward: Callable[[Tensor], Any], device: torch.devic
     if isinstance(module, Network):
         facts |= {"shape": module.size, "takes_masks": module.channels == 2, "length": module.descriptor_length}
         facts["log_polar"], facts["radii"] = geometry_of(module)
+        facts["detector"] = (module.trained_on or {}).get("detector")
     return Model(
         name="the model", function=function, device=str(device), batch_pixels=chunk_size(device, (1, 1)), **facts
     )

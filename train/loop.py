@@ -30,8 +30,8 @@ def train_steps(
     first, last = recorder.step + 1, settings.last_step
     began, longest = time.monotonic(), 0.0
     expect_work_on(device.type)
-    if validation and settings.init and first == 1:
-        recorder.validate(validation, first_settings(settings))
+    if validation and recorder.origin:
+        recorder.validate(validation, first_settings(settings, recorder.origin))
     with Progress("training", last, "steps", recorder.step) as progress:
         for step in range(first, last + 1):
             asked = time.monotonic()

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from patchmill.train.job.stopping import RunError, Status
 from patchmill.train.job.watchdog import waiting_for
 from patchmill.train.loss import collapsed_loss
 from patchmill.train.optimisers import state_of
-from patchmill.train.run.checkpoint import Checkpoint, choose
+from patchmill.train.run.checkpoint import Checkpoint
 from patchmill.train.run.folder import describe_corpus
 from patchmill.train.run.writer import Writer
 from patchmill.train.settings import Settings
@@ -40,10 +39,11 @@ class Recorder:
         presets: Sequence[str],
         last: Checkpoint | None,
         best: Checkpoint | None,
+        origin: Checkpoint | None = None,
     ) -> None:
-        init = trainer.settings.init
-        earlier = last or (choose(Path(init), "best") if init else None)
-        self.trainer, self.writer, self.corpus = trainer, writer, describe_corpus(corpus, earlier)
+        """`origin` is the model of --init, unless the run resumes from its own `last`."""
+        self.trainer, self.writer, self.origin = trainer, writer, origin
+        self.corpus = describe_corpus(corpus, last or origin)
         self.presets = [name for name in presets if name != "recipe"]
         self.step, self.skipped_in_a_row = (last.step, last.skipped_in_a_row) if last else (0, 0)
         self.best = Scores(**best.scores) if best and best.scores else None

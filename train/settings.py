@@ -14,6 +14,7 @@ from typing import Any, Self
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.handing_on import bare_name
 from patchmill.ingest.base.text import read_text
+from patchmill.train.photo_recipe import PHOTO_PRESETS
 
 UPRIGHT_ROTATION = 6.0
 """Degrees. The upright head tells rotations apart, so it must not be trained on large ones."""
@@ -63,7 +64,9 @@ class Settings(_Checked):
     confusers: int = _setting(2048, "confusers in a batch", least=0)
     window: int | None = _setting(None, "shards to draw from at a time (default: all that fit)", kind=int, least=1)
     augment: str = _setting("none", "none, log-polar, log-polar-sharp, log-polar-mild or cartesian")
-    init: str | None = _setting(None, "fine-tune this run's best model, or this checkpoint", kind=str, metavar="RUN")
+    init: str | None = _setting(
+        None, "fine-tune `pretrained`, a run's best model, or a checkpoint", kind=str, metavar="RUN"
+    )
     masks: str = _setting("use", "whether the model takes the corpus's validity masks", choices=("use", "ignore"))
     network: str | None = _setting(None, "your own (channels, size) → nn.Module", kind=str, metavar="FILE.py:NAME")
     body: str = _setting("recipe", "the list of convolutions: recipe, tiny, light or deep")
@@ -191,6 +194,7 @@ _TINY = {"body": "tiny", "width": 16, "augment": "log-polar-sharp", "learning_ra
 
 PRESETS: dict[str, dict[str, Any]] = {
     "recipe": {},
+    **PHOTO_PRESETS,
     "tiny": _SMALL_NETWORK | _TINY,
     "compact": _SMALL_NETWORK | {"body": "light", "width": 16},
     "precise": _SMALL_NETWORK | {"body": "deep", "width": 24},

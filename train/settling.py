@@ -11,9 +11,10 @@ from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.patch_kind import PatchKind
 from patchmill.pipeline.augment import check_augmentation
-from patchmill.pipeline.sampling.sampler import Sampler
+from patchmill.pipeline.sampling.sampler import Sampler, drawable
 from patchmill.train.evaluate.holdout import leak, training_sampler, validation_set
-from patchmill.train.run.checkpoint import Checkpoint, choose
+from patchmill.train.photo_recipe import PHOTO_PRESETS, following_the_run, photo_preset_for
+from patchmill.train.run.checkpoint import Checkpoint
 from patchmill.train.settings import DESIGN, PRESETS, UPRIGHT_ROTATION, Settings, flag, merged
 from patchmill.train.user_code import name_of, same_name
 
@@ -27,20 +28,25 @@ def settle(
     corpus: Corpus,
     stored: Checkpoint | None = None,
     begun: Settings | None = None,
+    origin: Checkpoint | None = None,
 ) -> tuple[Settings, Sampler]:
     """The settings, with the batch that this corpus can fill and the run's length in steps; and their sampler.
 
     `given` are the flags over the config file. `stored` is the checkpoint of the run that is to resume. `begun` are the
     settings of a run that ended before its first checkpoint, which starts again with them unless any others are named.
+    `origin` is the model of a new run's --init.
     """
     given = {**given, **{name: name_of(given[name]) for name in CODE if given.get(name)}}
-    same_presets = not presets or (stored is not None and set(presets) - {"recipe"} == set(stored.presets))
+    default = default_presets(presets, corpus)
+    same_presets = not presets or (stored and set(presets) - {"recipe"} == set(stored.presets) - set(default))
     if stored and same_presets:  # whatever those presets have since become
         values = merged(asdict(stored.settings), given)
     elif begun and not presets and given.keys().isdisjoint(asdict(begun)):
         values = asdict(begun)
     else:
-        values = merged(_inherited(given.get("init"), stored), *(PRESETS[name] for name in presets), given)
+        tuning = given.get("init") is not None
+        beneath, named = ([_preset(name, corpus, tuning) for name in names] for names in (default, presets))
+        values = merged(*beneath, _inherited(stored, (stored or origin) if tuning else None), *named, given)
     for name in CODE:
         if ":" in str(values.get(name)) and name not in given:
             raise PatchmillError(
@@ -60,18 +66,26 @@ def settle(
     return replace(wanted, identities=sampler.identities, confusers=sampler.confusers, steps=steps), sampler
 
 
-def _inherited(init: str | None, stored: Checkpoint | None) -> dict[str, Any]:
-    """What holds where presets and flags are silent: the window that a run chose, and the network of `--init`."""
+def default_presets(presets: Sequence[str], corpus: Corpus) -> list[str]:
+    """What lies beneath the named `presets`. All but `small` name a network, and so are a whole recipe."""
+    return [photo_preset_for(corpus.log_polar)] if corpus.detector and set(presets) <= {"small"} else []
+
+
+def _preset(name: str, corpus: Corpus, tuning: bool) -> dict[str, Any]:
+    if name not in PHOTO_PRESETS or "train" not in corpus.splits:
+        return PRESETS[name]
+    return following_the_run(PHOTO_PRESETS[name], len(drawable(corpus, "train")), tuning)
+
+
+def _inherited(stored: Checkpoint | None, origin: Checkpoint | None) -> dict[str, Any]:
+    """What holds unless a named preset or a flag differs: the window that a run chose, and the network of `--init`."""
     values = {"window": stored.settings.window} if stored else {}
-    if init is None:
+    if origin is None:
         return values
-    origin = stored or choose(Path(init), "best")
     return values | {name: getattr(origin.settings, name) for name in (*DESIGN, "masks")}
 
 
 def _check_geometry(settings: Settings, corpus: Corpus) -> None:
-    if settings.init is not None:
-        choose(Path(settings.init), "best").kind.check_corpus(f"--init {settings.init}", corpus)
     for given, log_polar in settings.geometries().items():
         if not (settings.init and given.startswith("--head")):  # that one comes with the weights
             preset = "cartesian" if log_polar else "compact"

@@ -15,7 +15,7 @@ from patchmill.ingest.corpus.runs import forget_run
 from patchmill.pipeline.batches import stream_batches
 from patchmill.train.engine import start_device
 from patchmill.train.evaluate.validation import Scores, open_validation
-from patchmill.train.fine_tuning import first_network
+from patchmill.train.fine_tuning import first_network, open_origin, warn_of_changes
 from patchmill.train.forecast import refuse_if_too_slow
 from patchmill.train.job.launch import Launch
 from patchmill.train.job.lease import leased
@@ -25,12 +25,13 @@ from patchmill.train.job.watchdog import phase
 from patchmill.train.loop import train_steps
 from patchmill.train.loss import own_loss
 from patchmill.train.optimisers import load_state
+from patchmill.train.photo_recipe import PHOTO_PRESETS
 from patchmill.train.race import quickest_plan
 from patchmill.train.recorder import Recorder
 from patchmill.train.run.folder import RunFolder
 from patchmill.train.run.writer import Writer
 from patchmill.train.settings import Placement
-from patchmill.train.settling import check_resumes, settle
+from patchmill.train.settling import check_resumes, default_presets, settle
 from patchmill.train.step import Trainer
 
 
@@ -78,7 +79,8 @@ def run_training(
             stored, done = last or best, last.step if last else 0
         with phase("settling the settings"):
             begun = ranks.leaders(run.settings() if ranks.leads and not stored and run.has_begun() else None)
-            settings, sampler = settle(presets, given, corpus, stored, begun)
+            origin = open_origin(given["init"], corpus) if given.get("init") and not stored else None
+            settings, sampler = settle(presets, given, corpus, stored, begun, origin)
             ranks.insist_on_same("settings", settings)
         if stored:
             check_resumes(out, stored, settings, corpus, placement.extend)
@@ -87,8 +89,13 @@ def run_training(
             forget_run(corpus.path, out)
             return Ending(done, Scores(**best.scores) if best and best.scores else None, best.step if best else None)
 
+        if settings.init is not None and not (last or origin):  # it ended before its first checkpoint
+            origin = open_origin(settings.init, corpus)
+        all_presets = stored.presets if stored else [*default_presets(presets, corpus), *presets]
         loss, network = own_loss(given.get("loss"), settings), given.get("network")
-        net = last.network(network) if last else first_network(settings, corpus, network)
+        net = last.network(network) if last else first_network(settings, corpus, network, origin)
+        if origin and PHOTO_PRESETS.keys().isdisjoint(all_presets):  # those suit fine-tuning as they are
+            warn_of_changes(settings, origin)
         net.load_state_dict(ranks.leaders(net.state_dict()))  # another node's libraries may round another way
         plan = quickest_plan(net, settings, placement, device, settings.last_step - done, ranks, corpus.radii)
         if device.type == "cpu" and not (presets or network or last):
@@ -111,7 +118,7 @@ def run_training(
                     last.fill(net)  # again, now that the network has the engine's precision
                     load_state(trainer.optimisers, net, last.optimizer)
             writer = stack.enter_context(closing(Writer(run, lease, settings, corpus, done))) if lease else None
-            recorder = Recorder(trainer, writer, corpus, stored.presets if stored else presets, last, best)
+            recorder = Recorder(trainer, writer, corpus, all_presets, last, best, origin)
 
             start = f"resuming from step {done:,} of" if last else "training for"
             log.info(f"{start} {settings.steps:,} steps of {sampler}")

@@ -67,8 +67,8 @@ def inside(points: Points, size: tuple[int, int], margin: float = 0.0) -> NDArra
     return within_x & within_y
 
 
-def keypoints_from(given: Any) -> Keypoints:
-    """From OpenCV's, from kornia's frames, or from rows of x, y, σ and optionally the angle."""
+def keypoints_from(given: Any, scale: float | None = None) -> Keypoints:
+    """From OpenCV's, from kornia's frames, or from rows of x, y, σ and optionally the angle. Without σ, `scale`."""
     if isinstance(given, list | tuple) and all(isinstance(point, cv2.KeyPoint) for point in given):
         given = _from_opencv(given)
     try:
@@ -77,6 +77,8 @@ def keypoints_from(given: Any) -> Keypoints:
         raise PatchmillError(f"the keypoints are not an array of numbers: {error}") from error
     if values.shape[-2:] == (2, 3) and (values.ndim == 3 or values.shape[:-3] == (1,)):
         values = _from_kornia(values.reshape(-1, 2, 3))
+    if scale and values.shape[-1:] == (2,) and values.size // 2 in values.shape[:-1]:  # also with axes of length 1
+        values = np.insert(values.reshape(-1, 2), 2, scale, 1)
     if values.ndim != 2 or values.shape[1] not in (3, 4):
         raise PatchmillError(
             f"keypoints of shape {values.shape} cannot be described; give rows of x, y, the scale σ and optionally the "

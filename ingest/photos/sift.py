@@ -33,7 +33,10 @@ def root_descriptors(image: Gray, keypoints: Keypoints) -> NDArray[np.float32]:
     """Arandjelović and Zisserman's. OpenCV reads each keypoint's level of blur from it, so that is worked out again."""
     if not len(keypoints):
         return np.empty((0, 128), np.float32)
-    levels = np.rint(LAYERS * np.log2(keypoints[:, 2] / BASE_SIGMA)).astype(int).clip(min=1 - LAYERS)
+    # OpenCV's pyramid begins at the finest keypoint's octave. With a tiny one added, it is always the same.
+    keypoints = np.vstack([keypoints, [0, 0, BASE_SIGMA / 2, 0]]).astype(np.float32)
+    sigmas = keypoints[:, 2].clip(max=min(image.shape) / 2)  # or the pyramid would run out of pixels
+    levels = np.rint(LAYERS * np.log2(sigmas / BASE_SIGMA)).astype(int).clip(min=1 - LAYERS)
     octaves, layers = np.divmod(levels - 1, LAYERS)
     points = [
         cv2.KeyPoint(x, y, 2 * sigma, angle, octave=octave & 255 | (layer + 1) << 8)
@@ -41,5 +44,5 @@ def root_descriptors(image: Gray, keypoints: Keypoints) -> NDArray[np.float32]:
             keypoints.tolist(), octaves.tolist(), layers.tolist(), strict=True
         )
     ]
-    histograms = np.asarray(new_sift().compute(image, points)[1], np.float32)
+    histograms = np.asarray(new_sift().compute(image, points)[1], np.float32)[:-1]
     return np.asarray(np.sqrt(histograms / histograms.sum(1, keepdims=True).clip(min=1)))

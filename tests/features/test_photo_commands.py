@@ -219,7 +219,7 @@ def test_given_keypoints_must_fit_their_photos(capsys):
     assert "written over" in refusal(capsys, *words, "features.h5")
     with h5py.File("features.h5", "r+") as file:
         del file["a/two.png/scales"], file["blank.png"]
-    assert "--scale" in refusal(capsys, *words, "new.h5", "--skip-bad")
+    assert "--scale" in refusal(capsys, *words, "new.h5", "--skip-bad", "--detector", "sift")
     assert "has no keypoints for blank.png" in refusal(capsys, *words, "new.h5", "--scale", 3)
     assert patchmill(*words, "new.h5", "--scale", 3, "--skip-bad") == 0
     assert set(contents("new.h5")["a/two.png/scales"]) == {3}

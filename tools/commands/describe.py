@@ -14,9 +14,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("photos", type=Path, nargs="+", metavar="PHOTOS", help="photos, or folders of them with any subfolders")
     add("--out", type=Path, required=True, metavar="FEATURES.h5", help="the file to write")
-    about = "describe the keypoints of this file, which has hloc's layout (default: detect SIFT's keypoints)"
+    about = "describe the keypoints of this file, which has hloc's layout (default: detect them)"
     add("--keypoints", type=Path, metavar="FILE.h5", help=about)
-    add("--scale", type=float, metavar="SIGMA", help="the scale in pixels for --keypoints that have none")
+    about = "the scale in pixels for --keypoints that have none (default for a model of corners: that of its corners)"
+    add("--scale", type=float, metavar="SIGMA", help=about)
     add_describing_arguments(parser)
     add("--skip-bad", action="store_true", help="leave out photos that cannot be read (default: they are an error)")
     add_overwrite(parser)

@@ -79,6 +79,8 @@ def _score_corpus(arguments: argparse.Namespace) -> None:
     from patchmill.train.evaluate.holdout import leak
     from patchmill.train.run.folder import RunFolder
 
+    if arguments.detector is not None:
+        raise PatchmillError("--detector is for photos, and a corpus's patches are cut already; leave it out")
     device, models_device = scoring_device(placement_of(arguments), arguments.models)
     options = model_options(arguments) | {"device": models_device}
     models = [open_scored(path, **options) for path in dict.fromkeys(arguments.models)]

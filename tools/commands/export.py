@@ -19,7 +19,7 @@ from patchmill.train.settings import add_flags
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("run", type=Path, metavar="RUN", help="a run's folder or a checkpoint")
+    add("run", type=Path, metavar="RUN", help="a run's folder, a checkpoint, or `pretrained`")
     add("--out", type=Path, required=True, metavar="MODEL.onnx", help="the file to write; MODEL.json goes beside it")
     add_overwrite(parser)
     add_checkpoint(parser)

@@ -23,7 +23,8 @@ def add_checkpoint(parser: argparse.ArgumentParser) -> None:
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL", help="a run's folder, a checkpoint or an ONNX file")
+    about = "`pretrained`, a run's folder, a checkpoint, an ONNX file, or `rootsift` for the baseline"
+    parser.add_argument("model", type=Path, metavar="MODEL", help=about)
     add_checkpoint(parser)
     parser.add_argument("--network", metavar="FILE.py:NAME", help=OWN_NETWORK)
     add_flags(parser, PLACEMENT)
@@ -32,8 +33,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     about = (
-        "a run's folder, a checkpoint, any ONNX model of patches, a .npy of descriptors in embed's order, or `pixels` "
-        "for the raw patches; the others are compared with the first"
+        "`pretrained`, a run's folder, a checkpoint, any ONNX model of patches, a .npy of descriptors in embed's "
+        "order, or the baselines `rootsift` and `pixels`; the others are compared with the first"
     )
     add("models", type=Path, nargs="+", metavar="MODEL", help=about)
     add_checkpoint(parser)

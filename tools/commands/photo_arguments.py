@@ -6,6 +6,7 @@ from typing import Any
 
 from patchmill.features.neighbours import RATIO
 from patchmill.ingest.base.arguments import radii
+from patchmill.ingest.base.detectors import DETECTORS
 from patchmill.ingest.base.entry import at_least
 from patchmill.ingest.base.limits import DETECTED_SIDE, KEYPOINTS
 
@@ -21,6 +22,8 @@ def add_describing_arguments(parser: argparse._ActionsContainer, keypoints: int 
     add("--max-keypoints", type=at_least(1), default=keypoints, metavar="N", help=about)
     about = f"detect keypoints in a copy whose longer side has at most this many pixels (default: {DETECTED_SIDE})"
     add("--max-side", type=at_least(16), default=DETECTED_SIDE, metavar="N", help=about)
+    about = "the detector of keypoints (default: the one that the model records, or else sift)"
+    add("--detector", choices=DETECTORS, help=about)
     about = (
         "the radii of the model's patches in a keypoint's sigmas, or 0,HALF_SIDE for Cartesian patches (default: those "
         "that the model records)"
@@ -29,7 +32,7 @@ def add_describing_arguments(parser: argparse._ActionsContainer, keypoints: int 
 
 
 def describing_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {"max_keypoints": arguments.max_keypoints, "max_side": arguments.max_side, "radii": arguments.radii}
+    return {name: getattr(arguments, name) for name in ("max_keypoints", "max_side", "detector", "radii")}
 
 
 def add_ratio(parser: argparse.ArgumentParser) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from patchmill.features.baselines import RootSift
 from patchmill.features.model import Array, Model
 from patchmill.features.opening import open_model
 from patchmill.ingest.base.errors import PatchmillError
@@ -42,7 +43,9 @@ def open_scored(path: Path, **options: Any) -> Scored:
 
 
 def check_corpus(model: Scored, corpus: Corpus) -> None:
-    if isinstance(model, Model):
+    if isinstance(model, RootSift):
+        model.kind.check_corpus(model.name, corpus, "score it on photos, or take `pixels` as the baseline")
+    elif isinstance(model, Model):
         model.kind.check_corpus(model.name, corpus)
 
 

@@ -22,6 +22,7 @@ def facts_of(net: Network, channels: int, threshold: Threshold, checkpoint: Chec
     if radii is not None:
         run["inner_radius_sigmas"], run["outer_radius_sigmas"] = radii
     if net.trained_on is not None:
+        run["detector"] = net.trained_on.get("detector")
         run["corpus_fingerprint"] = net.trained_on["fingerprint"]
         run["photo_marks"] = net.trained_on.get("photos")
     if checkpoint is not None:

@@ -1,5 +1,6 @@
 """The similarity at which an exported model's descriptors are to be matched."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import torch
 
 from patchmill.features.opening import open_model
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.model_names import PRETRAINED, name_of_model
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.pipeline.sampling.sampler import References
@@ -34,6 +36,9 @@ class Threshold(NamedTuple):
 
 def find_threshold(run: Path, checkpoint: Checkpoint, channels: int, options: dict[str, Any]) -> Threshold:
     """From the run's validation set, as a file with so many `channels` will see it. `options` are `open_model`'s."""
+    if name_of_model(run) == PRETRAINED:  # its corpus is not here, but its own export measured this
+        facts = open_model(run, device="cpu").metadata
+        return Threshold(float(facts["threshold"]), facts["threshold_source"], json.loads(facts["threshold_interval"]))
     try:
         corpus = _corpus_of(run, checkpoint)
         eval_set = eval_set_for(checkpoint, corpus, "val")

@@ -14,6 +14,7 @@ import xxhash
 from torch import Tensor
 
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.model_names import NAMES, PRETRAINED, PRETRAINED_CHECKPOINT, name_of_model
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.manifest import is_corpus
 from patchmill.ingest.patch_kind import PatchKind
@@ -28,6 +29,7 @@ FORMAT = "patchmill-checkpoint"
 VERSION = 3
 
 LAST, PREVIOUS, BEST = "last.pt", "previous.pt", "best.pt"
+REMEDY = "give the --out folder of a `patchmill train`, or `pretrained`"
 
 
 class DamagedCheckpointError(PatchmillError):
@@ -43,7 +45,7 @@ class Checkpoint:
     presets: list[str] = field(default_factory=list)
     """The names of those that the run began with, other than the default."""
     corpus: dict[str, Any]
-    """Its `fingerprint`, `shape`, `channels`, `log_polar`, whether that was `declared`, `radii` and counts."""
+    """Its `fingerprint`, `shape`, `channels`, `log_polar`, `declared` (that geometry), `radii`, `detector`, counts."""
     model: dict[str, Tensor]
     optimizer: dict[int, dict[str, Tensor]] = field(default_factory=dict)
     skipped_in_a_row: int = 0
@@ -166,8 +168,14 @@ def latest(run: Path) -> Checkpoint | None:
 def choose(run: Path, which: str) -> Checkpoint:
     if which not in ("best", "last"):
         raise PatchmillError(f"the checkpoint cannot be {which!r}; choose best or last")
+    if (name := name_of_model(run)) == PRETRAINED:
+        return Checkpoint.load(PRETRAINED_CHECKPOINT)
+    if name:
+        raise PatchmillError(f"{name} is a baseline, and has no network to train, load or export; {REMEDY}")
     if not run.exists():
-        raise PatchmillError(f"{run} does not exist; give the --out folder of a `patchmill train`")
+        raise PatchmillError(f"{run} does not exist; {REMEDY}")
+    if str(run) in NAMES and not (run.is_file() or any((run / file).exists() for file in (BEST, LAST, PREVIOUS))):
+        raise PatchmillError(f"the folder {run} is no run, and hides the model of that name; rename the folder")
     if is_corpus(run):
         raise PatchmillError(f"{run} is a corpus, where a run belongs; the run comes first")
     if run.is_file():
@@ -179,7 +187,7 @@ def choose(run: Path, which: str) -> Checkpoint:
     except FileNotFoundError:
         checkpoint = latest(run)
     if checkpoint is None:
-        raise PatchmillError(f"{run} holds no {which} checkpoint; give the --out folder of a `patchmill train`")
+        raise PatchmillError(f"{run} holds no {which} checkpoint; {REMEDY}")
     if which == "best" and checkpoint.scores:
         raise PatchmillError(f"{run} has lost its {BEST}; restore that, or name {run / LAST} to use the last model")
     if which == "best":
@@ -194,7 +202,7 @@ def load_model(
     device: str | torch.device = "cpu",
     network: str | Function | None = None,
 ) -> Any:
-    """The network of a run's "best" or "last" checkpoint, or of a checkpoint file, in evaluation mode.
+    """The network of a run's "best" or "last" checkpoint, of a checkpoint file or of "pretrained", in evaluation mode.
 
     It is a `DescriptorNet`, unless the run trained a user's own `network`, which must be given again.
     """

@@ -34,6 +34,7 @@ def describe_corpus(corpus: Corpus, earlier: Checkpoint | None = None) -> dict[s
     """A model has also learnt from the photos of the `earlier` one that it carries on from."""
     facts = {"fingerprint": corpus.fingerprint, "shape": corpus.shape, "channels": corpus.channels}
     facts |= {"log_polar": corpus.log_polar, "declared": declares_geometry(corpus), "radii": corpus.radii}
+    facts["detector"] = corpus.detector
     inherited = earlier.corpus.get("photos", "").split() if earlier else []
     if marks := dict.fromkeys([*inherited, *marks_in(corpus, "train")]):
         facts["photos"] = " ".join(marks)

@@ -54,5 +54,5 @@ def migrated(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     presets = [preset for preset, (name, value) in MARKS_OF_PRESETS.items() if getattr(settings, name) == value][:1]
     if settings.views == 2 and (settings.identities == 96 or settings.validate_every == 250):
         presets.append("small")
-    corpus = {"radii": None, "declared": False} | checkpoint["corpus"]
+    corpus = {"radii": None, "declared": False, "detector": None} | checkpoint["corpus"]
     return {"presets": presets, **checkpoint, "settings": settings, "corpus": corpus}
