@@ -109,4 +109,4 @@ def test_both_sides_describe_as_many_keypoints_of_the_photo(bench, tmp_path):
     Image.fromarray(texture).resize((600, 400), Image.Resampling.BICUBIC).save(tmp_path / "photo.png")
     found = bench("photos", tmp_path, "--rounds", 1)["describe"]
     assert found["size"] == "600×400"
-    assert found["keypoints"] == 2000 == pytest.approx(found["sift_keypoints"], abs=3)
+    assert found["keypoints"] == 2048 == pytest.approx(found["sift_keypoints"], abs=3)

@@ -44,7 +44,7 @@ def test_every_part_runs_small_and_leaves_nothing_behind(device, tmp_path, monke
     assert torch.__version__.startswith(parts["set_up"]["versions"]["torch"])
     assert [route["equal_batches"] for route in parts["batches"].values() if isinstance(route, dict)] == [8] * 10
     assert parts["inference"]["recipe"]["descriptors"] == 40
-    assert [parts["describing"][preset]["descriptors"] for preset in ("tiny", "compact")] == [50, 50]
+    assert [parts["describing"][model]["descriptors"] for model in ("tiny", "compact", "pretrained")] == [50] * 3
     for preset in "recipe", "tiny", "compact":
         assert parts["resuming"][preset]["resumed_from"] == 2 and parts["resuming"][preset]["tensors"] > 30
         step = parts[f"{preset}_step"]["auto"]

@@ -6,6 +6,7 @@ from importlib import import_module
 from pathlib import Path
 
 from patchmill.ingest.base.entry import at_least
+from patchmill.ingest.base.model_names import PRETRAINED
 from patchmill.ingest.base.url import place_of
 from patchmill.ingest.base.wording import outline
 from patchmill.tools.bench import card
@@ -34,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     card.add_arguments(parsers["card"])
     _add_step_arguments(parsers["step"])
     _add_inference_arguments(parsers["inference"])
-    parsers["photos"].add_argument("photo", type=Path, metavar="PHOTO", help="a photo, or a folder for its first photo")
+    _add_photos_arguments(parsers["photos"])
     _add_ingest_arguments(parsers["ingest"])
 
 
@@ -62,6 +63,14 @@ def _add_inference_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch", type=at_least(1), default=64, metavar="N", help="the patches in one call (default: 64)")
     add("--precision", choices=["fp32", "fp16"], default="fp32", help="that of the exported files (default: fp32)")
     add_flags(parser, ["device", "threads"])
+
+
+def _add_photos_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("photo", type=Path, metavar="PHOTO", help="a photo, or a folder for its first photo")
+    add("--model", default=PRETRAINED, metavar="MODEL", help=f"the model to time (default: {PRETRAINED})")
+    about = "the threads of both sides (default: the job's cores)"
+    add("--threads", type=at_least(1), metavar="N", help=about)
 
 
 def _add_ingest_arguments(parser: argparse.ArgumentParser) -> None:

@@ -19,6 +19,7 @@ from patchmill.features import open_model
 from patchmill.features.model import Model
 from patchmill.ingest import Corpus
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.model_names import PRETRAINED
 from patchmill.pipeline import Batches
 from patchmill.pipeline.batches import stream_batches
 from patchmill.pipeline.devices import device_name, free_memory
@@ -28,7 +29,7 @@ from patchmill.pipeline.stores.choice import Storage, has_dali
 from patchmill.pipeline.stores.resident import ResidentStore
 from patchmill.tools.bench import verdicts
 from patchmill.tools.bench.breakdown import synchronizer
-from patchmill.tools.bench.harness import cost_of, machine, seconds_of
+from patchmill.tools.bench.harness import cost_of, machine, median_ms, seconds_of
 from patchmill.tools.bench.step import GIB, compare_steps
 from patchmill.tools.bench.trainer import FEW_PATCHES, Flags, batch_of, device_of, synthetic_corpus
 from patchmill.tools.bench.trial import Failure, Findings, Skip, Trial
@@ -201,18 +202,23 @@ def inference(trial: Trial) -> Findings:
 
 def describing(trial: Trial) -> Findings:
     """`describe` of a made-up photo, against the CPU."""
-    if not find_spec("cv2"):
-        yield Skip("this needs OpenCV; `pip install 'patchmill[photos]'` brings it")
+    if not (find_spec("cv2") and find_spec("onnxruntime")):
+        yield Skip("this needs OpenCV and ONNX Runtime; `pip install 'patchmill[photos]'` brings them")
         return
     from patchmill.features import describe
 
     texture = torch.rand(1, 1, 96, 128, generator=torch.Generator().manual_seed(0))
     photo = F.interpolate(255 * texture, (768, 1024), mode="bicubic").clamp(0, 255).byte()[0, 0].numpy()
+    most = 50 if trial.small else 2048
     for preset in SMALL_NETWORKS:
         model, on_cpu = _here_and_on_the_cpu(trial, preset)
-        keypoints, ours = describe(model, photo, max_keypoints=50 if trial.small else 2000, radii=RADII)
+        keypoints, ours = describe(model, photo, max_keypoints=most, radii=RADII)
         _, theirs = describe(on_cpu, photo, keypoints, radii=RADII)
         yield from verdicts.same_descriptors(preset, ours, theirs)
+    ways = {"": open_model(PRETRAINED, device=trial.device), "_on_cpu": open_model(PRETRAINED, device="cpu")}
+    calls = {name: partial(describe, model, photo, max_keypoints=most) for name, model in ways.items()}
+    yield from verdicts.same_descriptors(PRETRAINED, *(call()[1] for call in calls.values()))
+    yield {f"{PRETRAINED}{name}_ms": ms for name, ms in median_ms(calls, 1 if trial.small else 5).items()}
 
 
 def _step(preset: str, trial: Trial) -> Findings:

@@ -1,30 +1,28 @@
-"""`bench photos`: detecting and describing a photo's keypoints with `compact`, beside OpenCV's SIFT."""
+"""`bench photos`: detecting and describing a photo's keypoints, beside OpenCV's SIFT."""
 
 import argparse
 from functools import partial
 from typing import Any
 
 from patchmill.features import describe, open_model
-from patchmill.ingest.photos.detector import reduced
+from patchmill.ingest.photos.detector import reduced, use_threads
 from patchmill.ingest.photos.reading import Photo, photos_in
 from patchmill.ingest.photos.sift import new_sift
-from patchmill.tools.bench.harness import median_ms, scratch_folder
-from patchmill.tools.bench.trainer import barely_trained
-from patchmill.tools.commands.cut import RADII
+from patchmill.tools.bench.harness import median_ms
 
-KEYPOINTS = 2000
+KEYPOINTS = 2048
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     file = next(iter(photos_in(arguments.photo).values()))
     image = reduced(Photo.read(file).pixels)
-    with scratch_folder() as scratch:
-        barely_trained("compact", scratch)
-        model = open_model(scratch / "run", checkpoint="last", device="cpu")
-    ours = partial(describe, model, image, max_keypoints=KEYPOINTS, radii=RADII["log-polar"])
+    model = open_model(arguments.model, device="cpu", threads=arguments.threads)
+    use_threads(model.threads)
+    ours = partial(describe, model, image, max_keypoints=KEYPOINTS)
     theirs = partial(new_sift(KEYPOINTS).detectAndCompute, image, None)
     ms = median_ms({"ours": ours, "theirs": theirs}, arguments.rounds)
     return {
+        "model": model.name,
         "threads": model.threads,
         "describe": {
             "size": f"{image.shape[1]}×{image.shape[0]}",
