@@ -1,6 +1,8 @@
 """What names an identity."""
 
+import json
 import re
+from collections.abc import Iterable
 
 from patchmill.ingest.base.limits import MAX_LABEL_CHARACTERS
 
@@ -28,6 +30,13 @@ def _plain_field(field: int | str) -> int | str:
 
 def board_of(label: Label | None) -> str | None:
     return str(label[0]) if isinstance(label, tuple) and len(label) > 1 else None
+
+
+def labels_as_json(labels: Iterable[Label | None], separators: tuple[str, str] = (", ", ": ")) -> list[str]:
+    """What `json.dumps` makes of each, in one call. A mark with bare quotes parts them, since no label has those."""
+    marked = json.dumps([item for label in labels for item in (label, {"": 0})], separators=separators)
+    comma, colon = separators
+    return (marked[1:-1] + comma).split(f'{comma}{{""{colon}0}}{comma}')[:-1]
 
 
 def last_field(label: Label) -> int | str:

@@ -59,7 +59,7 @@ def write_buffers(descriptor: int, offset: int, buffers: Sequence[Any]) -> None:
         offset = stop
 
 
-def write_directly(file: File, pieces: Iterable[bytes]) -> None:
+def write_directly(file: File, pieces: Iterable[Bytes | bytes]) -> None:
     """Fill a file past the page cache, on a second thread, while this one makes the next pieces.
 
     Writing 384 MB so took 0.02 s of the processor, against 0.15 s to 1 s through the cache.
@@ -81,7 +81,7 @@ def write_directly(file: File, pieces: Iterable[bytes]) -> None:
     list(ordered_map(write, enumerate(_aligned_runs(pieces)), workers=1, ahead=1))
 
 
-def _aligned_runs(pieces: Iterable[bytes]) -> Iterator[Bytes]:
+def _aligned_runs(pieces: Iterable[Bytes | bytes]) -> Iterator[Bytes]:
     """The same bytes, in arrays of RUN_BYTES and a shorter last one."""
     run, filled = _new_run(), 0
     for piece in pieces:

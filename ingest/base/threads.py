@@ -11,8 +11,9 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def default_workers() -> int:
-    return min(4, usable_cores())
+def default_workers(most: int = 4) -> int:
+    """Beyond `most`, threads would only wait for the GIL."""
+    return min(most, usable_cores())
 
 
 def ordered_map(

@@ -11,12 +11,12 @@ from typing import Literal
 import numpy as np
 
 from patchmill.ingest.base import arguments
-from patchmill.ingest.base.allocation import return_freed_memory, usable_cores
+from patchmill.ingest.base.allocation import return_freed_memory
 from patchmill.ingest.base.arguments import converted
 from patchmill.ingest.base.durable import sole_writer
 from patchmill.ingest.base.errors import PatchmillError, RefusedPatchesError
 from patchmill.ingest.base.progress import Progress, log
-from patchmill.ingest.base.threads import ordered_map
+from patchmill.ingest.base.threads import default_workers, ordered_map
 from patchmill.ingest.base.url import folder_to_change
 from patchmill.ingest.build.boards import held_boards
 from patchmill.ingest.build.identities import check_copies, check_identities
@@ -38,9 +38,8 @@ from patchmill.ingest.sources.survey import Survey, survey
 AnyPath = str | os.PathLike[str]
 
 MOST_WORKERS = 8
-"""The default never exceeds this, since more threads would only wait for the GIL."""
 WRITERS = 3
-"""Shards written at once. Encoding holds the GIL, so the others only fill one's waits for the disk."""
+"""Shards written at once. Each has three threads, which gather, encode and write."""
 
 
 def ingest(
@@ -133,7 +132,7 @@ def build(sources: Sequence[Source], out: Path, request: Request, workers: int |
             workspace = Workspace(out, request.job(surveys), append=request.append, overwrite=request.overwrite)
             try:
                 if not workspace.finished:
-                    _write_generation(surveys, workspace, request, workers or min(usable_cores(), MOST_WORKERS))
+                    _write_generation(surveys, workspace, request, workers or default_workers(MOST_WORKERS))
             except RefusedPatchesError:
                 workspace.end()
                 raise

@@ -1,10 +1,10 @@
 """Where every row goes: into which sample, in which shard. The labels alone decide it, before pixels are read."""
 
-from collections import Counter
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import count, groupby
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from patchmill.ingest.base.progress import format_bytes
 from patchmill.ingest.build.boards import held_splits
 from patchmill.ingest.build.samples import Numbering
 from patchmill.ingest.build.track_ids import track_spellings
+from patchmill.ingest.corpus.bundle import Place
 from patchmill.ingest.corpus.manifest import Encoding
 from patchmill.ingest.corpus.reading import Corpus, Indices, groups
 from patchmill.ingest.corpus.sample import ALIGNMENT, Origin
@@ -43,6 +44,7 @@ class SourceRows:
         self.starts = np.cumsum([0, *(part.rows for _, _, part in self.parts)])
         self._files = [source.name_of(part.file) for _, source, part in self.parts]
         self._is_folder = [part.file.is_dir() for _, _, part in self.parts]
+        self._names_rows = np.array([part.names is not None for _, _, part in self.parts])
         if self.starts[-1] > MAX_ROWS:
             raise PatchmillError(f"{self.starts[-1]:,} patches are more than the limit of {MAX_ROWS:,}; ingest fewer")
 
@@ -72,21 +74,26 @@ class SourceRows:
             [(part.labels or Labels.confusers(part.rows)).codes != CONFUSER for *_, part in self.parts]
         )
 
+    def places(self, positions: NDArray[np.integer]) -> tuple[list[Place], Indices, Indices]:
+        """Where these rows came from: the distinct places, each row's among them, and its row there."""
+        parts = self.starts.searchsorted(positions, "right") - 1
+        rows = positions - self.starts[parts]
+        own = np.where(self._names_rows[parts], positions, self.starts[parts])  # a row with a name is a place alone
+        _, firsts, place = np.unique(own, return_index=True, return_inverse=True)
+        return list(map(self._place, parts[firsts].tolist(), rows[firsts].tolist())), place, rows
+
     def origins(self, positions: NDArray[np.integer]) -> list[Origin]:
         """Where these ascending rows came from."""
-        parts = self.starts.searchsorted(positions, "right") - 1
-        rows_in_parts = iter((positions - self.starts[parts]).tolist())
-        origins = []
-        for index, count in Counter(parts.tolist()).items():
-            source, _, part = self.parts[index]
-            rows, file = list(islice(rows_in_parts, count)), self._files[index]
-            if part.names is None:
-                origins.append(Origin(source, file, part.key, rows))
-            elif self._is_folder[index]:
-                origins += [Origin(source, f"{file}/{part.names[row]}", "", [row]) for row in rows]
-            else:
-                origins += [Origin(source, file, part.names[row], [row]) for row in rows]
-        return origins
+        places, place, rows = self.places(positions)
+        return [Origin(*places[number], rows[some].tolist()) for number, some in groups(place)]
+
+    def _place(self, index: int, row: int) -> Place:
+        (source, _, part), file = self.parts[index], self._files[index]
+        if part.names is None:
+            return source, file, part.key
+        if self._is_folder[index]:
+            return source, f"{file}/{part.names[row]}", ""
+        return source, file, part.names[row]
 
 
 class Plan:
@@ -146,6 +153,13 @@ class Plan:
         rank = np.full(len(met) + 1, len(numbers), np.int32)
         rank[numbers] = np.arange(len(numbers))
         self.sample_of_row = rank[number_of_row]
+        views = np.bincount(self.sample_of_row, minlength=len(numbers))[: len(numbers)]
+        self.views: Indices = views + np.r_[base.views, 0][self.carried] if base else views
+        """How many each sample has, unless some are skipped."""
+        patch_bytes = encoding.patch_bytes + (encoding.channels - 1) * math.prod(encoding.shape)
+        self._check_sizes(patch_bytes)
+        self.sizes: Indices = self.views * (patch_bytes + 16) + ALIGNMENT * encoding.channels
+        """About how many bytes each sample takes, uncompressed."""
         self.shards = self._deal(shard_size)
         lengths = [*(len(shard.samples) for shard in self.shards), 1]
         self.shard_of_sample = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
@@ -160,35 +174,27 @@ class Plan:
         stops = np.cumsum(np.bincount(shard_of_row, minlength=len(self.shards)))
         return np.split(np.argsort(shard_of_row, kind="stable"), stops[:-1])
 
-    def _deal(self, shard_size: int) -> list[ShardPlan]:
-        encoding = self.encoding
-        patch_bytes = (
-            encoding.shape[0] * encoding.shape[1] * (np.dtype(encoding.pixels).itemsize + encoding.channels - 1)
-        )
-        views = np.bincount(self.sample_of_row, minlength=len(self.samples))[: len(self.samples)]
-        if self.base is not None:
-            views += np.r_[self.base.views, 0][self.carried]
-        shards: list[ShardPlan] = []
-        counts: Counter[str] = Counter()
-        columns = zip(self.samples.labels, self.samples.splits, views.tolist(), strict=True)
-        for sample, (label, split, count) in enumerate(columns):
-            if label is not None and count * patch_bytes > MAX_DECODED_BYTES:
+    def _check_sizes(self, patch_bytes: int) -> None:
+        for sample in np.flatnonzero(self.views * patch_bytes > MAX_DECODED_BYTES).tolist():
+            if (label := self.samples.labels[sample]) is not None:
                 raise PatchmillError(
-                    f"identity {label!r} has {count:,} views, past the limit of "
+                    f"identity {label!r} has {self.views[sample]:,} views, past the limit of "
                     f"{format_bytes(MAX_DECODED_BYTES)} an identity; check --labels-key, or mark them as confusers"
                 )
-            size = count * (patch_bytes + 16) + ALIGNMENT * encoding.channels
-            stem = f"{split}{'-confusers' if label is None else ''}-g{self.generation:03}-"
-            if shards and shards[-1].name.startswith(stem) and shards[-1].size + size <= shard_size:
-                last = shards[-1]
-                last.samples = range(last.samples.start, sample + 1)
-                last.largest_sample = max(last.largest_sample, size)
-                last.size += size
-                last.patches += count
-            else:
-                name = f"{stem}{counts[stem]:05}"
-                shards.append(ShardPlan(name, split, range(sample, sample + 1), size, count, size))
-                counts[stem] += 1
+
+    def _deal(self, shard_size: int) -> list[ShardPlan]:
+        """A shard takes as many samples of one kind as fit, and at least one."""
+        shards, start, ends = [], 0, self.sizes.cumsum()
+        kinds = zip(self.samples.splits, (label is None for label in self.samples.labels), strict=True)
+        for (split, confusers), alike in groupby(kinds):
+            last, numbers = start + len(list(alike)), count()
+            while start < last:
+                fitting = ends.searchsorted(int(ends[start] - self.sizes[start]) + shard_size, "right")
+                stop = int(np.clip(fitting, start + 1, last))
+                name = f"{split}{'-confusers' if confusers else ''}-g{self.generation:03}-{next(numbers):05}"
+                sizes, patches = self.sizes[start:stop], int(self.views[start:stop].sum())
+                shards.append(ShardPlan(name, split, range(start, stop), int(sizes.sum()), patches, int(sizes.max())))
+                start = stop
         return shards
 
 

@@ -1,6 +1,5 @@
 """Which rows make which sample. A corpus may have millions, so they are columns, and their labels are not copied."""
 
-import json
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -11,7 +10,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.labels import CONFUSER, Label, plain_label
+from patchmill.ingest.base.labels import CONFUSER, Label, labels_as_json, plain_label
 from patchmill.ingest.base.limits import MAX_LABEL_CHARACTERS
 from patchmill.ingest.corpus.reading import Corpus, Indices
 from patchmill.ingest.sources.source import Part
@@ -35,21 +34,17 @@ class Samples:
         return len(self.labels)
 
     def take(self, numbers: Indices) -> "Samples":
-        return Samples(
-            [self.labels[n] for n in numbers], [self.splits[n] for n in numbers], [self.scopes[n] for n in numbers]
-        )
+        some = numbers.tolist()
+        return Samples([self.labels[n] for n in some], [self.splits[n] for n in some], [self.scopes[n] for n in some])
 
     def order(self) -> Indices:
         """Split by split: identities in a seeded shuffle that no row order or shard size changes, then confusers."""
         names = sorted(set(self.splits), key=lambda name: (name != "train", name))
         splits = np.fromiter(map(names.index, self.splits), np.int32)
         is_block = np.fromiter((label is None for label in self.labels), bool)
-        shuffled = np.fromiter(map(_shuffled, self.labels, self.scopes), np.uint64)
-        return np.lexsort((shuffled, is_block, splits))
-
-
-def _shuffled(label: Label | None, scope: int | None) -> int:
-    return 0 if label is None else xxhash.xxh3_64_intdigest(json.dumps([label, scope]).encode(), SHUFFLE_SEED)
+        texts = map("[{}, {}]".format, labels_as_json(self.labels), labels_as_json(self.scopes))
+        shuffled = np.fromiter((xxhash.xxh3_64_intdigest(text.encode(), SHUFFLE_SEED) for text in texts), np.uint64)
+        return np.lexsort((shuffled * ~is_block, is_block, splits))
 
 
 class Numbering:

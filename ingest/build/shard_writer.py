@@ -2,9 +2,8 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import reduce
-from itertools import pairwise
 from operator import or_
 from pathlib import Path
 from typing import Self
@@ -12,16 +11,18 @@ from typing import Self
 import numpy as np
 import xxhash
 
-from patchmill.ingest.base.checksums import FileEntry, map_file
+from patchmill.ingest.base.checksums import Bytes, FileEntry, map_file
 from patchmill.ingest.base.durable import atomic_write, write_atomically
 from patchmill.ingest.base.page_cache import RUN_BYTES, write_directly
+from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.build.plan import Plan, ShardPlan
 from patchmill.ingest.build.quantise import Records, precision_of
 from patchmill.ingest.build.spill import Spill
+from patchmill.ingest.build.tar_layout import END_OF_TAR, encode
+from patchmill.ingest.corpus.bundle import BUNDLE_BYTES, Bundle, Views, bundled
 from patchmill.ingest.corpus.index import Indexer, Indexes, write_indexes
 from patchmill.ingest.corpus.manifest import Precision, ShardEntry
 from patchmill.ingest.corpus.reading import Indices
-from patchmill.ingest.corpus.sample import END_OF_TAR, VALID, Sample, encode
 
 WRITERS_BYTES = 200 * 2**20
 """The memory that the shards in hand may take together."""
@@ -54,9 +55,9 @@ class Receipt:
 
 
 def writers_that_fit(plan: Plan) -> int:
-    """A writer holds its shard's indexes, one sample in up to three forms, and up to four runs for the disk."""
-    needs = (50 * shard.patches + 600 * len(shard.samples) + 3 * shard.largest_sample for shard in plan.shards)
-    return max(1, WRITERS_BYTES // (max(needs) + 4 * RUN_BYTES))
+    """A writer holds its shard's indexes, up to five copies of a bundle, and up to four runs for the disk."""
+    needs = (50 * shard.patches + 600 * len(shard.samples) + 5 * shard.largest_sample for shard in plan.shards)
+    return max(1, WRITERS_BYTES // (max(needs) + 5 * BUNDLE_BYTES + 4 * RUN_BYTES))
 
 
 def write_shard(out: Path, spill: Spill, skipped: Indices, number: int) -> Receipt:
@@ -65,9 +66,9 @@ def write_shard(out: Path, spill: Spill, skipped: Indices, number: int) -> Recei
     receipt = Receipt(None, {})
     if len(kept) or (plan.carried[shard.samples] >= 0).any():
         precision = precision_of(records, kept)
-        samples = _samples(plan, shard.samples, spill.rows[number], records, kept)
-        del kept  # it goes with the last sample, and so makes room for the indexes
-        tar, indexes = _write_tar(out, shard.name, samples, plan.encoding.codec)
+        bundles = _bundles(plan, shard, spill.rows[number], records, kept)
+        del kept  # it goes with the last bundle, and so makes room for the indexes
+        tar, indexes = _write_tar(out, shard.name, bundles, plan.encoding.codec)
         entry = _entry(plan, shard, indexes, precision)
         receipt = Receipt(entry, {entry.tar: tar, **write_indexes(out, entry, indexes)})
     write_atomically(Receipt.path(spill.folder, number), json.dumps(asdict(receipt)).encode())
@@ -75,22 +76,23 @@ def write_shard(out: Path, spill: Spill, skipped: Indices, number: int) -> Recei
     return receipt
 
 
-def _write_tar(out: Path, name: str, samples: Iterable[Sample], codec: str | None) -> tuple[FileEntry, Indexes]:
-    """Each sample is indexed and hashed as it is encoded, while the processor's cache still holds it."""
-    indexer, hasher = Indexer(), xxhash.xxh3_64()
+def _write_tar(out: Path, name: str, bundles: Iterable[Bundle], codec: str | None) -> tuple[FileEntry, Indexes]:
+    indexer, hasher, size = Indexer(name), xxhash.xxh3_64(), 0
 
-    def pieces() -> Iterator[bytes]:
-        for sample in samples:
-            stored = encode(sample, indexer.size, codec)
-            indexer.add(sample, np.frombuffer(stored, np.uint8))
-            hasher.update(stored)
+    def pieces() -> Iterator[Bytes | bytes]:
+        nonlocal size
+        for bundle in bundles:
+            stored, members = encode(bundle, size, codec)
+            indexer.add(bundle, members, stored)
+            hasher.update(stored.data)
+            size += len(stored)
             yield stored
         hasher.update(END_OF_TAR)
         yield END_OF_TAR
 
     with atomic_write(out / f"{name}.tar") as tar:
         write_directly(tar, pieces())
-    return FileEntry(indexer.size + len(END_OF_TAR), hasher.hexdigest()), indexer.indexes(name)
+    return FileEntry(size + len(END_OF_TAR), hasher.hexdigest()), indexer.indexes()
 
 
 def _entry(plan: Plan, shard: ShardPlan, indexes: Indexes, fresh: Precision | None) -> ShardEntry:
@@ -112,31 +114,42 @@ def _entry(plan: Plan, shard: ShardPlan, indexes: Indexes, fresh: Precision | No
     )
 
 
-def _samples(plan: Plan, numbers: range, rows: Indices, records: Records, kept: Indices) -> Iterator[Sample]:
+def _bundles(plan: Plan, shard: ShardPlan, rows: Indices, records: Records, kept: Indices) -> Iterator[Bundle]:
     kept = kept[np.argsort(plan.sample_of_row[rows[kept]], kind="stable")]
-    rows = rows[kept]
-    bounds = np.searchsorted(plan.sample_of_row[rows], range(numbers.start, numbers.stop + 1)).tolist()
-    pixels, ranges = records["pixels"], records["range"]
-    is_reference, angles = plan.rows.is_reference[rows], plan.rows.angles[rows]
-    for number, (start, stop) in zip(numbers, pairwise(bounds), strict=True):
-        key, slots, pieces = f"{plan.first_key + number:09}", kept[start:stop], []
-        if plan.base is not None and plan.carried[number] >= 0:
-            pieces.append(replace(plan.base[plan.carried[number]], key=key))
-        if stop > start:
-            mask = records["mask"][slots] if plan.encoding.channels == 2 else None
-            pieces.append(
-                Sample(
-                    key=key,
-                    label=plan.samples.labels[number],
-                    split=plan.samples.splits[number],
-                    scope=plan.samples.scopes[number],
-                    pixels=pixels[slots],
-                    range=ranges[slots],
-                    mask=None if mask is None or mask.min() == VALID else mask,
-                    origins=plan.rows.origins(rows[start:stop]),
-                    is_reference=is_reference[start:stop],
-                    angles=angles[start:stop],
-                )
-            )
-        if pieces:
-            yield reduce(Sample.followed_by, pieces)
+    owners, every = plan.sample_of_row[rows[kept]], np.arange(shard.samples.start, shard.samples.stop)
+    numbers = every[np.isin(every, owners) | (plan.carried[every] >= 0)]
+
+    def bundle(some: slice) -> Bundle:
+        first, stop = owners.searchsorted([numbers[some][0], numbers[some][-1] + 1])
+        return _bundle(plan, numbers[some], rows[kept[first:stop]], records, kept[first:stop])
+
+    return ordered_map(bundle, bundled(plan.sizes[numbers]), workers=1)
+
+
+def _bundle(plan: Plan, numbers: Indices, rows: Indices, records: Records, slots: Indices) -> Bundle:
+    """The samples of these numbers: the views that they had in the base corpus, and then those in the spill's slots."""
+    masked, owners = plan.encoding.channels == 2, plan.sample_of_row[rows]
+    places, place, row = plan.rows.places(rows)
+    views = Views(
+        places=places,
+        place=place,
+        row=row,
+        pixels=records["pixels"][slots],
+        range=records["range"][slots],
+        mask=records["mask"][slots] if masked else None,
+        is_reference=plan.rows.is_reference[rows],
+        angles=plan.rows.angles[rows],
+    )
+    if plan.base is not None and len(carried := numbers[plan.carried[numbers] >= 0]):
+        samples = [plan.base[sample] for sample in plan.carried[carried]]
+        owners = np.append(carried.repeat([len(sample) for sample in samples]), owners)
+        views = Views.of(samples, masked).merged(views, np.argsort(owners, kind="stable"))
+    described = plan.samples.take(numbers)
+    return Bundle(
+        split=described.splits[0],
+        keys=[f"{key:09}" for key in (plan.first_key + numbers).tolist()],
+        labels=described.labels,
+        scopes=described.scopes,
+        counts=np.unique(owners, return_counts=True)[1],
+        views=views,
+    )

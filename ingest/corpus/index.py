@@ -1,21 +1,24 @@
 """A shard's Arrow and DALI indexes. They are a function of its tar alone, so a lost one can be made again."""
 
-import json
-from array import array
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from sys import intern
-from typing import Any, NamedTuple
+from tarfile import BLOCKSIZE
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
-from patchmill.ingest.base.checksums import FileEntry, checksum, map_file
+from patchmill.ingest.base.checksums import FileEntry, map_file
 from patchmill.ingest.base.durable import atomic_write, write_atomically
+from patchmill.ingest.base.labels import board_of, labels_as_json
+from patchmill.ingest.corpus.bundle import Bundle, bundled
+from patchmill.ingest.corpus.columns import as_text, grouped, joined
+from patchmill.ingest.corpus.gather import Indices
 from patchmill.ingest.corpus.manifest import Encoding, ShardEntry
-from patchmill.ingest.corpus.sample import MEMBERS, Bytes, Sample, decode, extents
+from patchmill.ingest.corpus.sample import MEMBERS, Bytes, Extent, decode, extents
 
 SAMPLES = pa.schema(
     {
@@ -32,6 +35,39 @@ SAMPLES = pa.schema(
         **{f"{member}_offset": pa.int64() for member in MEMBERS},
     }
 )
+
+SUFFIXES = "json", "range.npy", "pixels.npy", "sizes.npy", "pixels.lz4", "mask.npy"
+
+
+class Members(NamedTuple):
+    """Where the members of a bundle's samples lie in their tar. Each array has a row for each member, in order."""
+
+    sample: Indices
+    suffix: Indices
+    """A position in SUFFIXES."""
+    start: Indices
+    """Of its content, past the tar's header."""
+    head: Indices
+    """How much of the content is a .npy's header."""
+    size: Indices
+
+    @classmethod
+    def of(cls, samples: Sequence[Extent]) -> Self:
+        rows = [
+            (number, SUFFIXES.index(suffix), start, extent.members[suffix.split(".")[0]].start - start, size)
+            for number, extent in enumerate(samples)
+            for suffix, start, size in extent.files
+        ]
+        return cls(*np.transpose(rows))
+
+    @property
+    def stops(self) -> Indices:
+        return self.start + self.size + -self.size % BLOCKSIZE
+
+    @property
+    def bounds(self) -> Indices:
+        """Each sample's first member, and then the number of members."""
+        return np.append(0, np.bincount(self.sample).cumsum())
 
 
 class Indexes(NamedTuple):
@@ -53,78 +89,93 @@ def patch_digests(pixels: NDArray[Any], ranges: NDArray[np.float32]) -> NDArray[
 
 
 def index_shard(tar: Bytes, name: str, encoding: Encoding) -> Indexes:
-    indexer = Indexer()
-    for extent in extents(tar):
-        indexer.add(decode(tar, extent, encoding), tar[extent.start : extent.stop])
-    return indexer.indexes(name)
+    indexer, every = Indexer(name), list(extents(tar))
+    for some in bundled(np.array([extent.stop - extent.start for extent in every])):
+        found = every[some]
+        bundle = Bundle.of([decode(tar, extent, encoding) for extent in found])
+        indexer.add(bundle, Members.of(found), tar[found[0].start : found[-1].stop])
+    return indexer.indexes()
 
 
 class Indexer:
-    """Takes the samples of a tar one after another, into columns that cost little memory."""
+    """Takes the bundles of a tar one after another."""
 
-    def __init__(self) -> None:
-        self.size = 0
-        """The bytes of the samples so far, and so the offset of the next."""
-        self._names: list[str | int | None] = []
-        self._places, self._checksums, self._dali = array("q"), array("Q"), bytearray()
-        self._origins: list[str] = []
-        self._sources, self._counts, self._rows = array("i"), array("q"), array("q")
-        self._digests, self._flat, self._is_reference, self._angles = (bytearray() for _ in range(4))
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._samples: list[pa.Table] = []
+        self._patches: defaultdict[str, list[NDArray[Any]]] = defaultdict(list)
+        self._codes: dict[str, dict[str, int]] = {"file": {}, "key": {}}
+        self._dali: list[bytes] = []
 
-    def add(self, sample: Sample, stored: Bytes) -> None:
-        extent, offset = next(extents(stored)), self.size
-        label = None if sample.label is None else json.dumps(sample.label)
-        board = sample.board and intern(printable(sample.board))
-        self._names += sample.key, label, board, sample.scope, intern(sample.split)
-        self._places.extend([offset, extent.stop, len(sample)])
-        self._places.extend([offset + extent.members[m].start if m in extent.members else -1 for m in MEMBERS])
-        self._checksums.append(checksum(stored))
-        # The line that DALI's `wds2idx` writes.
-        members = (f"{suffix} {offset + at} {size} {extent.key}.{suffix}" for suffix, at, size in extent.files)
-        self._dali += f"{' '.join(members)}\n".encode()
-        for source, file, key, rows in sample.origins:
-            self._origins += intern(file), intern(key)
-            self._sources.append(source)
-            self._counts.append(len(rows))
-            self._rows.extend(rows)
-        pixels = sample.pixels.reshape(len(sample), -1)
-        self._digests += patch_digests(pixels, sample.range).tobytes()
-        self._flat += _are_flat(pixels).tobytes()
-        self._is_reference += sample.is_reference.tobytes()
-        self._angles += sample.angles.tobytes()
-        self.size += len(stored)
-
-    def indexes(self, name: str) -> Indexes:
-        count = len(self._checksums)
-        offset, size, views, *members = np.frombuffer(self._places, np.int64).reshape(count, -1).T.copy()
-        names = [self._names[column::5] for column in range(5)]
-        samples = [*names, [name] * count, offset, size, views, np.frombuffer(self._checksums, np.uint64), *members]
-        patches = {
-            "source": np.repeat(self._sources, self._counts),
-            "file": _repeated(self._origins[0::2], self._counts),
-            "key": _repeated(self._origins[1::2], self._counts),
-            "row": np.frombuffer(self._rows, np.int64),
-            "digest": np.frombuffer(self._digests, np.uint64),
-            "flat": np.frombuffer(self._flat, bool),
+    def add(self, bundle: Bundle, members: Members, stored: Bytes) -> None:
+        self._samples.append(_sample_rows(bundle, members, stored, self._name))
+        self._dali.append(_dali_lines(bundle.keys, members))
+        views = bundle.views
+        pixels = views.pixels.reshape(len(views.pixels), -1)
+        sources, files, keys = zip(*views.places, strict=True)
+        columns: dict[str, NDArray[Any]] = {
+            "source": np.array(sources, np.int32)[views.place],
+            "file": _coded(files, views.place, self._codes["file"]),
+            "key": _coded(keys, views.place, self._codes["key"]),
+            "row": views.row,
+            "digest": patch_digests(pixels, views.range),
+            "flat": _are_flat(pixels),
+            "reference": views.is_reference,
+            "angle": views.angles,
         }
+        for name, column in columns.items():
+            self._patches[name].append(column)
+
+    def indexes(self) -> Indexes:
+        samples = pa.concat_tables(self._samples).combine_chunks()
+        patches = {name: np.concatenate(self._patches.pop(name)) for name in list(self._patches)}
+        for name, codes in self._codes.items():
+            patches[name] = pa.DictionaryArray.from_arrays(patches[name], pa.array(codes, pa.string()))
         # These two columns are left out of a shard that has no use for them.
-        is_reference, angles = np.frombuffer(self._is_reference, bool), np.frombuffer(self._angles, np.float32)
+        is_reference, angles = patches.pop("reference"), patches.pop("angle")
         if is_reference.any():
             patches["reference"] = is_reference
         if not np.isnan(angles).all():
             patches["angle"] = pa.array(angles, mask=np.isnan(angles))
-        return Indexes(pa.table(samples, schema=SAMPLES), pa.table(patches), f"v1.2 {count}\n".encode() + self._dali)
+        return Indexes(samples, pa.table(patches), b"".join([f"v1.2 {len(samples)}\n".encode(), *self._dali]))
 
 
-def _repeated(names: Sequence[str], counts: Sequence[int]) -> pa.Array:
-    codes: dict[str, int] = {}
-    indices = np.fromiter((codes.setdefault(printable(name), len(codes)) for name in names), np.int32)
-    return pa.DictionaryArray.from_arrays(indices.repeat(counts), pa.array(codes, pa.string()))
+def _sample_rows(bundle: Bundle, members: Members, stored: Bytes, shard: str) -> pa.Table:
+    count, firsts = len(bundle.keys), members.bounds
+    starts, stops = members.start[firsts[:-1]] - BLOCKSIZE, members.stops[firsts[1:] - 1]
+    spans = map(slice, (starts - starts[0]).tolist(), (stops - starts[0]).tolist())
+    checksums = np.fromiter(map(xxhash.xxh3_64_intdigest, map(stored.data.__getitem__, spans)), np.uint64, count)
+    offsets = {suffix.split(".")[0]: np.full(count, -1) for suffix in SUFFIXES}
+    for number, suffix in enumerate(SUFFIXES):
+        own = members.suffix == number
+        offsets[suffix.split(".")[0]][members.sample[own]] = (members.start + members.head)[own]
+    labels = [None if text == "null" else text for text in labels_as_json(bundle.labels)]
+    boards = [board and printable(board) for board in map(board_of, bundle.labels)]
+    names = bundle.keys, labels, boards, bundle.scopes, pa.repeat(bundle.split, count), pa.repeat(shard, count)
+    numbers = starts, stops - starts, bundle.counts, checksums, *(offsets[member] for member in MEMBERS)
+    return pa.table([*names, *numbers], schema=SAMPLES)
+
+
+def _dali_lines(keys: list[str], members: Members) -> bytes:
+    """Those that DALI's `wds2idx` writes."""
+    suffixes = pa.array(SUFFIXES).take(members.suffix)
+    names = joined(pa.array(keys).take(members.sample), suffixes, by=".")
+    lines = grouped(joined(suffixes, as_text(members.start), as_text(members.size), names, by=" "), members.bounds, " ")
+    return "\n".join([*lines.to_numpy(zero_copy_only=False), ""]).encode()
+
+
+def _coded(names: Sequence[str], chosen: Indices, codes: dict[str, int]) -> NDArray[np.int32]:
+    """The code of each chosen name. Those that are new to `codes` get the next ones, as they are met."""
+    lookup = np.zeros(len(names), np.int32)
+    for number in pa.array(chosen).unique().to_numpy().tolist():
+        lookup[number] = codes.setdefault(printable(names[number]), len(codes))
+    return lookup[chosen]
 
 
 def _are_flat(rows: NDArray[Any]) -> NDArray[np.bool_]:
     flat: NDArray[np.bool_] = (rows[:, :: 1 + rows.shape[1] // 7] == rows[:, :1]).all(1)  # a few pixels clear most rows
-    return rows.min(1) == rows.max(1) if flat.any() else flat
+    flat[flat] = rows[flat].min(1) == rows[flat].max(1)
+    return flat
 
 
 def printable(name: str) -> str:

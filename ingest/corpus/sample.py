@@ -1,14 +1,9 @@
-"""One sample of a shard, an identity or a block of confusers, and its members in the tar.
-
-The tar is written with `tarfile`'s headers and not with `webdataset.TarWriter`: importing webdataset imports torch.
-"""
+"""One sample of a shard, an identity or a block of confusers, and its members in the tar."""
 
 import json
-import math
 import tarfile
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +11,7 @@ from numpy.typing import NDArray
 
 from patchmill.ingest.base.checksums import Bytes as Bytes
 from patchmill.ingest.base.labels import Label, board_of
-from patchmill.ingest.corpus.lz4_blocks import compress, inflate
+from patchmill.ingest.corpus.lz4_blocks import inflate
 from patchmill.ingest.corpus.manifest import Encoding
 
 ALIGNMENT = 4096
@@ -26,7 +21,6 @@ MEMBERS = ("pixels", "range", "mask", "sizes")
 """Those whose offsets the index of samples holds."""
 
 VALID = 255
-END_OF_TAR = bytes(2 * tarfile.BLOCKSIZE)
 
 
 class Origin(NamedTuple):
@@ -71,18 +65,6 @@ class Sample:
         """The views' values: (views, height, width)."""
         return dequantise(self.pixels, self.range)
 
-    def followed_by(self, more: "Sample") -> "Sample":
-        masks = [np.full(s.pixels.shape, VALID, np.uint8) if s.mask is None else s.mask for s in (self, more)]
-        return replace(
-            more,
-            pixels=np.concatenate([self.pixels, more.pixels]),
-            range=np.concatenate([self.range, more.range]),
-            mask=None if self.mask is None and more.mask is None else np.concatenate(masks),
-            origins=self.origins + more.origins,
-            is_reference=np.concatenate([self.is_reference, more.is_reference]),
-            angles=np.concatenate([self.angles, more.angles]),
-        )
-
 
 def dequantise(pixels: NDArray[Any], ranges: NDArray[np.float32]) -> NDArray[np.float32]:
     values: NDArray[np.float32] = ranges[:, 0, None, None] + ranges[:, 1, None, None] * pixels.astype(np.float32)
@@ -92,67 +74,6 @@ def dequantise(pixels: NDArray[Any], ranges: NDArray[np.float32]) -> NDArray[np.
 def label_from_json(value: Any) -> Label | None:
     label: Label | None = tuple(value) if isinstance(value, list) else value
     return label
-
-
-def _npy(array: NDArray[Any], start: int = 0, alignment: int = 64) -> list[Any]:
-    """A .npy file that will lie at `start`, with its header padded until the data is aligned."""
-    text = f"{{'descr': '{array.dtype.str}', 'fortran_order': False, 'shape': {array.shape}, }}"
-    length = len(text) + 1 + -(start + 10 + len(text) + 1) % alignment
-    header = b"\x93NUMPY\x01\x00" + length.to_bytes(2, "little") + text.ljust(length - 1).encode() + b"\n"
-    return [header, np.ascontiguousarray(array).data.cast("B")]
-
-
-@lru_cache(maxsize=1024)
-def _blank_header(name: str, size: int) -> tuple[bytes, int]:
-    member = tarfile.TarInfo(name)
-    member.size = size
-    header = member.tobuf(tarfile.USTAR_FORMAT)
-    return header, int(header[148:154], 8)
-
-
-def _tar_header(key: str, suffix: str, size: int) -> bytes:
-    """`tarfile` takes 15 µs over a header, as long as ingest does over a patch. Reusing one of its own takes 1 µs."""
-    blank, total = _blank_header(f"{'0' * len(key)}.{suffix}", size)
-    total += sum(key.encode()) - ord("0") * len(key)
-    return key.encode() + blank[len(key) : 148] + b"%06o" % total + blank[154:]
-
-
-def _about(sample: Sample) -> dict[str, object]:
-    about: dict[str, object] = {
-        "identity": sample.label,
-        "split": sample.split,
-        "scope": sample.scope,
-        "origins": sample.origins,
-    }
-    if sample.is_reference.any():
-        about["references"] = np.flatnonzero(sample.is_reference).tolist()
-    if not np.isnan(sample.angles).all():
-        about["angles"] = [None if math.isnan(angle) else angle for angle in sample.angles.tolist()]
-    return about
-
-
-def encode(sample: Sample, offset: int, codec: str | None) -> bytes:
-    """The bytes of `sample`, for its place at `offset` in a tar."""
-    buffers: list[Any] = []
-
-    def add(suffix: str, content: list[Any]) -> None:
-        size = sum(map(len, content))
-        buffers.extend([_tar_header(sample.key, suffix, size), *content, bytes(-size % tarfile.BLOCKSIZE)])
-
-    def add_aligned(suffix: str, array: NDArray[Any]) -> None:
-        add(suffix, _npy(array, offset + sum(map(len, buffers)) + tarfile.BLOCKSIZE, ALIGNMENT))
-
-    add("json", [json.dumps(_about(sample), separators=(",", ":")).encode()])
-    add("range.npy", _npy(sample.range))
-    if codec is None:
-        add_aligned("pixels.npy", sample.pixels)
-    else:
-        blocks = compress(sample.pixels)
-        add("sizes.npy", _npy(np.array([len(block) for block in blocks], "<u4")))
-        add("pixels.lz4", blocks)
-    if sample.mask is not None:
-        add_aligned("mask.npy", sample.mask)
-    return b"".join(buffers)
 
 
 @dataclass

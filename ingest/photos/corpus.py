@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from patchmill.ingest.base.allocation import return_freed_memory
+from patchmill.ingest.base.allocation import return_freed_memory, reuse_freed_memory
 from patchmill.ingest.base.durable import sole_writer
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import Progress, log
@@ -52,6 +52,7 @@ def cut_corpus(
             job.content = content
             _check(job.scene, request.skip_bad)
 
+    reuse_freed_memory()
     resumed = stage.exists()
     with sole_writer(stage, "cut"):
         held = Holdings(Corpus(out) if request.append else None, found)
@@ -60,7 +61,7 @@ def cut_corpus(
             log.warning(f"no keypoint was found twice in {some_of(blank)}")
         try:
             jobs = held.admit([job for job in staged if job.identities])
-            jobs = without_overlays(jobs, held.corpus, cutting.geometry)
+            jobs = without_overlays(jobs, held.corpus, cutting.geometry, workers)
             if not jobs and not (resumed and held.are_given):
                 raise held.nothing_to_add(sources)
         except PatchmillError:

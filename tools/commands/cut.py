@@ -12,6 +12,7 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.threads import default_workers
 from patchmill.ingest.base.url import folder_to_change
 from patchmill.ingest.build.geometry import radii_of
+from patchmill.ingest.build.passes import MOST_WORKERS
 from patchmill.ingest.build.request import CHOICES, Request
 from patchmill.ingest.command import add_corpus_arguments, split_choice, summary
 from patchmill.ingest.corpus.manifest import Manifest, Radii
@@ -72,7 +73,7 @@ def command(arguments: argparse.Namespace) -> None:
     seed = seed if arguments.seed is None else arguments.seed
     cutting = Cutting(geometry=geometry, detector=detector, identities=arguments.identities or identities, seed=seed)
     use_threads(arguments.workers)
-    sources, workers = list(map(Path, arguments.sources)), arguments.workers or default_workers()
+    sources, workers = list(map(Path, arguments.sources)), arguments.workers or default_workers(MOST_WORKERS)
     print(summary(cut_corpus(sources, out, cutting, request, arguments.photos, workers)))
 
 

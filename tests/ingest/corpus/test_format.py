@@ -12,11 +12,12 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import webdataset
-from corpora import floats, in_source_order, save_blobs, save_npz, views_by_label
+from corpora import assert_faithful, files_of, floats, in_source_order, save_blobs, save_npz, views_by_label
 from numpy.testing import assert_array_equal
 from track_files import CLIPS, REFERENCES, ROWS, rows_of, save_tracks
 
 from patchmill.ingest import Corpus, PatchmillError, ingest
+from patchmill.ingest.corpus import bundle
 from patchmill.ingest.corpus.manifest import digest_of
 from patchmill.ingest.corpus.verify import rebuild_indexes, verify
 
@@ -42,6 +43,24 @@ def test_stock_webdataset_reads_the_shards(tmp_path, source):
         assert (theirs["json"]["identity"], theirs["json"]["split"]) == (ours.label and list(ours.label), "train")
         for member in "pixels", "range", "mask":
             assert_array_equal(theirs[f"{member}.npy"], getattr(ours, member), strict=True)
+
+
+@pytest.mark.parametrize("compress", [None, "lz4"])
+def test_the_bytes_do_not_depend_on_how_many_samples_are_written_at_once(tmp_path, monkeypatch, compress):
+    patches = floats(60, 2, 24, 24)
+    patches[7:, 1] = 1  # so that only some samples have a mask
+    labels = [f'{n % 25}, {{"": 0}}, é' for n in range(60)]
+    first, second = (save_npz(tmp_path / f"{n}.npz", patches[n::2], labels[n::2]) for n in range(2))
+    for size in 1, 30_000, 2**22:
+        monkeypatch.setattr(bundle, "BUNDLE_BYTES", size)
+        ingest(first, tmp_path / str(size), compress=compress)
+        corpus = ingest(second, tmp_path / str(size), append=True, trust_identities=True)
+        assert_faithful(corpus, first, second)
+        assert files_of(corpus.path) == files_of(tmp_path / "1")
+    assert {sample.mask is None for sample in corpus} == {True, False}
+    with tarfile.open(tars_of(corpus)[0]) as tar:
+        abouts = [json.load(tar.extractfile(member)) for member in tar if member.name.endswith(".json")]
+    assert {about["identity"] for about in abouts} == set(labels)
 
 
 def test_a_shard_is_plain_ustar_and_maps_as_rows(tmp_path, source):
