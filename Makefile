@@ -80,7 +80,7 @@ ifneq ($(TORCH_INDEX),)
 endif
 	$(INSTALL) --editable ".[export,photos]"
 # The five folders are one package only through an import hook, which mypy and editors cannot follow.
-	mkdir -p .venv/source/patchmill && ln -sf $(addprefix ../../../,ingest features pipeline train tools) .venv/source/patchmill
+	mkdir -p .venv/source/patchmill && ln -sf $(addprefix ../../../,ingest features pipeline train tools package/__init__.py) .venv/source/patchmill
 ifeq ($(shell uname -s),Linux)
 	extra=$(CUDA_EXTRA) && $(INSTALL) --editable ".[$$extra]"
 endif

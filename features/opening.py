@@ -13,7 +13,7 @@ from patchmill.ingest.base.errors import needing_the_extra
 from patchmill.ingest.base.model_names import PRETRAINED, PRETRAINED_CHECKPOINT, PRETRAINED_ONNX, name_of_model
 
 _opened: dict[object, Model] = {}
-_opening = threading.Lock()
+_opening = threading.RLock()
 os.register_at_fork(before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_opening.release)
 
 

@@ -80,6 +80,8 @@ def export_onnx(
     It takes patches of `channels` and `size`, which Patchmill's own models know. `precision` may be "fp16".
     Without `overwrite`, it replaces only an export of the same weights, or of the run that the model was loaded from.
     """
+    if not isinstance(model, nn.Module):
+        raise PatchmillError(f"export_onnx takes a module first, not {model!r:.80}; load_model(run) gives a run's")
     if threshold is not None and not -1 <= (threshold := float(threshold)) <= 1:
         raise PatchmillError(f"the threshold is a similarity from -1 to 1, so it cannot be {threshold}")
     net = copy.deepcopy(model).cpu().float()

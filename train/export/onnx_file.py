@@ -18,6 +18,7 @@ from patchmill.features.onnx_seal import PRODUCER
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.train.export.facts import Facts
 from patchmill.train.export.model_files import ModelFiles
+from patchmill.train.export.wrapping import wrap_once
 from patchmill.train.network.base import Network
 from patchmill.train.network.descriptor_net import DescriptorNet
 from patchmill.train.network.folding import fold
@@ -66,6 +67,8 @@ class _Shipped(nn.Module):
     def __init__(self, net: Network) -> None:
         super().__init__()
         self.net = fold(net)
+        if isinstance(self.net, DescriptorNet):
+            wrap_once(self.net)
 
     def forward(self, patches: Tensor) -> Tensor:
         descriptors: Tensor = self.net(with_channels(patches, self.net.channels))

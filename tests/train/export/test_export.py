@@ -19,6 +19,7 @@ from patchmill.ingest import PatchmillError
 from patchmill.train import DescriptorNet, export_onnx, load_model
 from patchmill.train.export import onnx_file
 from patchmill.train.export.onnx_file import check, to_onnx
+from patchmill.train.export.wrapping import wrap_once
 from patchmill.train.network.folding import fold
 from patchmill.train.run.checkpoint import Checkpoint
 from patchmill.train.settings import DESIGN, PRESETS
@@ -236,6 +237,15 @@ def test_every_preset_exports_with_plain_operators_and_float32_ends(tmp_path, pr
     kernels = {onnx.numpy_helper.to_array(weight).dtype for weight in graph.initializer if len(weight.dims) == 4}
     assert kernels == {np.dtype(precision.replace("fp", "float"))}
     np.testing.assert_allclose(found, net(patches).detach(), atol=tolerance)
+
+
+@pytest.mark.parametrize(("size", "halos"), [((32, 32), 0), ((64, 16), 0), ((31, 32), 2), ((8, 8), 2)])
+def test_wrapping_the_angle_once_changes_no_descriptor(size, halos):
+    net, patches = seasoned(size=size, body="tiny", head="harmonic", wrap=True), torch.rand(3, 1, *size)
+    wanted = net(patches)
+    wrap_once(net)
+    assert sum(layer.halo for layer in net.body) == halos
+    torch.testing.assert_close(net(patches), wanted)
 
 
 @pytest.mark.parametrize("channels", [slow(1), 2])
