@@ -5,6 +5,7 @@ import numpy as np
 from PIL import Image
 
 from patchmill.ingest.photos.colmap_library import pycolmap
+from patchmill.ingest.photos.detector import detect
 
 SIZE = 240, 180
 LENSES = {
@@ -92,11 +93,14 @@ class Room:
         places = np.float32(places[:, :2] * paint.shape[1] / 8 + np.divide(paint.shape[1::-1], 2))
         return cv2.remap(paint, places.reshape(height, width, 2), None, cv2.INTER_CUBIC, borderMode=cv2.BORDER_REFLECT)
 
-    def project(self, folder, form="bin"):
-        """With a track at each of the first photo's SIFT keypoints, in COLMAP's text format or its binary one."""
+    def project(self, folder, form="bin", detector="sift"):
+        """With a track at each of the first photo's keypoints, in COLMAP's text format or its binary one."""
         photos = [self.photo(n) for n in range(len(self.poses))]
-        found = cv2.SIFT.create(enable_precise_upscale=True).detect(photos[0])
-        points = self.hits(0, np.unique([point.pt for point in found], axis=0) + 0.5)
+        if detector == "sift":
+            found = [point.pt for point in cv2.SIFT.create(enable_precise_upscale=True).detect(photos[0])]
+        else:
+            found = detect(photos[0], detector, 400)[:, :2].tolist()
+        points = self.hits(0, np.unique(found, axis=0) + 0.5)
         images, tracks = [], [[] for _ in points]
         for n, pose in enumerate(self.poses):
             save(folder / f"images/view{n}.png", photos[n])

@@ -7,52 +7,39 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations, pairwise
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from patchmill.ingest.base.detectors import DETECTORS
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.limits import DETECTED_SIDE
+from patchmill.ingest.base.limits import KEYPOINTS
 from patchmill.ingest.base.text import some_of
 from patchmill.ingest.photos.colmap_library import pycolmap
 from patchmill.ingest.photos.detector import detect
-from patchmill.ingest.photos.keypoints import Keypoints, Points, keypoints_at, one_per_location, positions
-from patchmill.ingest.photos.linking import (
-    DEGREES,
-    OCTAVES,
-    PIXELS,
-    Numbers,
-    cheapest,
-    choose,
-    crowded,
-    degrees_apart,
-    lie_beside,
-    near_pairs,
-)
+from patchmill.ingest.photos.keypoints import Keypoints, Points, one_per_location, positions
+from patchmill.ingest.photos.linking import choose, crowded, lie_beside, near_pairs
 from patchmill.ingest.photos.reading import BadPhotoError, Photo
 from patchmill.ingest.photos.scenes.cameras import is_scaled_from, near_epipolar_curves, points_of, reprojects, rescaled
-from patchmill.ingest.photos.scenes.colmap_files import STEMS, Floats, Image, read_model
+from patchmill.ingest.photos.scenes.colmap_files import STEMS, Image, read_model
 from patchmill.ingest.photos.scenes.names import PhotoFinder, levels_above, plain_name
 from patchmill.ingest.photos.scenes.scene import Cutting, Pair, Scene, View
+from patchmill.ingest.photos.scenes.sightings import (
+    BESIDE,
+    Sightings,
+    as_keypoints,
+    fit_only_in_the_middle,
+    on_keypoints,
+)
 from patchmill.ingest.sources.folders import Folder
 
-USUAL_SIGMA = 2.0
+OWN_SHARE = 0.25
+"""A detector made a model if more of its observations than this lie on its keypoints, beyond chance."""
 PROBES, PROBED_SIDE = 3, 800
 SHARED_POINTS = 15
 """Photos with fewer in common are not scored as a pair."""
-
-
-class _Sightings(NamedTuple):
-    """3-D points as photos see them."""
-
-    ids: Numbers
-    points: Points
-    jacobians: Floats
-    """(N, 2, 3): pixels by the world's units."""
-    detected: Keypoints
-    """The detection at each point, or NaN."""
 
 
 @dataclass
@@ -117,10 +104,9 @@ class ColmapScene(Scene):
         for image in self.probes:
             with suppress(BadPhotoError):
                 photo = self.fitted(self.files[image.name], Photo.read(self.files[image.name]))
-                found = positions(one_per_location(photo.to_stored(detect(photo.pixels, "sift", side=PROBED_SIDE))))
-                points, pixel = points_of(rescaled(image, photo.size)), max(1, max(photo.size) / PROBED_SIDE)
-                hits, chance = (len(set(near_pairs(found, points + shift * pixel, pixel)[0])) for shift in (0, 7))
-                return max(1, hits - chance) * (1.25 if photo.size == (image.camera.width, image.camera.height) else 1)
+                points = points_of(rescaled(image, photo.size))
+                hits = max(1, *(_hits_beyond_chance(points, photo, detector) for detector in DETECTORS))
+                return hits * (1.25 if photo.size == (image.camera.width, image.camera.height) else 1)
         return 0
 
     def fitted(self, file: Path, photo: Photo) -> Photo:
@@ -136,22 +122,23 @@ class ColmapScene(Scene):
         )
 
     def views(self, cutting: Cutting, rng: np.random.Generator, workers: int) -> list[View]:
-        if not (found := self.detect("sift", workers)):
+        if not (found := self.detect(cutting.detector, workers)):
             return []
         images = self._images()
-        sightings = [
-            _sightings(rescaled(images[file], self.sizes[file]), keypoints) for file, keypoints in found.items()
-        ]
+        sightings = [Sightings.of(rescaled(images[file], self.sizes[file])) for file in found]
         if not self.trusted:
-            self._check_observations(found, sightings)
-        every = _Sightings(*map(np.concatenate, zip(*sightings, strict=True)))
-        _, tracks, seen = np.unique(every.ids, return_inverse=True, return_counts=True)
-        starts = np.cumsum([len(some.ids) for some in sightings])[:-1]
-        tracked = list(zip(np.split(_scaled(every, tracks), starts), np.split(tracks, starts), strict=True))
+            by = {name: found if name == cutting.detector else self.detect(name, workers) for name in DETECTORS}
+            self._check_observations(list(found), sightings, [[some[file] for file in found] for some in by.values()])
+        observed = as_keypoints(sightings, list(found.values()), cutting.detector)
+        kept, ids = np.isfinite(observed[:, 2]), [some.ids for some in sightings]
+        _, tracks, seen = np.unique(np.concatenate(ids)[kept], return_inverse=True, return_counts=True)
+        starts = np.flatnonzero(kept).searchsorted(np.cumsum(list(map(len, ids)))[:-1])
+        tracked = zip(np.split(observed[kept], starts), np.split(tracks, starts), found.values(), strict=True)
 
         # Each of a photo's other keypoints is a location with one view, unless a track lies there.
         locations, count = [], len(seen)
-        for (keypoints, numbers), others in zip(tracked, map(cutting.geometry.distinct, found.values()), strict=True):
+        for keypoints, numbers, detected in tracked:
+            others = cutting.geometry.distinct(detected)[:KEYPOINTS]
             locations.append((np.concatenate([keypoints, others]), np.append(numbers, count + np.arange(len(others)))))
             count += len(others)
         seen = np.pad(seen, (0, count - len(seen)), constant_values=1)
@@ -178,13 +165,27 @@ class ColmapScene(Scene):
         pairs = sorted((self.photos[a], self.photos[b]) for (a, b), count in shared.items() if count >= SHARED_POINTS)
         return [Pair(a, b, partial(is_correct, a, b)) for a, b in pairs]
 
-    def _check_observations(self, found: dict[Path, Keypoints], sightings: Sequence[_Sightings]) -> None:
-        """Views that are only a few pixels off still look alike, but their observations miss the keypoints."""
-        if _fit_only_in_the_middle(sightings, [self.sizes[file] for file in found]):
-            raise self.misfit(list(found))
-        observed = {file: some.points for file, some in zip(found, sightings, strict=True)}
-        if shifted := [file for file in found if lie_beside(observed[file], positions(found[file]), self.sizes[file])]:
-            raise self.misfit(shifted)
+    def _check_observations(
+        self, files: list[Path], sightings: Sequence[Sightings], by_detector: Sequence[Sequence[Keypoints]]
+    ) -> None:
+        """Views that are only a few pixels off still look alike, but their observations miss the keypoints.
+
+        The detector that made the model judges that, and all do if none clearly made it. On a regular pattern, the
+        keypoints of one may well lie beside those of another.
+        """
+        hits = [on_keypoints(sightings, found) for found in by_detector]
+        chances = [on_keypoints(sightings, found, BESIDE) for found in by_detector]
+        excess = np.sum(hits, 1) - np.sum(chances, 1)
+        judges = [excess.argmax()] if excess.max() > OWN_SHARE * len(hits[0]) else range(len(by_detector))
+        for judge in judges:
+            if fit_only_in_the_middle(sightings, hits[judge]):
+                raise self.misfit(files)
+            photos = zip(files, sightings, by_detector[judge], strict=True)
+            shifted = [
+                file for file, some, found in photos if lie_beside(some.points, positions(found), self.sizes[file])
+            ]
+            if shifted:
+                raise self.misfit(shifted)
 
     def _images(self) -> dict[Path, Image]:
         """They are read again, since those of many models would not fit in memory."""
@@ -194,6 +195,13 @@ class ColmapScene(Scene):
             kept = reprojects(image) & ~np.isin(image.ids, ceded)
             images[file] = image._replace(ids=image.ids[kept], pixels=image.pixels[kept], places=image.places[kept])
         return images
+
+
+def _hits_beyond_chance(points: Points, photo: Photo, detector: str) -> int:
+    found = positions(one_per_location(photo.to_stored(detect(photo.pixels, detector, side=PROBED_SIDE))))
+    pixel = max(1, max(photo.size) / PROBED_SIDE)
+    hits, chance = (len(set(near_pairs(found, points + shift * pixel, pixel)[0])) for shift in (0, BESIDE))
+    return hits - chance
 
 
 def _fault_of(model: Path, images: Sequence[Image]) -> PatchmillError | None:
@@ -215,52 +223,3 @@ def _digest_of_points(images: Sequence[Image]) -> str:
     """It stays the same when the model is undistorted, rescaled or converted."""
     places = np.concatenate([np.empty((0, 3)), *(image.places for image in images)])
     return xxhash.xxh3_128_hexdigest(np.unique(places[:, 0]).tobytes())
-
-
-def _sightings(image: Image, keypoints: Keypoints) -> _Sightings:
-    camera, pose, ids, points = image.camera, image.pose.matrix(), image.ids, points_of(image)
-    places = image.places @ pose[:, :3].T + pose[:, 3]
-    step = 1e-4 * np.linalg.norm(places, axis=1, keepdims=True)
-    projected = camera.img_from_cam(places)
-    moved = [camera.img_from_cam(places + step * axis) - projected for axis in pose[:, :3].T]
-    jacobians = np.stack(moved, 2) / step[..., None]
-
-    detected = np.full((len(ids), 4), np.nan, np.float32)
-    i, j = near_pairs(points, positions(keypoints), PIXELS * max(1, max(camera.width, camera.height) / DETECTED_SIDE))
-    nearest = cheapest(i, abs(points[i] - positions(keypoints)[j]))
-    detected[i[nearest]] = keypoints[j[nearest]]
-    return _Sightings(*(values[np.isfinite(jacobians).all((1, 2))] for values in (ids, points, jacobians, detected)))
-
-
-def _fit_only_in_the_middle(sightings: Sequence[_Sightings], sizes: Sequence[tuple[int, int]]) -> bool:
-    """As observations do on photos with another lens distortion. On average, their views are still alike."""
-    radii, hits = [], []
-    for (_, points, _, detected), size in zip(sightings, sizes, strict=True):
-        radii.append(abs(points - complex(*size) / 2) / max(size))
-        hits.append(abs(positions(detected) - points) <= max(1, max(size) / DETECTED_SIDE))
-    on_keypoints = np.concatenate(hits)[np.argsort(np.concatenate(radii))]
-    middle, outside = on_keypoints[: len(on_keypoints) // 10], on_keypoints[len(on_keypoints) // 2 :]
-    return bool(len(middle) >= 30 and middle.mean() > max(0.25, 3 * outside.mean()))
-
-
-def _scaled(sightings: _Sightings, tracks: Numbers) -> Keypoints:
-    """A model holds no scales or angles, so a track takes those of its median detection, and carries them in 3-D.
-
-    A view keeps its own detection where that agrees, for the detector's noise. A track with none gets the usual σ.
-    """
-    _, points, jacobians, detected = sightings
-    known = np.isfinite(detected[:, 2])
-    sigmas = np.where(known, detected[:, 2], np.median(detected[known, 2]) if known.any() else USUAL_SIGMA)
-    angles = np.where(known, detected[:, 3], 0)
-    magnifications = np.linalg.det(jacobians @ jacobians.transpose(0, 2, 1)) ** 0.25
-    sizes, voters = sigmas / magnifications, np.bincount(tracks, known).astype(int)
-    counts = np.bincount(tracks)
-    middles = counts.cumsum() - counts + np.where(voters, voters, counts) // 2
-    medians = np.lexsort((sizes, ~known, tracks))[middles]
-
-    edges = np.stack([-np.sin(np.deg2rad(angles[medians])), np.cos(np.deg2rad(angles[medians]))], 1)
-    x, y = (jacobians @ (np.linalg.pinv(jacobians[medians]) @ edges[..., None])[tracks])[..., 0].T
-    their_sigmas, their_angles = sizes[medians][tracks] * magnifications, np.rad2deg(np.arctan2(y, x)) - 90
-    agrees = known & (abs(np.log2(sigmas / their_sigmas)) <= OCTAVES)
-    same_angle = agrees & (degrees_apart(angles, their_angles) <= DEGREES)
-    return keypoints_at(points, np.where(agrees, sigmas, their_sigmas), np.where(same_angle, angles, their_angles))

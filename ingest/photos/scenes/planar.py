@@ -75,7 +75,9 @@ class SequenceScene(Scene):
                 )
         first = self.photos[0]
         if first in found and not self.trusted:
-            there = {file: homography(back[file])(positions(keypoints)) for file, keypoints in found.items()}
+            # Corners lie so close together that a shifted one often meets another, so SIFT's keypoints judge.
+            judged = found if cutting.detector == "sift" else self.detect("sift", workers)
+            there = {file: homography(back[file])(positions(judged[file])) for file in found}
             if shifted := [file for file in found if lie_beside(there[file], there[first], self.sizes[first])]:
                 raise self.misfit(shifted)
         identities = cutting.identities * len(self.photos)

@@ -145,7 +145,7 @@ def test_a_stored_corpus_of_version_1_takes_references_and_angles(tmp_path):
     assert np.isfinite(corpus.angles_of(*corpus.locate(np.arange(corpus.views.sum())))).sum() == 5
 
 
-def test_a_plain_corpus_is_of_the_current_version_and_has_no_references_or_angles(tmp_path, source):
+def test_a_plain_corpus_is_of_version_2_and_has_no_references_or_angles(tmp_path, source):
     corpus = ingest(source, tmp_path / "corpus")
     ours, theirs = (json.loads((path / "manifest.json").read_text()) for path in (corpus.path, VERSION_2))
     assert (ours["version"], list(ours)) == (2, list(theirs))
@@ -165,6 +165,13 @@ def test_a_stored_corpus_of_version_2_opens_whole():
         {"1e5": "val"},
     )
     assert rows_of(corpus) == ROWS
+
+
+def test_a_stored_corpus_of_version_3_knows_its_detector():
+    corpus = Corpus(VERSION_2.with_name("corpus-v3"))
+    assert verify(corpus.path) == []
+    assert (corpus.detector, corpus.manifest.cut.identities, corpus.label(0)[0]) == ("corners", 2, "photo 0.png")
+    assert json.loads(corpus.manifest.to_bytes())["version"] == 3 and Corpus(VERSION_2).detector is None
 
 
 def test_references_and_angles_survive_the_loss_of_the_indexes(tmp_path):

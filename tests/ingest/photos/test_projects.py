@@ -10,6 +10,13 @@ import pytest
 from cutting import boards, cut, refusal, top1
 from photo_scenes import Room, painting, pycolmap, save, save_turned, sequence
 
+from patchmill.ingest.base.detectors import DETECTORS
+from patchmill.ingest.photos.corners import SIGMAS
+from patchmill.ingest.photos.cutter import Geometry
+from patchmill.ingest.photos.detector import detect
+from patchmill.ingest.photos.scenes import scenes_in
+from patchmill.ingest.photos.scenes.scene import Cutting, View
+
 ROOM = Room("PINHOLE")
 PHOTOS = [ROOM.photo(n) for n in range(4)]
 
@@ -141,7 +148,50 @@ def test_a_photo_that_did_not_make_the_model_is_named(capsys, wrong, geometry):
     assert boards(cut(*words, "--trust-identities")) == {"room"}
 
 
-def test_distorted_photos_do_not_pass_for_the_undistorted_ones(capsys):
+@pytest.mark.parametrize("origin", DETECTORS)
+@pytest.mark.parametrize("detector", DETECTORS)
+def test_a_model_of_either_detector_is_checked_under_either(capsys, origin, detector):
+    ROOM.project(Path("own"), detector=origin)
+    for n, photo in enumerate(PHOTOS):
+        save(Path(f"own/input/view{n}.png"), np.roll(photo, 4, 1))
+    words = "own", "--out", "corpus", "--detector", detector
+    assert "does not fit own/input/view0.png" in refusal(capsys, *words, "--photos", "own/input")
+    Path("own/images").rename("own/renamed")  # so that only the keypoints tell which folder made the model
+    assert top1(cut(*words)) > 0.7
+
+
+def corner_views(project):
+    (scene,) = scenes_in(project)
+    cutting = Cutting(geometry=Geometry((16, 16), (0.5, 16)), detector="corners", identities=1000)
+    views = scene.views(cutting, np.random.default_rng(0), 1)
+    return [View(photo, keypoints[labels >= 0], labels[labels >= 0]) for photo, keypoints, labels in views]
+
+
+def test_a_model_of_corners_gets_their_own_scales():
+    first, *_ = corner_views(ROOM.project(Path("own"), detector="corners"))
+    found = detect(PHOTOS[0], "corners")
+    nearest = np.linalg.norm(first.keypoints[:, None, :2] - found[:, :2], axis=2).argmin(1)
+    assert len(set(first.keypoints[:, 2])) > 1 and np.mean(first.keypoints[:, 2] == found[nearest, 2]) > 0.9
+
+
+def test_a_model_of_sift_gets_the_scales_of_corners_at_each_photos_size():
+    """The second photo is so large that the detector reduces it by 1.2."""
+    save(Path("room/images/view1.png"), cv2.resize(PHOTOS[1], None, fx=8, fy=8, interpolation=cv2.INTER_CUBIC))
+    save(Path("room/images/view2.png"), cv2.resize(PHOTOS[2], None, fx=2, fy=2, interpolation=cv2.INTER_CUBIC))
+    views = corner_views(Path("room"))
+    for view, reduction in zip(views, [1, 1.2, 1, 1], strict=True):
+        assert np.isclose(view.keypoints[:, 2:3], np.multiply(SIGMAS, reduction)).any(1).all()
+    assert np.median(views[0].keypoints[:, 2]) == min(SIGMAS)
+    for other, zoom, most in (views[2], 2, 0.2), (views[1], 8, 1):
+        _, i, j = np.intersect1d(views[0].labels, other.labels, return_indices=True)
+        octaves = abs(np.log2(other.keypoints[j, 2] / views[0].keypoints[i, 2] / zoom))
+        assert len(i) > 30 and np.median(octaves) < most
+
+
+@pytest.mark.parametrize("origin", DETECTORS)
+def test_distorted_photos_do_not_pass_for_the_undistorted_ones(capsys, origin):
+    shutil.rmtree("room")
+    ROOM.project(Path("room"), detector=origin)
     lens = Room("SIMPLE_RADIAL")
     lens.camera.params = [230, 120, 90, 0.4]
     for n in range(4):
