@@ -1,6 +1,6 @@
 """Reconstruct a scene with a Patchmill model, and again with COLMAP's own SIFT at as many keypoints.
 
-python examples/reconstruct.py RUN PHOTOS OUT
+python examples/reconstruct.py pretrained|RUN PHOTOS OUT
 """
 
 import subprocess
