@@ -34,8 +34,9 @@ def board_of(label: Label | None) -> str | None:
 
 def labels_as_json(labels: Iterable[Label | None], separators: tuple[str, str] = (", ", ": ")) -> list[str]:
     """What `json.dumps` makes of each, in one call. A mark with bare quotes parts them, since no label has those."""
-    marked = json.dumps([item for label in labels for item in (label, {"": 0})], separators=separators)
-    comma, colon = separators
+    mark, (comma, colon) = {"": 0}, separators
+    items = [item for label in labels for item in (label, mark)]
+    marked = json.dumps(items, separators=separators, check_circular=False)
     return (marked[1:-1] + comma).split(f'{comma}{{""{colon}0}}{comma}')[:-1]
 
 

@@ -28,7 +28,7 @@ class _Views:
         self._samples, self._views = np.r_[old, old[several]], np.r_[0 * last, last[several]]
         self.stored = len(self._samples)
 
-        is_identity = np.array([plan.labels[number] is not None for number in plan.numbers])
+        is_identity = np.array([plan.labels[number] is not None for number in plan.numbers.tolist()])
         new = np.append(np.where(is_identity, plan.numbers, -1), -1).astype(np.int32)[plan.sample_of_row]
         new[list(spill.reasons)] = -1
         self.identities = np.concatenate([np.arange(len(old)), several, new], dtype=np.int32)

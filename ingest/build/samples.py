@@ -81,7 +81,7 @@ class Numbering:
             raise PatchmillError(f"{part.file} has patches but no labels; {part.remedy_unlabelled}")
         codes = part.labels.codes[rows]
         lookup = np.zeros(len(part.labels.values) + 1, np.int32)
-        for code in map(int, np.flatnonzero(np.bincount(codes + 1)[1:])):
+        for code in np.flatnonzero(np.bincount(codes + 1)[1:]).tolist():
             label = part.labels.values[code]
             if len(str(label)) > MAX_LABEL_CHARACTERS:
                 where = part.locate(int(np.argmax(part.labels.codes == code)))
@@ -96,10 +96,12 @@ class Numbering:
     def _of_identity(self, label: Label, split: str, scope: int | None, follow: bool) -> int:
         plain, by_split = plain_label(label), self._numbers[scope]
         if (number := by_split[split].get(plain)) is None:
-            namesake = min((known[plain] for known in by_split.values() if plain in known), default=None)
-            if namesake is None:
+            namesakes = [known[plain] for known in by_split.values() if plain in known]
+            if not namesakes:
                 number = by_split[split][plain] = self._new(label, split, scope)
-            elif follow and namesake < self._stored:
+                return number
+            namesake = min(namesakes)
+            if follow and namesake < self._stored:
                 number = namesake
             else:
                 number = by_split[split][plain] = self._new(self.samples.labels[namesake], split, scope)
@@ -119,4 +121,4 @@ class Numbering:
         self.samples.labels.append(label)
         self.samples.splits.append(split)
         self.samples.scopes.append(scope)
-        return len(self.samples) - 1
+        return len(self.samples.labels) - 1

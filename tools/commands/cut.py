@@ -5,6 +5,8 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+from threadpoolctl import threadpool_limits
+
 from patchmill.ingest.base.arguments import boards, patch_size, radii
 from patchmill.ingest.base.detectors import DETECTORS, detector_for
 from patchmill.ingest.base.entry import at_least
@@ -72,9 +74,11 @@ def command(arguments: argparse.Namespace) -> None:
     identities, seed = (IDENTITIES, 0) if base is None else _choices_of(base)
     seed = seed if arguments.seed is None else arguments.seed
     cutting = Cutting(geometry=geometry, detector=detector, identities=arguments.identities or identities, seed=seed)
-    use_threads(arguments.workers)
     sources, workers = list(map(Path, arguments.sources)), arguments.workers or default_workers(MOST_WORKERS)
-    print(summary(cut_corpus(sources, out, cutting, request, arguments.photos, workers)))
+    # The workers fill the cores, so the threads of OpenCV and of BLAS would only spin in their way.
+    use_threads(1)
+    with threadpool_limits(1, "blas"):
+        print(summary(cut_corpus(sources, out, cutting, request, arguments.photos, workers)))
 
 
 def _detector_of(base: Corpus | None, asked: str | None) -> str | None:

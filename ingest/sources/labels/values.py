@@ -187,10 +187,13 @@ def spaced_alike(labels: Sequence[Label | None]) -> dict[int, int]:
     def seen(label: Label) -> tuple[str, ...]:
         return tuple(" ".join(_INVISIBLE.sub("", field).split()) for field in fields(label))
 
+    distinct = {field for label in labels for field in (label if isinstance(label, tuple) else (label,))}
+    if all(seen(field) == (field,) for field in distinct if isinstance(field, str)):
+        return {}
     odd = {seen(label) for label in labels if label is not None and seen(label) != fields(label)}
     firsts: dict[tuple[str, ...], tuple[int, Label]] = {}
     earlier = {}
-    for number, label in enumerate(labels if odd else ()):
+    for number, label in enumerate(labels):
         if label is not None and seen(label) in odd:
             first, spelled = firsts.setdefault(seen(label), (number, label))
             if fields(spelled) != fields(label):
