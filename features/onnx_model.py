@@ -1,9 +1,10 @@
-"""Any ONNX model of patches, ours or another program's, run by ONNX Runtime."""
+"""ONNX Runtime, for any model of patches, ours or another program's, and for our whole-image files."""
 
 import io
 import math
 import re
-from contextlib import redirect_stdout, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from patchmill.ingest.corpus.manifest import Radii
 
 VERSION_KEY, VERSION = "patchmill_format_version", 1
 """In an exported file's metadata. The first files of version 1 lack the key."""
+KIND_KEY, WHOLE_IMAGE = "patchmill_kind", "whole-image"
+"""In the metadata of a file that takes a photo."""
 LOG_POLAR = {"log-polar": True, "cartesian": False}
 RESTORE = "export it again, or restore it from a copy"
 
@@ -64,13 +67,37 @@ def open_session(model: bytes | Path, device: str = "cpu", threads: int | None =
 
 def open_onnx(path: Path, device: object, threads: int) -> Model:
     """Threads share out the patches, and ONNX Runtime gets none: its own spin between calls, and die in a fork."""
+    with _loading(path):
+        return _model_of(path, open_session(path, str(device), 1), threads)
+
+
+def open_whole_image(path: Path, threads: int) -> onnxruntime.InferenceSession:
+    with _loading(path):
+        session = open_session(path, "cpu", threads)
+        metadata = session.get_modelmeta().custom_metadata_map
+    _geometry(path, metadata, is_ours=True)
+    if metadata.get(KIND_KEY) != WHOLE_IMAGE:
+        raise PatchmillError(f"{path} is no whole-image file; `patchmill export --whole-image` writes one")
+    return session
+
+
+def extract(session: onnxruntime.InferenceSession, gray: NDArray[np.uint8], most: int) -> tuple[Array, Array]:
+    """The x and y in pixels, and the descriptors, that a whole-image file gives."""
+    image = np.tile(gray / np.float32(255), (1, 3, 1, 1))
+    given = {"image": image, "max_keypoints": np.array(most, np.int64), "min_score": np.array(0, np.float32)}
+    (points,), (descriptors,) = session.run(["keypoints", "descriptors"], given)
+    return (points + 1) / 2 * np.subtract(gray.shape[::-1], 1), descriptors
+
+
+@contextmanager
+def _loading(path: Path) -> Iterator[None]:
     if is_damaged(path.read_bytes()):
         raise PatchmillError(
             f"{path} is damaged: it fails its checksum; {RESTORE}. To change a model on purpose, load and save it "
             "with an ONNX tool, which drops the checksum"
         )
     try:
-        return _model_of(path, open_session(path, str(device), 1), threads)
+        yield
     except PatchmillError:
         raise
     except Exception as error:  # ONNX Runtime's errors share no type, and it decodes a name only when asked for it
@@ -81,6 +108,11 @@ def _model_of(path: Path, session: onnxruntime.InferenceSession, threads: int) -
     about = session.get_modelmeta()
     metadata = about.custom_metadata_map
     log_polar, radii = _geometry(path, metadata, about.producer_name == PRODUCER)
+    if metadata.get(KIND_KEY) == WHOLE_IMAGE:
+        raise PatchmillError(
+            f"{path} is a whole-image file, which is for other programs; Patchmill cuts its own patches, so give it "
+            "the model that the file was exported from, or an export without --whole-image"
+        )
     on_gpu = CUDA in session.get_providers()
 
     inputs, outputs = session.get_inputs(), [output.name for output in session.get_outputs()]

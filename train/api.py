@@ -73,11 +73,13 @@ def export_onnx(
     channels: int = 1,
     threshold: float | None = None,
     precision: str = "fp32",
+    whole_image: bool = False,
     overwrite: bool = False,
 ) -> None:
     """Write any module as an ONNX file that has been checked against it, and gives descriptors of unit length.
 
     It takes patches of `channels` and `size`, which Patchmill's own models know. `precision` may be "fp16".
+    With `whole_image`, a model of corners takes a photo instead, and gives keypoints, descriptors and scores.
     Without `overwrite`, it replaces only an export of the same weights, or of the run that the model was loaded from.
     """
     if not isinstance(model, nn.Module):
@@ -98,11 +100,17 @@ def export_onnx(
         from patchmill.train.export.model_files import ModelFiles
         from patchmill.train.export.onnx_file import export
 
+    whole = None
+    if whole_image:
+        with needing_the_extra("photos"):
+            from patchmill.train.export.whole_image.exporting import WholeImage
+        whole = WholeImage(net, channels)
+
     files = ModelFiles(Path(out), _fingerprints(net), overwrite)
     if threshold is None:
         log.warning(f"{out} records no threshold; score(model, corpus)['threshold'] gives one, for threshold=")
     given = Threshold(threshold, "unknown" if threshold is None else "given on export")
-    export(net, files, facts_of(net, channels, given, None), precision)
+    export(net, files, facts_of(net, channels, given, None), precision, whole)
 
 
 def _fingerprints(net: Network) -> dict[str, str]:

@@ -69,7 +69,8 @@ def _add_photos_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("photo", type=Path, metavar="PHOTO", help="a photo, or a folder for its first photo")
     add("--model", default=PRETRAINED, metavar="MODEL", help=f"the model to time (default: {PRETRAINED})")
-    about = "the threads of both sides (default: the job's cores)"
+    add("--whole-image", type=Path, metavar="FILE.onnx", help="also time this file of `export --whole-image`")
+    about = "the threads of every side (default: the job's cores)"
     add("--threads", type=at_least(1), metavar="N", help=about)
 
 

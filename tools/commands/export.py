@@ -1,4 +1,4 @@
-"""Write a trained model as one ONNX file, checked against PyTorch."""
+"""Write a trained model as one ONNX file, checked against PyTorch. It takes patches, or a whole photo."""
 
 import argparse
 from dataclasses import replace
@@ -21,6 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run", type=Path, metavar="RUN", help="a run's folder, a checkpoint, or `pretrained`")
     add("--out", type=Path, required=True, metavar="MODEL.onnx", help="the file to write; MODEL.json goes beside it")
+    about = "put the detector and the cutter into the file, which then takes a photo and gives its features"
+    add("--whole-image", action="store_true", help=about)
     add_overwrite(parser)
     add_checkpoint(parser)
     add("--network", metavar="FILE.py:NAME", help=OWN_NETWORK)
@@ -49,18 +51,24 @@ def command(arguments: argparse.Namespace) -> None:
     out, channels, checkpoint = arguments.out, arguments.channels, choose(arguments.run, arguments.checkpoint)
     files = ModelFiles(out, checkpoint.fingerprints(arguments.run), arguments.overwrite)
     net = checkpoint.network(arguments.network)
+    whole = None
+    if arguments.whole_image:
+        with needing_the_extra("photos"):
+            from patchmill.train.export.whole_image.exporting import WholeImage
+        whole = WholeImage(net, channels)
     if channels > net.channels:
         raise PatchmillError("the model was trained without masks, so it takes one channel; leave out --channels 2")
-    if channels < net.channels:
+    if channels < net.channels and not whole:
         log.info("the model was trained with masks: every pixel will be taken as valid (--channels 2 takes a mask)")
 
     if arguments.threshold is None:
         threshold = find_threshold(arguments.run, checkpoint, channels, model_options(arguments))
     else:
         threshold = Threshold(arguments.threshold, "given with --threshold")
-    difference = export(net, files, facts_of(net, channels, threshold, checkpoint), arguments.file_precision)
+    difference = export(net, files, facts_of(net, channels, threshold, checkpoint), arguments.file_precision, whole)
     shape = ", ".join(map(str, (channels, *checkpoint.corpus["shape"])))
-    print(f"{out}: the model of step {checkpoint.step:,}, for (batch, {shape}), within {difference:.1g} of PyTorch")
+    takes = "whole photos, checked against `describe` and" if whole else f"(batch, {shape}),"
+    print(f"{out}: the model of step {checkpoint.step:,}, for {takes} within {difference:.1g} of PyTorch")
     if threshold.value is not None:
         interval = " (95% interval {:.4f} to {:.4f})".format(*threshold.interval) if threshold.interval else ""
         print(f"match at a similarity of {threshold.value:.4f} or more{interval}: {threshold.source}")

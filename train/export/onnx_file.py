@@ -3,6 +3,7 @@
 import logging
 import warnings
 from importlib.metadata import version
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx
@@ -24,6 +25,9 @@ from patchmill.train.network.descriptor_net import DescriptorNet
 from patchmill.train.network.folding import fold
 from patchmill.train.network.operations import with_channels
 from patchmill.train.precision import convolutions, nothing_inherited, products
+
+if TYPE_CHECKING:  # it needs OpenCV
+    from patchmill.train.export.whole_image.exporting import WholeImage
 
 INPUT, OUTPUT = "patches", "descriptors"
 
@@ -47,16 +51,21 @@ TOLERANCES = {"fp32": 1e-4, "fp16": 5e-3}
 @nothing_inherited()
 @products(tf32=False)
 @convolutions(tf32=True)  # torch's exporter fails unless the caller's older and newer switches agree
-def export(net: Network, files: ModelFiles, facts: Facts, precision: str = "fp32") -> float:
+def export(
+    net: Network, files: ModelFiles, facts: Facts, precision: str = "fp32", whole: "WholeImage | None" = None
+) -> float:
     """Write the file if it passes its check, and return its largest difference from `net`, which is on the CPU."""
     if precision not in TOLERANCES:
         raise PatchmillError(f"the precision cannot be {precision!r}; choose {' or '.join(TOLERANCES)}")
-    model, facts = to_onnx(net, facts["channels"]), facts | {"precision": precision}
+    channels, facts = facts["channels"], facts | {"precision": precision}
+    model = to_onnx(net, channels)
     if precision == "fp16":
         model = _to_float16(model)
-    data, beside = files.contents(model, facts)
+    data, beside = files.contents(whole.around(model), whole.facts(facts)) if whole else files.contents(model, facts)
     onnx.checker.check_model(data, full_check=True)
-    difference = check(data, net.eval(), facts["channels"], precision)
+    difference = check(model.SerializeToString() if whole else data, net.eval(), channels, precision)
+    if whole:
+        whole.check(data)
     files.write(data, beside)
     return difference
 
