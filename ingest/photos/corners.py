@@ -19,8 +19,8 @@ SADDLE_WEIGHT = 0.3
 """It keeps corners that curve both ways, like a chessboard's."""
 WEAKEST, NOISE = 0.05, 0.2
 """Strengths, in gray levels a pixel: the least of a corner, and what a sensor's noise gives."""
-CENTRE_BIAS = 0.3
-"""The middle of a photo is the most likely to be in another one too. At an edge, a score has fallen by a quarter."""
+CENTRE_BIAS = 0.15
+"""The middle of a photo is the most likely to be in another one too. At an edge, a score has fallen by 14%."""
 MARGIN = 3
 
 

@@ -1,5 +1,7 @@
 """Keypoints by either detector, found in a reduced copy of the photo."""
 
+import math
+
 import cv2
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +12,7 @@ from patchmill.ingest.photos import corners, sift
 from patchmill.ingest.photos.keypoints import Gray, Keypoints, Warp, carried
 
 FINDERS = {"corners": corners.find, "sift": sift.find}
+PIXELS_A_KEYPOINT = 128
 
 
 def use_threads(count: int | None) -> None:
@@ -37,6 +40,12 @@ def detect(image: Gray, detector: str, most: int | None = None, side: int = DETE
     small = reduced(image, side)
     keypoints = FINDERS[detector](small, most)
     return keypoints if small is image else carried(keypoints, rescaling(small, image))
+
+
+def detect_to_link(image: Gray, detector: str) -> Keypoints:
+    """So few that two views' keypoints seldom meet by chance."""
+    small = min(1, DETECTED_SIDE / max(image.shape)) ** 2 * image.size
+    return detect(image, detector, math.ceil(small / PIXELS_A_KEYPOINT))
 
 
 def root_sift(image: Gray, keypoints: Keypoints, side: int = DETECTED_SIDE) -> NDArray[np.float32]:

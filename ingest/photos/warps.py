@@ -18,8 +18,8 @@ PERSPECTIVE = 0.25
 """The largest change of depth from the centre to the edge."""
 SHIFT = 0.15
 """How far the centre may move, in half sides."""
-BLUR, NOISE = 1.5, 8.0
-"""The largest deviations, in pixels and in gray levels. Most views get much less."""
+BLUR = 1.5
+"""The largest deviation, in pixels. Most views get much less. Noise is left to training: here it would make corners."""
 GAMMA, SHADE = 0.6, 0.35
 """In octaves: the largest change of gamma, and the standard deviation of the light across the view."""
 
@@ -43,7 +43,6 @@ def another_view(image: Gray, rng: np.random.Generator) -> tuple[Gray, NDArray[n
     view = cv2.warpPerspective(source, back, size, flags=flags, borderMode=cv2.BORDER_REFLECT)
     light = 2 ** (SHADE * rng.standard_normal(rng.integers(2, 9, 2), np.float32))
     view = view * cv2.resize(light, size, interpolation=cv2.INTER_CUBIC)
-    view += NOISE * rng.random() ** 2 * rng.standard_normal(image.shape, np.float32)
     return np.rint(view.clip(0, 255, out=view), out=view).astype(np.uint8), back
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.text import read_text
 from patchmill.ingest.photos.cutter import Geometry
-from patchmill.ingest.photos.detector import detect, reduced
+from patchmill.ingest.photos.detector import detect_to_link, reduced
 from patchmill.ingest.photos.keypoints import (
     Keypoints,
     Points,
@@ -98,11 +98,11 @@ class WarpedPhoto(Scene):
             self.bad[self.path] = error
             return []
         images, back = zip((image, np.eye(3)), *(another_view(image, rng) for _ in range(WARPS)), strict=True)
-        found = [
-            keypoints[inside(homography(matrix)(positions(keypoints)), (image.shape[1], image.shape[0]))]
-            for keypoints, matrix in zip((detect(view, cutting.detector) for view in images), back, strict=True)
-        ]
-        if not len(found[0]):  # the warps' keypoints are then only their noise
+        found = []
+        for view, matrix in zip(images, back, strict=True):
+            keypoints = detect_to_link(view, cutting.detector)
+            found.append(keypoints[inside(homography(matrix)(positions(keypoints)), (image.shape[1], image.shape[0]))])
+        if not len(found[0]):  # the warps' keypoints are then only the steps of their light
             return []
         return _linked(list(map(Photo, images)), found, back, cutting.geometry, cutting.identities, rng)
 

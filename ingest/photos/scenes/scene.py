@@ -15,7 +15,7 @@ from patchmill.ingest.base.text import composed, printable, some_of
 from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.build.likeness import Read, misfits
 from patchmill.ingest.photos.cutter import Geometry, cut
-from patchmill.ingest.photos.detector import detect
+from patchmill.ingest.photos.detector import detect_to_link
 from patchmill.ingest.photos.keypoints import Gray, Keypoints, Points
 from patchmill.ingest.photos.linking import UNUSED, Numbers
 from patchmill.ingest.photos.looks import look_of
@@ -130,7 +130,7 @@ class Scene(ABC):
         def attempt(file: Path) -> Keypoints | None:
             try:
                 photo = self.read(file)
-                return photo.to_stored(detect(photo.pixels, detector))
+                return photo.to_stored(detect_to_link(photo.pixels, detector))
             except BadPhotoError as error:
                 self.bad[file] = error
                 return None
