@@ -17,7 +17,7 @@ from patchmill.train.settings import Settings
 from patchmill.train.tiling import anchors_at_once, for_each_anchor, mean_over_anchors
 from patchmill.train.user_code import Function, blamed, load, name_of
 
-NEAREST, MARGIN, HARDEST_WEIGHT, SECOND_ORDER_WEIGHT = 8, 1.0, 2.0, 1.0
+NEAREST, MARGIN = 8, 1.0
 
 Loss = Callable[[Tensor, Batch, Settings], Tensor]
 """From the whole batch's unit descriptors to a scalar. Every rank calls it with the same ones."""
@@ -96,14 +96,14 @@ class _LogPartition(torch.autograd.Function):
         return gradient[:, None] * (shares @ z), shares.T @ (gradient[:, None] * anchors), None
 
 
-def hard_supcon_loss(z: Tensor, batch: Batch, settings: Settings) -> Tensor:
+def hard_supcon_loss(z: Tensor, batch: Batch, settings: Settings, *, weights: tuple[float, float]) -> Tensor:
     """SupCon, and two terms on the wrong patches that are nearest to each view and to its partner, the next view.
 
     The partners are to be nearer to each other than to any wrong patch, by a margin (Mishchuk et al. 2017). And each
     near wrong patch is to be as far from one partner as from the other (after Tian et al. 2019).
 
-    The two terms apply only to partners that the model already matches. On other pairs they would push all descriptors
-    together.
+    The two terms have these `weights`. They apply only to partners that the model already matches. On other pairs they
+    would push all descriptors together.
     """
     labelled, views = settings.labelled, settings.views
 
@@ -124,7 +124,7 @@ def hard_supcon_loss(z: Tensor, batch: Batch, settings: Settings) -> Tensor:
     near, from_partner = distance(torch.stack([own, partner], 1) @ wrong.mT).unbind(1)
     lead = torch.minimum(near[:, 0], partners(near[:, 0])) - distance((own * partner).sum(1))
     second_order = ((near - from_partner).square().sum(1) + 1e-8).sqrt()
-    terms = HARDEST_WEIGHT * torch.relu(MARGIN - lead) + SECOND_ORDER_WEIGHT * second_order
+    terms = weights[0] * torch.relu(MARGIN - lead) + weights[1] * second_order
     return batch_supcon_loss(z, batch, settings) + (terms * (lead > 0)).mean()
 
 
@@ -151,6 +151,7 @@ def collapsed_loss(settings: Settings) -> float | None:
     return {
         "supcon": math.log(settings.batch_size - 1),
         "supcon-hard": math.log(settings.batch_size - 1),
+        "supcon-harder": math.log(settings.batch_size - 1),
         "reference": math.log(settings.batch_size - settings.identities),
     }.get(settings.loss)
 
@@ -163,7 +164,8 @@ def loss_bytes(anchors: int, rows: int, length: int) -> int:
 
 LOSSES: dict[str, Loss] = {
     "supcon": batch_supcon_loss,
-    "supcon-hard": hard_supcon_loss,
+    "supcon-hard": partial(hard_supcon_loss, weights=(2.0, 1.0)),
+    "supcon-harder": partial(hard_supcon_loss, weights=(3.0, 4.0)),
     "reference": reference_loss,
 }
 

@@ -8,14 +8,14 @@ _LEARNING = {
     "confusers": 64,
     "dropout": 0.0,
     "masks": "ignore",
-    "loss": "supcon-hard",
+    "loss": "supcon-harder",
     "temperature": 0.05,
     "optimizer": "muon",
-    "learning_rate": 1e-3,
+    "learning_rate": 2e-3,
     "weight_decay": 1e-4,
-    "validate_every": 250,
+    "validate_every": 500,
 }
-_LOG_POLAR = {"body": "tiny", "width": 16, "wrap": True, "head": "harmonic", "augment": "log-polar-mild"}
+_LOG_POLAR = {"body": "slim", "width": 16, "wrap": True, "head": "harmonic", "augment": "log-polar-mild"}
 _CARTESIAN = {"body": "light", "width": 16, "wrap": False, "head": "grid", "augment": "cartesian"}
 
 PHOTO_PRESETS: dict[str, dict[str, Any]] = {
@@ -23,7 +23,7 @@ PHOTO_PRESETS: dict[str, dict[str, Any]] = {
     "photos-cartesian": _LEARNING | _CARTESIAN,
 }
 
-PASSES, FEWEST_STEPS, MOST_STEPS = 7, 300, 6000
+PASSES, FEWEST_STEPS, MOST_STEPS = 18, 300, 6000
 TUNING_RATE = 0.3
 """The share of the learning rate with --init, so that a few photos do not undo what the model knows."""
 

@@ -69,7 +69,7 @@ class Settings(_Checked):
     )
     masks: str = _setting("use", "whether the model takes the corpus's validity masks", choices=("use", "ignore"))
     network: str | None = _setting(None, "your own (channels, size) → nn.Module", kind=str, metavar="FILE.py:NAME")
-    body: str = _setting("recipe", "the list of convolutions: recipe, tiny, light or deep")
+    body: str = _setting("recipe", "the list of convolutions: recipe, slim, tiny, light or deep")
     width: int = _setting(32, "the first layer's channels", least=1)
     wrap: bool = _setting(False, "pad the angle axis circularly, and not with zeros")
     blur_pool: bool = _setting(False, "blur before subsampling, in place of strided convolutions")
@@ -87,7 +87,7 @@ class Settings(_Checked):
     dropout: float = _setting(0.1, "dropout before the head", least=0, below=1)
     loss: str = _setting(
         "supcon",
-        "supcon, supcon-hard, reference, or your own (descriptors, labels) → loss",
+        "supcon, supcon-hard, supcon-harder, reference, or your own (descriptors, labels) → loss",
         metavar="NAME|FILE.py:NAME",
     )
     temperature: float = _setting(0.07, "the loss's temperature", above=0)

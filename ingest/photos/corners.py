@@ -13,15 +13,16 @@ Map = NDArray[Any]
 
 SIGMAS = 3.0, 6.0, 12.0
 """The σ of each level's corners. A level has half the side of the one before."""
-SMOOTHING, WINDOW, SURROUND = 1.8, 1.5, 4.0
+SMOOTHING, WINDOW, SURROUND = 2.0, 1.5, 4.0
 """The blurs, in a level's pixels: before any derivative, of the gradients' products, and of a peak's neighbours."""
 SADDLE_WEIGHT = 0.3
 """It keeps corners that curve both ways, like a chessboard's."""
 WEAKEST, NOISE = 0.05, 0.2
 """Strengths, in gray levels a pixel: the least of a corner, and what a sensor's noise gives."""
-CENTRE_BIAS = 0.15
-"""The middle of a photo is the most likely to be in another one too. At an edge, a score has fallen by 14%."""
-MARGIN = 3
+CENTRE_BIAS = 0.2
+"""The middle of a photo is the most likely to be in another one too. At an edge, a score has fallen by 18%."""
+MARGIN = 10
+"""Nearer to the border than this, too much of a patch is missing."""
 
 
 def find(image: Gray, most: int | None) -> Keypoints:
@@ -66,6 +67,8 @@ def _peaks(strength: Map) -> tuple[Points, Map]:
     y, x = np.divmod(np.flatnonzero(is_peak), width)
     within = (np.minimum(x, width - 1 - x) >= MARGIN) & (np.minimum(y, height - 1 - y) >= MARGIN)
     y, x = y[within], x[within]
+    is_first = strength[y, x] > np.maximum(strength[y, x - 1], strength[y - 1, x])  # equal neighbours are one corner
+    y, x = y[is_first], x[is_first]
     peak = strength[y, x]
 
     def offset(before: Map, after: Map) -> Map:

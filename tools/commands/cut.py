@@ -23,7 +23,7 @@ from patchmill.ingest.corpus.scenes import stored_scenes
 from patchmill.ingest.sources.image_files import has_image_suffix
 from patchmill.tools.commands.photo_arguments import add_model_photos
 
-SHAPE, IDENTITIES = (64, 64), 100
+SHAPE, IDENTITIES = (32, 32), 1000
 RADII = {"log-polar": (0.5, 16.0), "cartesian": (0.0, 6.0)}
 
 
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = f"a patch's inner and outer radius, in a keypoint's sigmas (default: {usual})"
     add("--radii", type=radii, metavar="INNER,OUTER", help=about)
     add("--size", type=patch_size, metavar="N|HxW", help=f"a patch's size in pixels (default: {SHAPE[0]})")
-    about = f"take at most this many identities for each photo; raise it if you have few photos (default: {IDENTITIES})"
+    about = f"take at most this many identities for each photo (default: {IDENTITIES})"
     add("--identities", type=at_least(1), metavar="N", help=about)
     about = "decides the random warps and the choice of keypoints (default: 0)"
     add("--seed", type=at_least(0), metavar="N", help=about)

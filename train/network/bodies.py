@@ -21,11 +21,12 @@ class Conv(NamedTuple):
 
 BODIES = {
     "recipe": [Conv(1), Conv(1), Conv(2, (2, 2)), Conv(2), Conv(4, (2, 2)), Conv(4)],
+    "slim": [Conv(1, (2, 2), 5), Conv(2, (1, 2), 3), Conv(2, (1, 1), 1)],
     "tiny": [Conv(1, (2, 2), 5), Conv(2, (1, 2), 3), Conv(2, (1, 1), 3)],
     "light": [Conv(1, (2, 2), 5), Conv(2, (2, 2), 3), Conv(2, (1, 1), 3), Conv(4, (1, 2), 3)],
     "deep": [Conv(1, (2, 2), 5), Conv(2, (2, 2), 3), Conv(2, (1, 1), 3), Conv(4, (1, 2), 3), Conv(4, (1, 1), 3)],
 }
-LARGEST_SIDES = {"tiny": 32}
+LARGEST_SIDES = {"slim": 32, "tiny": 32}
 """For such a body, a larger patch is first averaged down."""
 
 
