@@ -21,7 +21,7 @@ WEAKEST, NOISE = 0.05, 0.2
 """Strengths, in gray levels a pixel: the least of a corner, and what a sensor's noise gives."""
 CENTRE_BIAS = 0.2
 """The middle of a photo is the most likely to be in another one too. At an edge, a score has fallen by 18%."""
-MARGIN = 10
+MARGIN = 16
 """Nearer to the border than this, too much of a patch is missing."""
 
 

@@ -12,7 +12,7 @@ from patchmill.ingest.photos import corners, sift
 from patchmill.ingest.photos.keypoints import Gray, Keypoints, Warp, carried
 
 FINDERS = {"corners": corners.find, "sift": sift.find}
-PIXELS_A_KEYPOINT = 128
+PIXELS_A_CORNER = 128
 
 
 def use_threads(count: int | None) -> None:
@@ -43,9 +43,9 @@ def detect(image: Gray, detector: str, most: int | None = None, side: int = DETE
 
 
 def detect_to_link(image: Gray, detector: str) -> Keypoints:
-    """So few that two views' keypoints seldom meet by chance."""
-    small = min(1, DETECTED_SIDE / max(image.shape)) ** 2 * image.size
-    return detect(image, detector, math.ceil(small / PIXELS_A_KEYPOINT))
+    """So few that two views' keypoints seldom meet by chance. SIFT's threshold sees to that by itself."""
+    pixels = min(1, DETECTED_SIDE / max(image.shape)) ** 2 * image.size
+    return detect(image, detector, math.ceil(pixels / PIXELS_A_CORNER) if detector == "corners" else None)
 
 
 def root_sift(image: Gray, keypoints: Keypoints, side: int = DETECTED_SIDE) -> NDArray[np.float32]:

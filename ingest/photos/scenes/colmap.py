@@ -176,10 +176,11 @@ class ColmapScene(Scene):
         hits = [on_keypoints(sightings, found) for found in by_detector]
         chances = [on_keypoints(sightings, found, BESIDE) for found in by_detector]
         excess = np.sum(hits, 1) - np.sum(chances, 1)
-        judges = [excess.argmax()] if excess.max() > OWN_SHARE * len(hits[0]) else range(len(by_detector))
-        for judge in judges:
-            if fit_only_in_the_middle(sightings, hits[judge]):
-                raise self.misfit(files)
+        is_own = excess.max() > OWN_SHARE * len(hits[0])
+        # Corners prefer the middle of a photo, so they would meet any other detector's points mostly there.
+        if fit_only_in_the_middle(sightings, hits[excess.argmax() if is_own else DETECTORS.index("sift")]):
+            raise self.misfit(files)
+        for judge in [excess.argmax()] if is_own else range(len(by_detector)):
             photos = zip(files, sightings, by_detector[judge], strict=True)
             shifted = [
                 file for file, some, found in photos if lie_beside(some.points, positions(found), self.sizes[file])

@@ -91,7 +91,7 @@ def test_a_models_scales_are_found_even_where_sift_finds_nothing(tmp_path, monke
 
     room = Room()
     (found,) = scenes_in(room.project(tmp_path))
-    monkeypatch.setattr(scene, "detect", lambda *_: np.empty((0, 4), np.float32))
+    monkeypatch.setattr(scene, "detect_to_link", lambda *_: np.empty((0, 4), np.float32))
     cutting = scene.Cutting(geometry=Geometry((16, 16), (0.5, 16)), detector="sift", identities=13)
     first, *_, last = found.views(cutting, np.random.default_rng(0), 1)
     _, i, j = np.intersect1d(first.labels, last.labels, return_indices=True)

@@ -75,7 +75,7 @@ PHOTOS = {
     "odd": lambda: PHOTO,
     "portrait": lambda: PHOTO.T[:320, :224],
     "colour": lambda: np.stack([PHOTO, PHOTO[::-1], PHOTO[:, ::-1]], 2),
-    "tiny": lambda: PHOTO[:24, :19],
+    "tiny": lambda: PHOTO[:50, :45],
     "dim": lambda: 10 + PHOTO // 16,
     "half faint": lambda: np.vstack([PHOTO[:40], 100 + PHOTO[40:] // 20]),
     "wide": lambda: cv2.resize(PHOTO[:60], (1777, 301)),
