@@ -46,8 +46,7 @@ def test_the_photos_page_leads_to_a_reconstruction(tmp_path, monkeypatch, capsys
     room.project(tmp_path / "fountain")
     for n, name in enumerate("abcd"):
         save(tmp_path / f"scene/{name}.jpg", room.photo(n), quality=95)
-    training = "--width", 8, "--identities", 48, "--steps", 40, *ON_CPU
-    variables = follow("photos.md", cut=["--size", 32], train=training)
+    variables = follow("photos.md", train=["--identities", 48, "--steps", 10, *ON_CPU])
     assert len(variables["points_a"]) > 100 and variables["models"][0].num_reg_images() == 4
     assert "RootSIFT" in capsys.readouterr().out
 

@@ -169,9 +169,12 @@ def test_just_beyond_the_default_batch_nothing_is_larger_than_a_tile():
 
 
 @pytest.mark.parametrize(("identities", "views", "confusers"), [(5, 2, 4), (4, 3, 0), (1, 2, 1)])
-def test_the_hard_loss_equals_a_loop_over_the_views(route, identities, views, confusers):
+@pytest.mark.parametrize(("loss", "of_margin", "of_second_order"), [("supcon-hard", 2, 1), ("supcon-harder", 3, 4)])
+def test_the_hard_loss_equals_a_loop_over_the_views(
+    route, identities, views, confusers, loss, of_margin, of_second_order
+):
     torch.manual_seed(0)
-    settings = Settings(identities=identities, views=views, confusers=confusers, loss="supcon-hard")
+    settings = Settings(identities=identities, views=views, confusers=confusers, loss=loss)
     labels = torch.tensor([n for n in range(identities) for _ in range(views)] + [-1] * confusers)
 
     def plain(z):
@@ -183,13 +186,14 @@ def test_the_hard_loss_equals_a_loop_over_the_views(route, identities, views, co
             partner = i // views * views + (i + 1) % views
             hardest = min(z[i].dist(nearest(i)[0]), z[partner].dist(nearest(partner)[0]))
             if z[i].dist(z[partner]) < hardest:
-                total += 2 * torch.relu(1 + z[i].dist(z[partner]) - hardest)
-                total += torch.stack([z[i].dist(wrong) - z[partner].dist(wrong) for wrong in nearest(i)]).norm()
+                total += of_margin * torch.relu(1 + z[i].dist(z[partner]) - hardest)
+                differences = [z[i].dist(wrong) - z[partner].dist(wrong) for wrong in nearest(i)]
+                total += of_second_order * torch.stack(differences).norm()
         assert total > 0
         return supcon_loss(z, labels) + total / settings.labelled
 
     def ours(z):
-        return LOSSES["supcon-hard"](z, Batch(patches=None, labels=labels, step=0), settings)
+        return LOSSES[loss](z, Batch(patches=None, labels=labels, step=0), settings)
 
     vectors = (torch.randn(9, 5)[labels] + 0.6 * torch.randn(len(labels), 5)).double()
     found, wanted = (
