@@ -14,6 +14,7 @@ from patchmill.features.neighbours import match
 from patchmill.features.verifying import new_camera, verify_matches
 from patchmill.ingest.base.errors import PatchmillError, needing_the_extra
 from patchmill.ingest.base.outputs import FOREIGN, Output
+from patchmill.ingest.base.progress import log
 from patchmill.ingest.photos.detector import reduced, rescaling
 from patchmill.ingest.photos.keypoints import Gray, Keypoints, positions
 from patchmill.ingest.photos.reading import Photo
@@ -36,6 +37,9 @@ def draw(
     output = Output(out, _unless_drawn, overwrite, files)
     a, b = map(Photo.read, files)
     (first, ours), (second, theirs) = (describe(model, photo, **describing) for photo in (a, b))
+    for file, keypoints in zip(files, (first, second), strict=True):
+        if not len(keypoints):
+            log.warning(f"there are no keypoints in {file}: it is blank, or too small")
     found = match(ours, theirs, ratio=ratio)
     _, verified = verify_matches((new_camera(0, a.size), new_camera(1, b.size)), first[:, :2], second[:, :2], found)
     i, j = verified.pairs.T

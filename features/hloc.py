@@ -61,6 +61,8 @@ class FeatureFile:
     """A group for each photo, under its path."""
 
     def __init__(self, path: Path) -> None:
+        if path.is_dir():
+            raise PatchmillError(f"{path} is a folder, not a file of features; `patchmill describe` makes one")
         path.open("rb").close()  # names a missing or forbidden file more plainly than HDF5 would
         with noticing_damage(path):
             self.path, self.file = path, h5py.File(path, locking=False)

@@ -49,8 +49,9 @@ def features_loss(record: Record, files: Mapping[str, Path], describe: Describe)
                     successors[old.find("/".join(parts[start:]))].append(file)
             if others := [name for name in old.names if name not in successors]:
                 return f"holds the features of other photos: {some_of(others)}"
+            theirs, ours = old.record.get("model", {}).get("name"), record["model"]["name"]
             if narrower := _narrower(old.record, record):
-                return narrower
+                return narrower if theirs in (None, ours) else f"holds the features of {theirs}: it {narrower}"
             if old.record.get("source", record["source"]) != record["source"]:
                 return "holds other keypoints"
             if "detector" not in old.record.get("settings", {}) and record["settings"].get("detector") == "corners":

@@ -281,7 +281,7 @@ def manifest_bytes(folder: Place) -> bytes:
         raise DamagedCorpusError(f"{folder / MANIFEST} is missing; restore it from a copy, or ingest again")
     raise PatchmillError(
         f"{folder} is not a corpus; make one with `patchmill ingest {folder} --out CORPUS`, "
-        "or from photos with `patchmill cut`"
+        f"or, if it holds whole photos, with `patchmill cut {folder} --out CORPUS`"
     )
 
 

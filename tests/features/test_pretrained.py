@@ -161,6 +161,16 @@ def test_a_model_without_a_record_keeps_to_sift_and_the_flag_overrides_either():
         describe(torch.nn.Flatten(), IMAGE, size=4, radii=(0, 6), detector="corners")
 
 
+def test_a_newcomers_slips_are_named(capsys):
+    assert "`patchmill describe` makes one" in refusal(capsys, "match", "photos", "--out", "matches.h5")
+    assert "`patchmill cut photos --out CORPUS`" in refusal(capsys, "train", "photos", "--out", "run")
+    words = "photos", "--out", "features.h5", "--max-keypoints", 20
+    assert patchmill("describe", "pretrained", *words) == 0
+    assert "holds the features of pretrained" in refusal(capsys, "describe", "rootsift", *words)
+    assert patchmill("draw", "pretrained", "photos/a.jpg", save(Path("blank.png"), 0 * IMAGE), "--out", "m.png") == 0
+    assert "no keypoints in blank.png" in capsys.readouterr().err
+
+
 def test_features_of_another_detector_are_not_replaced(capsys):
     words = "describe", "pretrained", "photos", "--out", "features.h5", "--max-keypoints", 20
     assert patchmill(*words, "--detector", "sift") == 0 and "--detector sift" in refusal(capsys, *words)

@@ -65,8 +65,9 @@ def test_a_model_is_given_the_patches_of_the_formula(shape, radii):
 
 
 def test_the_formula_and_the_metadata_give_the_descriptors_of_describe():
-    model, (keypoints, wanted) = open_model("pretrained"), describe("pretrained", PHOTO)
+    photo = np.tile(PHOTO, (2, 2, 1))  # large enough for the coarsest corners
+    model, (keypoints, wanted) = open_model("pretrained"), describe("pretrained", photo)
     shape = [int(model.metadata[side]) for side in ("height", "width")]
     radii = [float(model.metadata[f"{ring}_radius_sigmas"]) for ring in ("inner", "outer")]
-    assert (model(cut_by_the_manual(PHOTO, keypoints, shape, radii)) * wanted).sum(1).min() > 0.995
+    assert (model(cut_by_the_manual(photo, keypoints, shape, radii)) * wanted).sum(1).min() > 0.995
     assert set(keypoints[:, 2]) == {3, 6, 12}, "the manual names the σ of corners"
