@@ -119,7 +119,7 @@ def _npy_headers(rows: NDArray[Any], counts: Indices, sizes: Indices) -> pa.Arra
     _, firsts, kinds = np.unique(counts * 2 * ALIGNMENT + sizes, return_index=True, return_inverse=True)
     shapes = ((count, *rows.shape[1:]) for count in counts[firsts].tolist())
     headers = [_npy_header(rows.dtype.str, *both) for both in zip(shapes, sizes[firsts].tolist(), strict=True)]
-    return pc.take(pa.array(headers, pa.binary()), kinds, memory_pool=pa.system_memory_pool())
+    return pc.take(pa.array(headers, pa.binary()), kinds)
 
 
 @lru_cache(maxsize=1024)

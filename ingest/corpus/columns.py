@@ -27,8 +27,7 @@ def as_text(numbers: Any) -> pa.Array:
 
 def joined(*columns: pa.Array | str | bytes, by: str | bytes = "") -> pa.Array:
     """Row by row. A constant stands for a whole column."""
-    # Arrow's own pool would keep what it has freed.
-    return pc.binary_join_element_wise(*columns, by, memory_pool=pa.system_memory_pool())
+    return pc.binary_join_element_wise(*columns, by)
 
 
 def grouped(pieces: pa.Array, bounds: Indices, by: str | bytes) -> pa.Array:
