@@ -5,6 +5,8 @@ import pytest
 import simulated_gpu
 import torch
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import ONNX Runtime before Patchmill
+
 # Triton decides when a kernel is defined whether to interpret it, so this comes before any test imports one.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

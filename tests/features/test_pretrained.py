@@ -111,6 +111,16 @@ assert "torch" not in sys.modules
     subprocess.run([sys.executable, "-c", program], check=True, timeout=300)
 
 
+def test_onnx_runtime_keeps_no_record_for_its_makers(tmp_path, monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    for name in "HOME", "XDG_CACHE_HOME":
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+    (tmp_path / "home").mkdir()
+    words = "describe", "pretrained", "photos/a.jpg", "--out", "features.h5", "--max-keypoints", "20"
+    subprocess.run([sys.executable, "-m", "patchmill.tools", *words], check=True, timeout=300)
+    assert not list((tmp_path / "home").iterdir())
+
+
 @pytest.mark.gpu
 def test_a_gpu_that_only_torch_can_use_runs_its_checkpoint(monkeypatch):
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
