@@ -117,6 +117,7 @@ class Cache:
 
     def _make_room(self) -> None:
         """Files in use stay, even over the cap: to wait for their readers could be to wait for ourselves."""
+        _overfull.discard(self.folder)  # before looking: afterwards, it could undo what another thread has found since
         remove_abandoned(self.folder)
         for partial in self.folder.glob("*.partial"):
             with suppress(FileNotFoundError, PermissionError):
@@ -132,8 +133,6 @@ class Cache:
                         excess -= sizes[name]
         if excess > 0:
             _overfull.add(self.folder)
-        else:
-            _overfull.discard(self.folder)
 
     def _names(self) -> list[re.Match[str]]:
         names = os.listdir(self.folder) if self.folder.is_dir() else []  # noqa: PTH208

@@ -82,6 +82,21 @@ def test_threads_read_a_corpus_larger_than_the_cache(url, original, cap, logged)
     assert sum(Cache().sizes().values()) <= cap
 
 
+def test_a_thread_that_saw_room_long_ago_does_not_end_the_trimming(url, original, cap, monkeypatch):
+    corpus, sizes = Corpus(url), Cache.sizes
+
+    def overtaken(cache):
+        monkeypatch.setattr(Cache, "sizes", sizes)
+        seen = sizes(cache)
+        held = [corpus.folder.map(shard.tar) for shard in corpus.manifest.shards[1:]]
+        assert sum(map(len, held)) > cap
+        return seen
+
+    monkeypatch.setattr(Cache, "sizes", overtaken)
+    use(corpus, 0, 0)
+    assert sum(Cache().sizes().values()) <= cap
+
+
 def test_a_cap_below_a_shard(url, original, monkeypatch):
     monkeypatch.setenv("PATCHMILL_CACHE_SIZE", str(original.shard_size(0) - 1))
     with pytest.raises(PatchmillError, match="raise PATCHMILL_CACHE_SIZE"):
