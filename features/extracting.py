@@ -10,7 +10,7 @@ from patchmill.features.describing import Describer
 from patchmill.features.hloc import FeatureFile, write_features
 from patchmill.features.model import Shape
 from patchmill.features.opening import open_model
-from patchmill.features.replacing import features_loss
+from patchmill.features.replacing_features import features_loss
 from patchmill.features.storage import Record, source_mark, writing
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import DETECTED_SIDE, KEYPOINTS

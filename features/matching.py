@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from patchmill.features.colmap import database_output, read_images, writing_database
 from patchmill.features.hloc import FeatureFile, Pair, read_pairs, write_matches
 from patchmill.features.neighbours import RATIO, Matches, match
-from patchmill.features.replacing import matches_loss
+from patchmill.features.replacing_matches import matches_loss
 from patchmill.features.storage import Record, source_mark, writing
 from patchmill.features.verifying import new_camera, verify_matches
 from patchmill.ingest.base.errors import PatchmillError
