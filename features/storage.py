@@ -20,12 +20,20 @@ from patchmill.ingest.base.hdf5_writing import Apply, writing_hdf5
 from patchmill.ingest.base.outputs import Output
 
 Record = dict[str, Any]
+Item = dict[str, Any]
+"""A group's arrays by their names. An array's attribute is called `array@name`, and one of the group `@name`.
+Text is bytes, and anything comes back as an array or one of NumPy's scalars.
+"""
 
 VERSION = 2
 """Version 1 has no record and no checksums, like other programs' files."""
 RECORD = "patchmill"
 INDEX_BYTES = 2**29
 """The memory that listing a file may take: enough for millions of arrays."""
+CACHE_BYTES = 2**18
+"""For a file's headers and indexes, as they are stored. In memory, they take ten times as much or more."""
+DAMAGE = OSError, KeyError, ValueError, RuntimeError, TypeError, OverflowError, MemoryError
+"""What h5py raises on a damaged file."""
 
 _limiting = threading.Lock()
 
@@ -35,8 +43,52 @@ def writing(output: Output, record: Record) -> Iterator[Apply]:
     """The format of HDF5 1.10 has a checksum on every header and index, but none on strings of variable length."""
     text = np.bytes_(json.dumps({"version": VERSION, **record}))
     with output.partial() as partial, writing_hdf5(partial, libver=("v110", "v110")) as apply:
+        apply(_limit_cache)
         apply(lambda file: file.attrs.create(RECORD, text))
         yield apply
+
+
+def open_hdf5(path: Path) -> h5py.File:
+    file = h5py.File(path, locking=False)
+    if RECORD in file.attrs:  # in the older format of other files, one entry lists all of a group's names
+        _limit_cache(file)
+    return file
+
+
+def _limit_cache(file: h5py.File) -> None:
+    """By itself it grows with the number of groups, to hundreds of megabytes."""
+    config = file.id.get_mdc_config()
+    config.set_initial_size = True
+    config.initial_size = config.min_size = config.max_size = CACHE_BYTES
+    file.id.set_mdc_config(config)
+
+
+def digest(*parts: object) -> str:
+    """Of anything that JSON can hold, and of any arrays in it."""
+
+    def described(values: Any) -> object:
+        values = np.asarray(values)
+        return values.dtype.str, values.shape, xxhash.xxh3_128_hexdigest(values.tobytes())
+
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=described).encode())
+
+
+def write_item(file: h5py.File, name: str, item: Item, level: int) -> None:
+    group = file.create_group(name)
+    store(group, level, **{key: values for key, values in item.items() if "@" not in key})
+    for key, value in item.items():
+        array, is_attribute, attribute = key.partition("@")
+        if is_attribute:
+            (group[array] if array else group).attrs[attribute] = value
+
+
+def read_item(group: h5py.Group) -> Item:
+    item = {f"@{key}": value for key, value in group.attrs.items()}
+    for name in group:
+        array = group[name]
+        item[name] = array[()]
+        item |= {f"{name}@{key}": value for key, value in array.attrs.items()}
+    return item
 
 
 def store(group: h5py.Group, level: int, **arrays: ArrayLike) -> None:
@@ -53,7 +105,7 @@ def store(group: h5py.Group, level: int, **arrays: ArrayLike) -> None:
 def noticing_damage(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, KeyError, ValueError, RuntimeError, TypeError, OverflowError, MemoryError) as error:
+    except DAMAGE as error:
         raise PatchmillError(
             f"{path} is damaged, or is not a whole HDF5 file ({str(error)[:150]}); copy it again, or make it again"
         ) from error
