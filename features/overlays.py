@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from patchmill.features.hloc import Size
 from patchmill.ingest.base.errors import needing_the_extra
-from patchmill.ingest.base.limits import DETECTED_SIDE
+from patchmill.ingest.photos.detector import reduction
 from patchmill.ingest.photos.keypoints import Points, inside
 
 with needing_the_extra("photos"):
@@ -102,7 +102,7 @@ class Overlays:
 
     @property
     def _pixel(self) -> float:
-        return max(1, max(self.second.size) / DETECTED_SIDE)
+        return reduction(self.second.size)
 
 
 def _cells(points: Points, step: float) -> Points:

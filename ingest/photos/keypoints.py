@@ -41,6 +41,20 @@ def one_per_location(keypoints: Keypoints) -> Keypoints:
     return keypoints[np.flatnonzero(locations_of(keypoints) == np.arange(len(keypoints)))]
 
 
+def at_first_locations(keypoints: Keypoints, most: int | None) -> Keypoints:
+    """A location with several angles has a keypoint for each, and counts once."""
+    if most is None:
+        return keypoints
+    locations = locations_of(keypoints)
+    return keypoints[np.isin(locations, np.unique(locations)[:most])]
+
+
+def unmasked(keypoints: Keypoints, mask: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """Whether the mask is true at each one's nearest pixel."""
+    x, y = np.floor(keypoints[:, :2] + 0.5).clip(0, np.subtract(mask.shape[::-1], 1)).astype(int).T
+    return np.asarray(mask[y, x])
+
+
 def homography(matrix: NDArray[np.floating[Any]]) -> Warp:
     def warp(points: Points) -> Points:
         x, y, w = matrix @ np.stack([points.real, points.imag, np.ones(len(points))])

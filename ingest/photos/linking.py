@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from patchmill.ingest.base.labels import CONFUSER
-from patchmill.ingest.base.limits import DETECTED_SIDE
+from patchmill.ingest.photos.detector import reduction
 from patchmill.ingest.photos.keypoints import Keypoints, Points, positions
 
 Numbers = NDArray[np.intp]
@@ -35,7 +35,7 @@ def near_pairs(a: Points, b: Points, reach: Any) -> tuple[Numbers, Numbers]:
 
 def lie_beside(points: Points, keypoints: Points, size: tuple[int, int]) -> bool:
     """Whether one shift of a few pixels would put far more of the points on the keypoints of a photo of this size."""
-    points, pixel = points[:: 1 + len(points) // VOTERS], max(1, max(size) / DETECTED_SIDE)
+    points, pixel = points[:: 1 + len(points) // VOTERS], reduction(size)
     i, j = near_pairs(points, keypoints, MOST_SHIFT * pixel)
     shifts = (keypoints[j] - points[i]) / pixel
     votes = np.zeros((2 * MOST_SHIFT + 1,) * 2, int)

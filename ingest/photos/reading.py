@@ -48,37 +48,14 @@ class Photo:
 
     @classmethod
     def read(cls, file: Path) -> Self:
-        with _naming(file):
-            return cls._of_decoded(decode(file, _check_size))
+        return cls.of(file)
 
     @classmethod
     def of(cls, image: Any) -> Self:
         """From a path, a Pillow image, an array of gray or RGB and any alpha, or a tensor with its channels first."""
         if isinstance(image, cls):
             return image
-        if isinstance(image, str | os.PathLike):
-            return cls.read(Path(image))
-        if isinstance(image, Image.Image):
-            _check_size(image.height, image.width)
-            decoded = Decoded.of_pillow(image)  # which loads it: a TIFF has then rotated itself
-            return cls._of_decoded(decoded.rotated(orientation_of(image)))
-        if hasattr(image, "detach"):
-            narrow = image.is_floating_point() and image.element_size() < 4  # NumPy has no bfloat16
-            image = (image.float() if narrow else image).detach().cpu()
-            image = (image.movedim(-3, -1) if image.ndim > 2 and image.shape[-3] in (1, 3, 4) else image).squeeze(0)
-        pixels = np.asarray(image)
-        if pixels.dtype.kind not in "buif" or pixels.ndim < 2 or pixels.shape[2:] not in ((), (1,), (2,), (3,), (4,)):
-            raise PatchmillError(
-                f"an image is a path, or numbers of shape (height, width) or (height, width, 3), not "
-                f"{type(image).__name__} of shape {pixels.shape}"
-            )
-        _check_size(*pixels.shape[:2])
-        if pixels.dtype.kind == "f" and not np.isfinite(pixels).any():
-            raise PatchmillError("none of the image's pixels are finite")
-        return cls._of_decoded(Decoded.of(pixels))
-
-    @classmethod
-    def _of_decoded(cls, decoded: Decoded) -> Self:
+        decoded = decoded_from(image)
         return cls(eight_bits(decoded.pixels, decoded.shown), decoded.orientation)
 
     @property
@@ -104,6 +81,31 @@ class Photo:
         x = (-1, 0, width - 1) if self.orientation in (2, 3, 6, 7) else (1, 0, 0)
         y = (0, -1, height - 1) if self.orientation in (3, 4, 7, 8) else (0, 1, 0)
         return np.array([y, x, (0, 0, 1)] if self.orientation in (5, 6, 7, 8) else [x, y, (0, 0, 1)], float)
+
+
+def decoded_from(image: Any) -> Decoded:
+    """Whatever `Photo.of` takes, at its own depth."""
+    if isinstance(image, str | os.PathLike):
+        with _naming(Path(image)):
+            return decode(Path(image), _check_size)
+    if isinstance(image, Image.Image):
+        _check_size(image.height, image.width)
+        decoded = Decoded.of_pillow(image)  # which loads it: a TIFF has then rotated itself
+        return decoded.rotated(orientation_of(image))
+    if hasattr(image, "detach"):
+        narrow = image.is_floating_point() and image.element_size() < 4  # NumPy has no bfloat16
+        image = (image.float() if narrow else image).detach().cpu()
+        image = (image.movedim(-3, -1) if image.ndim > 2 and image.shape[-3] in (1, 3, 4) else image).squeeze(0)
+    pixels = np.asarray(image)
+    if pixels.dtype.kind not in "buif" or pixels.ndim < 2 or pixels.shape[2:] not in ((), (1,), (2,), (3,), (4,)):
+        raise PatchmillError(
+            f"an image is a path, or numbers of shape (height, width) or (height, width, 3), not "
+            f"{type(image).__name__} of shape {pixels.shape}"
+        )
+    _check_size(*pixels.shape[:2])
+    if pixels.dtype.kind == "f" and not np.isfinite(pixels).any():
+        raise PatchmillError("none of the image's pixels are finite")
+    return Decoded.of(pixels)
 
 
 def check_photo(file: Path) -> None:

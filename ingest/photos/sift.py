@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from patchmill.ingest.photos.keypoints import Gray, Keypoints, locations_of
+from patchmill.ingest.photos.keypoints import Gray, Keypoints, at_first_locations
 
 CONTRAST = 0.02
 """Half of OpenCV's threshold, which would leave a dull photo with too few keypoints."""
@@ -18,15 +18,10 @@ def new_sift(most: int = 0) -> cv2.SIFT:
 
 
 def find(image: Gray, most: int | None) -> Keypoints:
-    """A location with several angles has a keypoint for each, and counts once."""
     found, fields = new_sift().detect(image), map(attrgetter, ["size", "angle", "response"])
     size, angle, response = (np.fromiter(map(field, found), np.float32) for field in fields)
     places = np.asarray(cv2.KeyPoint.convert(found), np.float32).reshape(-1, 2)
-    keypoints = np.column_stack([places, size / 2, angle])[np.argsort(-response, kind="stable")]
-    if most is None:
-        return keypoints
-    locations = locations_of(keypoints)
-    return keypoints[np.isin(locations, np.unique(locations)[:most])]
+    return at_first_locations(np.column_stack([places, size / 2, angle])[np.argsort(-response, kind="stable")], most)
 
 
 def root_descriptors(image: Gray, keypoints: Keypoints) -> NDArray[np.float32]:

@@ -16,6 +16,14 @@ def add_model_photos(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--photos", type=Path, metavar="DIR", help=about)
 
 
+def add_masks(parser: argparse._ActionsContainer) -> None:
+    about = (
+        "a folder of masks as COLMAP has them, a/b.jpg.png for the photo a/b.jpg, or one mask for all photos; no "
+        "keypoint lies on black"
+    )
+    parser.add_argument("--masks", type=Path, metavar="FOLDER", help=about)
+
+
 def add_describing_arguments(parser: argparse._ActionsContainer, keypoints: int = KEYPOINTS) -> None:
     add = parser.add_argument
     about = f"keep at most this many of a photo's strongest keypoints (default: {keypoints})"

@@ -18,7 +18,7 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import KEYPOINTS
 from patchmill.ingest.base.text import some_of
 from patchmill.ingest.photos.colmap_library import pycolmap
-from patchmill.ingest.photos.detector import detect
+from patchmill.ingest.photos.detector import detect, reduction
 from patchmill.ingest.photos.keypoints import Keypoints, Points, one_per_location, positions
 from patchmill.ingest.photos.linking import choose, crowded, lie_beside, near_pairs
 from patchmill.ingest.photos.reading import BadPhotoError, Photo
@@ -200,7 +200,7 @@ class ColmapScene(Scene):
 
 def _hits_beyond_chance(points: Points, photo: Photo, detector: str) -> int:
     found = positions(one_per_location(photo.to_stored(detect(photo.pixels, detector, side=PROBED_SIDE))))
-    pixel = max(1, max(photo.size) / PROBED_SIDE)
+    pixel = reduction(photo.size, PROBED_SIDE)
     hits, chance = (len(set(near_pairs(found, points + shift * pixel, pixel)[0])) for shift in (0, BESIDE))
     return hits - chance
 

@@ -6,8 +6,8 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from patchmill.ingest.base.limits import DETECTED_SIDE
 from patchmill.ingest.photos import corners
+from patchmill.ingest.photos.detector import reduction
 from patchmill.ingest.photos.keypoints import Keypoints, Points, keypoints_at, positions
 from patchmill.ingest.photos.linking import DEGREES, OCTAVES, PIXELS, Numbers, cheapest, degrees_apart, near_pairs
 from patchmill.ingest.photos.scenes.cameras import points_of
@@ -41,7 +41,7 @@ class Sightings(NamedTuple):
         jacobians = np.stack(moved, 2) / step[..., None]
 
         side = max(camera.width, camera.height)
-        pixels = np.full(len(points), max(1, side / DETECTED_SIDE), float)
+        pixels = np.full(len(points), reduction([side]), float)
         radii = abs(points - complex(camera.width, camera.height) / 2) / side
         columns = image.ids, points, jacobians, pixels, radii
         return cls._make(values[np.isfinite(jacobians).all((1, 2))] for values in columns)
