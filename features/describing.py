@@ -20,9 +20,11 @@ from patchmill.ingest.corpus.manifest import Radii
 from patchmill.ingest.patch_kind import PatchKind
 from patchmill.ingest.photos import corners
 from patchmill.ingest.photos.cutter import Geometry, cut
-from patchmill.ingest.photos.detector import detect, root_sift
-from patchmill.ingest.photos.keypoints import Keypoints, inside, keypoints_from, positions
+from patchmill.ingest.photos.detector import detect, reduction, root_sift
+from patchmill.ingest.photos.keypoints import Gray, Keypoints, inside, keypoints_from, positions, unmasked
+from patchmill.ingest.photos.masks import mask_for
 from patchmill.ingest.photos.reading import Photo
+from patchmill.ingest.sources.images.channels import Mask
 
 Descriptors = NDArray[np.float32]
 
@@ -35,6 +37,7 @@ def describe(
     image: Any,
     keypoints: Any = None,
     *,
+    mask: Any = None,
     max_keypoints: int = KEYPOINTS,
     max_side: int = DETECTED_SIDE,
     detector: str | None = None,
@@ -47,13 +50,18 @@ def describe(
     gray or RGB array, or a tensor. `keypoints` may be OpenCV's, kornia's frames, or rows as above with or without the
     angle; a model of corners also takes x and y alone. By default, the `max_keypoints` strongest are detected in a
     copy of at most `max_side` pixels, by the model's own `detector`: "corners" or "sift". `radii` and `size` are those
-    of the model's patches, and are needed only if it does not record them.
+    of the model's patches, and are needed only if it does not record them. `mask` is an image too: no
+    keypoint lies where it is 0, and any that is given there is left out.
     """
     if isinstance(image, str | os.PathLike) and Path(image).is_dir():
         raise PatchmillError(f"{image} is a folder; describe takes one photo, and describe_photos a whole folder")
     describer = Describer.of(open_model(model), max_keypoints, max_side, detector, radii, size)
     photo = Photo.of(image)
-    found = describer.detect(photo) if keypoints is None else keypoints_from(keypoints, describer.usual_scale(photo))
+    mask = None if mask is None else mask_for(photo, mask)
+    if keypoints is None:
+        found = describer.detect(photo, mask)
+    else:
+        found = without_masked(keypoints_from(keypoints, describer.usual_scale(photo)), photo, mask)
     return found, describer.describe(photo, found)
 
 
@@ -91,18 +99,14 @@ class Describer:
         detector = detector_for(geometry.log_polar, detector or model.detector or "sift")
         return cls(model, geometry, detector, max_keypoints, max_side)
 
-    def detect(self, photo: Photo) -> Keypoints:
+    def detect(self, photo: Photo, mask: Mask | None = None) -> Keypoints:
         """In the frame in which the photo is stored."""
-        found = detect(photo.pixels, self.detector, self.max_keypoints, self.max_side)
+        found = detect(photo.pixels, self.detector, self.max_keypoints, self.max_side, mask)
         return photo.to_stored(self.geometry.distinct(found) if self.geometry else found[: self.max_keypoints])
-
-    def reduction(self, photo: Photo) -> float:
-        """The size of one pixel of the copy that is searched."""
-        return max(1, max(photo.size) / self.max_side)
 
     def usual_scale(self, photo: Photo) -> float | None:
         """The σ for keypoints that have none. Most corners share one, but a blob's cannot be guessed."""
-        return corners.SIGMAS[0] * self.reduction(photo) if self.detector == "corners" else None
+        return corners.SIGMAS[0] * reduction(photo.size, self.max_side) if self.detector == "corners" else None
 
     def describe(self, photo: Photo, keypoints: Keypoints, name: object = "the image") -> Descriptors:
         """The keypoints are in the frame in which the photo is stored."""
@@ -115,6 +119,11 @@ class Describer:
         if self.geometry is None:
             return root_sift(photo.pixels, photo.to_upright(keypoints), self.max_side)
         return describe_keypoints(self.model, self.geometry, photo, keypoints)
+
+
+def without_masked(keypoints: Keypoints, photo: Photo, mask: Mask | None) -> Keypoints:
+    """The keypoints are in the frame in which the photo is stored, and the mask is upright."""
+    return keypoints if mask is None else keypoints[unmasked(photo.to_upright(keypoints), mask)]
 
 
 def geometry_of(model: Model, radii: Radii | None, size: int | Shape | None = None) -> Geometry:
@@ -138,12 +147,14 @@ def geometry_of(model: Model, radii: Radii | None, size: int | Shape | None = No
 def describe_keypoints(model: Model, geometry: Geometry, photo: Photo, keypoints: Keypoints) -> Descriptors:
     if not len(keypoints):
         return np.empty((0, model.descriptor_length(geometry.shape)), np.float32)
-    described, upright = [], photo.to_upright(keypoints)
-    cut_at_once, batch = max(1, PIXELS_AT_ONCE // math.prod(geometry.shape)), 4 * model.batch_size(geometry.shape)
-    for start in range(0, len(upright), cut_at_once):
-        patches = cut(photo.pixels, upright[start : start + cut_at_once], geometry, model.threads)
-        for pixels in np.split(patches, range(batch, len(patches), batch)):
-            described.append(model(pixels[:, None] / np.float32(255)))
+    upright, step = photo.to_upright(keypoints), max(1, PIXELS_AT_ONCE // math.prod(geometry.shape))
+    parts = np.split(upright, range(step, len(upright), step))
+    return np.concatenate([describe_patches(model, cut(photo.pixels, part, geometry, model.threads)) for part in parts])
+
+
+def describe_patches(model: Model, patches: Gray) -> Descriptors:
+    step = 4 * model.batch_size((patches.shape[1], patches.shape[2]))
+    described = [model(some[:, None] / np.float32(255)) for some in np.split(patches, range(step, len(patches), step))]
     descriptors = np.concatenate([on_host(some) for some in described], dtype=np.float32)
     if not np.isfinite(descriptors).all():
         raise PatchmillError(f"{model.name} gives descriptors that are not finite")

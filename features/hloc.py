@@ -1,15 +1,28 @@
 """hloc's files: features, lists of pairs, and matches."""
 
+import hashlib
 import re
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
+from patchmill.features.model_record import is_same_model
 from patchmill.features.neighbours import Matches
-from patchmill.features.storage import VERSION, keys_of, noticing_damage, record_of, store
+from patchmill.features.storage import (
+    VERSION,
+    Item,
+    Record,
+    digest,
+    keys_of,
+    noticing_damage,
+    open_hdf5,
+    record_of,
+    store,
+)
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES
 from patchmill.ingest.base.progress import format_bytes
@@ -23,19 +36,33 @@ Pair = tuple[str, str]
 
 FEATURE_ARRAYS = "keypoints", "scales", "oris", "descriptors", "image_size"
 MATCH_ARRAYS = "matches0", "matching_scores0"
+PHOTO = "patchmill_photo"
+"""An attribute of a photo's group, with digests of its file and of its pixels."""
 LARGEST = np.float32(2**31)
 SHOWN = 120
 """The characters of a bad line that an error repeats."""
 
 
-def write_features(
-    file: h5py.File, name: str, size: Size, keypoints: Keypoints, descriptors: NDArray[Any], uncertainty: float
-) -> None:
-    """`uncertainty` is the keypoints' error in pixels. hloc's triangulation scales its threshold by it."""
-    group = file.create_group(printable(name))
-    store(group, 0, keypoints=keypoints[:, :2], scales=keypoints[:, 2], oris=keypoints[:, 3])
-    store(group, 0, descriptors=descriptors.T, image_size=size)
-    group["keypoints"].attrs["uncertainty"] = uncertainty
+def features_item(file: str, photo: Photo, keypoints: Keypoints, descriptors: NDArray[Any], uncertainty: float) -> Item:
+    """`file` is the digest of the photo's file. hloc's triangulation scales its threshold by the `uncertainty`."""
+    return {
+        "keypoints": keypoints[:, :2],
+        "keypoints@uncertainty": float(uncertainty),
+        "scales": keypoints[:, 2],
+        "oris": keypoints[:, 3],
+        "descriptors": descriptors.T,
+        "image_size": np.array(photo.size),
+        f"@{PHOTO}": np.array([file, _pixels_digest(photo)], "S"),
+    }
+
+
+def file_digest(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
+
+
+def _pixels_digest(photo: Photo) -> str:
+    return digest(photo.pixels, photo.orientation)
 
 
 def pair_key(names: Pair) -> str:
@@ -65,7 +92,7 @@ class FeatureFile:
             raise PatchmillError(f"{path} is a folder, not a file of features; `patchmill describe` makes one")
         path.open("rb").close()  # names a missing or forbidden file more plainly than HDF5 would
         with noticing_damage(path):
-            self.path, self.file = path, h5py.File(path, locking=False)
+            self.path, self.file = path, open_hdf5(path)
             self.record, self.keys = record_of(self.file), set(keys_of(self.file))
             if self.record["version"] > VERSION:
                 raise PatchmillError(f"{path} was written by a newer Patchmill; upgrade this one")
@@ -79,6 +106,40 @@ class FeatureFile:
     @property
     def has_scales(self) -> bool:
         return all(f"{name}/scales" in self.keys for name in self.names)
+
+    @property
+    def model(self) -> Record | None:
+        """None in other programs' files, and in those of version 1."""
+        model: Record = self.record.get("model", {})
+        return model if "probes" in model else None
+
+    def check_same_model(self, other: "FeatureFile") -> None:
+        """A file that records no model is taken on trust."""
+        if self.model and other.model and not is_same_model(self.model, other.model):
+            raise PatchmillError(
+                f"{self.path} and {other.path} hold the descriptors of different models or checkpoints "
+                f"({self.model['name']} and {other.model['name']}), which cannot be matched; describe both with one"
+            )
+
+    def digest(self, name: str) -> str:
+        """Of all that decides a photo's matches. It reads the arrays, so it shows what any program has changed."""
+        points, size = self.points(name), self.size(name) if f"{name}/image_size" in self.keys else None
+        return digest(points, self.descriptors(name, len(points)).T, size)
+
+    def photo_digests(self, name: str) -> list[str]:
+        """Those of the file and of the pixels that were described, or none if they are not recorded."""
+        with noticing_damage(self.path):
+            return [text.decode() for text in self.file[name].attrs.get(PHOTO, ())]
+
+    def check_photo(self, name: str, file: Path, photo: Photo) -> None:
+        """Refuse a `photo`, read from `file`, that is not the one described. New tags do not make it another."""
+        recorded = self.photo_digests(name)
+        is_other = bool(recorded) and _pixels_digest(photo) not in recorded and file_digest(file) not in recorded
+        if is_other or (f"{name}/image_size" in self.keys and self.size(name) != photo.size):
+            raise PatchmillError(
+                f"{file} is not the photo that {self.path} describes as {name}; give the folder that was described, "
+                "or run `patchmill describe` and `patchmill match` again"
+            )
 
     def close(self) -> None:
         self.file.close()
@@ -117,6 +178,12 @@ class FeatureFile:
         if "oris" in keys:
             return keypoints_from(np.column_stack([points, scales, self._array(name, "oris", (len(points),))]))
         return photo.with_upright_angles(keypoints_from(np.column_stack([points, scales])))
+
+    def given(self, name: str) -> Item:
+        """All that `keypoints` and `uncertainty` read."""
+        shapes = {"keypoints": (None, 2), "scales": (None,), "oris": (None,), "image_size": (2,)}
+        arrays = {key: self._array(name, key, shape) for key, shape in shapes.items() if f"{name}/{key}" in self.keys}
+        return arrays | {"keypoints": self.points(name), "uncertainty": self.uncertainty(name)}
 
     def _array(self, name: str, key: str, shape: tuple[int | None, ...]) -> NDArray[Any]:
         what = f"{self.path}: the {key} of {name}"

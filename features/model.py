@@ -50,6 +50,10 @@ class Model:
     takes_masks: bool = False
     length: int | None = None
     """Of a descriptor."""
+    weights: str | None = None
+    """Their fingerprint, which a run shares with its exported files."""
+    arithmetic: str | None = None
+    """The library and the precision, where those and the weights decide the function: no code of the user's runs."""
     checkpoint: Any = None
     """That of a run. Only the layers above look into it."""
     metadata: dict[str, str] = field(default_factory=dict)

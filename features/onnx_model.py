@@ -13,7 +13,7 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from patchmill.features.model import CPU_PIXELS, GPU_PIXELS, Array, Model, default_threads, on_host
-from patchmill.features.onnx_seal import PRODUCER, is_damaged
+from patchmill.features.onnx_seal import PRODUCER, has_seal, is_damaged
 from patchmill.ingest.base.detectors import DETECTORS
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.threads import ordered_map
@@ -160,6 +160,8 @@ def _model_of(path: Path, session: onnxruntime.InferenceSession, threads: int) -
         radii=radii,
         detector=metadata["detector"] if metadata.get("detector") in DETECTORS else None,
         takes_masks=channels == 2,
+        weights=metadata.get("weights_fingerprint"),
+        arithmetic=f"onnx {metadata.get('precision')}" if has_seal(path.read_bytes()) else None,
         metadata=metadata,
         device="cpu",  # ONNX Runtime takes its input from the host, even for a GPU
         batch_pixels=GPU_PIXELS if on_gpu else min(GPU_PIXELS, threads * CPU_PIXELS),

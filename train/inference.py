@@ -20,6 +20,7 @@ from patchmill.train.network.base import Network, evaluating
 from patchmill.train.network.folding import fold
 from patchmill.train.network.operations import with_channels
 from patchmill.train.run.checkpoint import Checkpoint, choose
+from patchmill.train.run.fingerprints import weights_fingerprint
 from patchmill.train.settings import Placement
 from patchmill.train.user_code import blamed, same_name
 
@@ -40,7 +41,9 @@ def open_torch_model(source: Any, which: str, network: Any, flags: Mapping[str, 
     else:
         engine = Engine(net, torch.device("cpu"), torch.float32, fast=False)
     name = str(source) if isinstance(source, Path) else "the model"
-    return replace(engine_model(engine), name=name, checkpoint=checkpoint)
+    weights = weights_fingerprint(checkpoint.model)
+    arithmetic = None if checkpoint.settings.network else str(engine.dtype)
+    return replace(engine_model(engine), name=name, checkpoint=checkpoint, weights=weights, arithmetic=arithmetic)
 
 
 def network_among(networks: list[str], checkpoint: Checkpoint) -> str | None:

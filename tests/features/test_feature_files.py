@@ -79,7 +79,7 @@ def test_masks_are_described_only_if_they_are_named():
 def test_damage_that_shows_only_in_decoding_costs_no_other_photo():
     whole = Path("photos/c.png").read_bytes()
     Path("photos/c.png").write_bytes(whole[:500] + bytes(500) + whole[1000:])
-    assert_refused("other descriptors of c.png", describe, skip_bad=True)
+    assert_refused("other photos: c.png", describe, skip_bad=True)
     with pytest.raises(PatchmillError, match=r"c\.png cannot be read, so new\.h5 holds only the other 2 photos"):
         describe(out="new.h5")
     assert match("new.h5").pairs_matched == 1
@@ -124,7 +124,7 @@ def test_features_that_would_not_be_made_again_are_kept():
         save(Path(f"namesakes/{name}.png"), painting(5)[:150, :200])
     other = Model(name="other", function=lambda patches: -MODEL(patches), shape=MODEL.shape, radii=MODEL.radii)
     assert_refused("other photos: b.png, c.png", describe, "photos/a.png")
-    assert_refused("other descriptors of a.png", describe, "namesakes")
+    assert_refused("other photos of the same names", describe, "namesakes")
     assert_refused("another model", describe, model=other)
     assert_refused("--max-keypoints 200", describe, max_keypoints=20)
     assert_refused("given twice", describe, out="photos/a.png", overwrite=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 from patchmill.ingest.base.entry import add_overwrite
 from patchmill.ingest.base.wording import counted
 from patchmill.tools.commands.model_arguments import add_model_arguments, model_options
-from patchmill.tools.commands.photo_arguments import add_describing_arguments, describing_options
+from patchmill.tools.commands.photo_arguments import add_describing_arguments, add_masks, describing_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("photos", type=Path, nargs="+", metavar="PHOTOS", help="photos, or folders of them with any subfolders")
     add("--out", type=Path, required=True, metavar="FEATURES.h5", help="the file to write")
+    add_masks(parser)
     about = "describe the keypoints of this file, which has hloc's layout (default: detect them)"
     add("--keypoints", type=Path, metavar="FILE.h5", help=about)
     about = "the scale in pixels for --keypoints that have none (default for a model of corners: that of its corners)"
@@ -34,6 +35,7 @@ def command(arguments: argparse.Namespace) -> None:
         model,
         arguments.photos,
         arguments.out,
+        masks=arguments.masks,
         keypoints=arguments.keypoints,
         scale=arguments.scale,
         skip_bad=arguments.skip_bad,
