@@ -33,17 +33,18 @@ def match(first: Array, second: Array, *, ratio: float = RATIO) -> Matches:
         first, second = (descriptors.astype(np.float32, copy=False) for descriptors in given)
     except (TypeError, ValueError) as error:
         raise PatchmillError("match takes two arrays of descriptors, without their keypoints") from error
-    if first.ndim != 2 or second.shape[1:] != first.shape[1:]:
+    if first.ndim != 2 or not first.shape[1] or second.shape[1:] != first.shape[1:]:
         raise PatchmillError(
             f"descriptors of the shapes {first.shape} and {second.shape} cannot be matched; give each photo's as an "
             "array of (keypoints, length), with the same length"
         )
     if not (np.isfinite(first).all() and np.isfinite(second).all()):
         raise PatchmillError("the descriptors are not all finite")
-    if not 0 < ratio <= 1:
-        raise PatchmillError(f"the ratio must be above 0 and at most 1, not {ratio}")
+    if _are_keypoints(first) or _are_keypoints(second):
+        raise PatchmillError("these are keypoints; match takes the descriptors, which `describe` returns second")
+    check_ratio(ratio)
     bound = ratio**2  # 1 − cosine goes with the square of the Euclidean distance, and with the Hamming distance itself
-    if (bits := _bits(np.concatenate(given))) is not None:
+    if (bits := _bits(*given)) is not None:
         first, second = np.split(2 * bits.astype(np.float32) - 1, [len(first)])
         bound = ratio
     (a, in_first), (b, in_second) = _distinct(first), _distinct(second)
@@ -55,9 +56,32 @@ def match(first: Array, second: Array, *, ratio: float = RATIO) -> Matches:
     return Matches(np.stack([in_first[i], in_second[partners[i]]], 1), (a[i] * b[partners[i]]).sum(1))
 
 
-def _bits(descriptors: NDArray[Any]) -> NDArray[Any] | None:
+def check_ratio(ratio: float) -> None:
+    if not 0 < ratio <= 1:
+        raise PatchmillError(f"the ratio must be above 0 and at most 1, not {ratio}")
+
+
+def as_vectors(descriptors: NDArray[Any]) -> NDArray[np.float32]:
+    """Descriptors of any kind at unit length, so that their product is their similarity."""
+    bits = _bits(descriptors)
+    vectors = descriptors.astype(np.float32) if bits is None else 2 * bits.astype(np.float32) - 1
+    return unit(vectors)
+
+
+def unit(rows: NDArray[np.float32]) -> NDArray[np.float32]:
+    """A row of zeros stays one."""
+    lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
+    return np.asarray(rows / np.where(lengths > 0, lengths, 1)[:, None])
+
+
+def _are_keypoints(rows: NDArray[np.float32]) -> bool:
+    """Two to four values that begin with a place in a photo. No descriptor is both so short and so large."""
+    return len(rows) > 0 and 2 <= rows.shape[1] <= 4 and bool(rows[:, :2].min() >= -1 and rows[:, :2].max() > 8)
+
+
+def _bits(*photos: NDArray[Any]) -> NDArray[Any] | None:
     """The bits of binary descriptors, which may come one to a value or eight. None for other descriptors."""
-    if not descriptors.size or (descriptors[0] % 1).any():
+    if any((some[:1] % 1).any() for some in photos) or not (descriptors := np.concatenate(photos)).size:
         return None
     low, high = descriptors.min(), descriptors.max()
     if descriptors.dtype.kind != "f" and low >= 0 and high <= 1:
@@ -70,19 +94,22 @@ def _bits(descriptors: NDArray[Any]) -> NDArray[Any] | None:
 
 def _distinct(descriptors: NDArray[np.float32]) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
     """At unit length, with their rows. A keypoint listed once for each angle would be its own second nearest."""
-    first_rows: dict[bytes, int] = {}
-    for number, row in enumerate(np.ascontiguousarray(descriptors)):
-        first_rows.setdefault(row.tobytes(), number)
-    rows = np.array(list(first_rows.values()), np.intp)
-    lengths = np.linalg.norm(descriptors[rows], axis=1)
-    return descriptors[rows[lengths > 0]] / lengths[lengths > 0, None], rows[lengths > 0]
+    # Comparing whole rows is slow, and only those with the same checksum can be equal.
+    _, checksums, counts = np.unique(descriptors.view(np.uint32).sum(1), return_inverse=True, return_counts=True)
+    suspects = np.flatnonzero(counts[checksums] > 1)
+    whole = np.ascontiguousarray(descriptors[suspects]).view(f"V{4 * descriptors.shape[1]}")
+    kept = descriptors.any(1)
+    kept[np.delete(suspects, np.unique(whole, return_index=True)[1])] = False
+    return unit(descriptors if kept.all() else descriptors[kept]), np.flatnonzero(kept)
 
 
 def _nearest(queries: NDArray[np.float32], among: NDArray[np.float32], bound: float) -> NDArray[np.intp]:
     """Each query's nearest, or -1 where the ratio test fails."""
     found, step = np.empty(len(queries), np.intp), max(1, AT_ONCE // len(among))
+    space = np.empty((min(step, len(queries)), len(among)), np.float32)
     for start in range(0, len(queries), step):
-        similarities = queries[start : start + step] @ among.T
+        some = queries[start : start + step]
+        similarities = np.matmul(some, among.T, out=space[: len(some)])
         rows, nearest = np.arange(len(similarities)), similarities.argmax(1)
         best = similarities[rows, nearest]
         similarities[rows, nearest] = -1

@@ -19,6 +19,9 @@ AGREEING = 0.8
 """Two estimates are of one geometry if this share of the one's matches fit the other."""
 SAMPLE, SHUFFLES, CHANCE = 7, 16, 0.01
 """Any seven matches fit some geometry. A pair is verified by chance about this rarely."""
+FEWEST = 15
+NEIGHBOURS, SAME_PLACE, DEVIATIONS, PLENTY = 12, 4, 2, 500
+"""Matches are hopeless unless they keep more of their neighbours than chance does, by this many standard deviations."""
 
 
 def new_camera(number: int, size: Size, focal_length: float | None = None) -> pycolmap.Camera:
@@ -34,7 +37,8 @@ def verify_matches(
     cameras: tuple[pycolmap.Camera, pycolmap.Camera], first: Points, second: Points, matches: Matches
 ) -> tuple[pycolmap.TwoViewGeometry, Matches]:
     """The two photos' geometry, and the matches that fit it. There are none unless at least 15 do, overlays aside."""
-    options = pycolmap.TwoViewGeometryOptions(detect_watermark=False)  # which looks only at the border
+    # COLMAP's own test for watermarks looks only at the border.
+    options = pycolmap.TwoViewGeometryOptions(min_num_inliers=FEWEST, detect_watermark=False)
     options.ransac.random_seed = 0
     a, b = first.astype(float) + FIRST_PIXEL, second.astype(float) + FIRST_PIXEL
     lines = np.hstack([a[matches.pairs[:, 0]], b[matches.pairs[:, 1]]])
@@ -42,10 +46,12 @@ def verify_matches(
     overlays = Overlays(*(Frame((camera.width, camera.height), points, points[rows]) for camera, points, rows in ends))
 
     def fit(left_out: Mask) -> tuple[pycolmap.TwoViewGeometry, Mask]:
+        if _are_hopeless(lines[~left_out]):
+            return pycolmap.TwoViewGeometry(), np.zeros_like(left_out)
         pairs = matches.pairs[~left_out].astype(np.uint32)
         geometry = pycolmap.estimate_two_view_geometry(cameras[0], a, cameras[1], b, pairs, options)
         fitting = np.isin(matches.pairs[:, 0], geometry.inlier_matches[:, 0])
-        if fitting.sum() < options.min_num_inliers or _is_chance(geometry, lines[~left_out], lines[fitting], options):
+        if fitting.sum() < FEWEST or _is_chance(geometry, lines[~left_out], lines[fitting], options):
             return pycolmap.TwoViewGeometry(), np.zeros_like(fitting)
         placement = overlays.placement_of(fitting)
         if placement is None or not (covered := overlays.covered(placement, left_out)).any():
@@ -56,6 +62,22 @@ def verify_matches(
 
     geometry, fitting = fit(overlays.covered(Placement(), np.zeros(len(matches.pairs), bool)))
     return geometry, Matches(matches.pairs[fitting], matches.similarities[fitting])
+
+
+def _are_hopeless(lines: Points) -> bool:
+    """In two views of a scene, neighbouring matches stay neighbours, at any rotation and scale.
+
+    Testing that is far cheaper than RANSAC, which runs longest where there is nothing to find.
+    """
+    n = len(lines)
+    if not FEWEST <= n <= PLENTY:
+        return n < FEWEST
+    k, ends = min(NEIGHBOURS, n // 3), lines.view(complex).T.astype(np.complex64)
+    distances = abs(ends[:, :, None] - ends[:, None])
+    distances[:, (distances < SAME_PLACE).all(0)] = np.inf  # a match found at two scales or angles is not two
+    first, second = np.argpartition(distances, k)[..., :k]
+    kept, share = (first[:, :, None] == second[:, None]).sum(), k / (n - 1)
+    return bool(kept < n * k * share + DEVIATIONS * k * (1 - share))
 
 
 def _is_chance(
