@@ -73,13 +73,14 @@ def describe_photos(
         skipped = [name for name in job.files if name not in counts]
         if not counts:
             raise PatchmillError(f"no photo could be described: {some_of(skipped)}")
-        if len(counts) < len(contents):  # the old file may hold what can no longer be read
-            replace(output, loss=replace(replacement, contents={name: contents[name] for name in counts}).loss)
+        if len(counts) < len(contents):  # making an Output checks it: the old file may hold what is now unreadable
+            fewer = replace(replacement, contents={name: contents[name] for name in counts})
+            Output(Path(out), fewer.loss, overwrite)
         work.write(record, {printable(name): keys[name] for name in counts})
     if skipped and not skip_bad:  # damage that showed only in decoding must not cost the other photos
         raise PatchmillError(
-            f"{some_of(skipped)} cannot be read, so {out} holds only the other {counted(len(counts), 'photo')}. "
-            "Replace what is damaged and run this again, or accept that with --skip-bad"
+            f"{some_of(skipped)} cannot be {'read or masked' if masks else 'read'}, so {out} holds only the other "
+            f"{counted(len(counts), 'photo')}. Replace what is bad and run this again, or accept that with --skip-bad"
         )
     if blank := [name for name, count in counts.items() if not count]:
         log.warning(f"there are no keypoints in {some_of(blank)}{', outside what is masked' if masks else ''}")

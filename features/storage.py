@@ -74,9 +74,9 @@ def digest(*parts: object) -> str:
 
 
 def write_item(file: h5py.File, name: str, item: Item, level: int) -> None:
-    group = file.create_group(name)
-    store(group, level, **{key: values for key, values in item.items() if "@" not in key})
-    for key, value in item.items():
+    group, entries = file.create_group(name), sorted(item.items())
+    store(group, level, **{key: values for key, values in entries if "@" not in key})
+    for key, value in entries:
         array, is_attribute, attribute = key.partition("@")
         if is_attribute:
             (group[array] if array else group).attrs[attribute] = value

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from patchmill.ingest.sources.image_files import has_image_suffix
 from patchmill.train.settings import Placement, add_flags
 
 PLACEMENT = "device", "precision", "kernels", "threads"
@@ -17,6 +18,15 @@ def similarity(text: str) -> float:
     return float(text)
 
 
+def model_path(text: str) -> Path:
+    """If the model is left out, the first photos take its place, and argparse would miss those."""
+    path = Path(text)
+    files = path.rglob("*") if path.is_dir() and not any(path.glob("*.pt")) else [path]
+    if any(has_image_suffix(file.name) and file.is_file() for file in files):
+        raise argparse.ArgumentTypeError(f"it is missing before {text}; give `pretrained`, a run or an ONNX file first")
+    return path
+
+
 def add_checkpoint(parser: argparse.ArgumentParser) -> None:
     about = "which checkpoint of a run's folder to use (default: best)"
     parser.add_argument("--checkpoint", choices=["best", "last"], default="best", help=about)
@@ -24,7 +34,7 @@ def add_checkpoint(parser: argparse.ArgumentParser) -> None:
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     about = "`pretrained`, a run's folder, a checkpoint, an ONNX file, or `rootsift` for the baseline"
-    parser.add_argument("model", type=Path, metavar="MODEL", help=about)
+    parser.add_argument("model", type=model_path, metavar="MODEL", help=about)
     add_checkpoint(parser)
     parser.add_argument("--network", metavar="FILE.py:NAME", help=OWN_NETWORK)
     add_flags(parser, PLACEMENT)
