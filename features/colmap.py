@@ -3,8 +3,8 @@
 import json
 import os
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,7 +13,6 @@ import xxhash
 from numpy.typing import NDArray
 
 from patchmill.features.hloc import FeatureFile, Pair
-from patchmill.features.neighbours import Matches
 from patchmill.features.storage import VERSION, Record
 from patchmill.features.verifying import new_camera
 from patchmill.ingest.base.errors import PatchmillError
@@ -21,7 +20,8 @@ from patchmill.ingest.base.outputs import Output
 from patchmill.ingest.photos.colmap_library import pycolmap
 from patchmill.ingest.photos.scenes.cameras import FIRST_PIXEL
 
-AddPair = Callable[[Pair, Matches, pycolmap.TwoViewGeometry], None]
+Geometries = Iterable[tuple[Pair, NDArray[np.uint32], pycolmap.TwoViewGeometry]]
+"""Each pair with its unverified matches."""
 
 JOURNALS = "-wal", "-shm", "-journal"
 HEADER_BYTES, APPLICATION_ID = 100, 68
@@ -84,19 +84,15 @@ def _model(bitmap: pycolmap.Bitmap) -> str | bytes | None:
         return error.object
 
 
-@contextmanager
-def writing_database(output: Output, record: Record, features: FeatureFile, images: Images) -> Iterator[AddPair]:
+def write_database(output: Output, record: Record, features: FeatureFile, images: Images, pairs: Geometries) -> None:
     """It holds no descriptors, so the mapper is the next step."""
-
-    def add(names: Pair, matches: Matches, geometry: pycolmap.TwoViewGeometry) -> None:
-        database.write_matches(ids[names[0]], ids[names[1]], matches.pairs.astype(np.uint32))
-        database.write_two_view_geometry(ids[names[0]], ids[names[1]], geometry)
-
     with output.partial() as partial:
         try:
             with pycolmap.Database.open(partial) as database:
                 ids = _write_images(database, features, images)
-                yield add
+                for (first, second), matches, geometry in pairs:
+                    database.write_matches(ids[first], ids[second], matches)
+                    database.write_two_view_geometry(ids[first], ids[second], geometry)
             _finish(partial, record, {ids[name]: position for name, position in images.positions.items()})
         except (RuntimeError, sqlite3.Error) as error:
             raise PatchmillError(f"{output.path} cannot be written; is the disk full? ({error})") from error
@@ -170,11 +166,15 @@ def _remove_journals(path: Path) -> None:
 
 
 def database_output(
-    path: Path, record: Record, features: FeatureFile, pairs: Iterable[Pair], overwrite: bool, others: list[Path]
+    path: Path,
+    record: Record,
+    features: FeatureFile,
+    is_tried: Callable[[Pair], bool],
+    overwrite: bool,
+    others: list[Path],
 ) -> Output:
     """People add their own work to a database, so it is replaced only as it was written, and by the same command."""
     existed, known = path.exists(), set(features.names)
-    ours = set(map(frozenset, pairs)) if existed and not overwrite else set()
 
     def loss(old: Path) -> str | None:
         if not existed:
@@ -184,15 +184,17 @@ def database_output(
             names = dict(database.execute("SELECT image_id, name FROM images"))
             ids = [divmod(id, PAIR_BASE) for (id,) in database.execute("SELECT pair_id FROM matches")]
             keypoints = database.execute("SELECT name, data FROM images JOIN keypoints USING (image_id)")
-            same_keypoints = all(
-                name in known and (data or b"") == _keypoints(features, name).tobytes() for name, data in keypoints
+            changed = sum(
+                name not in known or (data or b"") != _keypoints(features, name).tobytes() for name, data in keypoints
             )
         with old.open("rb") as file:
             if has_journal(old) or os.pread(file.fileno(), 4, APPLICATION_ID) != _seal(old):
                 return "has been used since it was written, and may hold your own work"
-        if not same_keypoints or json.loads(theirs) != {"version": VERSION, **record}:
+        # A few photos may have been described again.
+        has_our_features = changed <= len(names) / 2 and known.issuperset(names.values())
+        if not has_our_features or json.loads(theirs) != {"version": VERSION, **record}:
             return "was made from other features or with other settings"
-        return None if all({names[a], names[b]} in ours for a, b in ids) else "holds other pairs"
+        return None if all(is_tried((names[a], names[b])) for a, b in ids) else "holds other pairs"
 
     output = Output(path, loss, overwrite, others)
     if has_journal(path) and not overwrite:

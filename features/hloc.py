@@ -1,7 +1,6 @@
-"""hloc's files: features, lists of pairs, and matches."""
+"""hloc's file of features."""
 
 import hashlib
-import re
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,6 @@ import xxhash
 from numpy.typing import NDArray
 
 from patchmill.features.model_record import is_same_model
-from patchmill.features.neighbours import Matches
 from patchmill.features.storage import (
     VERSION,
     Item,
@@ -21,12 +19,11 @@ from patchmill.features.storage import (
     noticing_damage,
     open_hdf5,
     record_of,
-    store,
 )
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES
 from patchmill.ingest.base.progress import format_bytes
-from patchmill.ingest.base.text import composed, natural_order, printable, read_text, some_of
+from patchmill.ingest.base.text import composed, natural_order, printable
 from patchmill.ingest.photos.keypoints import Keypoints, keypoints_from
 from patchmill.ingest.photos.reading import Photo
 from patchmill.ingest.sources.image_files import has_image_suffix
@@ -35,12 +32,9 @@ Size = tuple[int, int]
 Pair = tuple[str, str]
 
 FEATURE_ARRAYS = "keypoints", "scales", "oris", "descriptors", "image_size"
-MATCH_ARRAYS = "matches0", "matching_scores0"
 PHOTO = "patchmill_photo"
 """An attribute of a photo's group, with digests of its file and of its pixels."""
 LARGEST = np.float32(2**31)
-SHOWN = 120
-"""The characters of a bad line that an error repeats."""
 
 
 def features_item(file: str, photo: Photo, keypoints: Keypoints, descriptors: NDArray[Any], uncertainty: float) -> Item:
@@ -63,25 +57,6 @@ def file_digest(file: Path) -> str:
 
 def _pixels_digest(photo: Photo) -> str:
     return digest(photo.pixels, photo.orientation)
-
-
-def pair_key(names: Pair) -> str:
-    return "/".join(name.replace("/", "-") for name in names)
-
-
-def match_arrays(first_keypoints: int, matches: Matches) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-    """For each keypoint of the first photo, its partner or −1, and its score."""
-    partners, scores = np.full(first_keypoints, -1, np.int32), np.zeros(first_keypoints, np.float32)
-    first, second = matches.pairs.T
-    partners[first], scores[first] = second, (matches.similarities + 1) / 2
-    return partners, scores
-
-
-def write_matches(file: h5py.File, names: Pair, first_keypoints: int, matches: Matches) -> None:
-    if (key := pair_key(names)) in file:
-        raise PatchmillError(f"two pairs would be called {key}, as hloc writes - for / in a name; rename a photo")
-    partners, scores = match_arrays(first_keypoints, matches)
-    store(file.create_group(key), 1, matches0=partners, matching_scores0=scores)
 
 
 class FeatureFile:
@@ -204,22 +179,3 @@ class FeatureFile:
             if not (abs(values) < LARGEST).all():
                 raise PatchmillError(f"{what} are not all finite, or are far too large; the file may be damaged")
         return values
-
-
-def read_pairs(path: Path, features: FeatureFile) -> list[Pair]:
-    """Two names a line. A name may hold spaces, so a line is split wherever that gives two known ones."""
-    pairs: dict[frozenset[str], Pair] = {}
-    longest = 4 * max(map(len, features.names))  # in any spelling of its accents
-    for number, line in enumerate(map(str.strip, read_text(path).splitlines()), 1):
-        gaps = [gap for gap in re.finditer(r"\s+|$", line) if gap.start() <= longest]
-        named = [(features.find(line[: gap.start()]), features.find(line[gap.end() :][:longest])) for gap in gaps]
-        readings = [(first, second) for first, second in named if first and second]
-        is_comment = line.startswith("#") and not any(first for first, _ in named)
-        if len(readings) == 1:
-            pairs.setdefault(frozenset(readings[0]), readings[0])
-        elif line and not is_comment:
-            raise PatchmillError(
-                f"{path}, line {number}: {line[:SHOWN]!r}{'…' if line[SHOWN:] else ''} must split at just one space "
-                f"into two of {some_of(features.names)}"
-            )
-    return [pair for both, pair in pairs.items() if len(both) == 2]

@@ -98,7 +98,7 @@ def _distinct(descriptors: NDArray[np.float32]) -> tuple[NDArray[np.float32], ND
     _, checksums, counts = np.unique(descriptors.view(np.uint32).sum(1), return_inverse=True, return_counts=True)
     suspects = np.flatnonzero(counts[checksums] > 1)
     whole = np.ascontiguousarray(descriptors[suspects]).view(f"V{4 * descriptors.shape[1]}")
-    kept = descriptors.any(1)
+    kept = np.asarray(descriptors.any(1))
     kept[np.delete(suspects, np.unique(whole, return_index=True)[1])] = False
     return unit(descriptors if kept.all() else descriptors[kept]), np.flatnonzero(kept)
 

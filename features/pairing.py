@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import combinations, islice, product
 from typing import Any
 
@@ -91,9 +91,9 @@ def rounds(graph: Graph, read: Read, verified: bool = True) -> Iterator[list[Pai
 
 
 def rounds_against(
-    queries: Sequence[str], read: Read, mapped: Sequence[str], read_map: Read, found: set[str]
+    queries: Sequence[str], mapped: Sequence[str], read: Read, read_map: Read, matched: Callable[[], set[str]]
 ) -> Iterator[list[Pair]]:
-    """Each query's nearest in a map, and then more for those that the caller has not yet put in `found`."""
+    """Each query's nearest in a map, and then more for those that are not `matched` by then."""
     if len(mapped) <= FEW:
         yield list(product(queries, mapped))
         return
@@ -104,12 +104,13 @@ def rounds_against(
         for query, row in zip(queries, rows, strict=True)
     }
     yield [(query, name) for query in queries for name in nearest[query][:QUERY_NEAREST]]
+    found = matched()
     yield [(query, name) for query in queries if query not in found for name in nearest[query][QUERY_NEAREST:]]
 
 
 def _nearest_in_other_groups(graph: Graph, summaries: Summaries, count: int) -> Iterator[tuple[float, Numbers]]:
     """Each photo's nearest untried one in each of `count` other groups. At first, every photo is a group."""
-    groups, is_blank = graph.groups(), ~summaries.any(1)
+    groups, is_blank = graph.groups(), np.logical_not(summaries.any(1))
     for a, row in enumerate(similarities(summaries, summaries)):
         row[is_blank | is_blank[a] | (groups == groups[a])] = -np.inf
         row[list(graph.links[a])] = -np.inf

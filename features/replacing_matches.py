@@ -1,41 +1,53 @@
 """What would be lost if a new match file took the place of an old one."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 
-import h5py
 import numpy as np
 
-from patchmill.features.hloc import MATCH_ARRAYS, Pair, match_arrays, pair_key
+from patchmill.features.hloc import FeatureFile, Pair
+from patchmill.features.match_file import MatchFile
+from patchmill.features.matcher import Matcher
 from patchmill.features.neighbours import Matches
 from patchmill.features.replacing import narrower, once
-from patchmill.features.storage import VERSION, Record, keys_of, record_of
+from patchmill.features.storage import Record
 from patchmill.ingest.base.outputs import FOREIGN, Loss
 from patchmill.ingest.base.text import some_of
 
 
-def matches_loss(record: Record, pairs: Callable[[], Iterable[Pair]], match: Callable[[Pair], Matches]) -> Loss:
+def matches_loss(record: Record, matcher: Matcher, is_wanted: Callable[[Pair], bool]) -> Loss:
     """Matches mean nothing without their feature file, so those of an earlier file of the same name are no loss."""
 
     def loss(path: Path) -> str | None:
-        with h5py.File(path, locking=False) as old:
-            theirs, keys = record_of(old), keys_of(old)
-            groups = sorted({key.rpartition("/")[0] for key in keys})
-            if theirs["version"] > VERSION or set(keys) != {f"{g}/{key}" for g in groups for key in MATCH_ARRAYS}:
+        with closing(MatchFile(path, matcher.first, matcher.second)) as old:
+            if old.holds_more:
                 return FOREIGN
-            if any(old[group]["matches0"].dtype != np.int32 for group in groups):
+            if any(old.file[group]["matches0"].dtype != np.int32 for group in old.groups):
                 return "holds another matcher's matches"
-            ours = {pair_key(names): names for pair in pairs() for names in (pair, (pair[1], pair[0]))}
-            if others := [group for group in groups if group not in ours]:
+            if others := [group for group in old.groups if not ((pair := old.pair(group)) and is_wanted(pair))]:
                 return f"holds the matches of other pairs: {some_of(others)}"
-            if (lack := narrower(theirs, record)) or theirs.get("source") == record["source"]:
+            has_our_sources = all(old.record.get(name) == record.get(name) for name in ("source", "against"))
+            if (lack := narrower(old.record, record)) or has_our_sources:
                 return lack
-            for group in groups:
-                partners, scores = (old[group][key][()] for key in MATCH_ARRAYS)
-                if (kept := partners >= 0).any():
-                    again, again_scores = match_arrays(len(partners), match(ours[group]))
-                    is_same = (again == partners) & np.isclose(again_scores, scores, atol=1e-4)
-                    return None if is_same[kept].all() else "holds the matches of other features or another matcher"
+            for group in old.groups:
+                if len((theirs := old.matches(group)).pairs) and (pair := old.pair(group)):
+                    is_same = _are_among(theirs, matcher.neighbours(pair))
+                    return None if is_same else "holds the matches of other features or another matcher"
         return None
 
     return once(loss)
+
+
+def pairs_in(path: Path, first: FeatureFile, second: FeatureFile) -> list[Pair]:
+    """Those of a file that `matches_loss` has passed, if there is one. The new file keeps them."""
+    if not (path.exists() and path.stat().st_size):
+        return []
+    with closing(MatchFile(path, first, second)) as old:
+        return list(filter(None, map(old.pair, old.groups)))
+
+
+def _are_among(some: Matches, others: Matches) -> bool:
+    shared = np.isin(others.pairs[:, 0], some.pairs[:, 0])
+    is_same = np.array_equal(others.pairs[shared], some.pairs)
+    return is_same and np.allclose(others.similarities[shared], some.similarities, atol=2e-4)

@@ -34,7 +34,7 @@ class Vocabulary:
         photos = filter(len, map(read, sorted(names, key=lambda name: xxhash.xxh3_64_intdigest(name.encode()))))
         some = [found[:: -(-len(found) // SAMPLED_KEYPOINTS)].copy() for found in islice(photos, SAMPLED_PHOTOS)]
         if len({found.shape[1] for found in some}) > 1:
-            raise _mixed_lengths()
+            raise PatchmillError("the photos' descriptors differ in length; describe them all with one model")
         sample = as_vectors(np.concatenate(some or [np.zeros((1, 1))]))
         self.mean, length = sample.mean(0), sample.shape[1]
         count = np.clip(LENGTH // length, FEWEST_WORDS, MOST_WORDS)
@@ -43,7 +43,7 @@ class Vocabulary:
             sums, counts = self._sums(sample)
             self.words = unit(np.where(counts > 0, sums, self.words))
         sums, counts = self._sums(sample)
-        self.centres = sums / np.maximum(counts, 1)
+        self.centres: Vectors = sums / np.maximum(counts, 1)
 
     def summarise(self, names: Sequence[str], read: Read) -> Summaries:
         """A photo without keypoints gets zeros."""
@@ -71,7 +71,3 @@ def similarities(queries: Summaries, among: Summaries) -> Iterator[Vectors]:
         some = queries[start : start + BLOCK].astype(np.float32)
         blocks = (among[at : at + BLOCK].astype(np.float32) for at in range(0, len(among), BLOCK))
         yield from np.hstack([some @ block.T for block in blocks])
-
-
-def _mixed_lengths() -> PatchmillError:
-    return PatchmillError("the photos' descriptors differ in length; describe them all with one model")

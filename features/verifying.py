@@ -14,6 +14,7 @@ from patchmill.ingest.photos.keypoints import positions
 from patchmill.ingest.photos.scenes.cameras import FIRST_PIXEL
 
 Points = NDArray[np.floating[Any]]
+Cameras = tuple[pycolmap.Camera, pycolmap.Camera]
 
 AGREEING = 0.8
 """Two estimates are of one geometry if this share of the one's matches fit the other."""
@@ -34,7 +35,7 @@ def new_camera(number: int, size: Size, focal_length: float | None = None) -> py
 
 
 def verify_matches(
-    cameras: tuple[pycolmap.Camera, pycolmap.Camera], first: Points, second: Points, matches: Matches
+    cameras: Cameras, first: Points, second: Points, matches: Matches
 ) -> tuple[pycolmap.TwoViewGeometry, Matches]:
     """The two photos' geometry, and the matches that fit it. There are none unless at least 15 do, overlays aside."""
     # COLMAP's own test for watermarks looks only at the border.

@@ -124,7 +124,7 @@ def test_python_describes_and_matches_as_the_shell_does():
     counts = describe_photos("run", "photos", "ours.h5", max_keypoints=500)
     assert counts["a/two.png"] == 500 and counts["blank.png"] == 0
     np.testing.assert_equal(contents("ours.h5"), contents("features.h5"))
-    assert match_photos("ours.h5", "python.h5", verify=False)[1:] == (6, 10)
+    assert match_photos("ours.h5", "python.h5", verify=False)[1:3] == (6, 10)
     np.testing.assert_equal(contents("python.h5"), contents("shell.h5"))
 
     model, partners = open_model("run"), contents("shell.h5")["a-left one.png/a-two.png/matches0"]
