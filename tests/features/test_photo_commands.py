@@ -350,4 +350,4 @@ def test_eval_counts_correct_matches_beside_root_sift(capsys):
         assert scene["right"]["run"] == pytest.approx(scene["right"]["model.onnx"], abs=2)
         assert all(50 < right / scene["pairs"] <= 200 for right in scene["right"].values())
 
-    assert "no homographies or COLMAP model" in refusal(capsys, "eval", "run", "plain")
+    assert "no model verified a match" in refusal(capsys, "eval", "run", "plain")

@@ -1,26 +1,37 @@
 """Score one model or several on a split of a corpus: FPR95, top-1, mAP, and the threshold to match at.
 
 `patchmill eval pixels CORPUS` scores the raw pixels, as a baseline. Given photos with homographies or a COLMAP model
-in place of a corpus, it counts the correct matches between them, beside RootSIFT's.
+in place of a corpus, it counts the correct matches between them, beside RootSIFT's. Given plain photos that overlap,
+it compares the models by their verified matches and their time.
 """
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
+from patchmill.features.baselines import BASELINES, RootSift
 from patchmill.features.model import Model
 from patchmill.features.opening import open_model
 from patchmill.ingest.base.entry import at_least
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.model_names import ROOT_SIFT
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.base.url import place_of
 from patchmill.ingest.base.wording import print_report
 from patchmill.ingest.corpus.manifest import MANIFEST, is_corpus
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.sources.folders import walk
+from patchmill.ingest.sources.image_files import has_image_suffix
 from patchmill.tools.commands.model_arguments import add_scoring_arguments, model_options, placement_of
-from patchmill.tools.commands.photo_arguments import add_describing_arguments, add_model_photos, describing_options
+from patchmill.tools.commands.photo_arguments import (
+    add_describing_arguments,
+    add_masks,
+    add_model_photos,
+    describing_options,
+)
 from patchmill.tools.scores.learnt import has_learnt, marks_learnt_by
-from patchmill.tools.scores.tables import scene_lines, score_lines
+from patchmill.tools.scores.photo_tables import comparison_lines, scene_lines
+from patchmill.tools.scores.tables import score_lines
 
 KEYPOINTS, PAIRS = 1000, 100
 
@@ -28,15 +39,16 @@ KEYPOINTS, PAIRS = 1000, 100
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_scoring_arguments(parser)
     add = parser.add_argument
-    about = "a corpus's folder or URL; or a folder of photos with homographies or COLMAP models"
+    about = "a corpus's folder or URL; or a folder of photos that overlap, with any homographies or COLMAP models"
     add("corpus", metavar="CORPUS|PHOTOS", help=about)
     add("--patches", type=at_least(8), metavar="N", help="score a fixed sample of at most N patches (default: all)")
     add("--no-benchmarks", action="store_true", help="leave out PhotoTour's pair lists and HPatches' matching task")
     add("--json", action="store_true", help="print JSON, with the scores as fractions")
     scenes = parser.add_argument_group("for photos")
     add_describing_arguments(scenes, KEYPOINTS)
+    add_masks(scenes)
     add_model_photos(scenes)
-    about = f"score at most this many pairs of photos in each scene, spread evenly (default: {PAIRS})"
+    about = f"score at most this many pairs of photos in each scene (default: {PAIRS})"
     scenes.add_argument("--pairs", type=at_least(1), default=PAIRS, metavar="N", help=about)
     about = "do not check against the pixels that the homographies or the COLMAP model fit the photos"
     scenes.add_argument("--trust-identities", action="store_true", help=about)
@@ -45,6 +57,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def command(arguments: argparse.Namespace) -> None:
     place = place_of(arguments.corpus)
+    if isinstance(place, Path) and place.is_file() and has_image_suffix(place.name):
+        raise PatchmillError(f"{place} is one photo; give the models, and then one folder of photos that overlap")
     if isinstance(place, Path) and _holds_photos(place):
         _score_photos(arguments, place)
     else:
@@ -58,18 +72,32 @@ def _holds_photos(place: Path) -> bool:
 
 
 def _score_photos(arguments: argparse.Namespace, source: Path) -> None:
+    from patchmill.features.comparing import compare_on_photos
+    from patchmill.features.contest import Contest
     from patchmill.features.scoring import score_scenes
     from patchmill.ingest.photos.detector import use_threads
+    from patchmill.ingest.photos.scenes import scenes_in
 
     for name in "split", "patches", "threshold":
         if getattr(arguments, name) is not None:
             raise PatchmillError(f"--{name} is for a corpus, but {source} holds photos; leave it out")
     models = [open_model(path, **model_options(arguments)) for path in dict.fromkeys(arguments.models)]
+    if len(models) == 1 and not isinstance(models[0], RootSift):  # one model's figures would say little
+        models.insert(0, replace(BASELINES[ROOT_SIFT], threads=models[0].threads))
     use_threads(models[0].threads)
     learnt = {model.name: marks_learnt_by(model) for model in models}
-    how = arguments.photos, arguments.pairs, learnt, arguments.trust_identities
-    report = score_scenes(models, source, *how, **describing_options(arguments))
-    print_report(report, scene_lines, as_json=arguments.json)
+    contest = Contest.of(models, learnt, arguments.pairs, **describing_options(arguments))
+    scenes = scenes_in(source, arguments.photos)
+    if any(scene.truth for scene in scenes):
+        if arguments.masks:
+            raise PatchmillError(f"--masks is for plain photos, but {source} has ground truth; leave it out")
+        report = score_scenes(contest, source, scenes, arguments.trust_identities)
+        print_report(report, scene_lines, as_json=arguments.json)
+    else:
+        if arguments.photos:
+            raise PatchmillError(f"--photos is for a COLMAP model, but {source} holds none; leave it out")
+        report = compare_on_photos(contest, source, scenes, arguments.masks)
+        print_report(report, comparison_lines, as_json=arguments.json)
 
 
 def _score_corpus(arguments: argparse.Namespace) -> None:
@@ -79,8 +107,9 @@ def _score_corpus(arguments: argparse.Namespace) -> None:
     from patchmill.train.evaluate.holdout import leak
     from patchmill.train.run.folder import RunFolder
 
-    if arguments.detector is not None:
-        raise PatchmillError("--detector is for photos, and a corpus's patches are cut already; leave it out")
+    for name in "detector", "masks":
+        if getattr(arguments, name) is not None:
+            raise PatchmillError(f"--{name} is for photos, and a corpus's patches are cut already; leave it out")
     device, models_device = scoring_device(placement_of(arguments), arguments.models)
     options = model_options(arguments) | {"device": models_device}
     models = [open_scored(path, **options) for path in dict.fromkeys(arguments.models)]

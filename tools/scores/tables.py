@@ -1,6 +1,5 @@
-"""What `eval` prints."""
+"""What `eval` prints for a corpus."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 from patchmill.ingest.base.wording import Report, bounded, counted, holdings, section, table, written
@@ -39,24 +38,6 @@ def score_lines(models: dict[str, Report], differences: dict[str, Report], score
             over = f"{counted(task['image_pairs'], 'image pair')} of {counted(task['sequences'], 'sequence')}"
             means = [[noise, f"{task[noise]:.2%}"] for noise in ("easy", "hard", "tough", "mean") if noise in task]
             yield from section(f"HPatches matching, mAP over {over}: {name}", table(means))
-
-
-def scene_lines(report: Report) -> list[str]:
-    """The first row is the baseline's."""
-    scenes = report["scenes"]
-    totals: Counter[str] = Counter()
-    for scene in scenes.values():
-        totals.update(scene["right"])
-    baseline, rows = next(iter(totals.values())), []
-    for name, total in totals.items():
-        gain = f"{total / baseline - 1:+.0%}" if baseline else "none"
-        stars = ["*" * (name in scene["learnt_by"]) for scene in scenes.values()]
-        cells = (f"{scene['right'][name]:,}{star}" for scene, star in zip(scenes.values(), stars, strict=True))
-        rows.append([written(name), *cells, f"{total:,}{max(stars)}", gain + max(stars)])
-    pairs = counted(sum(scene["pairs"] for scene in scenes.values()), "pair")
-    title = f"correct mutual matches in {pairs} of photos, with up to {report['keypoints']:,} keypoints a photo"
-    note = [f"* the model {FLATTERED}"] if any(scene["learnt_by"] for scene in scenes.values()) else []
-    return [title, *table([["", *map(written, scenes), "total", "over RootSIFT"], *rows]), *note]
 
 
 def _side_by_side(columns: dict[str, Report]) -> list[str]:
