@@ -52,7 +52,7 @@ class Replacement:
             if others := [name for name in old.names if name not in successors]:
                 return f"holds the features of other photos: {some_of(others)}"
             if old.model and not is_same_model(old.model, self.record["model"]):
-                return f"holds the features of another model or checkpoint, which was called {old.model['name']}"
+                return f"holds the features of {old.model['name']}, which was another model or checkpoint"
             judge = self._by_digests if old.model else self._by_samples
             return self._by_settings(old.record) or judge(old, successors)
 
