@@ -54,7 +54,7 @@ class Matcher:
 
         missing = [pair for pair in pairs if not look_up(pair)]
         if len(missing) < len(pairs):
-            log.info(f"an earlier run has matched {len(pairs) - len(missing):,} of {counted(len(pairs), 'pair')}")
+            log.info(f"matched already: {len(pairs) - len(missing):,} of {counted(len(pairs), 'pair')}")
         made = ordered_map(make, missing, self.workers, ahead=4 * self.workers)
         with Progress("matching", len(missing), "pairs") as progress, closing(made):
             for _ in made:

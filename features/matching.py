@@ -33,7 +33,7 @@ class MatchCounts(NamedTuple):
     pairs_matched: int
     pairs_tried: int
     groups: list[int]
-    """The size of each group of photos that verified pairs connect, largest first. Empty if unverified, or for a map."""
+    """The sizes of the groups that verified pairs connect, largest first. Empty if unverified, or against a map."""
 
 
 def match_photos(

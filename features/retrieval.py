@@ -43,7 +43,7 @@ class Vocabulary:
             sums, counts = self._sums(sample)
             self.words = unit(np.where(counts > 0, sums, self.words))
         sums, counts = self._sums(sample)
-        self.centres: Vectors = sums / np.maximum(counts, 1)
+        self.centres = (sums / counts.clip(1)).astype(np.float32)
 
     def summarise(self, names: Sequence[str], read: Read) -> Summaries:
         """A photo without keypoints gets zeros."""

@@ -18,7 +18,7 @@ from photo_scenes import painting, pycolmap, save
 from PIL import Image
 from training import patchmill
 
-from patchmill.features import describe_photos, match_photos, matching, open_model
+from patchmill.features import describe_photos, match_photos, matcher, open_model
 from patchmill.features.model import Model
 from patchmill.ingest import PatchmillError
 
@@ -193,11 +193,11 @@ def test_the_old_databases_journal_is_neither_lost_nor_applied_to_the_new_one(mo
 
 @pytest.mark.parametrize(("taken", "other"), [("database.db", "matches.h5"), ("matches.h5", "database.db")])
 def test_a_name_that_is_taken_meanwhile_does_not_cost_the_other_file(monkeypatch, taken, other):
-    def verify_and_take(*arguments, verify=matching.verify_matches):
+    def verify_and_take(*arguments, verify=matcher.verify_matches):
         Path(taken).write_text("theirs")
         return verify(*arguments)
 
-    monkeypatch.setattr(matching, "verify_matches", verify_and_take)
+    monkeypatch.setattr(matcher, "verify_matches", verify_and_take)
     with pytest.raises(PatchmillError, match=f"{taken}.*--overwrite"):
         match(**COLMAP)
     assert Path(taken).read_text() == "theirs" and set(files()) == {"features.h5", taken, other}
@@ -231,9 +231,9 @@ def test_a_full_disk_leaves_a_message_and_no_litter():
 def test_the_journals_of_a_killed_writer_are_cleared():
     program = """
 import os
-from patchmill.features import matching
-matching.verify_matches = lambda *_: os._exit(0)
-matching.match_photos("features.h5", "out/matches.h5", colmap="out/database.db", photos="photos")
+from patchmill.features import colmap, match_photos
+colmap._keypoints = lambda *_: os._exit(0)
+match_photos("features.h5", "out/matches.h5", colmap="out/database.db", photos="photos")
 """
     subprocess.run([sys.executable, "-c", program], check=True)
     assert list(Path("out").glob("*-wal"))
