@@ -86,7 +86,7 @@ def _sketches(photos: Sequence[Scene], masks: Masks | None) -> dict[Path, Sketch
         return Sketch.of(photo, masks.read(scene.path, photo) if masks else None)
 
     sketches = {}
-    with Progress("looking for overlaps", len(photos), "photos") as progress:
+    with Progress("reading", len(photos), "photos") as progress:
         for photo, made in zip(photos, ordered_map(sketch, photos, default_workers()), strict=True):
             if made:
                 sketches[photo.path] = made
@@ -126,11 +126,13 @@ def _pairs(sketches: Mapping[Path, Sketch], most: int) -> tuple[list[Pair], bool
         for file in pair:
             around[file].append(pair)
     chosen: dict[Pair, None] = {}
-    for file in sketches:
-        group = {member for pair in islice(filter(overlap, around[file]), GROUP - 1) for member in pair}
-        chosen |= dict.fromkeys(combinations(sorted(group), 2))
-        if len(chosen) >= most:
-            return list(chosen)[:most], True
+    with Progress("looking for overlaps", len(sketches), "photos") as progress:
+        for file in sketches:
+            group = {member for pair in islice(filter(overlap, around[file]), GROUP - 1) for member in pair}
+            chosen |= dict.fromkeys(combinations(sorted(group), 2))
+            if len(chosen) >= most:
+                return list(chosen)[:most], True
+            progress.advance()
 
     # Models verify much that ORB cannot. Its best guesses are added, as long as they bring few more photos to describe.
     files = {file for pair in chosen for file in pair}
