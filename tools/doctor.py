@@ -24,7 +24,7 @@ from patchmill.train.engine import start_device
 from patchmill.train.network.making import check_size, new_network
 from patchmill.train.plan import make_plan
 from patchmill.train.settings import Placement, Settings
-from patchmill.train.settling import default_presets, settle
+from patchmill.train.settling import default_preset, settle
 
 LIBRARIES = "patchmill", "torch", "triton", "numpy", "pyarrow", "h5py", "nvidia-dali", "fsspec", "onnxruntime"
 
@@ -115,8 +115,7 @@ def _plan(corpus: Corpus | None, flags: Mapping[str, Any]) -> dict[str, str]:
     else:
         run["batch"] = f"{settings.batch_size:,} patches fit"
     if corpus is not None:
-        (preset,) = default_presets([], corpus) or ["recipe"]
-        run["preset"] = f"{preset}: {settings.last_step:,} steps of {sampler}"
+        run["preset"] = f"{default_preset(corpus)}: {settings.last_step:,} steps of {sampler}"
         chosen = plan.storage.choose(sampler.with_window(settings.window), window_is_open=settings.window is None)
         decoder, reason = plan.storage.decoder_for(chosen.store, sampler)
         run |= {"store": f"{chosen.store}: {chosen.reason}", "decoder": f"{decoder}: {reason}"}

@@ -33,15 +33,15 @@ def open_origin(init: str, corpus: Corpus) -> Checkpoint:
 def first_network(
     settings: Settings, corpus: Corpus, own: str | Function | None = None, origin: Checkpoint | None = None
 ) -> Network:
-    """`origin` is the model of `--init`, if the caller has opened it already."""
+    """`origin` is the model of `--init`."""
     if own is None:
         check_size(settings, corpus.channels, corpus.shape)
     torch.manual_seed(chance.key(settings.seed, "weights"))
     net = new_network(settings, corpus.channels, corpus.shape, own)
     if not any(parameter.requires_grad for parameter in net.parameters()):
         raise PatchmillError(f"--network {settings.network} has no weights to train")
-    if settings.init is not None:
-        _start_from(origin or open_origin(settings.init, corpus), net, settings)
+    if origin is not None:
+        _start_from(origin, net, settings)
     return net
 
 

@@ -13,7 +13,7 @@ from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.train.plan import Plan
 from patchmill.train.settings import flags_for_a_cpu
-from patchmill.train.settling import default_presets
+from patchmill.train.settling import default_preset
 
 HOUR, DAY = 3600, 86400
 TRIAL_SECONDS = 0.2
@@ -31,8 +31,9 @@ def refuse_if_too_slow(plan: Plan, corpus: Corpus, out: Path) -> None:
         f"Add {flags}" if settings.init else f"This command suits a CPU, with its own batch and length:\n    {command}"
     )
     if seconds > DAY:
-        (preset,) = default_presets([], corpus) or ["recipe"]
-        insisting = "" if plan.refusal else f"\nTo train as planned all the same, add --preset {preset}."
+        insisting = (
+            "" if plan.refusal else f"\nTo train as planned all the same, add --preset {default_preset(corpus)}."
+        )
         raise PatchmillError(f"{estimate}. {advice}{insisting}")
     if seconds > HOUR and not plan.refusal:
         log.warning(f"{estimate}. Training goes on, and Ctrl-C stops it. {advice}")

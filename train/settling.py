@@ -68,7 +68,11 @@ def settle(
 
 def default_presets(presets: Sequence[str], corpus: Corpus) -> list[str]:
     """What lies beneath the named `presets`. All but `small` name a network, and so are a whole recipe."""
-    return [photo_preset_for(corpus.log_polar)] if corpus.detector and set(presets) <= {"small"} else []
+    return [default_preset(corpus)] if corpus.detector and set(presets) <= {"small"} else []
+
+
+def default_preset(corpus: Corpus) -> str:
+    return photo_preset_for(corpus.log_polar) if corpus.detector else "recipe"
 
 
 def _preset(name: str, corpus: Corpus, tuning: bool) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from patchmill.ingest import Corpus, PatchmillError, ingest
 from patchmill.pipeline.augment import AUGMENTATIONS
 from patchmill.train import DescriptorNet, load_model, train
 from patchmill.train.engine import Engine
-from patchmill.train.fine_tuning import first_network
+from patchmill.train.fine_tuning import first_network, open_origin
 from patchmill.train.network.making import new_network
 from patchmill.train.network.operations import standardise, with_channels
 from patchmill.train.optimisers import Muon, orthogonalised
@@ -194,7 +194,8 @@ def test_fine_tuning_goes_between_masks_and_none(corpus, tmp_path, capsys, befor
     assert "not inherited: --augment is none, and was log-polar" in capsys.readouterr().err
 
     old, settings = load_model(first), RunFolder(tuned).settings()
-    new, patches = first_network(settings, Corpus(corpus)).eval(), torch.rand(3, 1, 16, 16)
+    origin = open_origin(str(first), Corpus(corpus))
+    new, patches = first_network(settings, Corpus(corpus), origin=origin).eval(), torch.rand(3, 1, 16, 16)
     ours, theirs = (net.body[0](standardise(with_channels(patches, net.channels))) for net in (new, old))
     inside = slice(None) if after == "use" else slice(1, -1)
     torch.testing.assert_close(ours[..., inside], theirs[..., inside], atol=1e-5, rtol=0)
