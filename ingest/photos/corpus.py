@@ -1,8 +1,10 @@
 """Photos to a corpus: find the scenes, stage each one's patches, and hand them to ingest's writer."""
 
+import math
+import os
 import shutil
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain
@@ -24,8 +26,8 @@ from patchmill.ingest.corpus.manifest import MANIFEST, STAGE_FOLDER, Cut
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.photos.holdings import Holdings
 from patchmill.ingest.photos.linking import UNUSED
+from patchmill.ingest.photos.masks import Masks
 from patchmill.ingest.photos.overlays import without_overlays
-from patchmill.ingest.photos.scenes import scenes_in
 from patchmill.ingest.photos.scenes.scene import Cutting, Scene
 from patchmill.ingest.photos.staging import Job, content_of
 from patchmill.ingest.sources.source import Labels, Part, Source
@@ -33,18 +35,26 @@ from patchmill.ingest.sources.splits import chosen_split, split_by_path
 
 HELD_SHARE, MOST_HELD = 0.05, 4096
 """Of the identities: how many validate, unless the user says which."""
+MOST_HELD_TRACKS = 500
 
 
 def cut_corpus(
-    sources: Sequence[Path], out: Path, cutting: Cutting, request: Request, photos: Path | None, workers: int
+    sources: Sequence[Path],
+    out: Path,
+    cutting: Cutting,
+    request: Request,
+    scenes: Iterable[tuple[Path, Scene]],
+    masks: Path | None,
+    workers: int,
 ) -> Corpus:
-    """The same call carries on from where it was cut off."""
+    """`scenes` are those of the sources, each with its source. The same call carries on from where it was cut off."""
     stage = out / STAGE_FOLDER
     if (out / MANIFEST).exists() and not (request.append or request.overwrite or stage.exists()):
         raise already_a_corpus(out)
     refuse_a_run(out)
     request.check_paths(sources, out)
-    found = _jobs(sources, photos, request)
+    given = list(scenes)
+    found = _jobs(given, Masks(masks, _by_name(given)) if masks else None, request)
     kinds = ", ".join(counted(count, kind) for kind, count in Counter(job.scene.kind for job in found).items())
     log.info(f"cutting {cutting.geometry} from {kinds}")
     with closing(ordered_map(content_of, (job.scene for job in found), workers)) as contents:
@@ -70,9 +80,10 @@ def cut_corpus(
         if jobs:
             held.name_boards(jobs, keep_splits=bool(request.split))
             if not (request.append or request.split or request.val_boards or any(job.split == "val" for job in jobs)):
-                _hold_out([job for job in jobs if job.split == "train" and job.board not in request.test_boards])
-            scenes = held.entries(jobs, request.held_boards)
-            record = Cut(identities=cutting.identities, seed=cutting.seed, detector=cutting.detector, scenes=scenes)
+                training = [job for job in jobs if job.split == "train" and job.board not in request.test_boards]
+                (_hold_out_tracks if any(job.spare for job in training) else _hold_out_boards)(training)
+            entries = held.entries(jobs, request.held_boards)
+            record = Cut(identities=cutting.identities, seed=cutting.seed, detector=cutting.detector, scenes=entries)
             request = replace(request, cut=record)
             del held  # with its patches' index
             return_freed_memory()
@@ -85,16 +96,26 @@ def cut_corpus(
     return corpus
 
 
-def _jobs(sources: Sequence[Path], photos: Path | None, request: Request) -> list[Job]:
-    """A scene's photos may lie in another source, where they pass for plain ones."""
-    found = [(source, scene) for source in sources for scene in scenes_in(source, photos)]
+def _jobs(found: Sequence[tuple[Path, Scene]], masks: Masks | None, request: Request) -> list[Job]:
+    """A scene's photos may lie in another source, where they pass for plain ones. So may the masks."""
     posed = {file.parent.resolve() for _, scene in found if scene.truth for file in scene.photos}
+    photos = set(masks.photos.values()) if masks else None
     jobs = []
     for source, scene in found:
-        scene.trusted = request.trust_identities
-        if scene.truth or scene.path.parent.resolve() not in posed:
+        scene.trusted, scene.masks = request.trust_identities, masks
+        if scene.truth or (scene.path.parent.resolve() not in posed and (photos is None or scene.path in photos)):
             jobs.append(Job(source, scene, _split_of(source, scene, request), scene.board(source)))
     return jobs
+
+
+def _by_name(found: Sequence[tuple[Path, Scene]]) -> dict[str, Path]:
+    """A mask may be named by its photo's path from the sources, from its own source, or in its COLMAP model."""
+    folders = {source: source.parent if source.is_file() else source for source, _ in found}
+    shared = os.path.commonpath(list(map(os.path.abspath, folders.values())))
+    names = {name: file for _, scene in found for name, file in scene.own_names().items()}
+    for roots in folders, dict.fromkeys(folders, Path(shared)):
+        names |= {os.path.relpath(file, roots[source]): file for source, scene in found for file in scene.photos}
+    return names
 
 
 def _split_of(source: Path, scene: Scene, request: Request) -> str:
@@ -123,7 +144,15 @@ def _staged(jobs: Sequence[Job], cutting: Cutting, stage: Path, skip_bad: bool, 
             yield job
 
 
-def _hold_out(jobs: Sequence[Job]) -> None:
+def _hold_out_tracks(jobs: Sequence[Job]) -> None:
+    """The same share of each scene's, since the model is to learn all of these scenes."""
+    share = min(HELD_SHARE, MOST_HELD_TRACKS / sum(job.identities for job in jobs))
+    for job in jobs:
+        job.held_out = job.spare[: math.ceil(share * job.identities)]
+    log.info(f"held out for validation: {sum(len(job.held_out) for job in jobs):,} whole tracks")
+
+
+def _hold_out_boards(jobs: Sequence[Job]) -> None:
     """Move whole boards to val, by their content alone, and no large or overlapping one where another will do."""
     sizes: Counter[str] = Counter()
     for job in sorted(jobs, key=lambda job: job.content):
@@ -158,7 +187,7 @@ def _sources(found: Sequence[Job], staged: Sequence[Job], cutting: Cutting) -> I
             boards=Labels([board], np.broadcast_to(np.int32(0), rows)),
             shape=job.shape,
             read=job.blocks,
-            split=job.split,
+            split=np.where(np.isin(labels, job.held_out), "val", job.split).tolist() if job.held_out else job.split,
             patch_type="log-polar" if cutting.geometry.log_polar else "cartesian",
         )
         parts[job.source].append(part)

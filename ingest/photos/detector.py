@@ -52,10 +52,10 @@ def detect(
     return found if mask is None else at_first_locations(found[unmasked(found, mask)], most)
 
 
-def detect_to_link(image: Gray, detector: str, mask: Mask | None = None) -> Keypoints:
+def detect_to_link(image: Gray, detector: str) -> Keypoints:
     """So few that two views' keypoints seldom meet by chance. SIFT's threshold sees to that by itself."""
-    pixels = min(1, DETECTED_SIDE / max(image.shape)) ** 2 * (image.size if mask is None else np.count_nonzero(mask))
-    return detect(image, detector, math.ceil(pixels / PIXELS_A_CORNER) if detector == "corners" else None, mask=mask)
+    pixels = min(1, DETECTED_SIDE / max(image.shape)) ** 2 * image.size
+    return detect(image, detector, math.ceil(pixels / PIXELS_A_CORNER) if detector == "corners" else None)
 
 
 def root_sift(image: Gray, keypoints: Keypoints, side: int = DETECTED_SIDE) -> NDArray[np.float32]:

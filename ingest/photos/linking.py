@@ -1,5 +1,6 @@
 """Which keypoints of several views show the same location, and which locations become identities and confusers."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -82,12 +83,13 @@ def link(views: Sequence[Keypoints], pixels: Sequence[NDArray[Any]], oriented: b
     return np.concatenate(numbers), locations
 
 
-def crowded(keypoints: Keypoints, rank: NDArray[Any]) -> NDArray[np.bool_]:
+def crowded(keypoints: Keypoints, rank: NDArray[Any], octaves: float = math.inf) -> NDArray[np.bool_]:
     """The keypoints that could be another detection of one with a higher rank. They would be false negatives."""
     points = positions(keypoints)
     i, j = near_pairs(points, points, 1.5 * np.maximum(PIXELS, SIGMAS * keypoints[:, 2]))
+    rivals = (rank[i] != rank[j]) & (abs(np.log2(keypoints[i, 2] / keypoints[j, 2])) < octaves)
     found = np.zeros(len(keypoints), bool)
-    found[np.where(rank[i] < rank[j], i, j)[rank[i] != rank[j]]] = True
+    found[np.where(rank[i] < rank[j], i, j)[rivals]] = True
     return found
 
 

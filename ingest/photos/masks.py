@@ -33,8 +33,8 @@ class Masks:
         self.photos = {name: file for name, file in photos.items() if file not in spare and file.resolve() not in masks}
         """Without those that are themselves masks."""
         self._warned: set[str] = set()
-        bare = [name for name, file in self.photos.items() if file not in self.files]
-        if len(bare) == len(self.photos):
+        bare = list({file: name for name, file in self.photos.items() if file not in self.files}.values())
+        if len(bare) == len(set(self.photos.values())):
             name = next(iter(self.photos or photos))
             raise PatchmillError(f"{source} holds no mask for any photo; that of {name} would be {source / name}.png")
         if bare:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
@@ -19,7 +19,7 @@ from patchmill.ingest.photos.reading import BadPhotoError, check_photo
 from patchmill.ingest.photos.scenes.scene import Cutting, Scene
 from patchmill.ingest.sources.source import BLOCK_BYTES, Block
 
-STAGE_VERSION = 2
+STAGE_VERSION = 3
 """Files that were staged in another layout are cut again."""
 
 
@@ -31,6 +31,8 @@ def content_of(scene: Scene) -> str:
             check_photo(file)
             digest.update(data := file.read_bytes())
             scene.digests.append(xxhash.xxh3_128_hexdigest(data))
+            if scene.masks:
+                scene.masks.check(file)
         except BadPhotoError as error:
             scene.bad[file] = error
     return digest.hexdigest()
@@ -47,11 +49,15 @@ class Job:
     content: str = ""
     overlaps: bool = False
     """Another scene shows some of the same things."""
+    held_out: Sequence[int] = ()
+    """The identities that go to val, while the others train."""
 
     def stage(self, cutting: Cutting, folder: Path, workers: int) -> Self:
         scene, self.shape = self.scene, cutting.geometry.shape
         stamps = [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, scene.truth)]
-        self.file = folder / digest_of([STAGE_VERSION, self.content, asdict(cutting), stamps])
+        masks = map(scene.masks.files.get, scene.photos) if scene.masks else ()
+        hidden = [mask and xxhash.xxh3_128_hexdigest(mask.read_bytes()) for mask in masks]
+        self.file = folder / digest_of([STAGE_VERSION, self.content, asdict(cutting), stamps, hidden])
         if not self.file.exists():
             _write(self.file, scene, cutting, np.random.default_rng([cutting.seed, int(self.content, 16)]), workers)
         with self.file.open("rb") as stream:
@@ -64,6 +70,7 @@ class Job:
         self.counts: list[int] = facts["counts"]
         self.marks: list[str] = facts["marks"]
         self.pixels: int = facts["pixels"]
+        self.spare: list[int] = facts["spare"]
         return self
 
     @property
@@ -85,7 +92,8 @@ def _write(file: Path, scene: Scene, cutting: Cutting, rng: np.random.Generator,
         "bad": [(number, scene.bad[photo].reason) for number, photo in enumerate(scene.photos) if photo in scene.bad],
         "counts": [len(view.labels) for view in views],
         "marks": sorted(scene.marks.values()),
-        "pixels": sum(map(math.prod, scene.sizes.values())),
+        "pixels": sum(frame.pixels.size for frame in scene.frames.values()),
+        "spare": scene.spare,
     }
     with atomic_write(file) as stream:
         stream.write(json.dumps(facts).encode() + b"\n")

@@ -21,9 +21,11 @@ from patchmill.ingest.corpus.manifest import Manifest, Radii
 from patchmill.ingest.corpus.reading import Corpus
 from patchmill.ingest.corpus.scenes import stored_scenes
 from patchmill.ingest.sources.image_files import has_image_suffix
-from patchmill.tools.commands.photo_arguments import add_model_photos
+from patchmill.tools.commands.photo_arguments import add_masks, add_model_photos
 
 SHAPE, IDENTITIES = (32, 32), 1000
+UNRECORDED_IDENTITIES = 100
+"""The default of the release whose corpora do not record it."""
 RADII = {"log-polar": (0.5, 16.0), "cartesian": (0.0, 6.0)}
 
 
@@ -44,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--identities", type=at_least(1), metavar="N", help=about)
     about = "decides the random warps and the choice of keypoints (default: 0)"
     add("--seed", type=at_least(0), metavar="N", help=about)
+    add_masks(parser)
     add_model_photos(parser)
     parser.set_defaults(command=command)
 
@@ -52,6 +55,7 @@ def command(arguments: argparse.Namespace) -> None:
     from patchmill.ingest.photos.corpus import cut_corpus
     from patchmill.ingest.photos.cutter import Geometry
     from patchmill.ingest.photos.detector import use_threads
+    from patchmill.ingest.photos.scenes import scenes_in
     from patchmill.ingest.photos.scenes.scene import Cutting
 
     out = folder_to_change(arguments.out, "cut into a folder, and upload that")
@@ -75,10 +79,11 @@ def command(arguments: argparse.Namespace) -> None:
     seed = seed if arguments.seed is None else arguments.seed
     cutting = Cutting(geometry=geometry, detector=detector, identities=arguments.identities or identities, seed=seed)
     sources, workers = list(map(Path, arguments.sources)), arguments.workers or default_workers(MOST_WORKERS)
+    scenes = ((source, scene) for source in sources for scene in scenes_in(source, arguments.photos))
     # The workers fill the cores, so the threads of OpenCV and of BLAS would only spin in their way.
     use_threads(1)
     with threadpool_limits(1, "blas"):
-        print(summary(cut_corpus(sources, out, cutting, request, arguments.photos, workers)))
+        print(summary(cut_corpus(sources, out, cutting, request, scenes, arguments.masks, workers)))
 
 
 def _detector_of(base: Corpus | None, asked: str | None) -> str | None:
@@ -99,7 +104,7 @@ def _choices_of(base: Corpus) -> tuple[int, int]:
         return cut.identities, cut.seed
     sizes = Counter(base.index["board"].take(base.identities()).to_pylist())
     plain = (sizes[scene.board] for scene in stored_scenes(base) if has_image_suffix(scene.board))
-    return max(plain, default=IDENTITIES), 0
+    return max(plain, default=UNRECORDED_IDENTITIES), 0
 
 
 def _shape_and_radii(asked: Request, out: Path) -> tuple[tuple[int, int], Radii]:

@@ -20,7 +20,7 @@ from patchmill.ingest.base.text import some_of
 from patchmill.ingest.photos.colmap_library import pycolmap
 from patchmill.ingest.photos.detector import detect, reduction
 from patchmill.ingest.photos.keypoints import Keypoints, Points, one_per_location, positions
-from patchmill.ingest.photos.linking import choose, crowded, lie_beside, near_pairs
+from patchmill.ingest.photos.linking import lie_beside, near_pairs
 from patchmill.ingest.photos.reading import BadPhotoError, Photo
 from patchmill.ingest.photos.scenes.cameras import is_scaled_from, near_epipolar_curves, points_of, reprojects, rescaled
 from patchmill.ingest.photos.scenes.colmap_files import STEMS, Image, read_model
@@ -33,6 +33,7 @@ from patchmill.ingest.photos.scenes.sightings import (
     fit_only_in_the_middle,
     on_keypoints,
 )
+from patchmill.ingest.photos.scenes.tracked import Tracked, views_of_tracks
 from patchmill.ingest.sources.folders import Folder
 
 OWN_SHARE = 0.25
@@ -122,34 +123,26 @@ class ColmapScene(Scene):
         )
 
     def views(self, cutting: Cutting, rng: np.random.Generator, workers: int) -> list[View]:
-        if not (found := self.detect(cutting.detector, workers)):
+        by_detector = self.detect([cutting.detector] if self.trusted else DETECTORS, workers)
+        if not (found := by_detector[cutting.detector]):
             return []
         images = self._images()
-        sightings = [Sightings.of(rescaled(images[file], self.sizes[file])) for file in found]
+        sightings = [Sightings.of(rescaled(images[file], self.frames[file].size)) for file in found]
         if not self.trusted:
-            by = {name: found if name == cutting.detector else self.detect(name, workers) for name in DETECTORS}
-            self._check_observations(list(found), sightings, [[some[file] for file in found] for some in by.values()])
+            self._check_observations(list(found), sightings, [list(some.values()) for some in by_detector.values()])
         observed = as_keypoints(sightings, list(found.values()), cutting.detector)
-        kept, ids = np.isfinite(observed[:, 2]), [some.ids for some in sightings]
-        _, tracks, seen = np.unique(np.concatenate(ids)[kept], return_inverse=True, return_counts=True)
-        starts = np.flatnonzero(kept).searchsorted(np.cumsum(list(map(len, ids)))[:-1])
-        tracked = zip(np.split(observed[kept], starts), np.split(tracks, starts), found.values(), strict=True)
+        each = np.split(observed, np.cumsum([len(some.ids) for some in sightings])[:-1])
 
-        # Each of a photo's other keypoints is a location with one view, unless a track lies there.
-        locations, count = [], len(seen)
-        for keypoints, numbers, detected in tracked:
-            others = cutting.geometry.distinct(detected)[:KEYPOINTS]
-            locations.append((np.concatenate([keypoints, others]), np.append(numbers, count + np.arange(len(others)))))
-            count += len(others)
-        seen = np.pad(seen, (0, count - len(seen)), constant_values=1)
-        rank, usable = seen + rng.random(count), np.ones(count, bool)
-        for keypoints, numbers in locations:
-            usable[numbers[crowded(keypoints, rank[numbers])]] = False
-        labels = choose(seen, usable, cutting.identities * len(self.photos), rng)
-        return [
-            View.of_used(file, keypoints, labels[numbers])
-            for file, (keypoints, numbers) in zip(found, locations, strict=True)
-        ]
+        photos = []
+        for (file, detected), keypoints, some in zip(found.items(), each, sightings, strict=True):
+            has_scale, others = np.isfinite(keypoints[:, 2]), cutting.geometry.distinct(detected)
+            keypoints, ids = keypoints[has_scale], some.ids[has_scale]
+            kept, free = np.split(self.unmasked(file, np.concatenate([keypoints, others])), [len(ids)])
+            photos.append(Tracked(file, keypoints[kept], ids[kept], others[free][:KEYPOINTS]))
+        return views_of_tracks(photos, cutting.identities * len(self.photos), rng)
+
+    def own_names(self) -> dict[str, Path]:
+        return {name: file for name, file in self.files.items() if file not in self.ceded}
 
     def pairs(self) -> list[Pair]:
         images, tracks = self._images(), defaultdict(list)
@@ -159,7 +152,7 @@ class ColmapScene(Scene):
         shared = Counter(pair for track in tracks.values() for pair in combinations(track, 2))
 
         def is_correct(a: Path, b: Path, first: Points, second: Points) -> NDArray[np.bool_]:
-            ours, theirs = (rescaled(images[file], self.sizes[file]) for file in (a, b))
+            ours, theirs = (rescaled(images[file], self.frames[file].size) for file in (a, b))
             return near_epipolar_curves(ours, theirs, first, second)
 
         pairs = sorted((self.photos[a], self.photos[b]) for (a, b), count in shared.items() if count >= SHARED_POINTS)
@@ -183,7 +176,9 @@ class ColmapScene(Scene):
         for judge in [excess.argmax()] if is_own else range(len(by_detector)):
             photos = zip(files, sightings, by_detector[judge], strict=True)
             shifted = [
-                file for file, some, found in photos if lie_beside(some.points, positions(found), self.sizes[file])
+                file
+                for file, some, found in photos
+                if lie_beside(some.points, positions(found), self.frames[file].size)
             ]
             if shifted:
                 raise self.misfit(shifted)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.text import read_text
 from patchmill.ingest.photos.cutter import Geometry
-from patchmill.ingest.photos.detector import detect_to_link, reduced
+from patchmill.ingest.photos.detector import detect_to_link, reduced, rescaling
 from patchmill.ingest.photos.keypoints import (
     Keypoints,
     Points,
@@ -23,7 +23,7 @@ from patchmill.ingest.photos.keypoints import (
     positions,
 )
 from patchmill.ingest.photos.linking import choose, crowded, lie_beside, link
-from patchmill.ingest.photos.reading import BadPhotoError, Photo
+from patchmill.ingest.photos.reading import Photo
 from patchmill.ingest.photos.scenes.scene import Cutting, Pair, Scene, View
 from patchmill.ingest.photos.warps import another_view
 from patchmill.ingest.sources.folders import Folder
@@ -62,7 +62,9 @@ class SequenceScene(Scene):
         return None
 
     def views(self, cutting: Cutting, rng: np.random.Generator, workers: int) -> list[View]:
-        if not (found := self.detect(cutting.detector, workers)):
+        # Corners lie so close together that a shifted one often meets another, so SIFT's keypoints judge.
+        by_detector = self.detect({cutting.detector, cutting.detector if self.trusted else "sift"}, workers)
+        if not (found := by_detector[cutting.detector]):
             return []
         back = {file: np.linalg.inv(self.homographies[file]) for file in found}
         for file, keypoints in found.items():
@@ -75,13 +77,12 @@ class SequenceScene(Scene):
                 )
         first = self.photos[0]
         if first in found and not self.trusted:
-            # Corners lie so close together that a shifted one often meets another, so SIFT's keypoints judge.
-            judged = found if cutting.detector == "sift" else self.detect("sift", workers)
-            there = {file: homography(back[file])(positions(judged[file])) for file in found}
-            if shifted := [file for file in found if lie_beside(there[file], there[first], self.sizes[first])]:
+            there = {file: homography(back[file])(positions(by_detector["sift"][file])) for file in found}
+            if shifted := [file for file in found if lie_beside(there[file], there[first], self.frames[first].size)]:
                 raise self.misfit(shifted)
         identities = cutting.identities * len(self.photos)
-        return _linked(list(found), list(found.values()), list(back.values()), cutting.geometry, identities, rng)
+        kept = [keypoints[self.unmasked(file, keypoints)] for file, keypoints in found.items()]
+        return _linked(list(found), kept, list(back.values()), cutting.geometry, identities, rng)
 
     def pairs(self) -> list[Pair]:
         first, *others = self.photos
@@ -92,16 +93,17 @@ class WarpedPhoto(Scene):
     kind = "photo"
 
     def views(self, cutting: Cutting, rng: np.random.Generator, workers: int) -> list[View]:
-        try:
-            image = reduced(self.read(self.path).pixels)
-        except BadPhotoError as error:
-            self.bad[self.path] = error
+        if (image := self.of_each(lambda _, photo: reduced(photo.pixels), 1).get(self.path)) is None:
             return []
         images, back = zip((image, np.eye(3)), *(another_view(image, rng) for _ in range(WARPS)), strict=True)
-        found = []
+        found, frame = [], self.frames[self.path]
         for view, matrix in zip(images, back, strict=True):
             keypoints = detect_to_link(view, cutting.detector)
-            found.append(keypoints[inside(homography(matrix)(positions(keypoints)), (image.shape[1], image.shape[0]))])
+            keypoints = keypoints[inside(homography(matrix)(positions(keypoints)), (image.shape[1], image.shape[0]))]
+            if self.masks:
+                upright = carried(carried(keypoints, homography(matrix)), rescaling(image, frame.pixels))
+                keypoints = keypoints[self.unmasked(self.path, frame.to_stored(upright))]
+            found.append(keypoints)
         if not len(found[0]):  # the warps' keypoints are then only the steps of their light
             return []
         return _linked(list(map(Photo, images)), found, back, cutting.geometry, cutting.identities, rng)

@@ -2,10 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,10 +16,13 @@ from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.build.likeness import Read, misfits
 from patchmill.ingest.photos.cutter import Geometry, cut
 from patchmill.ingest.photos.detector import detect_to_link
-from patchmill.ingest.photos.keypoints import Gray, Keypoints, Points
+from patchmill.ingest.photos.keypoints import Gray, Keypoints, Points, unmasked
 from patchmill.ingest.photos.linking import UNUSED, Numbers
 from patchmill.ingest.photos.looks import look_of
+from patchmill.ingest.photos.masks import Masks
 from patchmill.ingest.photos.reading import BadPhotoError, Photo
+
+Result = TypeVar("Result")
 
 INNER_RINGS = 5 / 8
 """The share of a log-polar patch that is checked. A geometry that is a little off leaves the outer rings alike."""
@@ -72,12 +75,15 @@ class Scene(ABC):
     """The photos that it had to do without."""
     trusted: bool = field(default=False, kw_only=True)
     """The user vouches for its geometry."""
-    sizes: dict[Path, tuple[int, int]] = field(default_factory=dict, kw_only=True)
-    """The width and height of each photo that has been read."""
+    masks: Masks | None = field(default=None, kw_only=True)
+    frames: dict[Path, Photo] = field(default_factory=dict, kw_only=True)
+    """Each photo that has been read, but blank: it has the size and the orientation, and takes no memory."""
     marks: dict[Path, str] = field(default_factory=dict, kw_only=True)
     """The look of each of those, and whatever else it is known by."""
     digests: list[str] = field(default_factory=list, kw_only=True)
     """Of each photo's bytes."""
+    spare: list[int] = field(default_factory=list, kw_only=True)
+    """If it is never to be held out whole, the identities that may validate in its place, in the order of choice."""
 
     @abstractmethod
     def views(self, cutting: Cutting, rng: np.random.Generator, workers: int) -> list[View]:
@@ -87,14 +93,18 @@ class Scene(ABC):
         """Its name, among the scenes of `source`."""
         return composed(printable("/".join(self.path.relative_to(source).parts) or source.resolve().name))
 
+    def own_names(self) -> dict[str, Path]:
+        """Its photos, by the names that its own files have for them."""
+        return {}
+
     def pairs(self) -> list[Pair]:
         return []
 
     def read(self, file: Path) -> Photo:
         photo = self.fitted(file, Photo.read(file))
-        if file not in self.sizes and (look := look_of(photo.pixels)):
+        if file not in self.frames and (look := look_of(photo.pixels)):
             self.marks[file] = look
-        self.sizes[file] = photo.size
+        self.frames[file] = Photo(np.broadcast_to(np.uint8(0), photo.pixels.shape), photo.orientation)
         return photo
 
     def fitted(self, file: Path, photo: Photo) -> Photo:
@@ -124,16 +134,35 @@ class Scene(ABC):
             f"that two photos show the same point, they do not. {self.causes}. --trust-identities takes it as it is"
         )
 
-    def detect(self, detector: str, workers: int) -> dict[Path, Keypoints]:
-        """The keypoints of each photo that can be read, in its stored frame."""
+    def of_each(self, work: Callable[[Path, Photo], Result], workers: int) -> dict[Path, Result]:
+        """The result for each photo that can be read and masked."""
 
-        def attempt(file: Path) -> Keypoints | None:
+        def attempt(file: Path) -> Result | None:
             try:
                 photo = self.read(file)
-                return photo.to_stored(detect_to_link(photo.pixels, detector))
+                self.unmasked(file, np.empty((0, 4), np.float32))  # a bad mask makes a bad photo
+                return work(file, photo)
             except BadPhotoError as error:
                 self.bad[file] = error
                 return None
 
-        found = zip(self.photos, ordered_map(attempt, self.photos, workers), strict=True)
-        return {file: keypoints for file, keypoints in found if keypoints is not None}
+        results = ordered_map(attempt, self.photos, workers) if workers > 1 else map(attempt, self.photos)
+        return {file: result for file, result in zip(self.photos, results, strict=True) if result is not None}
+
+    def detect(self, detectors: Collection[str], workers: int) -> dict[str, dict[Path, Keypoints]]:
+        """For each detector, the keypoints of each photo that can be read, in its stored frame."""
+
+        def of(_: Path, photo: Photo) -> dict[str, Keypoints]:
+            return {name: photo.to_stored(detect_to_link(photo.pixels, name)) for name in detectors}
+
+        found = self.of_each(of, workers)
+        return {name: {file: own[name] for file, own in found.items()} for name in detectors}
+
+    def unmasked(self, file: Path, keypoints: Keypoints) -> NDArray[np.bool_]:
+        """Which of these may be cut. They are in the stored frame of a photo that has been read."""
+        frame = self.frames[file]
+        try:
+            mask = self.masks.read(file, frame) if self.masks else None
+        except BadPhotoError as error:
+            raise BadPhotoError(file, f"its mask {error}") from error
+        return np.ones(len(keypoints), bool) if mask is None else unmasked(frame.to_upright(keypoints), mask)
