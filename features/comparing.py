@@ -18,7 +18,6 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import Progress
 from patchmill.ingest.base.wording import Report, counted
 from patchmill.ingest.photos.keypoints import Keypoints
-from patchmill.ingest.photos.masks import Masks
 from patchmill.ingest.photos.reading import Photo
 from patchmill.ingest.photos.scenes.scene import Scene
 from patchmill.ingest.sources.images.channels import Mask
@@ -70,19 +69,16 @@ class Contender:
         return Described(photo.size, keypoints, self.describer.describe(photo, keypoints))
 
 
-def compare_on_photos(contest: Contest, source: Path, photos: Sequence[Scene], mask_folder: Path | None) -> Report:
+def compare_on_photos(contest: Contest, source: Path, photos: Sequence[Scene]) -> Report:
     """What `eval --json` prints for plain photos, each of which is a scene of its own."""
-    names = {photo.path: photo.path.relative_to(source).as_posix() for photo in photos}
-    masks = Masks(mask_folder, {name: file for file, name in names.items()}) if mask_folder else None
-    photos = [photo for photo in photos if not masks or names[photo.path] in masks.photos]
-    pairs, seen = scout(source, photos, masks, contest.max_pairs)
+    pairs, seen = scout(contest, source, photos)
     contenders = {describer.model.name: Contender(contest, describer) for describer in contest.describers}
 
     @lru_cache(PHOTOS_KEPT)
     def features(file: Path) -> list[Described]:
         """The models take turns at each photo, so that a busy machine slows them alike."""
         photo = Photo.read(file)
-        mask = masks.read(file, photo) if masks else None
+        mask = contest.mask(file, photo)
         return [contender.describe(photo, mask) for contender in contenders.values()]
 
     with Progress("matching", len(pairs), "pairs") as progress:
@@ -100,7 +96,7 @@ def compare_on_photos(contest: Contest, source: Path, photos: Sequence[Scene], m
     return {
         "keypoints": contest.max_keypoints,
         "photos": len({file for pair in pairs for file in pair}),
-        "pairs": [[names[first], names[second]] for first, second in pairs],
+        "pairs": [[file.relative_to(source).as_posix() for file in pair] for pair in pairs],
         "models": {
             name: {**contender.scores(), "learnt": name in learners, "verified_matches": contender.verified}
             for name, contender in contenders.items()

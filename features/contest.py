@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from patchmill.ingest.corpus.manifest import Radii
 from patchmill.ingest.corpus.scenes import share_a_photo
 from patchmill.ingest.photos.detector import detect
 from patchmill.ingest.photos.keypoints import Keypoints, locations_of
+from patchmill.ingest.photos.masks import Masks
 from patchmill.ingest.photos.reading import Photo
 from patchmill.ingest.photos.scenes.scene import Scene
 from patchmill.ingest.photos.staging import content_of
@@ -28,6 +30,7 @@ class Contest:
     describers: Sequence[Describer]
     learnt: Mapping[str, Sequence[str]]
     """The marks of the photos that each model was trained on."""
+    masks: Masks | None
     max_pairs: int
     max_keypoints: int
     max_side: int
@@ -37,6 +40,7 @@ class Contest:
         cls,
         models: Sequence[Model],
         learnt: Mapping[str, Sequence[str]],
+        masks: Masks | None,
         max_pairs: int,
         max_keypoints: int,
         max_side: int,
@@ -51,9 +55,12 @@ class Contest:
             own_detector, own_radii = detector if model in cutting else None, radii if model in lacking else None
             return Describer.of(model, max_keypoints, max_side, own_detector, own_radii)
 
-        return cls(list(map(describer, models)), learnt, max_pairs, max_keypoints, max_side)
+        return cls(list(map(describer, models)), learnt, masks, max_pairs, max_keypoints, max_side)
 
-    def detect(self, photo: Photo, detector: str, mask: Mask | None = None) -> Keypoints:
+    def mask(self, file: Path, photo: Photo) -> Mask | None:
+        return self.masks.read(file, photo) if self.masks else None
+
+    def detect(self, photo: Photo, detector: str, mask: Mask | None) -> Keypoints:
         """The budget is one of locations, so SIFT's further angles cost it nothing."""
         return photo.to_stored(detect(photo.pixels, detector, self.max_keypoints, self.max_side, mask))
 

@@ -50,7 +50,7 @@ def score_scenes(contest: Contest, source: Path, scenes: Sequence[Scene], trust_
 
     @lru_cache(PHOTOS_KEPT)
     def features(file: Path) -> Features:
-        return _features(scene.read(file), contest)
+        return _features(contest, file, scene.read(file))
 
     report: Report = {}
     with Progress("matching", sum(len(pairs) for _, pairs in scored), "pairs") as progress:
@@ -78,11 +78,12 @@ def score_scenes(contest: Contest, source: Path, scenes: Sequence[Scene], trust_
     return {"keypoints": contest.max_keypoints, "scenes": report}
 
 
-def _features(photo: Photo, contest: Contest) -> Features:
+def _features(contest: Contest, file: Path, photo: Photo) -> Features:
     """The baseline's come first. Each detector runs once, and both kinds of RootSIFT are read from one pyramid."""
     describers = [describer for describer in contest.describers if not isinstance(describer.model, RootSift)]
     detectors = {"sift", *(describer.detector for describer in describers)}
-    found = {name: contest.detect(photo, name) for name in detectors}
+    mask = contest.mask(file, photo)
+    found = {name: contest.detect(photo, name, mask) for name in detectors}
     blobs, upright = found["sift"], photo.with_upright_angles(found["sift"])
     both = np.split(root_sift(photo.pixels, photo.to_upright(np.vstack([blobs, upright])), contest.max_side), 2)
     features = {BASELINE: (blobs, both[0]), f"upright {BASELINE}": (upright, both[1])}

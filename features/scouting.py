@@ -16,7 +16,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from patchmill.features.contest import PHOTOS_KEPT
+from patchmill.features.contest import PHOTOS_KEPT, Contest
 from patchmill.features.hloc import Size
 from patchmill.features.neighbours import Matches, match
 from patchmill.features.pairing import choose_pairs
@@ -27,7 +27,6 @@ from patchmill.ingest.base.text import some_of
 from patchmill.ingest.base.threads import default_workers, ordered_map
 from patchmill.ingest.corpus.scenes import is_among
 from patchmill.ingest.photos.detector import reduced
-from patchmill.ingest.photos.masks import Masks
 from patchmill.ingest.photos.reading import BadPhotoError, Photo
 from patchmill.ingest.photos.scenes.scene import Scene
 from patchmill.ingest.sources.images.channels import Mask
@@ -58,32 +57,32 @@ class Sketch(NamedTuple):
         return cls(small.shape[::-1], points, np.array(descriptors if found else (), np.uint8).reshape(-1, 32))
 
 
-def scout(source: Path, photos: Sequence[Scene], masks: Masks | None, most: int) -> tuple[list[Pair], list[Scene]]:
-    """At most so many pairs, and the photos that were read to find them."""
+def scout(contest: Contest, source: Path, photos: Sequence[Scene]) -> tuple[list[Pair], list[Scene]]:
+    """The pairs, and the photos that were read to find them."""
     shuffled = _shuffled(photos)
     sketches: dict[Path, Sketch] = {}
     for start, end in zip((0, *SAMPLES), SAMPLES, strict=False):
-        sketches |= _sketches(shuffled[start:end], masks)
+        sketches |= _sketches(contest, shuffled[start:end])
         copies = _copies([photo for photo in photos if photo.path in sketches])
         distinct = {file: sketch for file, sketch in sketches.items() if file not in copies}
-        pairs, is_enough = _pairs(distinct, most)
+        pairs, is_enough = _pairs(distinct, contest.max_pairs)
         if is_enough or end >= len(photos):
             break
     if copies:
         log.warning(f"left out as copies of other photos, or nearly so: {some_of(sorted(map(str, copies)))}")
     if not pairs:
         raise PatchmillError(f"{source} is no corpus, and to compare models it needs two different photos that overlap")
-    return pairs, [photo for photo in photos if photo.path in sketches]
+    return _in_blocks(pairs), [photo for photo in photos if photo.path in sketches]
 
 
-def _sketches(photos: Sequence[Scene], masks: Masks | None) -> dict[Path, Sketch]:
+def _sketches(contest: Contest, photos: Sequence[Scene]) -> dict[Path, Sketch]:
     def sketch(scene: Scene) -> Sketch | None:
         try:
             photo = scene.read(scene.path)
         except BadPhotoError as error:
             log.warning(f"skipped {error}")
             return None
-        return Sketch.of(photo, masks.read(scene.path, photo) if masks else None)
+        return Sketch.of(photo, contest.mask(scene.path, photo))
 
     sketches = {}
     with Progress("reading", len(photos), "photos") as progress:
@@ -107,7 +106,7 @@ def _copies(photos: Sequence[Scene]) -> set[Path]:
 
 
 def _pairs(sketches: Mapping[Path, Sketch], most: int) -> tuple[list[Pair], bool]:
-    """Also whether the groups alone gave that many. A group's pairs stay together, so its photos are described once."""
+    """Also whether the groups alone gave that many."""
     if comb(len(sketches), 2) <= most:
         return list(combinations(sorted(sketches), 2)), False
 
@@ -147,6 +146,13 @@ def _candidates(sketches: Mapping[Path, Sketch]) -> list[Pair]:
     """Shuffled, or every group would draw on the photos whose names come first."""
     pairs = choose_pairs({str(file): sketch.descriptors for file, sketch in sketches.items()})
     return _shuffled([(min(map(Path, pair)), max(map(Path, pair))) for pair in pairs])
+
+
+def _in_blocks(pairs: Sequence[Pair]) -> list[Pair]:
+    """In an order in which most photos are still in memory when they are needed again."""
+    files = dict.fromkeys(file for pair in pairs for file in pair)
+    blocks = {file: 2 * number // PHOTOS_KEPT for number, file in enumerate(files)}
+    return sorted(pairs, key=lambda pair: sorted(blocks[file] for file in pair))
 
 
 def _shuffled(items: Sequence[Item]) -> list[Item]:

@@ -54,7 +54,7 @@ def cut_corpus(
     refuse_a_run(out)
     request.check_paths(sources, out)
     given = list(scenes)
-    found = _jobs(given, Masks(masks, _by_name(given)) if masks else None, request)
+    found = _jobs(given, Masks(masks, photos_by_name(given)) if masks else None, request)
     kinds = ", ".join(counted(count, kind) for kind, count in Counter(job.scene.kind for job in found).items())
     log.info(f"cutting {cutting.geometry} from {kinds}")
     with closing(ordered_map(content_of, (job.scene for job in found), workers)) as contents:
@@ -108,7 +108,7 @@ def _jobs(found: Sequence[tuple[Path, Scene]], masks: Masks | None, request: Req
     return jobs
 
 
-def _by_name(found: Sequence[tuple[Path, Scene]]) -> dict[str, Path]:
+def photos_by_name(found: Sequence[tuple[Path, Scene]]) -> dict[str, Path]:
     """A mask may be named by its photo's path from the sources, from its own source, or in its COLMAP model."""
     folders = {source: source.parent if source.is_file() else source for source, _ in found}
     shared = os.path.commonpath(list(map(os.path.abspath, folders.values())))

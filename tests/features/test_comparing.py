@@ -140,9 +140,9 @@ def test_the_table_gives_the_gains_and_marks_a_model_that_learnt_from_the_photos
     assert [scores["learnt"] for scores in report["models"].values()] == [False, False, True]
 
     assert patchmill("eval", *words, *FEW, *ON_CPU) == 0
-    title, _, _, *rows, _, _, verdict, _, note = capsys.readouterr().out.splitlines()
+    title, _, _, *rows, _, _, verdict, doubt, _, note = capsys.readouterr().out.splitlines()
     sift, pretrained, run = map(np.array, counts(report).values())
-    assert title.startswith("On 3 pairs of 3 photos")
+    assert title.startswith("On 3 pairs of 3 photos") and "only 3 pairs verified" in doubt
     assert rows[1].split()[:4] == [
         "pretrained",
         f"{pretrained.mean():.1f}",
@@ -153,9 +153,13 @@ def test_the_table_gives_the_gains_and_marks_a_model_that_learnt_from_the_photos
     assert f"than pretrained in 0 pairs, and fewer in 3 ({run.sum() / pretrained.sum() - 1:+.0%}" in verdict
 
 
-def test_a_scene_with_ground_truth_comes_before_plain_photos(capsys):
+def test_a_scene_with_ground_truth_comes_before_plain_photos_and_takes_masks_too(capsys):
     sequence(Path("photos/wall"))
-    assert list(compared(capsys, "rootsift", "photos")["scenes"]) == ["wall"]
+    scenes = compared(capsys, "pretrained", "photos")["scenes"]
+    assert list(scenes) == ["wall"] and all(scenes["wall"]["right"].values())
+    save(Path("black.png"), np.zeros((180, 240), np.uint8))
+    masked = compared(capsys, "pretrained", "photos", "--masks", "black.png")["scenes"]["wall"]["right"]
+    assert masked == dict.fromkeys(scenes["wall"]["right"], 0)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ it compares the models by their verified matches and their time.
 
 import argparse
 from dataclasses import replace
+from math import comb
 from pathlib import Path
 
 from patchmill.features.baselines import BASELINES, RootSift
@@ -33,7 +34,7 @@ from patchmill.tools.scores.learnt import has_learnt, marks_learnt_by
 from patchmill.tools.scores.photo_tables import comparison_lines, scene_lines
 from patchmill.tools.scores.tables import score_lines
 
-KEYPOINTS, PAIRS = 1000, 100
+KEYPOINTS, PAIRS, FEW_PHOTOS = 1000, 100, 32
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,8 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_describing_arguments(scenes, KEYPOINTS)
     add_masks(scenes)
     add_model_photos(scenes)
-    about = f"score at most this many pairs of photos in each scene (default: {PAIRS})"
-    scenes.add_argument("--pairs", type=at_least(1), default=PAIRS, metavar="N", help=about)
+    about = f"score at most this many pairs in each scene (default: {PAIRS}, or all of up to {FEW_PHOTOS} plain photos)"
+    scenes.add_argument("--pairs", type=at_least(1), metavar="N", help=about)
     about = "do not check against the pixels that the homographies or the COLMAP model fit the photos"
     scenes.add_argument("--trust-identities", action="store_true", help=about)
     parser.set_defaults(command=command)
@@ -75,7 +76,9 @@ def _score_photos(arguments: argparse.Namespace, source: Path) -> None:
     from patchmill.features.comparing import compare_on_photos
     from patchmill.features.contest import Contest
     from patchmill.features.scoring import score_scenes
+    from patchmill.ingest.photos.corpus import photos_by_name
     from patchmill.ingest.photos.detector import use_threads
+    from patchmill.ingest.photos.masks import Masks
     from patchmill.ingest.photos.scenes import scenes_in
 
     for name in "split", "patches", "threshold":
@@ -85,19 +88,23 @@ def _score_photos(arguments: argparse.Namespace, source: Path) -> None:
     if len(models) == 1 and not isinstance(models[0], RootSift):  # one model's figures would say little
         models.insert(0, replace(BASELINES[ROOT_SIFT], threads=models[0].threads))
     use_threads(models[0].threads)
+
+    scenes, masks = scenes_in(source, arguments.photos), None
+    if arguments.masks:
+        masks = Masks(arguments.masks, photos_by_name([(source, scene) for scene in scenes]))
+        photos = set(masks.photos.values())
+        scenes = [scene for scene in scenes if scene.truth or scene.path in photos]
+    has_truth = any(scene.truth for scene in scenes)
+    if arguments.photos and not has_truth:
+        raise PatchmillError(f"--photos is for a COLMAP model, but {source} holds none; leave it out")
+    pairs = arguments.pairs or (PAIRS if has_truth or len(scenes) > FEW_PHOTOS else comb(FEW_PHOTOS, 2))
     learnt = {model.name: marks_learnt_by(model) for model in models}
-    contest = Contest.of(models, learnt, arguments.pairs, **describing_options(arguments))
-    scenes = scenes_in(source, arguments.photos)
-    if any(scene.truth for scene in scenes):
-        if arguments.masks:
-            raise PatchmillError(f"--masks is for plain photos, but {source} has ground truth; leave it out")
+    contest = Contest.of(models, learnt, masks, pairs, **describing_options(arguments))
+    if has_truth:
         report = score_scenes(contest, source, scenes, arguments.trust_identities)
-        print_report(report, scene_lines, as_json=arguments.json)
     else:
-        if arguments.photos:
-            raise PatchmillError(f"--photos is for a COLMAP model, but {source} holds none; leave it out")
-        report = compare_on_photos(contest, source, scenes, arguments.masks)
-        print_report(report, comparison_lines, as_json=arguments.json)
+        report = compare_on_photos(contest, source, scenes)
+    print_report(report, scene_lines if has_truth else comparison_lines, as_json=arguments.json)
 
 
 def _score_corpus(arguments: argparse.Namespace) -> None:

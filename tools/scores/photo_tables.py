@@ -7,6 +7,8 @@ from itertools import pairwise
 from patchmill.ingest.base.wording import Report, counted, table, written
 from patchmill.tools.scores.tables import FLATTERED
 
+FEW_PAIRS = 10
+
 
 def scene_lines(report: Report) -> list[str]:
     """The first row is the baseline's."""
@@ -41,6 +43,8 @@ def comparison_lines(report: Report) -> Iterator[str]:
     yield from ["", *table(rows), ""]
     for before, name in pairwise(models):
         yield _verdict(name, models[name]["verified_matches"], before, models[before]["verified_matches"])
+    if (most := max(scores["pairs_verified"] for scores in models.values())) < FEW_PAIRS:
+        yield f"With only {counted(most, 'pair')} verified, a small gain may be chance."
     yield "A match is verified if it fits the geometry that its pair's matches agree on. No ground truth checked that."
     if any(scores["learnt"] for scores in models.values()):
         yield "* This model learnt from these photos. Its gain is for them, and may be smaller on any others."
