@@ -137,6 +137,17 @@ AUGMENTATIONS = {
         log_polar=True, rotation=math.pi, zoom=0.3, stretch=0.9, blur=0.4, gamma=1.0, noise=0.35
     ),
     "log-polar-mild": Augmentation(log_polar=True, rotation=math.pi, twins=True, stretch=0.4, blur=0.5, noise=0.25),
+    "log-polar-faint": Augmentation(
+        log_polar=True,
+        rotation=math.pi,
+        zoom=0.05,
+        stretch=0.1,
+        shift=0.005,
+        blur=0.2,
+        gamma=0.3,
+        noise=0.1,
+        occlusion=0,
+    ),
     "cartesian": Augmentation(log_polar=False, rotation=math.radians(15), shift=0.05),
 }
 

@@ -104,7 +104,7 @@ class Recorder:
             self._scores = scores = validation.scores(other)
         if not validation.is_trained_on:
             self._write(**asdict(scores))
-        if improved := self.best is None or scores.no_worse_than(self.best):
+        if improved := self._is_best(scores, validation):
             self.best, self.best_step = scores, self.step
             if self.writer:
                 with self._saving():
@@ -130,6 +130,13 @@ class Recorder:
         if self.writer:
             with waiting_for("the last checkpoint, to the run's disk", "checkpoints"):
                 self.writer.wait()
+
+    def _is_best(self, scores: Scores, validation: Validation) -> bool:
+        if self.best is None or scores.no_worse_than(self.best):
+            return True
+        # In photos, a few wrong links decide the FPR95, and tracks that the model of --init found flatter it.
+        is_tuning_on_photos = self.best_step == 0 and self.corpus["detector"] is not None
+        return is_tuning_on_photos and not scores.matches_clearly_worse(self.best, validation.identities)
 
     def _saving(self) -> AbstractContextManager[None]:
         return waiting_for(f"step {self.step:,}'s checkpoint, to the run's disk", "checkpoints")

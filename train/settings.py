@@ -63,7 +63,7 @@ class Settings(_Checked):
     views: int = _setting(10, "views of each identity in a batch", least=2)
     confusers: int = _setting(2048, "confusers in a batch", least=0)
     window: int | None = _setting(None, "shards to draw from at a time (default: all that fit)", kind=int, least=1)
-    augment: str = _setting("none", "none, log-polar, log-polar-sharp, log-polar-mild or cartesian")
+    augment: str = _setting("none", "none, log-polar, log-polar-sharp, log-polar-mild, log-polar-faint or cartesian")
     init: str | None = _setting(
         None, "fine-tune `pretrained`, a run's best model, or a checkpoint", kind=str, metavar="RUN"
     )

@@ -9,6 +9,7 @@ from typing import Any
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.corpus.reading import Corpus
+from patchmill.ingest.corpus.scenes import has_real_views
 from patchmill.ingest.patch_kind import PatchKind
 from patchmill.pipeline.augment import check_augmentation
 from patchmill.pipeline.sampling.sampler import Sampler, drawable
@@ -78,7 +79,7 @@ def default_preset(corpus: Corpus) -> str:
 def _preset(name: str, corpus: Corpus, tuning: bool) -> dict[str, Any]:
     if name not in PHOTO_PRESETS or "train" not in corpus.splits:
         return PRESETS[name]
-    return following_the_run(PHOTO_PRESETS[name], len(drawable(corpus, "train")), tuning)
+    return following_the_run(PHOTO_PRESETS[name], len(drawable(corpus, "train")), tuning, has_real_views(corpus))
 
 
 def _inherited(stored: Checkpoint | None, origin: Checkpoint | None) -> dict[str, Any]:

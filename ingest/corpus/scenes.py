@@ -44,6 +44,12 @@ def marks_in(corpus: Corpus, split: str) -> list[str]:
     return [mark for scene in stored_scenes(corpus) if scene.split == split for mark in scene.marks.split()]
 
 
+def has_real_views(corpus: Corpus) -> bool:
+    """Whether most of the photos in train belong to scenes of several, and were not just distorted."""
+    counts = [len(scene.marks.split()) for scene in stored_scenes(corpus) if scene.split == "train"]
+    return 2 * counts.count(1) < sum(counts)
+
+
 def was_learnt(corpus: Corpus, split: str, fingerprint: str | None, marks: Sequence[str]) -> bool:
     """Whether a model of that corpus and of those photos was trained on this split, or on its photos."""
     if split == "train" and fingerprint in (corpus.fingerprint, *corpus.manifest.ancestors):

@@ -1,7 +1,10 @@
-"""Turn photos, sequences with homographies and COLMAP models into a corpus. Run it again to resume."""
+"""Turn photos into a corpus: alone, or with homographies, a COLMAP model or matches. Run it again to resume."""
 
 import argparse
+import math
 from collections import Counter
+from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,6 +27,8 @@ from patchmill.ingest.sources.image_files import has_image_suffix
 from patchmill.tools.commands.photo_arguments import add_masks, add_model_photos
 
 SHAPE, IDENTITIES = (32, 32), 1000
+MATCHED_IDENTITIES = 50_000
+"""By default, matches give no more in all. A short run would hardly draw them twice."""
 UNRECORDED_IDENTITIES = 100
 """The default of the release whose corpora do not record it."""
 RADII = {"log-polar": (0.5, 16.0), "cartesian": (0.0, 6.0)}
@@ -36,28 +41,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_corpus_arguments(parser)
     about = "the kind of patch to cut (default: log-polar, unless --radii start at 0)"
     add("--geometry", choices=CHOICES["geometry"], help=about)
-    about = "what finds the keypoints (default: corners; sift for Cartesian patches, which need its angles)"
+    about = (
+        "what finds the keypoints (default: corners, or that of the model of --features; sift for Cartesian patches)"
+    )
     add("--detector", choices=DETECTORS, help=about)
     usual = " and ".join(f"{inner:g},{outer:g} for {name}" for name, (inner, outer) in RADII.items())
     about = f"a patch's inner and outer radius, in a keypoint's sigmas (default: {usual})"
     add("--radii", type=radii, metavar="INNER,OUTER", help=about)
     add("--size", type=patch_size, metavar="N|HxW", help=f"a patch's size in pixels (default: {SHAPE[0]})")
-    about = f"take at most this many identities for each photo (default: {IDENTITIES})"
+    about = (
+        f"take at most this many identities for each photo (default: {IDENTITIES}, or fewer from many matched photos)"
+    )
     add("--identities", type=at_least(1), metavar="N", help=about)
     about = "decides the random warps and the choice of keypoints (default: 0)"
     add("--seed", type=at_least(0), metavar="N", help=about)
+    about = "the photos' features, from `describe` or hloc; with --matches, their tracks become the identities"
+    add("--features", type=Path, metavar="FEATURES.h5", help=about)
+    add("--matches", type=Path, metavar="MATCHES.h5", help="the matches of --features, from `match` or hloc")
     add_masks(parser)
     add_model_photos(parser)
     parser.set_defaults(command=command)
 
 
 def command(arguments: argparse.Namespace) -> None:
+    from patchmill.features.matched_photos import matched_photos
+    from patchmill.features.matched_scene import matched_scenes
     from patchmill.ingest.photos.corpus import cut_corpus
     from patchmill.ingest.photos.cutter import Geometry
     from patchmill.ingest.photos.detector import use_threads
     from patchmill.ingest.photos.scenes import scenes_in
-    from patchmill.ingest.photos.scenes.scene import Cutting
+    from patchmill.ingest.photos.scenes.scene import Cutting, Scene
 
+    if (arguments.features is None) != (arguments.matches is None):
+        raise PatchmillError("--features and --matches go together: give the files of `describe` and of `match`")
+    if arguments.matches and arguments.photos:
+        raise PatchmillError("--photos is for a COLMAP model; with --matches, give the photos' folder as the source")
     out = folder_to_change(arguments.out, "cut into a folder, and upload that")
     plain = "size", "radii", "geometry", "compress", "shard_size", "skip_bad", "append", "overwrite"
     asked = Request(
@@ -74,15 +92,27 @@ def command(arguments: argparse.Namespace) -> None:
         )
     request = replace(asked, radii=geometry.radii)
     base = Corpus(out) if asked.append else None
-    detector = detector_for(geometry.log_polar, _detector_of(base, arguments.detector))
-    identities, seed = (IDENTITIES, 0) if base is None else _choices_of(base)
-    seed = seed if arguments.seed is None else arguments.seed
-    cutting = Cutting(geometry=geometry, detector=detector, identities=arguments.identities or identities, seed=seed)
     sources, workers = list(map(Path, arguments.sources)), arguments.workers or default_workers(MOST_WORKERS)
-    scenes = ((source, scene) for source in sources for scene in scenes_in(source, arguments.photos))
     # The workers fill the cores, so the threads of OpenCV and of BLAS would only spin in their way.
     use_threads(1)
-    with threadpool_limits(1, "blas"):
+    with threadpool_limits(1, "blas"), ExitStack() as stack:
+        detector, identities, seed = _detector_of(base, arguments.detector), IDENTITIES, 0
+        scenes: Iterable[tuple[Path, Scene]]
+        if arguments.matches:
+            matched = stack.enter_context(matched_photos(arguments.features, arguments.matches))
+            scenes = matched_scenes(matched, sources)
+            detector = detector or (matched.models_detector if geometry.log_polar else None)
+            identities = min(identities, math.ceil(MATCHED_IDENTITIES / sum(len(scene.photos) for _, scene in scenes)))
+        else:
+            scenes = ((source, scene) for source in sources for scene in scenes_in(source, arguments.photos))
+        if base is not None:
+            identities, seed = _choices_of(base)
+        cutting = Cutting(
+            geometry=geometry,
+            detector=detector_for(geometry.log_polar, detector),
+            identities=arguments.identities or identities,
+            seed=seed if arguments.seed is None else arguments.seed,
+        )
         print(summary(cut_corpus(sources, out, cutting, request, scenes, arguments.masks, workers)))
 
 

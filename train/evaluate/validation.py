@@ -1,5 +1,6 @@
 """The scores of a fixed sample during training. They are `eval`'s own, without the intervals."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -36,6 +37,11 @@ class Scores:
     def no_worse_than(self, other: "Scores") -> bool:
         return (self.fpr95, -self.top1) <= (other.fpr95, -other.top1)
 
+    def matches_clearly_worse(self, other: "Scores", identities: int) -> bool:
+        """Whether its top-1 is lower by over two standard errors, in a sample of so many."""
+        share = (self.top1 + other.top1) / 2
+        return other.top1 - self.top1 > 2 * math.sqrt(share * (1 - share) / identities)
+
 
 def scores_from(descriptors: Tensor, labels: Indices, is_reference: NDArray[np.bool_] | None = None) -> Scores:
     """An identity's views are adjacent, and confusers come last. With references, only their pairs count."""
@@ -65,6 +71,7 @@ class Validation:
     ) -> None:
         self._is_reference = corpus.is_reference(draw.samples, draw.views) if references else None
         self.engine, self.ranks, self.labels = engine, ranks, draw.labels
+        self.identities = len(np.unique(draw.labels[draw.labels >= 0]))
         own = ranks.share(len(draw.labels))
         samples, views = draw.samples[own], draw.views[own]
         store = MappedStore(corpus.excerpt(samples), engine.device)
