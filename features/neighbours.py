@@ -6,11 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.features.model import Array, on_host
+from patchmill.features.rough_products import RoughProducts, session
 from patchmill.ingest.base.errors import PatchmillError
 
 RATIO = 0.9
 AT_ONCE = 2**21
 """The similarities that are held at a time."""
+MARGIN = 8
+"""In standard deviations of a rough product. Rounding then costs fewer than one match in a hundred million."""
 SIFT_LENGTH, PACKED_SPREAD = 128, 60
 """Bytes of eight bits each have a standard deviation of 74 or more, and a vector's rounded values one of under 46."""
 
@@ -50,10 +53,12 @@ def match(first: Array, second: Array, *, ratio: float = RATIO) -> Matches:
     (a, in_first), (b, in_second) = _distinct(first), _distinct(second)
     if not (len(a) and len(b)):
         return Matches(np.empty((0, 2), np.intp), np.empty(0, np.float32))
-    partners = _nearest(a, b, bound)
-    i = np.flatnonzero(partners >= 0)
-    i = i[_nearest(b[partners[i]], a, bound) == i]
-    return Matches(np.stack([in_first[i], in_second[partners[i]]], 1), (a[i] * b[partners[i]]).sum(1))
+    i = _promising(a, b, bound)
+    j = _nearest(a[i], b, bound)
+    i, j = i[j >= 0], j[j >= 0]
+    is_mutual = _nearest(b[j], a, bound) == i
+    i, j = i[is_mutual], j[is_mutual]
+    return Matches(np.stack([in_first[i], in_second[j]], 1), (a[i] * b[j]).sum(1))
 
 
 def check_ratio(ratio: float) -> None:
@@ -103,15 +108,28 @@ def _distinct(descriptors: NDArray[np.float32]) -> tuple[NDArray[np.float32], ND
     return unit(descriptors if kept.all() else descriptors[kept]), np.flatnonzero(kept)
 
 
+def _promising(queries: NDArray[np.float32], among: NDArray[np.float32], bound: float) -> NDArray[np.intp]:
+    """The queries that may pass the ratio test. Rough products show that most cannot, above all in unrelated photos."""
+    if len(queries) * len(among) < AT_ONCE or bound == 1 or session() is None:
+        return np.arange(len(queries))
+    rough = RoughProducts(queries, among)
+    blocks = rough.blocks(max(1, AT_ONCE // len(among)))
+    best, second = rough.scale * np.hstack([_best_two(block, -(2**30))[1:] for block in blocks])
+    return np.flatnonzero(1 - best <= bound * (1 - second) + MARGIN * rough.error)
+
+
 def _nearest(queries: NDArray[np.float32], among: NDArray[np.float32], bound: float) -> NDArray[np.intp]:
     """Each query's nearest, or -1 where the ratio test fails."""
     found, step = np.empty(len(queries), np.intp), max(1, AT_ONCE // len(among))
-    space = np.empty((min(step, len(queries)), len(among)), np.float32)
     for start in range(0, len(queries), step):
-        some = queries[start : start + step]
-        similarities = np.matmul(some, among.T, out=space[: len(some)])
-        rows, nearest = np.arange(len(similarities)), similarities.argmax(1)
-        best = similarities[rows, nearest]
-        similarities[rows, nearest] = -1
-        found[start : start + step] = np.where(1 - best <= bound * (1 - similarities.max(1)), nearest, -1)
+        nearest, best, second = _best_two(queries[start : start + step] @ among.T, -1)
+        found[start : start + step] = np.where(1 - best <= bound * (1 - second), nearest, -1)
     return found
+
+
+def _best_two(similarities: NDArray[Any], lowest: int) -> tuple[NDArray[np.intp], NDArray[Any], NDArray[Any]]:
+    """Each row's best place, its value and the next best. The best is overwritten with `lowest`."""
+    rows, nearest = np.arange(len(similarities)), similarities.argmax(1)
+    best = similarities[rows, nearest]
+    similarities[rows, nearest] = lowest
+    return nearest, best, similarities.max(1)

@@ -18,7 +18,7 @@ Vectors = NDArray[np.float32]
 Summaries = NDArray[np.int8]
 """A global descriptor for each photo. Whole numbers are small, and their products are the same on any machine."""
 
-LENGTH, FEWEST_WORDS, MOST_WORDS = 8192, 16, 64
+LENGTH, FEWEST_WORDS, MOST_WORDS = 4096, 16, 64
 SAMPLED_PHOTOS, SAMPLED_KEYPOINTS, STEPS = 32, 256, 3
 NORM = 2000
 BLOCK = 128

@@ -20,6 +20,19 @@ def test_the_matches_are_kornias_in_any_tiles(ratio, monkeypatch):
     np.testing.assert_allclose(similarities, torch.cosine_similarity(a[pairs[:, 0]], b[pairs[:, 1]]), atol=1e-6)
 
 
+@pytest.mark.parametrize("kind", ["signed", "positive", "sparse", "one large value", "crowded", "bits"])
+def test_rough_products_change_no_match(kind, monkeypatch):
+    rng = np.random.default_rng(0)
+    a = rng.normal(size=(1500, 64))
+    values = np.stack([a, a[::-1] + rng.normal(size=a.shape) * rng.uniform(0.5, 2, (1500, 1))])
+    kinds = {"positive": np.exp(values / 4), "sparse": values.clip(1) - 1, "crowded": values + 30, "bits": values > 0}
+    a, b = (kinds | {"signed": values, "one large value": values + 20 * np.eye(64)[0]})[kind]
+    assert neighbours.session() and len(a) * len(b) >= neighbours.AT_ONCE
+    found = match(a, b, ratio=0.893).pairs
+    monkeypatch.setattr(neighbours, "session", lambda: None)
+    assert 100 < len(found) < 1400 and found.tolist() == match(a, b, ratio=0.893).pairs.tolist()
+
+
 def test_a_repeated_descriptor_is_not_its_own_rival_and_a_zero_one_matches_nothing():
     a = np.float32([[0, 0], [1, 0], [1, 0], [0, 1]])
     assert match(a, a[::-1] + np.float32([0.1, 0]) * a[::-1, 1:], ratio=0.8).pairs.tolist() == [[1, 1], [3, 0]]
@@ -31,6 +44,7 @@ def test_a_repeated_descriptor_is_not_its_own_rival_and_a_zero_one_matches_nothi
     [
         (np.ones((4, 3)), 0.9, r"shapes \(3, 4\) and \(4, 3\)"),
         ((np.ones((3, 2)), np.ones((3, 4))), 0.9, "without their keypoints"),
+        (np.float32([[20.5, 300, 3, 0], [0, 7, 6, 90]]), 0.9, "these are keypoints"),
         (np.full((3, 4), np.nan), 0.9, "not all finite"),
         (np.ones((3, 4)), 90, "at most 1"),
     ],

@@ -3,9 +3,10 @@
 import cv2
 import numpy as np
 import pytest
-from photo_scenes import Room, painting
+from photo_scenes import Room, painting, pycolmap
 
 from patchmill.features import match
+from patchmill.features.neighbours import Matches
 from patchmill.features.verifying import new_camera, verify_matches
 
 SIZE = 360, 270
@@ -92,3 +93,24 @@ def test_random_matches_verify_no_pair_but_a_few_true_ones_do():
         assert not len(verify_matches(cameras, a, b, match(np.eye(count), np.eye(count)))[1].pairs)
     b[:20] = a[:20] + rng.uniform(5, 60, (20, 1)) * [1, 0]
     assert len(verify_matches(cameras, a[:30], b[:30], match(np.eye(30), np.eye(30)))[1].pairs) >= 20
+
+
+def test_nearly_all_hopeless_pairs_are_dropped_before_ransac(monkeypatch):
+    rng, cameras, estimated = np.random.default_rng(0), (new_camera(0, SIZE), new_camera(1, SIZE)), []
+    nothing = pycolmap.TwoViewGeometry()
+    monkeypatch.setattr(pycolmap, "estimate_two_view_geometry", lambda *given: estimated.append(given) or nothing)
+    for count in range(0, 200, 4):
+        a, b = np.float32(rng.uniform(0, SIZE, (2, count, 2)))
+        verify_matches(cameras, a, b, Matches(np.indices((count, 2))[0], np.ones(count)))
+    assert len(estimated) <= 5
+
+
+@pytest.mark.parametrize(("true", "count"), [(16, 18), (20, 35), (35, 80)])
+@pytest.mark.parametrize("factor", [1j, -0.4, 0.5 + 0.5j])
+def test_a_weak_pair_is_not_hopeless_at_any_rotation_or_scale(true, count, factor):
+    rng, size = np.random.default_rng(count), (1000, 1000)
+    a, b = rng.uniform(0, 1000, (2, count, 2))
+    moved = factor * (a[:true] @ [1, 1j] + rng.uniform(0, 60, true) - 500 - 500j) + 500 + 500j
+    b[:true] = np.column_stack([moved.real, moved.imag])
+    _, kept = verify_matches((new_camera(0, size), new_camera(1, size)), a, b, match(np.eye(count), np.eye(count)))
+    assert np.isin(np.arange(true), kept.pairs[:, 0]).mean() > 0.9
