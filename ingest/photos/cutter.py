@@ -81,17 +81,23 @@ def cut(image: Gray, keypoints: Keypoints, geometry: Geometry, workers: int = 1)
 
 def _read(pyramid: list[Gray], origin: Points, factor: Points, curve: Points, spacing: NDArray[Any]) -> Gray:
     """Against aliasing, each column is a blend of the two levels whose pixels bracket its spacing."""
-    origin, factor, curve = (values.astype(np.complex64) for values in (origin, factor, curve))
     coarseness = np.log2(spacing).clip(0, len(pyramid) - 1)
-    finer, columns = coarseness.astype(int), np.empty((len(spacing), len(curve)), np.uint8)
-    for level in np.flatnonzero(np.bincount(np.append(finer, finer + (coarseness > finer)))).tolist():
-        begun, ended = np.flatnonzero(finer == level), np.flatnonzero((finer == level - 1) & (coarseness > finer))
-        chosen = np.concatenate([begun, ended])
-        points = factor[chosen, None] / 2**level * curve
-        points += origin[chosen, None] / 2**level
-        places = points.view(np.float32).reshape(-1, len(curve), 2)
-        read = cv2.remap(pyramid[level], places, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
-        columns[begun] = read[: len(begun)]
-        weight = (256 * (coarseness - finer)[ended, None]).astype(np.uint16)
-        columns[ended] = (columns[ended] * (256 - weight) + read[len(begun) :] * weight + 128) >> 8
+    finer = coarseness.astype(np.uint8)
+    columns = np.empty((len(spacing), len(curve)), np.uint8)
+    for level in np.flatnonzero(np.bincount(finer)).tolist():
+        chosen = np.flatnonzero(finer == level)
+        # A row for each sample of the curve, since NumPy is quickest along long rows.
+        points = (factor[chosen].astype(np.complex64) / 2**level) * curve.astype(np.complex64)[:, None]
+        points += origin[chosen].astype(np.complex64) / 2**level
+        places = points.view(np.float32).reshape(len(curve), -1, 2)
+        weight = (256 * (coarseness[chosen] - level)).astype(np.uint16)
+        blend = _sampled(pyramid[level], places) * (256 - weight) + 128
+        if weight.any():
+            places *= 0.5
+            blend += _sampled(pyramid[level + 1], places) * weight
+        columns[chosen] = cv2.transpose((blend >> 8).astype(np.uint8))
     return columns
+
+
+def _sampled(image: Gray, places: NDArray[np.float32]) -> Gray:
+    return np.asarray(cv2.remap(image, places, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE))
