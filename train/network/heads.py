@@ -72,12 +72,11 @@ class Harmonic(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        matrices = torch.stack(2 * list(self.matrices)).mT
-        of_real, of_imaginary = (self.spectrum(x).transpose(0, 1) @ matrices).chunk(2)
-        (ac, ad), (bc, bd) = of_real.chunk(2, 2), of_imaginary.chunk(2, 2)  # of (a + bi)(c + di)
-        mixed = magnitude(ac - bd, ad + bc)
-        # With `unsqueeze` here, ONNX Runtime would merge the two cheap transpositions into a slow one.
-        return torch.unflatten(mixed.transpose(0, 1), 2, (1, -1)).permute(0, 3, 1, 2)
+        bins = torch.unflatten(self.spectrum(x), 1, (2, -1)).unbind(2)
+        # ONNX Runtime lays a matrix out for its products ahead of time, but not a stack of them.
+        products = torch.stack([one @ matrix.T for one, matrix in zip(bins, self.matrices, strict=True)], 1)
+        ac, ad, bc, bd = products.flatten(2).chunk(4, 2)  # of (a + bi)(c + di)
+        return torch.unflatten(magnitude(ac - bd, ad + bc), 2, (1, -1)).permute(0, 3, 1, 2)
 
 
 class Upright(nn.Module):
