@@ -8,11 +8,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from patchmill.features.baselines import RootSift
+from patchmill.features.baselines import BASELINES, SIFT_WINDOW, RootSift
 from patchmill.features.describing import Describer
 from patchmill.features.model import Model
 from patchmill.ingest.corpus.manifest import Radii
 from patchmill.ingest.corpus.scenes import share_a_photo
+from patchmill.ingest.photos.cutter import Geometry
 from patchmill.ingest.photos.detector import detect
 from patchmill.ingest.photos.keypoints import Keypoints, locations_of
 from patchmill.ingest.photos.masks import Masks
@@ -23,6 +24,8 @@ from patchmill.ingest.sources.images.channels import Mask
 
 PHOTOS_KEPT = 32
 """The features of so many photos are in memory at a time."""
+RAW_PATCH = Geometry((16, 16), (0, SIFT_WINDOW / 2))
+"""What the baseline `pixels` sees of a photo: RootSIFT's window."""
 
 
 @dataclass(frozen=True)
@@ -47,13 +50,14 @@ class Contest:
         detector: str | None,
         radii: Radii | None,
     ) -> Self:
-        """`radii` are for the models that record none, if there are any. RootSIFT ignores those and `detector`."""
-        cutting = [model for model in models if not isinstance(model, RootSift)]
-        lacking = [model for model in cutting if model.radii is None] or cutting
+        """`radii` are for the models that record none, if there are any. Baselines ignore those and `detector`."""
+        trained = [model for model in models if model.name not in BASELINES or model.checkpoint]
+        lacking = [model for model in trained if model.radii is None] or trained
 
         def describer(model: Model) -> Describer:
-            own_detector, own_radii = detector if model in cutting else None, radii if model in lacking else None
-            return Describer.of(model, max_keypoints, max_side, own_detector, own_radii)
+            if model in trained:
+                return Describer.of(model, max_keypoints, max_side, detector, radii if model in lacking else None)
+            return Describer(model, None if isinstance(model, RootSift) else RAW_PATCH, "sift", max_keypoints, max_side)
 
         return cls(list(map(describer, models)), learnt, masks, max_pairs, max_keypoints, max_side)
 

@@ -94,9 +94,9 @@ def _sketches(contest: Contest, photos: Sequence[Scene]) -> dict[Path, Sketch]:
 
 
 def _copies(photos: Sequence[Scene]) -> set[Path]:
-    """Those that look the same as an earlier one."""
+    """Those that look the same as a larger one, or as an earlier one of their size."""
     looks, copies = list[int](), set[Path]()
-    for photo in photos:
+    for photo in sorted(photos, key=lambda photo: -photo.frames[photo.path].pixels.size):
         for file, look in photo.marks.items():
             if is_among(look, looks):
                 copies.add(file)

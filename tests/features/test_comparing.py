@@ -67,6 +67,11 @@ def test_sift_has_as_many_locations_as_any_model_and_each_counts_once(capsys):
         assert len(np.unique(file["a.png/keypoints"], axis=0)) < verified <= 150
 
 
+def test_raw_pixels_are_a_weaker_baseline(capsys):
+    pixels, sift = counts(compared(capsys, "pixels", "rootsift", "photos", "--detector", "corners")).values()
+    assert 0 < sum(pixels) < sum(sift)
+
+
 def test_a_time_holds_the_models_own_detection_and_not_its_first_call(capsys, monkeypatch):
     clock, detect = [0], comparing.Contest.detect
 
@@ -112,7 +117,7 @@ def test_models_are_given_the_pairs_that_the_scout_cannot_verify(capsys, monkeyp
 def test_copies_damaged_photos_masks_and_depth_maps_change_no_score(capsys):
     wanted = compared(capsys, "rootsift", "photos")
     shutil.copy("photos/view0.png", "photos/view0_again.png")
-    Image.open("photos/view1.png").resize((200, 150)).save("photos/web.jpg")
+    Image.open("photos/view1.png").resize((200, 150)).save("photos/a web.jpg")
     Path("photos/cut short.png").write_bytes(Path("photos/view2.png").read_bytes()[:2000])
     Path("photos/empty.jpg").touch()
     save(Path("photos/masks/view0.png.png"), np.tri(180, 240, dtype=np.uint8) * 255)

@@ -47,7 +47,7 @@ def comparison_lines(report: Report) -> Iterator[str]:
         yield f"With only {counted(most, 'pair')} verified, a small gain may be chance."
     yield "A match is verified if it fits the geometry that its pair's matches agree on. No ground truth checked that."
     if any(scores["learnt"] for scores in models.values()):
-        yield "* This model learnt from these photos. Its gain is for them, and may be smaller on any others."
+        yield "* This model learnt from these photos. It may gain less on others, and a few hard pairs can flatter it."
 
 
 def _verdict(name: str, ours: list[int], other: str, theirs: list[int]) -> str:
