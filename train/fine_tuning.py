@@ -18,7 +18,7 @@ from patchmill.train.user_code import Function
 
 WEIGHTLESS = "wrap", "blur_pool"
 """These change what a network computes, and leave its weights the same shape."""
-OWN = "init", "epochs", "steps", "seed", "window", "validation_patches"
+OWN = "init", "blend", "epochs", "steps", "seed", "window", "validation_patches"
 """Nobody expects these to be inherited."""
 FIRST_WEIGHT, FIRST_MEAN = "body.0.conv.weight", "body.0.norm.running_mean"
 

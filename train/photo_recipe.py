@@ -27,7 +27,7 @@ PASSES, FEWEST_STEPS, MOST_STEPS = 18, 300, 6000
 TUNING_PASSES, FEWEST_TUNING_STEPS, MOST_TUNING_STEPS = 40, 100, 1500
 TUNING_RATE = 0.3
 """The share of the learning rate with --init, so that a few photos do not undo what the model knows."""
-REAL_VIEWS = {"learning_rate": 3e-3, "temperature": 0.1, "augment": "log-polar-faint"}
+REAL_VIEWS = {"learning_rate": 3e-3, "temperature": 0.1, "augment": "log-polar-faint", "blend": 0.3}
 """With --init, on tracks or sequences. Distorted photos show a model nothing new, but real views do, as they are."""
 
 

@@ -123,7 +123,7 @@ class Recorder:
         if self.writer:
             with self._saving():
                 state = state_of(self.trainer.optimisers, self.trainer.net)
-                self.writer.save_last(replace(self._snapshot(), optimizer=state))
+                self.writer.save_last(replace(self._snapshot(), optimizer=state, first_model=self.trainer.first_model))
         self._saved_step = self.step
 
     def finish(self) -> None:

@@ -67,6 +67,9 @@ class Settings(_Checked):
     init: str | None = _setting(
         None, "fine-tune `pretrained`, a run's best model, or a checkpoint", kind=str, metavar="RUN"
     )
+    blend: float = _setting(
+        0.0, "with --init, the share of its weights that is blended back in after the last step", least=0, below=1
+    )
     masks: str = _setting("use", "whether the model takes the corpus's validity masks", choices=("use", "ignore"))
     network: str | None = _setting(None, "your own (channels, size) → nn.Module", kind=str, metavar="FILE.py:NAME")
     body: str = _setting("recipe", "the list of convolutions: recipe, slim, tiny, light or deep")

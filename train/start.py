@@ -117,6 +117,7 @@ def run_training(
                 if last:
                     last.fill(net)  # again, now that the network has the engine's precision
                     load_state(trainer.optimisers, net, last.optimizer)
+                    trainer.first_model = last.first_model
             writer = stack.enter_context(closing(Writer(run, lease, settings, corpus, done))) if lease else None
             recorder = Recorder(trainer, writer, corpus, all_presets, last, best, origin)
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +38,8 @@ class Trainer:
         share_statistics(self.net, ranks, settings.batch_size)
         self.augmenter = _augmenter(engine, settings, radii)
         self.optimisers = make_optimisers(self.net, settings, engine.dtype)
+        blended = _weights(self.net) if settings.init and settings.blend else {}
+        self.first_model = {name: values.to("cpu", copy=True) for name, values in blended.items()}
         self._statistics = _running_statistics(self.net)
         self._forward: Callable[[Batch, Tensor | None], Tensor] = self.forward
         self._explaining: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -61,6 +64,8 @@ class Trainer:
             optimiser.found_inf = skip.float()  # type: ignore[attr-defined]
             optimiser.step()
             optimiser.zero_grad()
+        if self.first_model and batch.step + 1 == self.settings.steps:
+            self._blend()
         return torch.stack([loss, gradient_norm, skip.to(loss.dtype)])
 
     def backward(self, batch: Batch) -> Tensor:
@@ -83,6 +88,17 @@ class Trainer:
             patches = self.augmenter.apply(patches, changes)
         descriptors = self.ranks.gather(self.engine(patches), len(batch.labels))
         return self.loss(descriptors, batch, self.settings)
+
+    def _blend(self) -> None:
+        """A model part of the way back keeps most of its gain, and forgets far less (Wortsman et al. 2022)."""
+        for name, values in _weights(self.net).items():
+            first = self.first_model[name].to(values, non_blocking=True)
+            values.copy_(torch.where(first.isfinite(), values.lerp(first, self.settings.blend), values))
+
+
+def _weights(net: nn.Module) -> dict[str, Tensor]:
+    named = chain(net.named_parameters(), net.named_buffers())
+    return {name: values.detach() for name, values in named if values.is_floating_point()}
 
 
 def _augmenter(engine: Engine, settings: Settings, radii: Radii) -> Augmenter | None:

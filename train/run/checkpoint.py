@@ -48,6 +48,8 @@ class Checkpoint:
     """Its `fingerprint`, `shape`, `channels`, `log_polar`, `declared` (that geometry), `radii`, `detector`, counts."""
     model: dict[str, Tensor]
     optimizer: dict[int, dict[str, Tensor]] = field(default_factory=dict)
+    first_model: dict[str, Tensor] = field(default_factory=dict)
+    """The weights that the run began with, if it is to blend them back in."""
     skipped_in_a_row: int = 0
     scores: dict[str, float] | None = None
     """The validation at this step, if there was one."""

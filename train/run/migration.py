@@ -12,6 +12,7 @@ UNSTORED: dict[str, Any] = {
     "augment": "none",
     "max_rotation": None,
     "init": None,
+    "blend": 0.0,
     "masks": "use",
     "network": None,
     "body": "recipe",
