@@ -75,7 +75,8 @@ def test_each_change_acts_and_none_changes_nothing(kind):
     torch.testing.assert_close(standardise(augmented(idle, batch, 0, 0)), standardise(batch), atol=1e-3, rtol=0)
     for name in NOTHING:
         one = replace(idle, **{name: getattr(AUGMENTATIONS[kind], name)})
-        assert (standardise(augmented(one, batch, 0, 0)) - standardise(batch)).abs().max() > 0.1, name
+        change = (standardise(augmented(one, batch, 0, 0)) - standardise(batch)).abs().max()
+        assert change > 0.1 if getattr(one, name) else change < 1e-3, name
 
 
 @kinds

@@ -73,3 +73,14 @@ def test_the_commands_read_a_best_model_of_step_0(corpus, first, tmp_path, capsy
     assert json.loads((tmp_path / "model.json").read_text())["step"] == 0
     assert patchmill("report", run, "--out", tmp_path / "report.html") == 0
     assert "<small>step 0</small>" in (tmp_path / "report.html").read_text()
+
+
+def test_the_first_weights_are_blended_back_in_also_after_a_stop(corpus, first, tmp_path):
+    flags = corpus, "--init", first, *TINY, "--steps", 2, "--learning-rate", 0.1, "--out"
+    assert patchmill("train", *flags, tmp_path / "plain") == 0
+    assert patchmill("train", *flags, tmp_path / "blended", "--blend", 0.25, "--time-limit", "1s") == 75
+    assert patchmill("train", *flags, tmp_path / "blended") == 0
+    plain, blended = (Checkpoint.load(tmp_path / name / "last.pt").model for name in ("plain", "blended"))
+    for name, values in Checkpoint.load(first / "best.pt").model.items():
+        if values.is_floating_point():
+            torch.testing.assert_close(blended[name], 0.75 * plain[name] + 0.25 * values)

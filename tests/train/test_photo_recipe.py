@@ -5,12 +5,12 @@ from dataclasses import asdict
 
 import pytest
 from cutting import cut
-from photo_scenes import plain_photos
+from photo_scenes import plain_photos, sequence
 from training import ON_CPU, make_corpus, patchmill, settings_of
 
 from patchmill.features import open_model
 from patchmill.train import photo_recipe, train
-from patchmill.train.photo_recipe import FEWEST_STEPS, MOST_STEPS, PHOTO_PRESETS, following_the_run
+from patchmill.train.photo_recipe import FEWEST_STEPS, MOST_STEPS, MOST_TUNING_STEPS, PHOTO_PRESETS, following_the_run
 from patchmill.train.run.checkpoint import Checkpoint
 from patchmill.train.settling import settle
 
@@ -50,6 +50,21 @@ def test_one_photo_is_enough_and_the_model_records_its_detector(photo, tmp_path,
 def test_the_length_follows_the_corpus_within_bounds():
     steps = [following_the_run(PHOTO_PRESETS["photos"], 10**power, False)["steps"] for power in range(1, 9)]
     assert steps == sorted(steps) and (steps[0], steps[-1]) == (FEWEST_STEPS, MOST_STEPS) and len(set(steps)) > 2
+
+
+def test_tuning_is_short_and_is_bolder_on_real_views_than_on_distorted_photos(corpus, tmp_path):
+    assert following_the_run(PHOTO_PRESETS["photos"], 10**8, True)["steps"] == MOST_TUNING_STEPS < MOST_STEPS
+    real = cut(sequence(tmp_path / "sequence"), "--out", tmp_path / "corpus")
+    gentle, bold = (settle([], {"init": "pretrained"}, some)[0] for some in (corpus, real))
+    assert gentle.learning_rate < settle([], {}, corpus)[0].learning_rate < bold.learning_rate and bold.blend
+    assert learning(settle([], {}, real)[0]) == learning(settings_of("photos"))
+
+
+def test_harmful_tuning_leaves_the_first_model_the_best(photo, tmp_path):
+    assert patchmill("cut", photo, "--out", tmp_path / "corpus") == 0
+    flags = "--init", "pretrained", "--steps", 2, "--learning-rate", 30, *ON_CPU
+    assert patchmill("train", tmp_path / "corpus", "--out", tmp_path / "run", *flags) == 0
+    assert Checkpoint.load(tmp_path / "run/best.pt").step == 0
 
 
 def test_a_preset_of_a_network_replaces_it_and_flags_and_small_adjust_it(corpus, tmp_path):

@@ -13,6 +13,8 @@ from patchmill.ingest.corpus.manifest import digest_of
 from patchmill.train.settings import Settings
 
 RUN, WEIGHTS = "run_fingerprint", "weights_fingerprint"
+UNCOUNTED = "steps", "epochs", "blend"
+"""The length may grow. A setting that came later would change the fingerprints of earlier runs."""
 
 
 def fingerprints_of(run: Path, settings: Settings, corpus: str, weights: Mapping[str, Any]) -> dict[str, str]:
@@ -21,7 +23,7 @@ def fingerprints_of(run: Path, settings: Settings, corpus: str, weights: Mapping
     Two runs may differ only in their length, so the folder's name counts too.
     """
     folder = (run.parent if run.is_file() else run).resolve()
-    lasting = {name: value for name, value in asdict(settings).items() if name not in ("steps", "epochs")}
+    lasting = {name: value for name, value in asdict(settings).items() if name not in UNCOUNTED}
     return {RUN: digest_of([folder.name, corpus, lasting]), WEIGHTS: weights_fingerprint(weights)}
 
 
