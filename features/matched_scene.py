@@ -13,7 +13,7 @@ from patchmill.features.guiding import guided_matches
 from patchmill.features.matched_photos import FEWEST_MATCHES, MatchedPhotos, StoredPair
 from patchmill.features.tracks import ALONE, Tracks
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.progress import log
+from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.text import some_of
 from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.build.likeness import Read
@@ -95,10 +95,12 @@ class MatchedScene(Scene):
             (a, b), (first, second) = (numbers[name] for name in pair.names), self.matched.verified(pair)
             return (a, b), guided_matches(reduced[a], reduced[b], first / pixels[a], second / pixels[b], oriented)
 
-        tracks, pairs = Tracks(reduced), (pair for pair in self.stored if numbers.keys() >= set(pair.names))
-        with closing(ordered_map(guided, pairs, workers)) as results:
+        tracks, pairs = Tracks(reduced), [pair for pair in self.stored if numbers.keys() >= set(pair.names)]
+        progress = Progress("linking", len(pairs), "pairs")
+        with progress, closing(ordered_map(guided, pairs, workers)) as results:
             for photos, matches in results:
                 tracks.join(photos, matches)
+                progress.advance()
         return tracks.ids()
 
     def _copies(self) -> list[Path]:
