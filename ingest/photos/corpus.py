@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import numpy as np
 from patchmill.ingest.base.allocation import return_freed_memory, reuse_freed_memory
 from patchmill.ingest.base.durable import sole_writer
 from patchmill.ingest.base.errors import PatchmillError
+from patchmill.ingest.base.processes import prepared
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.text import some_of
 from patchmill.ingest.base.threads import ordered_map
@@ -132,12 +134,13 @@ def _check(scene: Scene, skip_bad: bool) -> None:
 def _staged(jobs: Sequence[Job], cutting: Cutting, stage: Path, skip_bad: bool, workers: int) -> Iterator[Job]:
     """Single photos go side by side, and a larger scene has all the workers to itself."""
     scenes = (job.stage(cutting, stage, workers) for job in jobs if len(job.scene.photos) > 1)
-    singles = (job for job in jobs if len(job.scene.photos) == 1)
+    singles = [job for job in jobs if len(job.scene.photos) == 1]
+    alone = partial(Job.stage, cutting=cutting, folder=stage, workers=1)
     with (
         Progress("cutting", sum(len(job.scene.photos) for job in jobs), "photos") as progress,
-        closing(ordered_map(lambda job: job.stage(cutting, stage, 1), singles, workers, workers)) as photos,
+        closing(prepared(alone, singles, workers)) as photos,
     ):
-        for job in chain(scenes, photos):
+        for job in chain(scenes, map(alone, photos)):
             _check(job.scene, skip_bad)
             job.scene.check(job.labels, job.counts, job.patches, cutting.geometry)
             progress.advance(len(job.scene.photos))
