@@ -69,7 +69,7 @@ def add_corpus_arguments(parser: argparse.ArgumentParser) -> None:
     add("--trust-identities", action="store_true", help=about)
     add("--append", action="store_true", help="add to an existing corpus; what it already holds is left out")
     add("--overwrite", action="store_true", help="replace an existing corpus, once the new one is complete")
-    about = "the number of threads, which does not change the output (default: the cores, up to 8)"
+    about = "the number of threads or processes, which does not change the output (default: the cores, up to 8)"
     add("--workers", type=at_least(1), metavar="N", help=about)
 
 

@@ -7,33 +7,31 @@ import threading
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
 
-_work: Callable[[int], object]
-"""In a worker. It comes with the fork, so nothing but numbers is pickled."""
+_work: Callable[[int], Any]
+"""In a worker. It comes with the fork, so only numbers and results are pickled."""
 
 
-def prepared(prepare: Callable[[Item], object], items: Sequence[Item], workers: int) -> Generator[Item, None, None]:
-    """Each item, once another process has tried to `prepare` it into a file.
-
-    The caller does whatever it then finds undone, and so meets any error itself.
-    """
+def forked_map(work: Callable[[Item], Result], items: Sequence[Item], workers: int) -> Generator[Result, None, None]:
+    """The results in order. What fails in a worker is done again here, and so raises as it would without them."""
     done = 0
     if (workers := min(workers, len(items))) > 1:
-        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _begin, (lambda n: prepare(items[n]),))
+        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _begin, (lambda n: work(items[n]),))
         try:
             with suppress(BrokenExecutor):  # a worker was killed, as for want of memory
-                for _ in pool.map(_attempt, range(len(items))):
-                    yield items[done]
+                for results in pool.map(_attempt, range(len(items))):
+                    yield results[0] if results else work(items[done])
                     done += 1
         finally:
             pool.shutdown(cancel_futures=True)
-    yield from items[done:]
+    yield from map(work, items[done:])
 
 
-def _begin(work: Callable[[int], object]) -> None:
+def _begin(work: Callable[[int], Any]) -> None:
     global _work
     _work = work
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -47,6 +45,8 @@ def _end_with_the_parent() -> None:
         os._exit(1)
 
 
-def _attempt(number: int) -> None:
-    with suppress(Exception):
-        _work(number)
+def _attempt(number: int) -> list[Any]:
+    try:
+        return [_work(number)]
+    except Exception:
+        return []

@@ -15,6 +15,7 @@ from patchmill.ingest.base.allocation import return_freed_memory
 from patchmill.ingest.base.arguments import converted
 from patchmill.ingest.base.durable import sole_writer
 from patchmill.ingest.base.errors import PatchmillError, RefusedPatchesError
+from patchmill.ingest.base.processes import forked_map
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.threads import default_workers, ordered_map
 from patchmill.ingest.base.url import folder_to_change
@@ -111,8 +112,10 @@ def ingest(
     return build(opened, folder, request, workers)
 
 
-def build(sources: Sequence[Source], out: Path, request: Request, workers: int | None = None) -> Corpus:
-    """Like `ingest`, for sources that are already open."""
+def build(
+    sources: Sequence[Source], out: Path, request: Request, workers: int | None = None, *, may_fork: bool = False
+) -> Corpus:
+    """Like `ingest`, for sources that are already open. Shards of many small samples are written sooner in forks."""
     if workers is not None and workers < 1:
         raise PatchmillError("--workers must be at least 1")
     refuse_a_run(out)
@@ -132,7 +135,7 @@ def build(sources: Sequence[Source], out: Path, request: Request, workers: int |
             workspace = Workspace(out, request.job(surveys), append=request.append, overwrite=request.overwrite)
             try:
                 if not workspace.finished:
-                    _write_generation(surveys, workspace, request, workers or default_workers(MOST_WORKERS))
+                    _write_generation(surveys, workspace, request, workers or default_workers(MOST_WORKERS), may_fork)
             except RefusedPatchesError:
                 workspace.end()
                 raise
@@ -155,7 +158,9 @@ def build(sources: Sequence[Source], out: Path, request: Request, workers: int |
             out.rmdir()
 
 
-def _write_generation(surveys: Sequence[Survey], workspace: Workspace, request: Request, workers: int) -> None:
+def _write_generation(
+    surveys: Sequence[Survey], workspace: Workspace, request: Request, workers: int, may_fork: bool
+) -> None:
     out, sources = workspace.out, [found.source for found in surveys]
     base = Corpus(out) if request.append else None
     old = base.manifest if base else None
@@ -204,9 +209,10 @@ def _write_generation(surveys: Sequence[Survey], workspace: Workspace, request: 
         check_identities(spill)
     return_freed_memory()
     write = partial(write_shard, out, spill, np.fromiter(spill.reasons, np.int64))
+    spread = forked_map if may_fork else ordered_map
     with (
         Progress("writing", len(receipts), "shards", len(receipts) - len(missing)) as progress,
-        closing(ordered_map(write, missing, min(WRITERS, writers_that_fit(plan)))) as written,
+        closing(spread(write, missing, min(WRITERS, writers_that_fit(plan)))) as written,
     ):
         for number, receipt in zip(missing, written, strict=True):
             receipts[number] = receipt

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -16,7 +15,7 @@ import numpy as np
 from patchmill.ingest.base.allocation import return_freed_memory, reuse_freed_memory
 from patchmill.ingest.base.durable import sole_writer
 from patchmill.ingest.base.errors import PatchmillError
-from patchmill.ingest.base.processes import prepared
+from patchmill.ingest.base.processes import forked_map
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.text import some_of
 from patchmill.ingest.base.threads import ordered_map
@@ -89,7 +88,7 @@ def cut_corpus(
             request = replace(request, cut=record)
             del held  # with its patches' index
             return_freed_memory()
-            corpus = build(list(_sources(found, jobs, cutting)), out, request, workers)
+            corpus = build(list(_sources(found, jobs, cutting)), out, request, workers, may_fork=workers > 1)
         else:  # this append was cut off after its manifest was in place
             with sole_writer(out, "ingest"):
                 clear_work(out)
@@ -133,14 +132,19 @@ def _check(scene: Scene, skip_bad: bool) -> None:
 
 def _staged(jobs: Sequence[Job], cutting: Cutting, stage: Path, skip_bad: bool, workers: int) -> Iterator[Job]:
     """Single photos go side by side, and a larger scene has all the workers to itself."""
-    scenes = (job.stage(cutting, stage, workers) for job in jobs if len(job.scene.photos) > 1)
-    singles = [job for job in jobs if len(job.scene.photos) == 1]
-    alone = partial(Job.stage, cutting=cutting, folder=stage, workers=1)
+
+    def stage_alone(number: int) -> int:
+        jobs[number].stage(cutting, stage, 1)
+        return number
+
+    scenes = [number for number, job in enumerate(jobs) if len(job.scene.photos) > 1]
+    singles = [number for number, job in enumerate(jobs) if len(job.scene.photos) == 1]
     with (
         Progress("cutting", sum(len(job.scene.photos) for job in jobs), "photos") as progress,
-        closing(prepared(alone, singles, workers)) as photos,
+        closing(forked_map(stage_alone, singles, workers)) as photos,
     ):
-        for job in chain(scenes, map(alone, photos)):
+        for number in chain(scenes, photos):
+            job = jobs[number].stage(cutting, stage, workers)  # a single photo's file is only read by now
             _check(job.scene, skip_bad)
             job.scene.check(job.labels, job.counts, job.patches, cutting.geometry)
             progress.advance(len(job.scene.photos))

@@ -1,6 +1,7 @@
 """Turn photos into a corpus: alone, or with homographies, a COLMAP model or matches. Run it again to resume."""
 
 import argparse
+import gc
 import math
 from collections import Counter
 from collections.abc import Iterable
@@ -95,6 +96,7 @@ def command(arguments: argparse.Namespace) -> None:
     sources, workers = list(map(Path, arguments.sources)), arguments.workers or default_workers(MOST_WORKERS)
     # The workers fill the cores, so the threads of OpenCV and of BLAS would only spin in their way.
     use_threads(1)
+    gc.freeze()  # no collection need walk what the imports made, in any fork or at exit
     with threadpool_limits(1, "blas"), ExitStack() as stack:
         detector, identities, seed = _detector_of(base, arguments.detector), IDENTITIES, 0
         scenes: Iterable[tuple[Path, Scene]]

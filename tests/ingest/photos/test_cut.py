@@ -121,7 +121,7 @@ def test_after_kill_9_it_carries_on_to_the_same_corpus(tmp_path, monkeypatch):
     done, whole = len(list(out.glob(".cutting/[!.]*"))), cut(source, "--out", tmp_path / "whole")
     images, detect = [], planar.detect_to_link
     monkeypatch.setattr(planar, "detect_to_link", lambda image, *how: images.append(image) or detect(image, *how))
-    assert stored_bytes(cut(source, "--out", out)) == stored_bytes(whole)
+    assert stored_bytes(cut(source, "--out", out, "--workers", 1)) == stored_bytes(whole)
     assert len(images) == (6 - done) * (1 + planar.WARPS)
 
 
