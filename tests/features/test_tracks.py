@@ -213,7 +213,7 @@ def test_files_that_do_not_belong_together_are_refused(capsys):
 def test_it_resumes_and_appends(monkeypatch, capsys):
     whole = cut("photos", *FILES, "--out", "whole", "--workers", 3)
     with monkeypatch.context() as patch:
-        patch.setattr(cutting, "build", lambda *_: 1 / 0)
+        patch.setattr(cutting, "build", lambda *_, **__: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             cut("photos", *OUT, "--workers", 1)
     with monkeypatch.context() as patch:

@@ -79,7 +79,7 @@ def test_a_changed_mask_is_not_taken_from_the_stage(cut_at, monkeypatch):
     save(Path("masks/photo 0.png"), ~RIGHT)
     words = plain_photos(Path("source"), [0]), "--out", "corpus", "--masks", "masks"
     with monkeypatch.context() as patch:
-        patch.setattr(cutting, "build", lambda *_: 1 / 0)
+        patch.setattr(cutting, "build", lambda *_, **__: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             cut(*words)
     cut_at.clear()

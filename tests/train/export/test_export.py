@@ -37,7 +37,7 @@ DESIGNS = [
 PLAIN_OPERATORS = {
     *("Add", "Sub", "Mul", "Div", "Reciprocal", "Sqrt", "Clip", "Greater", "Cast"),
     *("ReduceSum", "ReduceMean", "ReduceMax", "ReduceL2", "Conv", "MatMul", "Relu", "AveragePool"),
-    *("Slice", "Split", "Concat", "Reshape", "Unsqueeze", "Transpose"),
+    *("Slice", "Split", "Concat", "Reshape", "Squeeze", "Unsqueeze", "Transpose"),
 }
 """ONNX Runtime runs all of these on a GPU."""
 
