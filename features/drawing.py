@@ -10,8 +10,8 @@ from PIL import ExifTags, Image
 
 from patchmill.features.describing import describe
 from patchmill.features.model import Model
-from patchmill.features.neighbours import match
-from patchmill.features.verifying import new_camera, verify_matches
+from patchmill.features.pairs.neighbours import match
+from patchmill.features.pairs.verifying import new_camera, verify_matches
 from patchmill.ingest.base.errors import PatchmillError, needing_the_extra
 from patchmill.ingest.base.outputs import FOREIGN, Output
 from patchmill.ingest.base.progress import log

@@ -13,7 +13,9 @@ from photo_scenes import Room, painting, plain_photos, save, save_turned, sequen
 from PIL import Image
 from training import ON_CPU, TINY, patchmill
 
-from patchmill.features import comparing, describe_photos, match_photos, pairing, scouting
+from patchmill.features import describe_photos, match_photos
+from patchmill.features.pairs import pairing
+from patchmill.features.scores import comparing, scouting
 
 FEW = "--max-keypoints", 150
 VIEWS = [f"view{n}.png" for n in range(3)]

@@ -18,7 +18,8 @@ from photo_scenes import painting, pycolmap, save
 from PIL import Image
 from training import patchmill
 
-from patchmill.features import describe_photos, match_photos, matcher, open_model
+from patchmill.features import describe_photos, match_photos, open_model
+from patchmill.features.jobs import matcher
 from patchmill.features.model import Model
 from patchmill.ingest import PatchmillError
 
@@ -231,7 +232,8 @@ def test_a_full_disk_leaves_a_message_and_no_litter():
 def test_the_journals_of_a_killed_writer_are_cleared():
     program = """
 import os
-from patchmill.features import colmap, match_photos
+from patchmill.features import match_photos
+from patchmill.features.files import colmap
 colmap._keypoints = lambda *_: os._exit(0)
 match_photos("features.h5", "out/matches.h5", colmap="out/database.db", photos="photos")
 """

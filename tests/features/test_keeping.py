@@ -19,7 +19,7 @@ from training import patchmill
 
 from patchmill.features import describe_photos, open_model
 from patchmill.features.describing import Describer
-from patchmill.features.hloc import FeatureFile
+from patchmill.features.files.hloc import FeatureFile
 from patchmill.ingest import PatchmillError
 from patchmill.ingest.base.model_names import PRETRAINED_CHECKPOINT
 from patchmill.ingest.photos.reading import Photo
@@ -85,7 +85,7 @@ def interrupt_at(name, **options):
 
 KILLED = """
 import os, sys
-from patchmill.features import keeping
+from patchmill.features.files import keeping
 from patchmill.tools.cli import main
 number, owner, name, calls = int(sys.argv[1]), eval(sys.argv[2]), sys.argv[3], []
 def dying(*arguments, function=getattr(owner, name)):

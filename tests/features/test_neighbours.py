@@ -5,7 +5,8 @@ import torch
 from kornia.feature import match_smnn
 from photo_scenes import Room
 
-from patchmill.features import match, neighbours
+from patchmill.features import match
+from patchmill.features.pairs import neighbours
 from patchmill.ingest import PatchmillError
 
 

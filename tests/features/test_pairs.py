@@ -13,9 +13,11 @@ import numpy as np
 import pytest
 from photo_scenes import painting, save
 
-from patchmill.features import describe_photos, match_photos, matcher, pairing
-from patchmill.features.hloc import FeatureFile
-from patchmill.features.match_file import MatchFile
+from patchmill.features import describe_photos, match_photos
+from patchmill.features.files.hloc import FeatureFile
+from patchmill.features.files.match_file import MatchFile
+from patchmill.features.jobs import matcher
+from patchmill.features.pairs import pairing
 from patchmill.ingest import PatchmillError
 from patchmill.tools.cli import main
 
@@ -209,7 +211,8 @@ def test_a_map_must_be_of_the_same_model():
 FIVE = {f"{n}.png": (0, 8 * n) for n in range(4)} | {"other.png": (1, 0)}
 KILLED = """
 import itertools, os
-from patchmill.features import match_photos, matcher
+from patchmill.features import match_photos
+from patchmill.features.jobs import matcher
 calls, verify = itertools.count(), matcher.verify_matches
 matcher.verify_matches = lambda *given: os._exit(9) if next(calls) == 4 else verify(*given)
 match_photos("features.h5", "matches.h5", colmap="database.db", photos="photos", cameras="single", workers=1)

@@ -11,10 +11,11 @@ from cutting import boards, cut, refusal, stored_bytes, top1
 from photo_scenes import Room, painting, plain_photos, save, save_turned
 from training import ON_CPU, patchmill
 
-from patchmill.features import describe_photos, match_photos, matched_scene
-from patchmill.features.guiding import guided_matches
-from patchmill.features.matched_photos import matched_photos
-from patchmill.features.tracks import ALONE, DROPPED, LONGEST, Tracks
+from patchmill.features import describe_photos, match_photos
+from patchmill.features.tracks import matched_scene
+from patchmill.features.tracks.guiding import guided_matches
+from patchmill.features.tracks.joining import ALONE, DROPPED, LONGEST, Tracks
+from patchmill.features.tracks.matched_photos import matched_photos
 from patchmill.ingest.photos import corpus as cutting
 from patchmill.ingest.photos.cutter import Geometry
 from patchmill.ingest.photos.scenes.scene import Cutting

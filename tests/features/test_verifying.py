@@ -6,8 +6,8 @@ import pytest
 from photo_scenes import Room, painting, pycolmap
 
 from patchmill.features import match
-from patchmill.features.neighbours import Matches
-from patchmill.features.verifying import new_camera, verify_matches
+from patchmill.features.pairs.neighbours import Matches
+from patchmill.features.pairs.verifying import new_camera, verify_matches
 
 SIZE = 360, 270
 A, B, LOGO = painting(1, SIZE), painting(2, SIZE), painting(3, (150, 90))

@@ -65,8 +65,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def command(arguments: argparse.Namespace) -> None:
-    from patchmill.features.matched_photos import matched_photos
-    from patchmill.features.matched_scene import matched_scenes
+    from patchmill.features.tracks.matched_photos import matched_photos
+    from patchmill.features.tracks.matched_scene import matched_scenes
     from patchmill.ingest.photos.corpus import cut_corpus
     from patchmill.ingest.photos.cutter import Geometry
     from patchmill.ingest.photos.detector import use_threads

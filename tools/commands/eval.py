@@ -73,9 +73,9 @@ def _holds_photos(place: Path) -> bool:
 
 
 def _score_photos(arguments: argparse.Namespace, source: Path) -> None:
-    from patchmill.features.comparing import compare_on_photos
-    from patchmill.features.contest import Contest
-    from patchmill.features.scoring import score_scenes
+    from patchmill.features.scores.comparing import compare_on_photos
+    from patchmill.features.scores.contest import Contest
+    from patchmill.features.scores.scoring import score_scenes
     from patchmill.ingest.photos.corpus import photos_by_name
     from patchmill.ingest.photos.detector import use_threads
     from patchmill.ingest.photos.masks import Masks

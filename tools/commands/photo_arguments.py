@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from patchmill.features.neighbours import RATIO
+from patchmill.features.pairs.neighbours import RATIO
 from patchmill.ingest.base.arguments import radii
 from patchmill.ingest.base.detectors import DETECTORS
 from patchmill.ingest.base.entry import at_least

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from itertools import combinations, product
 from pathlib import Path
 
-from patchmill.features.hloc import Pair
-from patchmill.features.keeping import Work
-from patchmill.features.matcher import Matcher
-from patchmill.features.pair_lists import read_pairs
-from patchmill.features.pairing import Graph, rounds, rounds_against
+from patchmill.features.files.keeping import Work
+from patchmill.features.files.pair_lists import read_pairs
+from patchmill.features.jobs.matcher import Matcher
+from patchmill.features.pairs import Pair
+from patchmill.features.pairs.pairing import Graph, rounds, rounds_against
 from patchmill.ingest.base.errors import PatchmillError
 
 

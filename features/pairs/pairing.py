@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from patchmill.features.hloc import Pair
-from patchmill.features.retrieval import Read, Summaries, Vocabulary, similarities
+from patchmill.features.pairs import Pair
+from patchmill.features.pairs.retrieval import Read, Summaries, Vocabulary, similarities
 from patchmill.ingest.base.progress import log
 from patchmill.ingest.base.text import natural_order
 

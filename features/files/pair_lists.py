@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from patchmill.features.hloc import FeatureFile, Pair
+from patchmill.features.files.hloc import FeatureFile
+from patchmill.features.pairs import Pair
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.outputs import FOREIGN, Output
 from patchmill.ingest.base.text import read_text, some_of

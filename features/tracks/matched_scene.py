@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from patchmill.features.guiding import guided_matches
-from patchmill.features.matched_photos import FEWEST_MATCHES, MatchedPhotos, StoredPair
-from patchmill.features.tracks import ALONE, Tracks
+from patchmill.features.tracks.guiding import guided_matches
+from patchmill.features.tracks.joining import ALONE, Tracks
+from patchmill.features.tracks.matched_photos import FEWEST_MATCHES, MatchedPhotos, StoredPair
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.text import some_of

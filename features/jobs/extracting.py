@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from patchmill.features.describing import Describer, without_masked
-from patchmill.features.hloc import FeatureFile, features_item, file_digest
-from patchmill.features.keeping import Work, keeping
+from patchmill.features.files.hloc import FeatureFile, features_item, file_digest
+from patchmill.features.files.keeping import Work, keeping
+from patchmill.features.files.model_record import model_record
+from patchmill.features.files.storage import Record, digest, source_mark
+from patchmill.features.jobs.replacing_features import Replacement
 from patchmill.features.model import Shape
-from patchmill.features.model_record import model_record
 from patchmill.features.opening import open_model
-from patchmill.features.replacing_features import Replacement
-from patchmill.features.storage import Record, digest, source_mark
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import DETECTED_SIDE, KEYPOINTS
 from patchmill.ingest.base.outputs import Output

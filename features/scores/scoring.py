@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.features.baselines import RootSift
-from patchmill.features.contest import PHOTOS_KEPT, Contest, count_locations
 from patchmill.features.describing import Descriptors
-from patchmill.features.neighbours import match
+from patchmill.features.pairs.neighbours import match
+from patchmill.features.scores.contest import PHOTOS_KEPT, Contest, count_locations
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.wording import Report, counted

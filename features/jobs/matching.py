@@ -7,15 +7,15 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple
 
-from patchmill.features.colmap import database_output, read_images, write_database
-from patchmill.features.hloc import FeatureFile
-from patchmill.features.keeping import Work, keeping
-from patchmill.features.matcher import Matcher
-from patchmill.features.neighbours import RATIO, check_ratio
-from patchmill.features.pair_lists import list_output, list_text
-from patchmill.features.replacing_matches import matches_loss, pairs_in
-from patchmill.features.selection import Selection
-from patchmill.features.storage import Record, source_mark
+from patchmill.features.files.colmap import database_output, read_images, write_database
+from patchmill.features.files.hloc import FeatureFile
+from patchmill.features.files.keeping import Work, keeping
+from patchmill.features.files.pair_lists import list_output, list_text
+from patchmill.features.files.storage import Record, source_mark
+from patchmill.features.jobs.matcher import Matcher
+from patchmill.features.jobs.replacing_matches import matches_loss, pairs_in
+from patchmill.features.jobs.selection import Selection
+from patchmill.features.pairs.neighbours import RATIO, check_ratio
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.outputs import Output
 from patchmill.ingest.base.progress import log

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from patchmill.features.hloc import FeatureFile, Pair, Size, file_digest
-from patchmill.features.match_file import MatchFile
-from patchmill.features.verifying import new_camera, verify_matches
+from patchmill.features.files.hloc import FeatureFile, file_digest
+from patchmill.features.files.match_file import MatchFile
+from patchmill.features.pairs import Pair, Size
+from patchmill.features.pairs.verifying import new_camera, verify_matches
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.text import some_of

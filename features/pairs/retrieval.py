@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from patchmill.features.neighbours import as_vectors, unit
+from patchmill.features.pairs.neighbours import as_vectors, unit
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import Progress
 

@@ -9,8 +9,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from patchmill.features.model_record import is_same_model
-from patchmill.features.storage import (
+from patchmill.features.files.model_record import is_same_model
+from patchmill.features.files.storage import (
     VERSION,
     Item,
     Record,
@@ -20,6 +20,7 @@ from patchmill.features.storage import (
     open_hdf5,
     record_of,
 )
+from patchmill.features.pairs import Size
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.limits import MAX_DECODED_BYTES
 from patchmill.ingest.base.progress import format_bytes
@@ -27,9 +28,6 @@ from patchmill.ingest.base.text import composed, natural_order, printable
 from patchmill.ingest.photos.keypoints import Keypoints, keypoints_from
 from patchmill.ingest.photos.reading import Photo
 from patchmill.ingest.sources.image_files import has_image_suffix
-
-Size = tuple[int, int]
-Pair = tuple[str, str]
 
 FEATURE_ARRAYS = "keypoints", "scales", "oris", "descriptors", "image_size"
 PHOTO = "patchmill_photo"

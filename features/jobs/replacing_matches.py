@@ -6,12 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from patchmill.features.hloc import FeatureFile, Pair
-from patchmill.features.match_file import MatchFile
-from patchmill.features.matcher import Matcher
-from patchmill.features.neighbours import Matches
-from patchmill.features.replacing import narrower, once
-from patchmill.features.storage import Record
+from patchmill.features.files.hloc import FeatureFile
+from patchmill.features.files.match_file import MatchFile
+from patchmill.features.files.storage import Record
+from patchmill.features.jobs.matcher import Matcher
+from patchmill.features.jobs.replacing import narrower, once
+from patchmill.features.pairs import Pair
+from patchmill.features.pairs.neighbours import Matches
 from patchmill.ingest.base.outputs import FOREIGN, Loss
 from patchmill.ingest.base.text import some_of
 

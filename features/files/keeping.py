@@ -16,7 +16,7 @@ import h5py
 import numpy as np
 import xxhash
 
-from patchmill.features.storage import (
+from patchmill.features.files.storage import (
     DAMAGE,
     VERSION,
     Item,

@@ -16,11 +16,11 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from patchmill.features.contest import PHOTOS_KEPT, Contest
-from patchmill.features.hloc import Size
-from patchmill.features.neighbours import Matches, match
-from patchmill.features.pairing import choose_pairs
-from patchmill.features.verifying import new_camera, verify_matches
+from patchmill.features.pairs import Size
+from patchmill.features.pairs.neighbours import Matches, match
+from patchmill.features.pairs.pairing import choose_pairs
+from patchmill.features.pairs.verifying import new_camera, verify_matches
+from patchmill.features.scores.contest import PHOTOS_KEPT, Contest
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.text import some_of

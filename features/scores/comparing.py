@@ -8,12 +8,12 @@ from statistics import fmean, median
 from time import perf_counter
 from typing import NamedTuple
 
-from patchmill.features.contest import PHOTOS_KEPT, Contest, count_locations
 from patchmill.features.describing import Describer, Descriptors
-from patchmill.features.hloc import Size
-from patchmill.features.neighbours import match
-from patchmill.features.scouting import scout
-from patchmill.features.verifying import new_camera, verify_matches
+from patchmill.features.pairs import Size
+from patchmill.features.pairs.neighbours import match
+from patchmill.features.pairs.verifying import new_camera, verify_matches
+from patchmill.features.scores.contest import PHOTOS_KEPT, Contest, count_locations
+from patchmill.features.scores.scouting import scout
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import Progress
 from patchmill.ingest.base.wording import Report, counted

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from patchmill.features.hloc import Size
+from patchmill.features.pairs import Size
 from patchmill.ingest.base.errors import needing_the_extra
 from patchmill.ingest.photos.detector import reduction
 from patchmill.ingest.photos.keypoints import Points, inside

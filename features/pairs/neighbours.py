@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.features.model import Array, on_host
-from patchmill.features.rough_products import RoughProducts, session
+from patchmill.features.pairs.rough_products import RoughProducts, session
 from patchmill.ingest.base.errors import PatchmillError
 
 RATIO = 0.9

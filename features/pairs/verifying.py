@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from patchmill.features.hloc import Size
-from patchmill.features.neighbours import Matches
-from patchmill.features.overlays import Frame, Mask, Overlays, Placement
+from patchmill.features.pairs import Size
+from patchmill.features.pairs.neighbours import Matches
+from patchmill.features.pairs.overlays import Frame, Mask, Overlays, Placement
 from patchmill.ingest.photos.colmap_library import pycolmap
 from patchmill.ingest.photos.keypoints import positions
 from patchmill.ingest.photos.scenes.cameras import FIRST_PIXEL

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from patchmill.features.storage import Record
+from patchmill.features.files.storage import Record
 from patchmill.ingest.base.outputs import Loss
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from patchmill.features.describing import Describer, describe_patches
-from patchmill.features.storage import Record, digest
+from patchmill.features.files.storage import Record, digest
 
 PROBES, RECORDED_VALUES = 8, 256
 """So many fixed patches are described, and at most so many of their descriptors' values go into the record."""

@@ -12,9 +12,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from patchmill.features.hloc import FeatureFile, Pair
-from patchmill.features.storage import VERSION, Record
-from patchmill.features.verifying import new_camera
+from patchmill.features.files.hloc import FeatureFile
+from patchmill.features.files.storage import VERSION, Record
+from patchmill.features.pairs import Pair
+from patchmill.features.pairs.verifying import new_camera
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.outputs import Output
 from patchmill.ingest.photos.colmap_library import pycolmap

@@ -9,11 +9,11 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 from numpy.typing import NDArray
 
-from patchmill.features.hloc import FEATURE_ARRAYS, FeatureFile
-from patchmill.features.keeping import sealed_item
-from patchmill.features.model_record import SAME_DISTANCE, is_same_model
-from patchmill.features.replacing import narrower, once
-from patchmill.features.storage import DAMAGE, Record
+from patchmill.features.files.hloc import FEATURE_ARRAYS, FeatureFile
+from patchmill.features.files.keeping import sealed_item
+from patchmill.features.files.model_record import SAME_DISTANCE, is_same_model
+from patchmill.features.files.storage import DAMAGE, Record
+from patchmill.features.jobs.replacing import narrower, once
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.outputs import Loss
 from patchmill.ingest.base.text import some_of

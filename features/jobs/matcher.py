@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from patchmill.features.hloc import FeatureFile, Pair
-from patchmill.features.keeping import Work
-from patchmill.features.match_file import geometry_item, geometry_of, matches_item, pair_key
-from patchmill.features.neighbours import Matches, match
-from patchmill.features.retrieval import Read
-from patchmill.features.storage import Item, digest
-from patchmill.features.verifying import Cameras, new_camera, verify_matches
+from patchmill.features.files.hloc import FeatureFile
+from patchmill.features.files.keeping import Work
+from patchmill.features.files.match_file import geometry_item, geometry_of, matches_item, pair_key
+from patchmill.features.files.storage import Item, digest
+from patchmill.features.pairs import Pair
+from patchmill.features.pairs.neighbours import Matches, match
+from patchmill.features.pairs.retrieval import Read
+from patchmill.features.pairs.verifying import Cameras, new_camera, verify_matches
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.threads import ordered_map

@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from patchmill.features.hloc import FeatureFile, Pair
-from patchmill.features.neighbours import Matches
-from patchmill.features.storage import VERSION, Item, keys_of, noticing_damage, open_hdf5, record_of
-from patchmill.features.verifying import Cameras
+from patchmill.features.files.hloc import FeatureFile
+from patchmill.features.files.storage import VERSION, Item, keys_of, noticing_damage, open_hdf5, record_of
+from patchmill.features.pairs import Pair
+from patchmill.features.pairs.neighbours import Matches
+from patchmill.features.pairs.verifying import Cameras
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.photos.colmap_library import pycolmap
 

@@ -1,0 +1,1 @@
+"""`describe` and `match`, from files to files."""

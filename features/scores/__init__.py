@@ -1,0 +1,1 @@
+"""Models compared on photos, with ground truth or without it."""
