@@ -9,6 +9,7 @@ from typing import Any
 
 from patchmill.features.describing import Describer, without_masked
 from patchmill.features.files.hloc import FeatureFile, features_item, file_digest
+from patchmill.features.files.interrupts import interruptible
 from patchmill.features.files.keeping import Work, keeping
 from patchmill.features.files.model_record import model_record
 from patchmill.features.files.storage import Record, digest, source_mark
@@ -34,6 +35,7 @@ Found = tuple[Photo, Keypoints, float]
 """With the keypoints' uncertainty in pixels."""
 
 
+@interruptible()
 def describe_photos(
     model: Any,
     photos: Location | Iterable[Location],

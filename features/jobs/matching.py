@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from patchmill.features.files.colmap import database_output, read_images, write_database
 from patchmill.features.files.hloc import FeatureFile
+from patchmill.features.files.interrupts import interruptible
 from patchmill.features.files.keeping import Work, keeping
 from patchmill.features.files.pair_lists import list_output, list_text
 from patchmill.features.files.storage import Record, source_mark
@@ -35,6 +36,7 @@ class MatchCounts(NamedTuple):
     """The sizes of the groups that verified pairs connect, largest first. Empty if unverified, or against a map."""
 
 
+@interruptible()
 def match_photos(
     features: Location,
     out: Location,

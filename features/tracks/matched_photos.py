@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from patchmill.features.files.hloc import FeatureFile, file_digest
+from patchmill.features.files.interrupts import interruptible
 from patchmill.features.files.match_file import MatchFile
 from patchmill.features.pairs import Pair, Size
 from patchmill.features.pairs.verifying import new_camera, verify_matches
@@ -121,7 +122,11 @@ class MatchedPhotos:
 
 @contextmanager
 def matched_photos(features: Path, matches: Path) -> Iterator[MatchedPhotos]:
-    with closing(FeatureFile(features)) as feature_file, closing(MatchFile(matches, feature_file)) as match_file:
+    with (
+        interruptible(),
+        closing(FeatureFile(features)) as feature_file,
+        closing(MatchFile(matches, feature_file)) as match_file,
+    ):
         yield MatchedPhotos(feature_file, match_file)
 
 

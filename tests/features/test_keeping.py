@@ -5,8 +5,11 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
+import weakref
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import h5py
@@ -112,6 +115,23 @@ def test_a_killed_command_carries_on(described, capsys, how, when, left):
     assert patchmill(*words) == 0 and described == NAMES[4 - left :]
     assert f"kept the features of {4 - left} photos; {left} left" in capsys.readouterr().err
     assert_describes(described, [])
+
+
+def test_ctrl_c_is_not_lost_in_a_callback(monkeypatch, request):
+    """Python ignores what the callback of a weak reference raises, and h5py has one for each object."""
+
+    def pressing(*_):
+        weakref.finalize(set(), signal.raise_signal, signal.SIGINT)
+        for _ in range(6000):
+            time.sleep(0.01)
+        pytest.fail("it was lost")
+
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT)))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
+    monkeypatch.setattr(Describer, "describe", pressing)
+    with pytest.raises(KeyboardInterrupt):
+        describe()
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 @pytest.mark.parametrize(
