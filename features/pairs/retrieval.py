@@ -1,5 +1,6 @@
 """Which photos look alike, by VLAD over their local descriptors (Arandjelović and Zisserman, All about VLAD, 2013)."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from patchmill.features.pairs.neighbours import as_vectors, unit
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import Progress
+from patchmill.ingest.base.text import printable
 
 Read = Callable[[str], NDArray[Any]]
 """From a photo's name to its descriptors, (N, length)."""
@@ -31,8 +33,9 @@ class Vocabulary:
     """
 
     def __init__(self, names: Sequence[str], read: Read) -> None:
-        photos = filter(len, map(read, sorted(names, key=lambda name: xxhash.xxh3_64_intdigest(name.encode()))))
-        some = [found[:: -(-len(found) // SAMPLED_KEYPOINTS)].copy() for found in islice(photos, SAMPLED_PHOTOS)]
+        shuffled = sorted(names, key=lambda name: xxhash.xxh3_64_intdigest(printable(name).encode()))
+        photos = islice(filter(len, map(read, shuffled)), SAMPLED_PHOTOS)
+        some = [found[:: math.ceil(len(found) / SAMPLED_KEYPOINTS)].copy() for found in photos]
         if len({found.shape[1] for found in some}) > 1:
             raise PatchmillError("the photos' descriptors differ in length; describe them all with one model")
         sample = as_vectors(np.concatenate(some or [np.zeros((1, 1))]))

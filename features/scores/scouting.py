@@ -25,10 +25,9 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.text import some_of
 from patchmill.ingest.base.threads import default_workers, ordered_map
-from patchmill.ingest.corpus.scenes import is_among
 from patchmill.ingest.photos.detector import reduced
 from patchmill.ingest.photos.reading import BadPhotoError, Photo
-from patchmill.ingest.photos.scenes.scene import Scene
+from patchmill.ingest.photos.scenes.scene import Scene, copies_in
 from patchmill.ingest.sources.images.channels import Mask
 
 Pair = tuple[Path, Path]
@@ -63,16 +62,17 @@ def scout(contest: Contest, source: Path, photos: Sequence[Scene]) -> tuple[list
     sketches: dict[Path, Sketch] = {}
     for start, end in zip((0, *SAMPLES), SAMPLES, strict=False):
         sketches |= _sketches(contest, shuffled[start:end])
-        copies = _copies([photo for photo in photos if photo.path in sketches])
+        seen = [photo for photo in photos if photo.path in sketches]
+        copies = set(copies_in(seen))
         distinct = {file: sketch for file, sketch in sketches.items() if file not in copies}
-        pairs, is_enough = _pairs(distinct, contest.max_pairs)
+        pairs, is_enough = _pairs(source, distinct, contest.max_pairs)
         if is_enough or end >= len(photos):
             break
     if copies:
         log.warning(f"left out as copies of other photos, or nearly so: {some_of(sorted(map(str, copies)))}")
     if not pairs:
         raise PatchmillError(f"{source} is no corpus, and to compare models it needs two different photos that overlap")
-    return _in_blocks(pairs), [photo for photo in photos if photo.path in sketches]
+    return _in_blocks(pairs), seen
 
 
 def _sketches(contest: Contest, photos: Sequence[Scene]) -> dict[Path, Sketch]:
@@ -93,19 +93,7 @@ def _sketches(contest: Contest, photos: Sequence[Scene]) -> dict[Path, Sketch]:
     return sketches
 
 
-def _copies(photos: Sequence[Scene]) -> set[Path]:
-    """Those that look the same as a larger one, or as an earlier one of their size."""
-    looks, copies = list[int](), set[Path]()
-    for photo in sorted(photos, key=lambda photo: -photo.frames[photo.path].pixels.size):
-        for file, look in photo.marks.items():
-            if is_among(look, looks):
-                copies.add(file)
-            else:
-                looks.append(int(look, 16))
-    return copies
-
-
-def _pairs(sketches: Mapping[Path, Sketch], most: int) -> tuple[list[Pair], bool]:
+def _pairs(source: Path, sketches: Mapping[Path, Sketch], most: int) -> tuple[list[Pair], bool]:
     """Also whether the groups alone gave that many."""
     if comb(len(sketches), 2) <= most:
         return list(combinations(sorted(sketches), 2)), False
@@ -120,7 +108,7 @@ def _pairs(sketches: Mapping[Path, Sketch], most: int) -> tuple[list[Pair], bool
         cameras = new_camera(0, first.size), new_camera(1, second.size)
         return bool(len(verify_matches(cameras, first.points, second.points, matches(pair))[1].pairs))
 
-    candidates, around = _candidates(sketches), defaultdict[Path, list[Pair]](list)
+    candidates, around = _candidates(source, sketches), defaultdict[Path, list[Pair]](list)
     for pair in candidates:
         for file in pair:
             around[file].append(pair)
@@ -142,10 +130,12 @@ def _pairs(sketches: Mapping[Path, Sketch], most: int) -> tuple[list[Pair], bool
     return list(chosen)[:most], False
 
 
-def _candidates(sketches: Mapping[Path, Sketch]) -> list[Pair]:
+def _candidates(source: Path, sketches: Mapping[Path, Sketch]) -> list[Pair]:
     """Shuffled, or every group would draw on the photos whose names come first."""
-    pairs = choose_pairs({str(file): sketch.descriptors for file, sketch in sketches.items()})
-    return _shuffled([(min(map(Path, pair)), max(map(Path, pair))) for pair in pairs])
+    # The choice depends on the names, so they must not say where the folder lies.
+    names = choose_pairs({str(file.relative_to(source)): sketch.descriptors for file, sketch in sketches.items()})
+    pairs = [(source / a, source / b) for a, b in names]
+    return _shuffled([(min(pair), max(pair)) for pair in pairs])
 
 
 def _in_blocks(pairs: Sequence[Pair]) -> list[Pair]:

@@ -1,7 +1,9 @@
 """`patchmill eval` on plain photos, which have no ground truth."""
 
 import json
+import os
 import shutil
+import sys
 from itertools import combinations
 from pathlib import Path
 
@@ -104,9 +106,16 @@ def test_pairs_that_overlap_are_found_in_a_sample_whatever_the_names_and_the_mod
     report = compared(capsys, "rootsift", "pretrained", "many", "--pairs", 5)
     assert len(report["pairs"]) == 5 and all(walls[a] == walls[b] for a, b in report["pairs"])
     assert len(read) <= 30
-    for models in ["pretrained", "rootsift"], ["rootsift"]:
-        other = compared(capsys, *models, "many", "--pairs", 5)
+    for arguments in ["pretrained", "rootsift", "many"], ["rootsift", shutil.copytree("many", "moved")]:
+        other = compared(capsys, *arguments, "--pairs", 5)
         assert other["pairs"] == report["pairs"] and counts(other).items() <= counts(report).items()
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS has only names in UTF-8")
+def test_a_name_that_is_not_utf8_may_be_among_many(capsys, monkeypatch):
+    monkeypatch.setattr(pairing, "FEW", 2)
+    Path("photos/view0.png").rename(os.fsdecode(b"photos/caf\xe9.png"))
+    assert compared(capsys, "rootsift", "photos", "--pairs", 2)["models"]["rootsift"]["pairs_verified"] == 2
 
 
 def test_models_are_given_the_pairs_that_the_scout_cannot_verify(capsys, monkeypatch):

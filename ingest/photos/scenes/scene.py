@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Self, TypeVar
@@ -14,6 +14,7 @@ from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.text import composed, printable, some_of
 from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.build.likeness import Read, misfits
+from patchmill.ingest.corpus.scenes import is_among
 from patchmill.ingest.photos.cutter import Geometry, cut
 from patchmill.ingest.photos.detector import detect_to_link
 from patchmill.ingest.photos.keypoints import Gray, Keypoints, Points, unmasked
@@ -166,3 +167,17 @@ class Scene(ABC):
         except BadPhotoError as error:
             raise BadPhotoError(file, f"its mask {error}") from error
         return np.ones(len(keypoints), bool) if mask is None else unmasked(frame.to_upright(keypoints), mask)
+
+
+def copies_in(scenes: Iterable[Scene]) -> list[Path]:
+    """Of the photos that have been read, those that look the same as a larger one, or an earlier one of their size."""
+    photos = [(scene, file) for scene in scenes for file in scene.photos if file in scene.marks]
+    sizes = {file: scene.frames[file].pixels.size for scene, file in photos if file not in scene.bad}
+    marks = {file: scene.marks[file] for scene, file in photos}
+    looks, copies = list[int](), []
+    for file in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        if is_among(marks[file], looks):
+            copies.append(file)
+        else:
+            looks.append(int(marks[file], 16))
+    return copies
