@@ -45,7 +45,8 @@ JOURNAL = "journal-1"
 def keeping(output: Output, command: str, level: int) -> Iterator["Work"]:
     """The journal goes if the block ends well. `level` is how hard to compress the arrays, from 0 to 9."""
     target = output.path.resolve() if output.path.is_symlink() else output.path
-    folder = target.with_name(f".{target.name if len(target.name) < 60 else digest(target.name)}.work")
+    name = target.name if len(target.name) < 60 else digest(target.name)  # a name has at most 255 bytes
+    folder = target.with_name(f".{name}.work")
     with ExitStack() as stack:
         stack.callback(_remove_if_empty, folder)
         stack.enter_context(sole_writer(folder, f"`{command}`"))

@@ -92,10 +92,9 @@ class MatchFile:
             for name in source.names:
                 photos[name.replace("/", "-")].append(name)
 
-    @property
-    def is_verified(self) -> bool:
-        """Whether the matches are known to fit their pair's geometry. hloc's are not."""
-        return bool(self.record.get("settings", {}).get("verify"))
+    def is_verified(self, group: str) -> bool:
+        """Whether its matches are known to fit a geometry. hloc's are not, even if it added them to our file."""
+        return bool(self.record.get("settings", {}).get("verify")) and FEATURES in self.file[group].attrs
 
     def close(self) -> None:
         self.file.close()

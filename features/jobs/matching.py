@@ -117,8 +117,10 @@ def _write_each(writers: dict[Path, Callable[[Work], None]], work: Work) -> dict
 
 def _counts(matcher: Matcher, selection: Selection) -> MatchCounts:
     """It warns of the photos, or of the queries, that were tried in vain."""
-    ends, names, matched = 1 if selection.is_against else 2, matcher.first.names, matcher.matched()
-    tried, found = ({name for pair in pairs for name in pair[:ends]} for pairs in (matcher.counts, matched))
+    names, matched = matcher.first.names, matcher.matched()
+    ours = slice(1 if selection.is_against else 2)  # a map's photo may have a query's name
+    tried = {name for pair in matcher.counts for name in pair[ours]}
+    found = {name for pair in matched for name in pair[ours]}
     if unmatched := [name for name in names if name in tried and name not in found]:
         log.warning(f"nothing matches {some_of(unmatched)}")
     groups = Counter(group for name, group in zip(names, selection.graph.groups(), strict=True) if name in tried)

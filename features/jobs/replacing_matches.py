@@ -26,13 +26,15 @@ def matches_loss(record: Record, matcher: Matcher, is_wanted: Callable[[Pair], b
                 return FOREIGN
             if any(old.file[group]["matches0"].dtype != np.int32 for group in old.groups):
                 return "holds another matcher's matches"
-            if others := [group for group in old.groups if not ((pair := old.pair(group)) and is_wanted(pair))]:
+            pairs = {group: old.pair(group) for group in old.groups}
+            if others := [group for group, pair in pairs.items() if not (pair and is_wanted(pair))]:
                 return f"holds the matches of other pairs: {some_of(others)}"
             has_our_sources = all(old.record.get(name) == record.get(name) for name in ("source", "against"))
             if (lack := narrower(old.record, record)) or has_our_sources:
                 return lack
-            for group in old.groups:
-                if len((theirs := old.matches(group)).pairs) and (pair := old.pair(group)):
+            for group, pair in pairs.items():  # the first that has matches speaks for all
+                theirs = old.matches(group)
+                if pair and len(theirs.pairs):
                     is_same = _are_among(theirs, matcher.neighbours(pair))
                     return None if is_same else "holds the matches of other features or another matcher"
         return None

@@ -125,7 +125,7 @@ def _between_groups(graph: Graph, summaries: Summaries) -> list[Numbers]:
     groups, offers = graph.groups(), defaultdict(list)
     for similarity, (a, b) in _nearest_in_other_groups(graph, summaries, NEAREST_GROUPS):
         offers[frozenset((groups[a], groups[b]))].append((-similarity, (a, b)))
-    ranked = [ranked for some in offers.values() for ranked in enumerate(heapq.nsmallest(JOINING_TRIES, some))]
+    ranked = [offer for some in offers.values() for offer in enumerate(heapq.nsmallest(JOINING_TRIES, some))]
     return [pair for _, (_, pair) in sorted(ranked)]
 
 

@@ -44,7 +44,10 @@ def guided_matches(a: Keypoints, b: Keypoints, first: Points, second: Points, or
             [np.append(first, positions(a)[rows[:, 0]]), np.append(second, positions(b)[rows[:, 1]])]
         )
         ends = ends[np.unique(ends[:, 0].round(), return_index=True)[1]]  # a location with several angles counts once
-        if len(ends) <= NEIGHBOURS or len((guides := _guides(*ends.T)).first) <= NEIGHBOURS:
+        if len(ends) <= NEIGHBOURS:
+            break
+        guides = _guides(*ends.T)
+        if len(guides.first) <= NEIGHBOURS:
             break
         rows = _following(guides, a, b, oriented)
     return rows

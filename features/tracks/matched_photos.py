@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +30,7 @@ PAIRS_A_PHOTO = 4
 class StoredPair(NamedTuple):
     names: Pair
     group: str
+    is_verified: bool
 
 
 @dataclass(frozen=True)
@@ -51,24 +52,20 @@ class MatchedPhotos:
     def files(self, sources: Sequence[Path]) -> dict[str, Path]:
         """The described photos that are, or should be, in the sources. Their names may begin above or below those."""
         photos = {source: photos_in(source) for source in sources}
-        roots = defaultdict[Path, dict[str, Path]](dict)
-        for file in (file for own in photos.values() for file in own.values()):
-            whole = _whole(file)
-            for root in whole.parents:
-                if name := self.features.find(str(whole.relative_to(root))):
-                    roots[root][name] = file
+        roots = self._roots(file for own in photos.values() for file in own.values())
         if not roots:
             raise PatchmillError(
                 f"none of the photos of {self.features.path}, such as {self.features.names[0]}, are in "
                 f"{some_of(list(map(str, sources)))}; give the folder that was described"
             )
-        root = max(roots, key=lambda root: (self._is_described(*min(roots[root].items())), len(roots[root])))
+        root = max(roots, key=lambda root: (self._is_described(roots[root]), len(roots[root])))
         files, used = roots[root], set(roots[root].values())
+        missing = [name for name in self.features.names if name not in files]
         for source, own in photos.items():
             place = _whole(source)
-            for name in self.features.names:
-                if name not in files and (root / name).is_relative_to(place):
-                    files[name] = source / (root / name).relative_to(place)
+            for name in missing:
+                if (root / name).is_relative_to(place):
+                    files.setdefault(name, source / (root / name).relative_to(place))
             if not used.issuperset(own.values()):
                 names = without_companions(source, list(own)) if source.is_dir() else own
                 if new := [str(own[name]) for name in names if own[name] not in used]:
@@ -77,20 +74,11 @@ class MatchedPhotos:
 
     def groups(self, names: Sequence[str]) -> list[list[StoredPair]]:
         """For each group of these photos that matches join, the few pairs that tracks need. The strongest are first."""
-        wanted, counts = set(names), {}
-        with Progress("reading matches", len(self.matches), "pairs") as progress:
-            for group, (pair, found) in zip(self.matches.groups, self.matches, strict=True):
-                if len(found.pairs) >= FEWEST_MATCHES and len(wanted.intersection(pair)) == 2:
-                    counts[StoredPair(pair, group)] = len(found.pairs)
-                progress.advance()
-        if not self.matches.is_verified:
-            log.info(f"{self.matches.path} does not say that its matches are verified, so they are verified now")
-
         kept, taken, members = [], Counter[str](), {name: [name] for name in names}
-        for stored in sorted(counts, key=lambda stored: (-counts[stored], stored)):
+        for stored in self._strongest_first(set(names)):
             fewer, more = sorted((members[name] for name in stored.names), key=len)
             is_needed = fewer is not more or min(taken[name] for name in stored.names) < PAIRS_A_PHOTO
-            if is_needed and (self.matches.is_verified or len(self.verified(stored)[0]) >= FEWEST_MATCHES):
+            if is_needed and (stored.is_verified or len(self.verified(stored)[0]) >= FEWEST_MATCHES):
                 kept.append(stored)
                 taken.update(stored.names)
                 if fewer is not more:
@@ -98,16 +86,43 @@ class MatchedPhotos:
                     members |= dict.fromkeys(fewer, more)
         groups = defaultdict[str, list[StoredPair]](list)
         for stored in kept:
-            groups[members[stored.names[0]][0]].append(stored)
+            first_member = members[stored.names[0]][0]
+            groups[first_member].append(stored)
         return list(groups.values())
+
+    def tried(self) -> set[str]:
+        """The photos that are in any pair, with matches or without."""
+        return {name for group in self.matches.groups for name in self.matches.pair(group) or ()}
 
     def verified(self, pair: StoredPair) -> tuple[Points, Points]:
         """Where its matches begin and end."""
         (first, second), found = map(self.features.points, pair.names), self.matches.matches(pair.group)
-        if not self.matches.is_verified:
+        if not pair.is_verified:
             a, b = (new_camera(number, self._size(name)) for number, name in enumerate(pair.names))
             _, found = verify_matches((a, b), first, second, found)
         return positions(first[found.pairs[:, 0]]), positions(second[found.pairs[:, 1]])
+
+    def _roots(self, files: Iterable[Path]) -> dict[Path, dict[str, Path]]:
+        """Each folder that may have been described, with the files that have a described name from there."""
+        roots = defaultdict[Path, dict[str, Path]](dict)
+        for file in files:
+            whole = _whole(file)
+            for root in whole.parents:
+                if name := self.features.find(str(whole.relative_to(root))):
+                    roots[root][name] = file
+        return roots
+
+    def _strongest_first(self, names: set[str]) -> list[StoredPair]:
+        """The pairs among these photos that have enough matches."""
+        counts = {}
+        with Progress("reading matches", len(self.matches), "pairs") as progress:
+            for group, (pair, found) in zip(self.matches.groups, self.matches, strict=True):
+                if len(found.pairs) >= FEWEST_MATCHES and len(names.intersection(pair)) == 2:
+                    counts[StoredPair(pair, group, self.matches.is_verified(group))] = len(found.pairs)
+                progress.advance()
+        if not all(stored.is_verified for stored in counts):
+            log.info(f"{self.matches.path} has matches that are not known to be verified, so they are verified now")
+        return sorted(counts, key=lambda stored: (-counts[stored], stored))
 
     def _size(self, name: str) -> Size:
         if f"{name}/image_size" in self.features.keys:
@@ -115,8 +130,9 @@ class MatchedPhotos:
         width, height = np.ceil(self.features.points(name).max(0, initial=0) + 1)
         return int(width), int(height)
 
-    def _is_described(self, name: str, file: Path) -> bool:
-        """Another folder may hold reduced copies or masks under the same names."""
+    def _is_described(self, files: dict[str, Path]) -> bool:
+        """Going by the first. Another folder may hold reduced copies or masks under the same names."""
+        name, file = min(files.items())
         return file.is_file() and file_digest(file) in self.features.photo_digests(name)
 
 

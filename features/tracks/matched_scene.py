@@ -17,13 +17,12 @@ from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.text import some_of
 from patchmill.ingest.base.threads import ordered_map
 from patchmill.ingest.build.likeness import Read
-from patchmill.ingest.corpus.scenes import is_among
 from patchmill.ingest.photos.cutter import Geometry
 from patchmill.ingest.photos.detector import detect, reduction
 from patchmill.ingest.photos.keypoints import Keypoints
 from patchmill.ingest.photos.linking import Numbers, crowded
 from patchmill.ingest.photos.reading import BadPhotoError, Photo
-from patchmill.ingest.photos.scenes.scene import Cutting, Scene, View
+from patchmill.ingest.photos.scenes.scene import Cutting, Scene, View, copies_in
 from patchmill.ingest.photos.scenes.tracked import Tracked, views_of_tracks
 
 STRONGEST, ALL_KEYPOINTS, FEWEST_KEYPOINTS = 2048, 10**6, 128
@@ -54,7 +53,9 @@ class MatchedScene(Scene):
         if not (found := self.of_each(lambda file, photo: self._keypoints(file, photo, cutting), workers)):
             return []
         ids = dict(zip(found, self._tracks(found, not cutting.geometry.log_polar, workers), strict=True))
-        for copy in self._copies():  # it may link others, but adds no view
+        if copies := copies_in([self]):
+            log.warning(f"left out as copies of other photos: {some_of(list(map(str, copies)), 3)}")
+        for copy in copies:  # it may link others, but adds no view
             ids[copy] = ids[copy][:0]
             found[copy] = found[copy][:0]
         photos = [
@@ -78,8 +79,15 @@ class MatchedScene(Scene):
 
     def _keypoints(self, file: Path, photo: Photo, cutting: Cutting) -> Keypoints:
         """The model is to learn at its own detector's. The matches of any other keypoints still guide those."""
-        if self.matched.detector == cutting.detector and cutting.geometry.log_polar:
-            found = self.matched.features.keypoints(self.names[file], photo, None)
+        features, name = self.matched.features, self.names[file]
+        is_ours = bool(features.photo_digests(name))  # hloc may have added the photo
+        if is_ours and self.matched.detector == cutting.detector and cutting.geometry.log_polar:
+            found = features.keypoints(name, photo, None)
+        elif features.record.get("masked") and not self.masks:
+            raise PatchmillError(
+                f"{features.path} was made with --masks, but `cut` must detect keypoints of its own here, which would "
+                "lie on what is masked; give it the same --masks"
+            )
         else:
             found = photo.to_stored(detect(photo.pixels, cutting.detector))
         found = cutting.geometry.distinct(found)
@@ -103,19 +111,6 @@ class MatchedScene(Scene):
                 progress.advance()
         return tracks.ids()
 
-    def _copies(self) -> list[Path]:
-        """Of photos with one look, all but the largest."""
-        looks, copies = list[int](), []
-        readable = [file for file in self.photos if file in self.marks and file not in self.bad]
-        for file in sorted(readable, key=lambda file: -self.frames[file].pixels.size):
-            if is_among(self.marks[file], looks):
-                copies.append(file)
-            else:
-                looks.append(int(self.marks[file], 16))
-        if copies:
-            log.warning(f"left out as copies of other photos: {some_of(list(map(str, copies)), 3)}")
-        return copies
-
 
 def matched_scenes(matched: MatchedPhotos, sources: Sequence[Path]) -> list[tuple[Path, Scene]]:
     """A scene for each group of photos that matches join, with the source of its first photo."""
@@ -133,11 +128,16 @@ def matched_scenes(matched: MatchedPhotos, sources: Sequence[Path]) -> list[tupl
             f"no two of these photos have {FEWEST_MATCHES} verified matches in {matched.matches.path}, so there are no "
             "tracks; without --features and --matches, `cut` learns from distortions of each photo"
         )
-    if unmatched:
-        log.warning(
-            f"left out {some_of(list(unmatched))}: no other photo has {FEWEST_MATCHES} verified matches with it"
-        )
+    _warn_of_unmatched(matched, list(unmatched))
     return sorted(scenes, key=lambda found: found[1].photos[0])
+
+
+def _warn_of_unmatched(matched: MatchedPhotos, names: list[str]) -> None:
+    tried = matched.tried() if names else set()
+    if weak := [name for name in names if name in tried]:
+        log.warning(f"left out {some_of(weak)}: no other photo has {FEWEST_MATCHES} verified matches with it")
+    if new := [name for name in names if name not in tried]:
+        log.warning(f"left out {some_of(new)}, of which {matched.matches.path} has no pair; run `match` again")
 
 
 def _shrunk(keypoints: Keypoints, pixel: float) -> Keypoints:
@@ -148,7 +148,8 @@ def _thinned(ids: Sequence[Numbers], rng: np.random.Generator) -> list[NDArray[n
     """For each photo's keypoints, whether they are among the MOST_VIEWS that their track keeps."""
     every = np.concatenate(ids)
     order, kept = np.lexsort((rng.random(len(every)), every)), every >= 0
-    kept[order] &= np.arange(len(every)) - every[order].searchsorted(every[order]) < MOST_VIEWS
+    place_in_track = np.arange(len(every)) - every[order].searchsorted(every[order])
+    kept[order] &= place_in_track < MOST_VIEWS
     return np.split(kept, np.cumsum(list(map(len, ids)))[:-1])
 
 

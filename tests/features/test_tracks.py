@@ -175,6 +175,35 @@ def test_other_programs_unverified_matches_are_verified(logged):
     assert patchmill("cut", "photos", *OUT, "--overwrite") == 2
 
 
+def test_what_hloc_adds_to_our_files_is_not_taken_for_ours():
+    with h5py.File("matches.h5", "r+") as file:
+        count = len(file["other-0.png/room-0.png/matches0"])
+        del file["other-0.png/room-0.png"]
+        strays = {"matches0": np.random.default_rng(0).permutation(count) % 100, "matching_scores0": np.ones(count)}
+        file.create_group("other-0.png/room-0.png").update(strays)
+    with h5py.File("features.h5", "r+") as file:
+        del file["room/1.png/scales"]
+        file["room/1.png"].attrs.clear()
+    assert boards(cut("photos", *OUT)) == {"room", "other"}
+
+
+def test_a_photo_that_was_never_matched_is_told_from_one_that_matches_nothing(logged):
+    save(Path("photos/room/new.png"), ROOM.photo(2)[10:])
+    describe_photos("pretrained", "photos", "features.h5")
+    cut("photos/room", "photos/stranger.png", *OUT)
+    assert "room/new.png, of which matches.h5 has no pair" in logged() and "stranger.png: no other photo" in logged()
+
+
+def test_the_masks_of_describe_are_not_lost(capsys):
+    height, width = ROOM.photo(0).shape
+    save(Path("mask.png"), np.tile(np.arange(width) < width // 2, (height, 1)))
+    describe_photos("pretrained", "photos/room", "features.h5", masks="mask.png", overwrite=True)
+    match_photos("features.h5", "matches.h5", overwrite=True)
+    assert 0 < max(view.keypoints[:, 0].max() for view in room_views()[1]) < width // 2
+    assert "the same --masks" in refusal(capsys, "photos/room", *OUT, "--detector", "sift")
+    assert cut("photos/room", *OUT, "--detector", "sift", "--masks", "mask.png").detector == "sift"
+
+
 def test_rootsifts_matches_guide_either_detector():
     describe_and_match("rootsift")
     assert cut("photos", *OUT).detector == "corners"
