@@ -3,8 +3,9 @@
 import io
 import math
 import re
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,9 @@ INPUT_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tens
 CACHED_PIXELS = 2**15
 """So few patches that a network's maps of them stay in one core's cache."""
 
+_redirecting = threading.Lock()
+"""There is one stdout, and two threads that redirect it at once may leave it redirected."""
+
 
 def has_cuda() -> bool:
     return CUDA in onnxruntime.get_available_providers()
@@ -50,8 +54,10 @@ def open_session(model: bytes | Path, device: str = "cpu", threads: int | None =
     options.intra_op_num_threads = threads or default_threads()
     options.log_severity_level = 4  # its errors are raised as well
     providers: list[Any] = ["CPUExecutionProvider"]
-    with redirect_stdout(io.StringIO()) as printed:  # which would spoil the output of --json
+    with ExitStack() as stack:
         if device != "cpu" and has_cuda():
+            stack.enter_context(_redirecting)
+            printed = stack.enter_context(redirect_stdout(io.StringIO()))  # which would spoil the output of --json
             onnxruntime.preload_dlls()  # finds the CUDA libraries that pip installed, without importing torch
             providers.insert(0, (CUDA, {"device_id": int(device.partition(":")[2] or 0)}))
         session = onnxruntime.InferenceSession(model, options, providers=providers)

@@ -1,6 +1,7 @@
 """Damage to an ONNX file, and the devices that ONNX Runtime is given."""
 
 import json
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -146,3 +147,10 @@ def test_a_gpu_that_fails_later_is_not_left_for_the_cpu(gpus, monkeypatch):
     monkeypatch.setattr(onnxruntime.capi._pybind_state.InferenceSession, "run", failing_once)
     with pytest.raises(PatchmillError, match="the GPU is lost"):
         model(PATCHES)
+
+
+def test_opening_on_a_cpu_leaves_stdout_to_the_other_threads(monkeypatch):
+    streams, session = [], onnxruntime.InferenceSession
+    monkeypatch.setattr(onnxruntime, "InferenceSession", lambda *a, **k: streams.append(sys.stdout) or session(*a, **k))
+    open_model(SEALED)
+    assert streams == [sys.stdout]
