@@ -1,4 +1,4 @@
-"""Train a patch descriptor: from files to shards to batches on the GPU to a model."""
+"""Match photos with a small learnt descriptor, and train one on your own photos or patches."""
 
 import argparse
 import sys

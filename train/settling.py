@@ -122,7 +122,8 @@ def check_resumes(out: Path, stored: Checkpoint, settings: Settings, corpus: Cor
         longer = "" if extends or settings.steps == old.steps else "; --extend lets a run go on to more steps"
         raise PatchmillError(
             f"{out} holds a run that was begun differently: {'; '.join(differences)}. "
-            f"To resume it, give its corpus and leave its settings out. To start afresh, give another --out{longer}"
+            f"To resume it, give its corpus and leave its settings out. To start afresh, give another --out, and "
+            f"--init {out} to go on from its model{longer}"
         )
     stored.kind.check_corpus(out, corpus, "to resume it, give its own corpus")  # the same pixels, declared anew
     if extends:

@@ -67,7 +67,9 @@ def test_the_commands_read_a_best_model_of_step_0(corpus, first, tmp_path, capsy
     assert patchmill("train", corpus, "--out", run, "--init", first, *HARMFUL, "--wrap") == 0
     capsys.readouterr()
     assert patchmill("eval", first, run, corpus, "--json") == 0
-    before, after = json.loads(capsys.readouterr().out)["models"].values()
+    printed = capsys.readouterr()
+    assert f"the best model of {run} is still the one that it began with" in printed.err
+    before, after = json.loads(printed.out)["models"].values()
     assert (after["step"], after["fpr95"]) == (0, before["fpr95"])
     assert patchmill("export", run, "--out", tmp_path / "model.onnx") == 0
     assert json.loads((tmp_path / "model.json").read_text())["step"] == 0

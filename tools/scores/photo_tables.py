@@ -44,7 +44,7 @@ def comparison_lines(report: Report) -> Iterator[str]:
     for before, name in pairwise(models):
         yield _verdict(name, models[name]["verified_matches"], before, models[before]["verified_matches"])
     if (most := max(scores["pairs_verified"] for scores in models.values())) < FEW_PAIRS:
-        yield f"With only {counted(most, 'pair')} verified, a small gain may be chance."
+        yield f"With only {counted(most, 'pair')} verified, any gain may be chance. Do these photos overlap?"
     yield "A match is verified if it fits the geometry that its pair's matches agree on. No ground truth checked that."
     if any(scores["learnt"] for scores in models.values()):
         yield "* This model learnt from these photos. It may gain less on others, and a few hard pairs can flatter it."

@@ -183,7 +183,13 @@ def choose(run: Path, which: str) -> Checkpoint:
     if run.is_file():
         return Checkpoint.load(run)
     if which == "best" and (run / BEST).exists():
-        return Checkpoint.load(run / BEST)
+        best = Checkpoint.load(run / BEST)
+        if best.step == 0:
+            log.warning(
+                f"the best model of {run} is still the one that it began with, as the run is unfinished or has not "
+                f"improved on it; name {run / LAST} to use the trained weights"
+            )
+        return best
     try:
         checkpoint: Checkpoint | None = Checkpoint.load(run / LAST)  # if it is damaged, no older model stands in
     except FileNotFoundError:
