@@ -20,6 +20,7 @@ def command(*arguments, **environment):
 @pytest.mark.slow
 def test_it_trains_and_embeds_as_the_reference_does_and_the_next_job_builds_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("PATCHMILL_CACHE", str(tmp_path / "cache"))
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)  # an earlier test's compiling has set it
     corpus = make_corpus(tmp_path).path
     first = command("train", corpus, "--out", tmp_path / "first", *FLAGS)
     assert first.returncode == 0, first.stderr
