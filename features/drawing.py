@@ -11,7 +11,7 @@ from PIL import ExifTags, Image
 from patchmill.features.describing import describe
 from patchmill.features.model import Model
 from patchmill.features.pairs.neighbours import match
-from patchmill.features.pairs.verifying import new_camera, verify_matches
+from patchmill.features.pairs.verifying import unknown_cameras, verify_matches
 from patchmill.ingest.base.errors import PatchmillError, needing_the_extra
 from patchmill.ingest.base.outputs import FOREIGN, Output
 from patchmill.ingest.base.progress import log
@@ -41,7 +41,7 @@ def draw(
         if not len(keypoints):
             log.warning(f"there are no keypoints in {file}: it is blank, or too small")
     found = match(ours, theirs, ratio=ratio)
-    _, verified = verify_matches((new_camera(0, a.size), new_camera(1, b.size)), first[:, :2], second[:, :2], found)
+    _, verified = verify_matches(unknown_cameras(a.size, b.size), first[:, :2], second[:, :2], found)
     i, j = verified.pairs.T
     picture, exif = Image.fromarray(_picture((a, b), (first[i], second[j]))), Image.Exif()
     exif[ExifTags.Base.Software] = SIGNATURE

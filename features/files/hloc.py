@@ -11,14 +11,11 @@ from numpy.typing import NDArray
 
 from patchmill.features.files.model_record import is_same_model
 from patchmill.features.files.storage import (
-    VERSION,
     Item,
     Record,
     digest,
-    keys_of,
     noticing_damage,
-    open_hdf5,
-    record_of,
+    open_input,
 )
 from patchmill.features.pairs import Size
 from patchmill.ingest.base.errors import PatchmillError
@@ -61,14 +58,8 @@ class FeatureFile:
     """A group for each photo, under its path."""
 
     def __init__(self, path: Path) -> None:
-        if path.is_dir():
-            raise PatchmillError(f"{path} is a folder, not a file of features; `patchmill describe` makes one")
-        path.open("rb").close()  # names a missing or forbidden file more plainly than HDF5 would
-        with noticing_damage(path):
-            self.path, self.file = path, open_hdf5(path)
-            self.record, self.keys = record_of(self.file), set(keys_of(self.file))
-            if self.record["version"] > VERSION:
-                raise PatchmillError(f"{path} was written by a newer Patchmill; upgrade this one")
+        self.file, self.record, keys = open_input(path, "features", "describe")
+        self.path, self.keys = path, set(keys)
         # A photo that has lost its arrays still counts, so that it is refused and not left out.
         names = {key.rpartition("/")[0] for key in self.keys if key.endswith(("/keypoints", "/descriptors"))}
         self.names = sorted(names.union(filter(has_image_suffix, self.keys)), key=natural_order)

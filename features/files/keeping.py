@@ -107,6 +107,12 @@ class Work:
         item = self._journal.find(key)
         return self._old_item(self._old_groups.get(key), key) if item is None else item
 
+    def finished(self, group: str, key: str) -> Item:
+        """An item that was found or added before."""
+        if (item := self.find(key)) is None:
+            raise PatchmillError(f"the work on {group} was damaged while it was kept; run this again")
+        return item
+
     def add(self, key: str, item: Item) -> None:
         """`key` comes from `digest`. An item that `write` is not given is only for a later `find`."""
         try:
@@ -121,9 +127,7 @@ class Work:
             return
         with writing(self._output, record) as apply:
             for group, key in keys.items():
-                if (item := self.find(key)) is None:
-                    raise PatchmillError(f"the work on {group} was damaged while it was kept; run this again")
-                item = {**item, KEY: np.bytes_(key)}
+                item = {**self.finished(group, key), KEY: np.bytes_(key)}
                 apply(write_item, group, {**item, SEAL: _seal(item)}, self._level)
 
     def _is_written(self, record: Record, keys: Mapping[str, str]) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchmill.features.files.hloc import FeatureFile
-from patchmill.features.files.storage import VERSION, Item, keys_of, noticing_damage, open_hdf5, record_of
+from patchmill.features.files.storage import Item, noticing_damage, open_input
 from patchmill.features.pairs import Pair
 from patchmill.features.pairs.neighbours import Matches
 from patchmill.features.pairs.verifying import Cameras
@@ -73,15 +73,8 @@ class MatchFile:
     """
 
     def __init__(self, path: Path, features: FeatureFile, against: FeatureFile | None = None) -> None:
-        if path.is_dir():
-            raise PatchmillError(f"{path} is a folder, not a file of matches; `patchmill match` makes one")
-        path.open("rb").close()  # names a missing or forbidden file more plainly than HDF5 would
-        with noticing_damage(path):
-            self.path, self.file = path, open_hdf5(path)
-            self.record = record_of(self.file)
-            if self.record["version"] > VERSION:
-                raise PatchmillError(f"{path} was written by a newer Patchmill; upgrade this one")
-            keys = keys_of(self.file)
+        self.path = path
+        self.file, self.record, keys = open_input(path, "matches", "match")
         self.groups = [key.removesuffix("/matches0") for key in keys if key.endswith("/matches0")]
         self.holds_more = len(keys) != len(ARRAYS) * len(self.groups)
         if not self.groups:

@@ -55,6 +55,19 @@ def open_hdf5(path: Path) -> h5py.File:
     return file
 
 
+def open_input(path: Path, holding: str, command: str) -> tuple[h5py.File, Record, list[str]]:
+    """With its record and its keys. It should be `holding` what `command` writes."""
+    if path.is_dir():
+        raise PatchmillError(f"{path} is a folder, not a file of {holding}; `patchmill {command}` makes one")
+    path.open("rb").close()  # names a missing or forbidden file more plainly than HDF5 would
+    with noticing_damage(path):
+        file = open_hdf5(path)
+        record = record_of(file)
+        if record["version"] > VERSION:
+            raise PatchmillError(f"{path} was written by a newer Patchmill; upgrade this one")
+        return file, record, keys_of(file)
+
+
 def _limit_cache(file: h5py.File) -> None:
     """By itself it grows with the number of groups, to hundreds of megabytes."""
     config = file.id.get_mdc_config()

@@ -15,7 +15,7 @@ from patchmill.features.files.storage import Item, digest
 from patchmill.features.pairs import Pair
 from patchmill.features.pairs.neighbours import Matches, match
 from patchmill.features.pairs.retrieval import Read
-from patchmill.features.pairs.verifying import Cameras, new_camera, verify_matches
+from patchmill.features.pairs.verifying import Cameras, unknown_cameras, verify_matches
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.threads import ordered_map
@@ -67,9 +67,8 @@ class Matcher:
     def geometries(self, work: Work) -> Iterator[tuple[Pair, NDArray[np.uint32], pycolmap.TwoViewGeometry]]:
         """Each pair with its unverified matches and its geometry, as a database has them."""
         for pair in self.counts:
-            if (item := work.find(self.keys[pair_key(pair)])) is None:
-                raise PatchmillError(f"the work on {pair_key(pair)} was damaged while it was kept; run this again")
-            yield pair, *geometry_of(item, self._cameras(pair))
+            group = pair_key(pair)
+            yield pair, *geometry_of(work.finished(group, self.keys[group]), self._cameras(pair))
 
     def neighbours(self, pair: Pair) -> Matches:
         (_, ours), (_, theirs) = map(self._features, (self.first, self.second), pair)
@@ -110,7 +109,7 @@ class Matcher:
     def _cameras(self, pair: Pair) -> Cameras:
         if self.cameras:
             return self.cameras[pair[0]], self.cameras[pair[1]]
-        return new_camera(0, self._size(self.first, pair[0])), new_camera(1, self._size(self.second, pair[1]))
+        return unknown_cameras(self._size(self.first, pair[0]), self._size(self.second, pair[1]))
 
 
 def _read(file: FeatureFile, name: str) -> tuple[NDArray[np.float32], NDArray[Any]]:

@@ -34,6 +34,11 @@ def new_camera(number: int, size: Size, focal_length: float | None = None) -> py
     return camera
 
 
+def unknown_cameras(first: Size, second: Size) -> Cameras:
+    """Two that need not share a focal length."""
+    return new_camera(0, first), new_camera(1, second)
+
+
 def verify_matches(
     cameras: Cameras, first: Points, second: Points, matches: Matches
 ) -> tuple[pycolmap.TwoViewGeometry, Matches]:

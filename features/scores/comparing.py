@@ -11,7 +11,7 @@ from typing import NamedTuple
 from patchmill.features.describing import Describer, Descriptors
 from patchmill.features.pairs import Size
 from patchmill.features.pairs.neighbours import match
-from patchmill.features.pairs.verifying import new_camera, verify_matches
+from patchmill.features.pairs.verifying import unknown_cameras, verify_matches
 from patchmill.features.scores.contest import PHOTOS_KEPT, Contest, count_locations
 from patchmill.features.scores.scouting import scout
 from patchmill.ingest.base.errors import PatchmillError
@@ -49,7 +49,7 @@ class Contender:
 
     def match(self, first: Described, second: Described) -> None:
         start = perf_counter()
-        cameras = new_camera(0, first.size), new_camera(1, second.size)
+        cameras = unknown_cameras(first.size, second.size)
         found = match(first.descriptors, second.descriptors)
         _, verified = verify_matches(cameras, first.keypoints[:, :2], second.keypoints[:, :2], found)
         self.pair_seconds.append(perf_counter() - start)

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from patchmill.features.pairs import Size
 from patchmill.features.pairs.neighbours import Matches, match
 from patchmill.features.pairs.pairing import choose_pairs
-from patchmill.features.pairs.verifying import new_camera, verify_matches
+from patchmill.features.pairs.verifying import unknown_cameras, verify_matches
 from patchmill.features.scores.contest import PHOTOS_KEPT, Contest
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import Progress, log
@@ -105,7 +105,7 @@ def _pairs(source: Path, sketches: Mapping[Path, Sketch], most: int) -> tuple[li
     @cache
     def overlap(pair: Pair) -> bool:
         first, second = (sketches[file] for file in pair)
-        cameras = new_camera(0, first.size), new_camera(1, second.size)
+        cameras = unknown_cameras(first.size, second.size)
         return bool(len(verify_matches(cameras, first.points, second.points, matches(pair))[1].pairs))
 
     candidates, around = _candidates(source, sketches), defaultdict[Path, list[Pair]](list)

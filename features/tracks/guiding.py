@@ -9,8 +9,13 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from patchmill.ingest.photos import corners
 from patchmill.ingest.photos.keypoints import Keypoints, Points, carried, positions
-from patchmill.ingest.photos.linking import DEGREES, Numbers, cheapest, degrees_apart, near_pairs
+from patchmill.ingest.photos.linking import (
+    Numbers,
+    candidates,
+    mutually_cheapest,
+)
 
 NEIGHBOURS, REWEIGHTINGS = 10, 4
 TOLERANCE = 5.0
@@ -19,7 +24,6 @@ GUIDES, FURTHEST = 2, 60.0
 """A keypoint follows each of its nearest matches within so many pixels, since one may lie across an edge in depth."""
 REACH, EPIPOLAR, OCTAVES = 4.0, 1.5, 0.6
 """How far a partner may be from its predicted position, its epipolar line and its predicted scale."""
-FINEST_SIGMA = 3.0
 ROUNDS = 2
 """What one round finds guides the next."""
 
@@ -78,18 +82,11 @@ def _following(guides: _Guides, a: Keypoints, b: Keypoints, oriented: bool) -> N
         return np.asarray(guide.second + guide.along_x * steps.real + guide.along_y * steps.imag)
 
     predicted = carried(a[own], warp)
-    reach = REACH * np.sqrt(predicted[:, 2] / FINEST_SIGMA).clip(1, 2)  # coarse keypoints lie less exactly
-    i, j = near_pairs(positions(predicted), positions(b), reach)
-    errors = np.stack(
-        [
-            abs(positions(predicted[i]) - positions(b[j])) / reach[i],
-            abs(np.log2(predicted[i, 2] / b[j, 2])) / OCTAVES,
-            degrees_apart(predicted[i, 3], b[j, 3]) / DEGREES * oriented,
-        ]
-    )
-    fits = (errors.max(0) <= 1) & _near_epipolar_lines(guides, positions(a[own[i]]), positions(b[j]))
-    i, j, costs = own[i][fits], j[fits], errors.sum(0)[fits]
-    return np.column_stack([i, j])[np.intersect1d(cheapest(i, costs), cheapest(j, costs))]
+    reach = REACH * np.sqrt(predicted[:, 2] / corners.SIGMAS[0]).clip(1, 2)  # coarse keypoints lie less exactly
+    i, j, costs = candidates(predicted, b, reach, OCTAVES, oriented)
+    fits = _near_epipolar_lines(guides, positions(a[own[i]]), positions(b[j]))
+    i, j, costs = own[i][fits], j[fits], costs[fits]
+    return np.column_stack([i, j])[mutually_cheapest(i, j, costs)]
 
 
 def _near_epipolar_lines(guides: _Guides, first: Points, second: Points) -> NDArray[np.bool_]:

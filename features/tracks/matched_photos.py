@@ -14,7 +14,7 @@ from patchmill.features.files.hloc import FeatureFile, file_digest
 from patchmill.features.files.interrupts import interruptible
 from patchmill.features.files.match_file import MatchFile
 from patchmill.features.pairs import Pair, Size
-from patchmill.features.pairs.verifying import new_camera, verify_matches
+from patchmill.features.pairs.verifying import unknown_cameras, verify_matches
 from patchmill.ingest.base.errors import PatchmillError
 from patchmill.ingest.base.progress import Progress, log
 from patchmill.ingest.base.text import some_of
@@ -98,8 +98,7 @@ class MatchedPhotos:
         """Where its matches begin and end."""
         (first, second), found = map(self.features.points, pair.names), self.matches.matches(pair.group)
         if not pair.is_verified:
-            a, b = (new_camera(number, self._size(name)) for number, name in enumerate(pair.names))
-            _, found = verify_matches((a, b), first, second, found)
+            _, found = verify_matches(unknown_cameras(*map(self._size, pair.names)), first, second, found)
         return positions(first[found.pairs[:, 0]]), positions(second[found.pairs[:, 1]])
 
     def _roots(self, files: Iterable[Path]) -> dict[Path, dict[str, Path]]:

@@ -56,6 +56,27 @@ def degrees_apart(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(abs((a - b + 180) % 360 - 180))
 
 
+def mutually_cheapest(i: Numbers, j: Numbers, costs: NDArray[Any]) -> Numbers:
+    """Where a pair is the cheapest of both of its ends."""
+    return np.intersect1d(cheapest(i, costs), cheapest(j, costs))
+
+
+def candidates(
+    a: Keypoints, b: Keypoints, reach: NDArray[Any], octaves: float, oriented: bool
+) -> tuple[Numbers, Numbers, NDArray[Any]]:
+    """The rows of the pairs that agree in position, scale and, if `oriented`, angle; and how far off each is in all."""
+    i, j = near_pairs(positions(a), positions(b), reach)
+    errors = np.stack(
+        [
+            abs(positions(a[i]) - positions(b[j])) / reach[i],
+            abs(np.log2(a[i, 2] / b[j, 2])) / octaves,
+            degrees_apart(a[i, 3], b[j, 3]) / DEGREES * oriented,
+        ]
+    )
+    fits = errors.max(0) <= 1
+    return i[fits], j[fits], errors.sum(0)[fits]
+
+
 def link(views: Sequence[Keypoints], pixels: Sequence[NDArray[Any]], oriented: bool) -> tuple[Numbers, Keypoints]:
     """The location of every keypoint, view after view; and the locations, each as it was first seen.
 
@@ -64,16 +85,8 @@ def link(views: Sequence[Keypoints], pixels: Sequence[NDArray[Any]], oriented: b
     locations, numbers = np.empty((0, 4), np.float32), []
     for keypoints, pixel in zip(views, pixels, strict=True):
         reach = np.maximum(PIXELS * np.maximum(pixel, 1), SIGMAS * keypoints[:, 2])
-        i, j = near_pairs(positions(keypoints), positions(locations), reach)
-        errors = np.stack(
-            [
-                abs(positions(keypoints[i]) - positions(locations[j])) / reach[i],
-                abs(np.log2(keypoints[i, 2] / locations[j, 2])) / OCTAVES,
-                degrees_apart(keypoints[i, 3], locations[j, 3]) / DEGREES * oriented,
-            ]
-        )
-        i, j, costs = (values[errors.max(0) <= 1] for values in (i, j, errors.sum(0)))
-        mutual = np.intersect1d(cheapest(i, costs), cheapest(j, costs))
+        i, j, costs = candidates(keypoints, locations, reach, OCTAVES, oriented)
+        mutual = mutually_cheapest(i, j, costs)
         number = np.full(len(keypoints), -1)
         number[i[mutual]] = j[mutual]
         new = np.flatnonzero(number < 0)

@@ -65,8 +65,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def command(arguments: argparse.Namespace) -> None:
-    from patchmill.features.tracks.matched_photos import matched_photos
-    from patchmill.features.tracks.matched_scene import matched_scenes
     from patchmill.ingest.photos.corpus import cut_corpus
     from patchmill.ingest.photos.cutter import Geometry
     from patchmill.ingest.photos.detector import use_threads
@@ -101,6 +99,9 @@ def command(arguments: argparse.Namespace) -> None:
         detector, identities, seed = _detector_of(base, arguments.detector), IDENTITIES, 0
         scenes: Iterable[tuple[Path, Scene]]
         if arguments.matches:
+            from patchmill.features.tracks.matched_photos import matched_photos
+            from patchmill.features.tracks.matched_scene import matched_scenes
+
             matched = stack.enter_context(matched_photos(arguments.features, arguments.matches))
             scenes = matched_scenes(matched, sources)
             detector = detector or (matched.models_detector if geometry.log_polar else None)

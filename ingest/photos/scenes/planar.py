@@ -96,14 +96,16 @@ class WarpedPhoto(Scene):
         if (image := self.of_each(lambda _, photo: reduced(photo.pixels), 1).get(self.path)) is None:
             return []
         images, back = zip((image, np.eye(3)), *(another_view(image, rng) for _ in range(WARPS)), strict=True)
-        found, frame = [], self.frames[self.path]
+        found = []
         for view, matrix in zip(images, back, strict=True):
             keypoints = detect_to_link(view, cutting.detector)
-            keypoints = keypoints[inside(homography(matrix)(positions(keypoints)), (image.shape[1], image.shape[0]))]
-            if self.masks:
-                upright = carried(carried(keypoints, homography(matrix)), rescaling(image, frame.pixels))
-                keypoints = keypoints[self.unmasked(self.path, frame.to_stored(upright))]
-            found.append(keypoints)
+            found.append(keypoints[inside(homography(matrix)(positions(keypoints)), (image.shape[1], image.shape[0]))])
+        if self.masks:  # all views at once, so that the mask is decoded once
+            frame, views = self.frames[self.path], zip(found, back, strict=True)
+            in_image = np.concatenate([carried(own, homography(matrix)) for own, matrix in views])
+            kept = self.unmasked(self.path, frame.to_stored(carried(in_image, rescaling(image, frame.pixels))))
+            each = np.split(kept, np.cumsum(list(map(len, found)))[:-1])
+            found = [keypoints[own] for keypoints, own in zip(found, each, strict=True)]
         if not len(found[0]):  # the warps' keypoints are then only the steps of their light
             return []
         return _linked(list(map(Photo, images)), found, back, cutting.geometry, cutting.identities, rng)
